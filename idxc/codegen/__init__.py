@@ -1,0 +1,1 @@
+"""From fused modules to kernel sources and host programs."""

@@ -1,0 +1,79 @@
+"""The strided batched GEMM."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.fields import Operand, OptionalOperand, Text
+from idxc.dialects.types import plan_type_of, shape_of
+from idxc.sizes import Dim
+
+_LAYOUT = re.compile(r"([A-Za-z]*),([A-Za-z]*)->([A-Za-z]*)")
+
+
+class BmmOp(IdxOp):
+    """A product of two tensors whose axes are named by letters, as in "bmk,bkn->bmn".
+
+    A letter that the result lacks is summed over. Letters may come in any order and there may be
+    several of each role, so a permute is only a renaming. With a plan, `pairing` names its entry
+    axis and its segment axis, and only pairs with `segment = index[entry]` take part.
+
+    C1: the layout's form. C2: a letter for each axis, and none twice in a tensor. C3: each letter
+    is in at least two tensors, the two of the pairing aside. C4: a letter has one size. C5: one
+    float type. C6: a plan comes with a pairing: its entry letter is in two tensors, its segment
+    letter in the third alone, and they have the plan's sizes.
+    """
+
+    name = "idx.bmm"
+    syntax = "$lhs , $rhs $layout ?by:plan ?pairing"
+    lhs = Operand()
+    rhs = Operand()
+    plan = OptionalOperand()
+    layout = Text()
+    pairing = Text(default="")
+
+    def elements(self) -> Sequence[SSAValue]:
+        return (self.lhs, self.rhs, self.result)
+
+    @property
+    def letters(self) -> tuple[str, str, str]:
+        """The letters of the left operand, the right operand and the result."""
+        match = _LAYOUT.fullmatch(self.layout)
+        self.require(match, 1, 'the layout must look like "bmk,bkn->bmn"')
+        assert match
+        return match[1], match[2], match[3]
+
+    def extents(self) -> dict[str, Dim]:
+        return {
+            letter: dim
+            for letters, tensor in zip(self.letters, self.elements(), strict=True)
+            for letter, dim in zip(letters, shape_of(tensor), strict=True)
+        }
+
+    def check(self, equate: Equate) -> None:
+        sizes: dict[str, Dim] = {}
+        for letters, tensor in zip(self.letters, self.elements(), strict=True):
+            shape = shape_of(tensor)
+            fits = len(set(letters)) == len(letters) == len(shape)
+            self.require(fits, 2, f'"{letters}" must be {len(shape)} different letters')
+            for letter, dim in zip(letters, shape, strict=True):
+                first = sizes.setdefault(letter, dim)
+                self.require(equate(dim, first), 4, f"axis {letter} has sizes {first} and {dim}")
+        for letter in sizes:
+            is_shared = self.layout.count(letter) > 1 or letter in self.pairing
+            self.require(is_shared, 3, f"axis {letter} is in only one tensor")
+        self.require_dtype(5, *self.elements())
+        self.require(self.dtype.is_float, 5, f"is not defined on {self.dtype}")
+        wanted = 0 if self.plan is None else 2
+        self.require(len(self.pairing) == wanted, 6, "a plan comes with a pairing of two letters")
+        if self.plan is not None:
+            entry, segment = self.pairing[0], self.pairing[1]
+            roles = sorted((entry in letters, segment in letters) for letters in self.letters)
+            is_paired = roles == [(False, True), (True, False), (True, False)]
+            self.require(is_paired, 6, f"{entry} must be in two tensors and {segment} in the third")
+            paired = [sizes[entry], sizes[segment]]
+            self.require_shape(equate, 6, "the pairing", paired, plan_type_of(self.plan).data)

@@ -1,0 +1,237 @@
+"""Gather, scatter, and the plans that turn a scatter into a segmented reduction.
+
+An index must lie in `[0, size)`, or in `[-size, size)` under `wrap`. Any other fails the call
+with an error that names `origin`, or else the op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.ir import SSAValue
+
+from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.fields import (
+    Choice,
+    Extent,
+    Flag,
+    Int,
+    Operand,
+    Operands,
+    OptionalOperand,
+    Text,
+)
+from idxc.dialects.shapes import replaced
+from idxc.dialects.types import dtype_of, plan_type_of, shape_of
+from idxc.dtypes import BOOL, I64
+from idxc.sizes import Dim, product
+
+REDUCTIONS = ("add", "mul", "max", "min", "last")
+
+
+class CheckedOp(IdxOp):
+    """The base of ops that can meet a bad index."""
+
+    origin = Text(default="")
+
+    @property
+    def label(self) -> str:
+        """What a run-time error calls this op."""
+        return self.origin or self.name
+
+    def require_index(self, number: int, index: SSAValue) -> None:
+        dtype = dtype_of(index)
+        self.require(dtype.is_integer, number, f"an index must be an integer, not {dtype}")
+
+
+class IndexedOp(CheckedOp):
+    """The base of gather and scatter: `indices` select from as many axes, starting at `axis`.
+
+    C1: there is an index. C2: indices are integers. C3: of one shape. C4: the axes exist.
+    """
+
+    axis = Int()
+    wrap = Flag()
+    indices: Operands
+
+    def selected_shape(self, equate: Equate, table: SSAValue) -> tuple[Dim, ...]:
+        """The shape of `table[..., indices, ...]`."""
+        self.require(self.indices, 1, "needs at least one index")
+        entries, whole = shape_of(self.indices[0]), shape_of(table)
+        for number, index in enumerate(self.indices):
+            self.require_index(2, index)
+            self.require_shape(equate, 3, f"index {number}", shape_of(index), entries)
+        self.require_axes(4, range(self.axis, self.axis + len(self.indices)), len(whole))
+        return replaced(whole, self.axis, *entries, count=len(self.indices))
+
+
+class GatherOp(IndexedOp):
+    """`result[o, e, f] = source[o, indices[e], f]`, where o, e and f each stand for any axes.
+
+    C5: the result's shape. C6: one element type.
+    """
+
+    name = "idx.gather"
+    syntax = "$source [ $indices ] axis $axis ?wrap ?origin"
+    source = Operand()
+    indices = Operands()
+
+    def check(self, equate: Equate) -> None:
+        wanted = self.selected_shape(equate, self.source)
+        self.require_shape(equate, 5, "the result", self.shape, wanted)
+        self.require_dtype(6, self.source, self.result)
+
+
+class ScatterOp(IndexedOp):
+    """`base`, with each `updates[o, e, f]` combined into element `[o, indices[e], f]`.
+
+    C5: the shape of `updates`. C6: the result has the shape of `base`. C7: one element type, which
+    only `scatter_set` allows to be i1.
+    """
+
+    syntax = "$base [ $indices ] , $updates axis $axis ?wrap ?origin"
+    base = Operand()
+    updates = Operand()
+    indices = Operands()
+    kind: ClassVar[str]
+
+    def check(self, equate: Equate) -> None:
+        self.require_shape(equate, 6, "the result", self.shape, shape_of(self.base))
+        wanted = self.selected_shape(equate, self.base)
+        self.require_shape(equate, 5, "the updates", shape_of(self.updates), wanted)
+        self.require_dtype(7, self.base, self.updates, self.result)
+        self.require(self.dtype != BOOL or self.kind == "last", 7, "is not defined on i1")
+
+    @property
+    def has_one_entry(self) -> bool:
+        """With one entry nothing can collide, so neither a plan nor an atomic is needed."""
+        return product(shape_of(self.indices[0])) == 1
+
+
+class ScatterAddOp(ScatterOp):
+    name, kind = "idx.scatter_add", "add"
+
+
+class ScatterMulOp(ScatterOp):
+    name, kind = "idx.scatter_mul", "mul"
+
+
+class ScatterMaxOp(ScatterOp):
+    name, kind = "idx.scatter_max", "max"
+
+
+class ScatterMinOp(ScatterOp):
+    name, kind = "idx.scatter_min", "min"
+
+
+class ScatterSetOp(ScatterOp):
+    """Overwrites; of entries with equal indices the last wins."""
+
+    name, kind = "idx.scatter_set", "last"
+
+
+SCATTERS: dict[str, type[ScatterOp]] = {
+    op.kind: op for op in (ScatterAddOp, ScatterMulOp, ScatterMaxOp, ScatterMinOp, ScatterSetOp)
+}
+
+
+class CheckIndexOp(CheckedOp):
+    """The index as an i64 in `[0, bound)`. Where `guard` is false it is 0, and is not tested.
+
+    C1: the index is an integer. C2: equal shapes. C3: the result is i64. C4: the guard is i1.
+    """
+
+    name = "idx.check_index"
+    syntax = "$index below $bound ?wrap ?if:guard ?origin"
+    on_scalars = True
+    index = Operand()
+    guard = OptionalOperand()
+    bound = Extent()
+    wrap = Flag()
+
+    def check(self, equate: Equate) -> None:
+        self.require_index(1, self.index)
+        self.require_shape(equate, 2, "the result", self.shape, shape_of(self.index))
+        self.require(self.dtype == I64, 3, f"the result must be i64, not {self.dtype}")
+        if self.guard is not None:
+            self.require_shape(equate, 2, "the guard", shape_of(self.guard), self.shape)
+            self.require(dtype_of(self.guard) == BOOL, 4, "the guard must be i1")
+
+
+class SegmentIdsOp(CheckedOp):
+    """`result[e] = s` for `offsets[s] <= e < offsets[s + 1]`: a sorted index.
+
+    The offsets must start at 0, never decrease, and end at the result's length.
+    C1: they are integers. C2: both tensors have rank 1. C3: the result is i64.
+    """
+
+    name = "idx.segment_ids"
+    syntax = "$offsets ?origin"
+    offsets = Operand()
+
+    def check(self, equate: Equate) -> None:
+        self.require_index(1, self.offsets)
+        are_vectors = len(shape_of(self.offsets)) == len(self.shape) == 1
+        self.require(are_vectors, 2, "the offsets and the result must have rank 1")
+        self.require(self.dtype == I64, 3, f"the result must be i64, not {self.dtype}")
+
+
+class PlanOp(CheckedOp):
+    """Sorts the entries of an index, taken in row-major order, by their segment.
+
+    Under `cached` the runtime keeps the plan for later calls. C1: the index is an integer.
+    C2: the plan has as many entries as the index.
+    """
+
+    name = "idx.plan"
+    syntax = "$index ?wrap ?cached ?origin"
+    index = Operand()
+    wrap = Flag()
+    cached = Flag()
+
+    def elements(self) -> Sequence[SSAValue]:
+        return (self.index,)
+
+    def check(self, equate: Equate) -> None:
+        self.require_index(1, self.index)
+        planned, count = plan_type_of(self.result).entries, product(shape_of(self.index))
+        self.require(equate(planned, count), 2, f"the index has {count} entries, not {planned}")
+
+
+class SegmentReduceOp(IdxOp):
+    """A scatter along `axis` by the plan's index, computed segment by segment.
+
+    C1: the axis exists, and has the plan's segments. C2: in its place `updates` has axes that hold
+    the plan's entries. C3: the result has the shape of `base`. C4: one element type, which only
+    `last` allows to be i1.
+    """
+
+    name = "idx.segment_reduce"
+    syntax = "$kind $base [ $plan ] , $updates axis $axis"
+    base = Operand()
+    updates = Operand()
+    plan = Operand()
+    kind = Choice(*REDUCTIONS)
+    axis = Int()
+
+    def elements(self) -> Sequence[SSAValue]:
+        return (self.base, self.updates, self.result)
+
+    @property
+    def entry_shape(self) -> tuple[Dim, ...]:
+        updates = shape_of(self.updates)
+        return updates[self.axis : self.axis + len(updates) - len(self.shape) + 1]
+
+    def check(self, equate: Equate) -> None:
+        plan, base = plan_type_of(self.plan), shape_of(self.base)
+        self.require_shape(equate, 3, "the result", self.shape, base)
+        self.require_axes(1, [self.axis], len(base))
+        self.require_shape(equate, 1, "the base", base, replaced(base, self.axis, plan.segments))
+        wanted = replaced(base, self.axis, *self.entry_shape)
+        self.require_shape(equate, 2, "the updates", shape_of(self.updates), wanted)
+        count = product(self.entry_shape)
+        complaint = f"the plan has {plan.entries} entries, but the updates have {count}"
+        self.require(equate(count, plan.entries), 2, complaint)
+        self.require_dtype(4, self.base, self.updates, self.result)
+        self.require(self.dtype != BOOL or self.kind == "last", 4, "is not defined on i1")

@@ -1,0 +1,33 @@
+"""The errors that users see. Anything else that escapes is a bug in idxc."""
+
+
+class IdxcError(Exception):
+    """The base of every error that idxc raises on purpose."""
+
+
+class InvalidModuleError(IdxcError):
+    """A module does not parse or verify."""
+
+
+class UnsupportedError(IdxcError):
+    """A valid program asks for something that idxc cannot do."""
+
+
+class ArgumentError(IdxcError, ValueError):
+    """A call has the wrong arguments: their count, shape, dtype or device."""
+
+
+class IndexRangeError(IdxcError, IndexError):
+    """An index lies outside the axis that it selects from."""
+
+    @classmethod
+    def of(cls, origin: str, value: int, bound: int) -> "IndexRangeError":
+        return cls(f"{origin}: index {value} is out of range for an axis of size {bound}")
+
+
+class ToolchainError(IdxcError):
+    """A compiler, library or driver is missing or has failed."""
+
+
+class ArtifactError(IdxcError):
+    """A compiled folder is damaged, too new, or meant for another target."""

@@ -1,0 +1,1 @@
+"""From torch.fx graphs to the idx dialect."""

@@ -1,0 +1,1 @@
+"""Transformations of a module, one to a file."""

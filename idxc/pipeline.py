@@ -1,0 +1,40 @@
+"""The whole compiler, top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from importlib import import_module
+
+from xdsl.dialects.builtin import ModuleOp
+
+from idxc.artifact import Program
+from idxc.codegen.host import generate
+from idxc.errors import UnsupportedError
+from idxc.targets import Target
+
+# Each pass is the function `run(module, target)` in the file of its name under `idxc/passes`.
+LOWERING = (
+    "simplify",
+    "index-gemm",
+    "fold-permutes",
+    "scatter-to-segments",
+    "cache-plans",
+    "split-gradient",
+    "fuse",
+    "group",
+)
+PASSES = ("name-sizes", "differentiate", *LOWERING)
+
+
+def run_passes(module: ModuleOp, names: Iterable[str], target: Target) -> None:
+    for name in names:
+        if name not in PASSES:
+            raise UnsupportedError(f"unknown pass {name!r}: choose from {', '.join(PASSES)}")
+        import_module(f"idxc.passes.{name.replace('-', '_')}").run(module, target)
+        module.verify()
+
+
+def compile_module(module: ModuleOp, target: Target, grad: bool = False) -> Program:
+    """Lower a verified module, in place, to kernels and the host steps that launch them."""
+    run_passes(module, ["differentiate"] * grad + list(LOWERING), target)
+    return generate(module, target)

@@ -1,0 +1,66 @@
+"""What each machine can do. Passes ask a record about capabilities, never about its name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from idxc.dtypes import F32, F64, I32, I64, DType
+from idxc.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    vendor: str
+    wave_width: int
+    # Types with an atomic add in hardware, not as a compare-and-swap loop.
+    atomic_adds: frozenset[DType]
+
+
+_INTEGERS = frozenset({I32, I64})
+HOST = Architecture("host", "cpu", 1, frozenset())
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Architecture("sm_80", "nvidia", 32, _INTEGERS | {F32, F64}),
+        Architecture("sm_90", "nvidia", 32, _INTEGERS | {F32, F64}),
+        Architecture("gfx90a", "amd", 64, _INTEGERS),
+        Architecture("gfx942", "amd", 64, _INTEGERS | {F32, F64}),
+        Architecture("gfx1100", "amd", 32, _INTEGERS),
+    )
+}
+DEFAULT_ARCHITECTURES = {"cpu": HOST, "triton": GPUS["sm_90"], "hip": GPUS["gfx942"]}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # which emitter and which driver: cpu, triton or hip
+    architecture: Architecture
+    atomics: bool = True  # whether the user allows them
+
+    def can_add_atomically(self, dtype: DType) -> bool:
+        return self.atomics and atomic_accumulator(dtype) in self.architecture.atomic_adds
+
+    def without_atomics(self) -> Target:
+        return replace(self, atomics=False)
+
+
+def atomic_accumulator(dtype: DType) -> DType:
+    """The memory that atomic adds of `dtype` go into: narrow types widen, and round once."""
+    return I32 if dtype.is_integer and dtype.itemsize < 4 else dtype.computed
+
+
+def find_target(name: str = "cpu", arch: str | None = None, atomics: bool = True) -> Target:
+    if name not in DEFAULT_ARCHITECTURES:
+        known = ", ".join(DEFAULT_ARCHITECTURES)
+        raise UnsupportedError(f"unknown target {name!r}: choose from {known}")
+    default = DEFAULT_ARCHITECTURES[name]
+    if arch is None or arch == default.name:
+        return Target(name, default, atomics)
+    if default is HOST:
+        raise UnsupportedError(
+            f"the cpu target takes no architecture (got {arch!r}): its C is built where it runs"
+        )
+    if arch not in GPUS:
+        raise UnsupportedError(f"unknown architecture {arch!r}: choose from {', '.join(GPUS)}")
+    return Target(name, GPUS[arch], atomics)
