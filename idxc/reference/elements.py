@@ -1,0 +1,126 @@
+"""Arithmetic on arrays, for tensor ops and kernel bodies alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from idxc.dtypes import BF16, DType
+from idxc.errors import IndexRangeError
+
+Array: TypeAlias = NDArray[Any]
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "neg": np.negative,
+    "abs": np.abs,
+    "pow": np.power,
+    "floor": np.floor,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sin": np.sin,
+    "cos": np.cos,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "floordiv": np.floor_divide,
+    "rem": np.remainder,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "select": np.where,
+    "stop_gradient": np.asarray,
+    "cast": np.asarray,
+}
+_COMBINERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def storage_type(dtype: DType) -> np.dtype[Any]:
+    """The NumPy type of the arrays that hold `dtype`."""
+    return np.dtype("float32" if dtype == BF16 else dtype.torch_name)
+
+
+def convert(values: ArrayLike, dtype: DType) -> Array:
+    """What `idx.cast` does. Like torch, it reaches a half type by way of f32."""
+    array = np.asarray(values)
+    with np.errstate(all="ignore"):
+        if dtype.is_half:
+            array = array.astype(np.float32)
+        elif dtype.is_integer and array.dtype.kind == "f":
+            array = array.astype(np.int64)
+        if dtype != BF16:
+            return array.astype(storage_type(dtype), copy=False)
+        bits = array.view(np.uint32)
+        nearest_even = np.asarray((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000, np.uint32)
+        return np.where(np.isnan(array), array, nearest_even.view(np.float32))
+
+
+def widen(array: Array) -> Array:
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def apply(function: str, inputs: Sequence[Array], dtype: DType) -> Array:
+    return convert(_FUNCTIONS[function](*map(widen, inputs)), dtype)
+
+
+def reduce(kind: str, values: Array, axes: Sequence[int], dtype: DType) -> Array:
+    """Reduce `axes` to length 1. `last` takes one axis."""
+    if kind == "last":
+        [axis] = axes
+        if values.shape[axis]:
+            return np.take(values, [-1], axis)
+        kind = "add"  # which has the same identity
+    total = _COMBINERS[kind].reduce(
+        widen(values), tuple(axes), keepdims=True, initial=dtype.identity(kind)
+    )
+    return convert(total, dtype)
+
+
+def scatter(kind: str, base: Array, index: Array, updates: Array, axis: int, dtype: DType) -> Array:
+    """`base`, with slice e of `updates` along `axis` combined into slice `index[e]`."""
+    result = np.array(widen(base))
+    rows, entries = np.moveaxis(result, axis, 0), np.moveaxis(widen(updates), axis, 0)
+    if kind == "last":
+        winners = np.full(len(rows), -1)
+        np.maximum.at(winners, index, np.arange(len(index)))
+        rows[winners >= 0] = entries[winners[winners >= 0]]
+    else:
+        _COMBINERS[kind].at(rows, index, entries)
+    return convert(result, dtype)
+
+
+def check_index(
+    index: Array, bound: int, wrap: bool, origin: str, guard: Array | None = None
+) -> Array:
+    """What `idx.check_index` does."""
+    index = index.astype(np.int64)
+    is_bad = (index < (-bound if wrap else 0)) | (index >= bound)
+    if guard is not None:
+        index, is_bad = np.where(guard, index, 0), is_bad & guard
+    if is_bad.any():
+        raise IndexRangeError.of(origin, int(index[is_bad][0]), bound)
+    return np.where(index < 0, index + bound, index)

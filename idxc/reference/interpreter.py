@@ -1,0 +1,154 @@
+"""Runs a function op by op. This file holds the meaning of each op on tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from idxc.dialects import indexing, shapes
+from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
+from idxc.dialects.types import SizeType, is_tensor, plan_type_of, shape_of
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.reference.elements import Array, apply, check_index, convert, reduce, scatter, widen
+from idxc.reference.frame import Frame, Plan
+from idxc.reference.kernels import run_kernel
+
+
+def interpret(function: FuncOp, arguments: Sequence[Any]) -> list[Any]:
+    """The results of a verified function. Arrays come back fresh and contiguous."""
+    with np.errstate(all="ignore"):
+        results = _run_block(function.body.block, Frame(function, arguments))
+    return [np.array(r, order="C") if isinstance(r, np.ndarray) else r for r in results]
+
+
+def _run_block(block: Block, frame: Frame) -> list[Any]:
+    for op in block.ops:
+        match op:
+            case ReturnOp() | YieldOp():
+                return [frame.values[value] for value in op.operands]
+            case shapes.RequireOp():
+                if frame.size(op.margin) < 0:
+                    raise ArgumentError(op.message)
+                continue
+            case GroupOp():
+                results = _run_block(op.body, frame)
+            case FusedOp():
+                results = run_kernel(op, frame)
+            case _:
+                result = _evaluate(op, frame)
+                results = [np.asarray(result) if is_tensor(op.results[0]) else result]
+        frame.values.update(zip(op.results, results, strict=True))
+    raise AssertionError("a verified block ends with a terminator")
+
+
+def _evaluate(op: Operation, frame: Frame) -> Any:
+    shape = frame.shape(shape_of(op.results[0])) if op.results and is_tensor(op.results[0]) else ()
+    match op:
+        case ConstantOp():
+            return np.broadcast_to(convert(op.value, op.dtype), shape)
+        case ExtentOp():
+            return np.broadcast_to(convert(frame.size(op.size), op.dtype), shape)
+        case IotaOp():
+            positions = np.indices(shape, sparse=True)[op.axis]
+            return np.broadcast_to(convert(positions, op.dtype), shape)
+        case ElementwiseOp():
+            return apply(op.function, [frame[value] for value in op.inputs], op.dtype)
+        case shapes.PermuteOp():
+            return frame[op.source].transpose(op.order)
+        case shapes.ReshapeOp():
+            return frame[op.source].reshape(shape)
+        case shapes.BroadcastOp():
+            return np.broadcast_to(np.expand_dims(frame[op.source], op.axes), shape)
+        case shapes.SliceOp():
+            return frame[op.source][_window(op, frame)]
+        case shapes.UpdateSliceOp():
+            result = frame[op.base].copy()
+            result[_window(op, frame)] = frame[op.update]
+            return result
+        case shapes.ConcatOp():
+            return np.concatenate([frame[piece] for piece in op.pieces], op.axis)
+        case shapes.DenseReduceOp():
+            return reduce(op.kind, frame[op.source], op.axes, op.dtype).reshape(shape)
+        case shapes.SizeOp():
+            assert isinstance(op.result.type, SizeType)
+            return frame.size(op.result.type.dim)
+        case indexing.GatherOp():
+            table, index = _flatten_selection(op, op.source, frame)
+            return table[(slice(None),) * op.axis + (index,)].reshape(shape)
+        case indexing.ScatterOp():
+            table, index = _flatten_selection(op, op.base, frame)
+            return _scatter_entries(op, table, index, frame).reshape(shape)
+        case indexing.SegmentReduceOp():
+            return _scatter_entries(op, frame[op.base], frame.plan(op.plan).index, frame)
+        case indexing.CheckIndexOp():
+            guard = None if op.guard is None else frame[op.guard]
+            return check_index(frame[op.index], frame.size(op.bound), op.wrap, op.label, guard)
+        case indexing.SegmentIdsOp():
+            return _segment_ids(frame[op.offsets].astype(np.int64), shape[0], op.label)
+        case indexing.PlanOp():
+            segments = frame.size(plan_type_of(op.result).segments)
+            return Plan(check_index(frame[op.index].ravel(), segments, op.wrap, op.label), segments)
+        case BmmOp():
+            return _bmm(op, frame, shape)
+    raise UnsupportedError(f"the interpreter does not know {op.name}")
+
+
+def _window(op: shapes.WindowOp, frame: Frame) -> tuple[slice, ...]:
+    extent, length = (frame.size(shape_of(value)[op.axis]) for value in op.whole_and_part())
+    start = frame.size(op.start)
+    if any(frame.size(margin) < 0 for margin in op.margins()):
+        window = f"{length} positions from {start} with step {op.step}"
+        raise ArgumentError(f"{op.name}: {window} do not fit an axis of size {extent}")
+    return (*[slice(None)] * op.axis, slice(start, start + length * op.step, op.step))
+
+
+def _flatten_selection(
+    op: indexing.IndexedOp, table: SSAValue, frame: Frame
+) -> tuple[Array, Array]:
+    """The table with its indexed axes merged, and one checked vector of indices into that axis."""
+    shape, end = frame[table].shape, op.axis + len(op.indices)
+    flat = np.zeros(frame[op.indices[0]].size, np.int64)
+    for index, bound in zip(op.indices, shape[op.axis : end], strict=True):
+        flat = flat * bound + check_index(frame[index].ravel(), bound, op.wrap, op.label)
+    merged = (*shape[: op.axis], math.prod(shape[op.axis : end]), *shape[end:])
+    return frame[table].reshape(merged), flat
+
+
+def _scatter_entries(
+    op: indexing.ScatterOp | indexing.SegmentReduceOp, base: Array, index: Array, frame: Frame
+) -> Array:
+    shape = (*base.shape[: op.axis], len(index), *base.shape[op.axis + 1 :])
+    return scatter(op.kind, base, index, frame[op.updates].reshape(shape), op.axis, op.dtype)
+
+
+def _segment_ids(offsets: Array, count: int, origin: str) -> Array:
+    lengths = np.diff(offsets)
+    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != count or (lengths < 0).any():
+        raise ArgumentError(f"{origin}: offsets must start at 0, never decrease and end at {count}")
+    return np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
+
+
+def _bmm(op: BmmOp, frame: Frame, shape: tuple[int, ...]) -> Array:
+    operands = [widen(frame[op.lhs]), widen(frame[op.rhs])]
+    if op.plan is None:
+        return convert(np.einsum(op.layout, *operands), op.dtype)
+    # Give each entry its own copy of its segment's matrix, or its own term of its segment's sum.
+    index, (entry, segment) = frame.plan(op.plan).index, tuple(op.pairing)
+    *inputs, output = op.letters
+    operands = [
+        operand[(slice(None),) * letters.index(segment) + (index,)]
+        if segment in letters
+        else operand
+        for operand, letters in zip(operands, inputs, strict=True)
+    ]
+    terms = np.einsum(op.layout.replace(segment, entry), *operands)
+    if segment in output:
+        return scatter("add", np.zeros(shape), index, terms, output.index(segment), op.dtype)
+    return convert(terms, op.dtype)

@@ -1,0 +1,23 @@
+"""Options that every test shares."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# Set on import, so that xdist's workers and the tests' subprocesses inherit the one cache.
+if not os.environ.get("IDXC_CACHE_DIR"):
+    os.environ["IDXC_CACHE_DIR"] = tempfile.mkdtemp(prefix="idxc-tests-")
+    atexit.register(shutil.rmtree, os.environ["IDXC_CACHE_DIR"], ignore_errors=True)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: a long sweep, left out unless `-m long` asks for it")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "long" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
