@@ -20,7 +20,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.ir import Attribute, Operation, SSAValue
-from xdsl.parser import Parser
+from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 
 from idxc.dialects.types import DimsAttr, format_dim, parse_dim
@@ -46,8 +46,24 @@ class Field(ABC, Generic[T]):
     def print(self, printer: Printer, value: T) -> None: ...
 
 
+def parse_optional_operand(parser: Parser) -> SSAValue | None:
+    """A value that is already defined."""
+    operand = parser.parse_optional_unresolved_operand()
+    return None if operand is None else defined_value(parser, operand)
+
+
+def defined_value(parser: Parser, operand: UnresolvedOperand) -> SSAValue[Any]:
+    values = parser.ssa_values.get(operand.operand_name)
+    if values is None:
+        complaint = f"{operand.span.text} is undefined, or is used before its definition"
+        parser.raise_error(complaint, operand.span)
+    if operand.index >= len(values):
+        parser.raise_error(f"{operand.span.text} has no result {operand.index}", operand.span)
+    return values[operand.index]
+
+
 def parse_operand(parser: Parser) -> SSAValue:
-    return parser.parse_operand()
+    return parser.expect(lambda: parse_optional_operand(parser), "expected a value, such as %x")
 
 
 class Operand(Field[SSAValue]):
@@ -90,7 +106,7 @@ class Operands(Field[tuple[SSAValue, ...]]):
 
     def parse(self, parser: Parser) -> tuple[SSAValue, ...]:
         values = parser.parse_optional_undelimited_comma_separated_list(
-            parser.parse_optional_operand, lambda: parse_operand(parser)
+            lambda: parse_optional_operand(parser), lambda: parse_operand(parser)
         )
         return tuple(values or ())
 

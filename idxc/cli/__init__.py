@@ -1,0 +1,53 @@
+"""The `idxc` command. Each subcommand imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from idxc.cli.arguments import make_parser
+from idxc.errors import IdxcError, InvalidModuleError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 for bad input, 2 for bad usage, 3 for a fault in idxc."""
+    options = make_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: report(f"idxc: warning: {message}")
+            status: int = import_module(f"idxc.cli.{options.handler}").main(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `idxc opt ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("IDXC_TRACEBACK"):
+            raise
+        report(describe(error, getattr(options, "input", None)))
+        return 1 if isinstance(error, IdxcError | OSError | MemoryError) else 3
+
+
+def report(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def describe(error: Exception, source: str | None) -> str:
+    """An error's message, with the name of the input if it does not give one."""
+    text = str(error)
+    if isinstance(error, InvalidModuleError) and ": error: " in text:
+        return text
+    where = "idxc" if source is None or source in text else "<stdin>" if source == "-" else source
+    if isinstance(error, MemoryError):
+        return f"{where}: error: out of memory {text}".rstrip()
+    if isinstance(error, IdxcError | OSError):
+        return f"{where}: error: {text}"
+    return (
+        f"{where}: internal error: {type(error).__name__}: {text[:2000]}\n"
+        "This is a fault in idxc. IDXC_TRACEBACK=1 shows where it happened."
+    )

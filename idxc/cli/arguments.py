@@ -1,0 +1,167 @@
+"""The command line's grammar and help."""
+
+from __future__ import annotations
+
+import argparse
+
+from idxc import __version__
+from idxc.targets import DEFAULT_ARCHITECTURES, GPUS, Target, find_target
+
+_MODULE = "a module, or - for standard input"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="idxc",
+        description="A compiler for indexing and its gradients.",
+        epilog="example:\n  idxc compile examples/gcn.mlir --grad -o gcn",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"idxc {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, handler: str, summary: str, *examples: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name,
+            help=summary,
+            description=summary[0].upper() + summary[1:] + ".",
+            epilog="example:\n" + "\n".join(f"  idxc {name} {e}".rstrip() for e in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        added.set_defaults(handler=handler)
+        return added
+
+    add = command(
+        "compile",
+        "compile",
+        "write a module's kernels and their manifest to a folder",
+        "examples/gcn.mlir --grad -o gcn",
+        "examples/gcn.mlir --target hip --arch gfx942 --no-atomics -o gcn_hip",
+    )
+    add.add_argument("input", help=_MODULE)
+    add.add_argument(
+        "-o", "--output", metavar="DIR", help="the folder (default: the module's name, with .idxc)"
+    )
+    _add_target(add)
+    _add_derivatives(add)
+
+    add = command(
+        "opt",
+        "opt",
+        "verify a module, run passes on it, and print it",
+        "examples/gcn.mlir -p differentiate,simplify,scatter-to-segments,cache-plans,fuse",
+    )
+    add.add_argument("input", nargs="?", default="-", help=f"{_MODULE} (the default)")
+    add.add_argument(
+        "-p", "--passes", action="append", default=[], help="passes, with commas between them"
+    )
+    add.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    add.add_argument("--list-passes", action="store_true", help="print the passes' names, in order")
+    add.add_argument(
+        "--generic", "--print-op-generic", action="store_true", help="print MLIR's generic form"
+    )
+    add.add_argument(
+        "--split-input-file",
+        action="store_true",
+        help="treat each part between lines of `// -----` as a module of its own",
+    )
+    _add_target(add)
+
+    add = command(
+        "run",
+        "run",
+        "call a module or a compiled folder on the arrays of an .npz file",
+        "examples/gcn.mlir --grad --inputs in.npz -o out.npz",
+    )
+    add.add_argument("input", help="a module or a compiled folder, or - for standard input")
+    add.add_argument(
+        "--inputs", metavar="NPZ", help="arg0, arg1, ..., and cotangent0, ... or tangent0, ..."
+    )
+    add.add_argument(
+        "-o", "--output", metavar="NPZ", help="save out0, ..., grad0, ... and do not print them"
+    )
+    add.add_argument("--function", metavar="NAME", help="which one (default: the main function)")
+    _add_target(add)
+    _add_derivatives(add)
+
+    add = command(
+        "import",
+        "import_model",
+        "turn a torch model into a module, and save its parameters beside it",
+        "model.pt2 -o model.mlir",
+        "models.py:make_gcn -o gcn.mlir",
+    )
+    add.add_argument(
+        "input",
+        help="model.pt2, or file.py:factory where factory() returns (model, example_inputs); "
+        "both are code, and must be trusted",
+    )
+    add.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
+    add = command(
+        "explain",
+        "explain",
+        "say which kernels a module becomes, and why",
+        "examples/gcn.mlir --grad",
+    )
+    add.add_argument("input", help=_MODULE)
+    _add_target(add)
+    add.add_argument("--grad", action="store_true", help="with the gradient")
+
+    add = command(
+        "bench",
+        "bench",
+        "time a module beside the same ops in eager torch",
+        "examples/gcn.mlir --grad --size N=20000 --size E=100000",
+    )
+    add.add_argument("input", help="a module")
+    add.add_argument(
+        "--size",
+        action="append",
+        default=[],
+        type=_size,
+        metavar="NAME=N",
+        help="the value of a dynamic size in the random inputs; may be repeated",
+    )
+    add.add_argument("--inputs", metavar="NPZ", help="use arg0, arg1, ... from this file")
+    add.add_argument("--seconds", type=_seconds, default=2.0, help="how long to time (default: 2)")
+    _add_target(add)
+    add.add_argument("--grad", action="store_true", help="time forward plus backward")
+
+    command("doctor", "doctor", "report what idxc finds on this machine, and what is missing", "")
+    return parser
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", choices=list(DEFAULT_ARCHITECTURES), help="default: cpu")
+    parser.add_argument("--arch", help=f"the GPU: {', '.join(GPUS)}")
+    parser.add_argument(
+        "--no-atomics", action="store_true", help="always sort, for the same bits on every run"
+    )
+
+
+def _add_derivatives(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--grad", action="store_true", help="add the gradient for every float argument"
+    )
+    parser.add_argument("--jvp", action="store_true", help="add the forward-mode derivative")
+
+
+def target_of(options: argparse.Namespace) -> Target:
+    return find_target(options.target or "cpu", options.arch, not options.no_atomics)
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if not (name and value.isascii() and value.isdigit()):
+        raise argparse.ArgumentTypeError(f"write a name and a whole number, as in N=1000: {text!r}")
+    return name, int(value)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"not a positive number: {text!r}")

@@ -1,0 +1,54 @@
+"""`idxc opt`."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import Namespace
+from io import StringIO
+
+from xdsl.printer import Printer
+
+from idxc.cli import describe, report
+from idxc.cli.arguments import target_of
+from idxc.errors import IdxcError
+from idxc.files import write_atomically
+from idxc.source import display_name, parse_module, read_text
+
+_SEPARATOR = "// -----"
+
+
+def main(options: Namespace) -> int:
+    if options.list_passes:
+        from idxc.pipeline import PASSES
+
+        print("\n".join(PASSES))
+        return 0
+    text = read_text(options.input)
+    parts = re.split(rf"(?m)^{_SEPARATOR}[ \t\r]*$", text) if options.split_input_file else [text]
+    printed, lines = [], 0
+    for part in parts:
+        try:
+            printed.append(_transform("\n" * lines + part, options))  # keeps the line numbers
+        except IdxcError as error:
+            if not options.split_input_file:
+                raise
+            report(describe(error, options.input))
+        lines += part.count("\n")
+    failed, output = len(printed) < len(parts), f"{_SEPARATOR}\n".join(printed)
+    if options.output in (None, "-"):
+        sys.stdout.write(output)
+    elif not failed:
+        write_atomically(options.output, output)
+    return int(failed)
+
+
+def _transform(text: str, options: Namespace) -> str:
+    module, target = parse_module(text, display_name(options.input)), target_of(options)
+    if passes := ",".join(options.passes).replace(",", " ").split():
+        from idxc.pipeline import run_passes
+
+        run_passes(module, passes, target)
+    stream = StringIO()
+    Printer(stream, print_generic_format=options.generic).print_op(module)
+    return stream.getvalue().rstrip("\n") + "\n"

@@ -1,0 +1,1 @@
+"""The CPU target at run time."""

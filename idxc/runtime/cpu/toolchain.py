@@ -1,0 +1,207 @@
+"""Builds C with the system's compiler, and loads it. With a warm cache no compiler runs."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from idxc.errors import ToolchainError
+from idxc.runtime.cache import cached_file
+
+# The last three fix the meaning of the source: its bits must not depend on the compiler's whim.
+_REQUIRED = ("-O3", "-std=gnu11", "-shared", "-fPIC")
+_REQUIRED += ("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# Of each group, the first that works is used.
+_OPTIONAL = (
+    ("-fopenmp", "-fopenmp-simd"),
+    ("-march=native", "-mcpu=native") if _X86 else ("-mcpu=native", "-march=native"),
+    ("-mprefer-vector-width=512",) if _X86 else (),
+    ("-fno-math-errno",),
+    ("-fno-trapping-math",),
+)
+_PROBE = """
+#include <math.h>
+#ifdef _OPENMP
+#include <omp.h>
+int threads(void) {
+  int count = 0;
+#pragma omp parallel reduction(+ : count)
+  count += omp_get_thread_num() >= 0;
+  return count;
+}
+#endif
+double probe(double x) { return exp(x); }
+"""
+_CPU_FACTS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "isa", "cpu")
+INSTALL_COMPILER = "install gcc or clang (on Debian: apt install gcc), or name one in CC"
+INSTALL_OPENMP = "use gcc, or install clang's OpenMP (on Debian: apt install libomp-dev)"
+
+_libraries: dict[tuple[str, ...], ctypes.CDLL] = {}
+_locks: dict[object, threading.Lock] = {}
+# A lock that another thread holds during a fork would never be released in the child.
+os.register_at_fork(after_in_child=_locks.clear)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    flags: tuple[str, ...]
+    identity: str  # changes whenever the compiler or the instruction set does
+
+    @property
+    def has_openmp(self) -> bool:
+        return "-fopenmp" in self.flags
+
+
+def load_library(source: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
+    """Build `source` with each "NAME=value" of `defines`, or find it built."""
+    toolchain = find_toolchain()
+    if not toolchain.has_openmp:
+        warnings.warn(
+            f"the C compiler {toolchain.command[0]} has no OpenMP, so idxc's kernels run on one "
+            f"thread: {INSTALL_OPENMP}",
+            stacklevel=1,
+        )
+    flags = (*toolchain.flags, *_words("IDXC_CFLAGS"), *(f"-D{define}" for define in defines))
+    key = (toolchain.identity, *flags, source)
+
+    def build(destination: Path) -> None:
+        with tempfile.TemporaryDirectory(prefix="idxc-") as scratch:
+            shutil.copyfile(_compile((*toolchain.command, *flags), source, scratch), destination)
+
+    with _locks.setdefault(key, threading.Lock()):
+        if key not in _libraries:
+            _libraries[key] = _open(cached_file(key, ".so", build))
+        return _libraries[key]
+
+
+def find_toolchain() -> Toolchain:
+    """The compiler that `CC` names, or else the system's."""
+    with _locks.setdefault("probe", threading.Lock()):
+        return _find_toolchain(_words("CC"), os.environ.get("PATH"))
+
+
+def _words(variable: str) -> tuple[str, ...]:
+    value = os.environ.get(variable, "")
+    try:
+        return (value,) if " " in value and os.path.isfile(value) else tuple(shlex.split(value))
+    except ValueError as error:
+        raise ToolchainError(f"cannot read {variable}={value!r}: {error}") from None
+
+
+@cache
+def _find_toolchain(named: tuple[str, ...], search_path: str | None) -> Toolchain:
+    candidates = named[:1] or ("cc", "gcc", "clang")
+    found = next(filter(None, (shutil.which(name, path=search_path) for name in candidates)), None)
+    if found is None:
+        what = f"{named[0]!r}, which CC names," if named else "'cc'"
+        raise ToolchainError(f"the C compiler {what} was not found: {INSTALL_COMPILER}")
+    command = (os.path.abspath(found), *named[1:])
+    # In `ccache gcc` the compiler is not the first word.
+    programs = [os.path.realpath(p) for p in map(shutil.which, command) if p is not None]
+    stamps = [(path, os.path.getsize(path), os.path.getmtime(path)) for path in programs]
+    identity = json.dumps([command, stamps, processor_facts()])
+
+    def probe(destination: Path) -> None:
+        destination.write_text(json.dumps(_accepted_flags(command)))
+
+    key = [identity, _PROBE, json.dumps([_REQUIRED, _OPTIONAL, _openmp_runtimes(programs)])]
+    flags = json.loads(cached_file(key, ".json", probe).read_text())
+    return Toolchain(command, tuple(flags), identity)
+
+
+def _openmp_runtimes(programs: Sequence[str]) -> list[str]:
+    """Installing clang's OpenMP leaves the compiler untouched, but must lead to a new probe."""
+    prefixes = (Path(program).parent.parent for program in programs)
+    return sorted(str(path) for prefix in prefixes for path in prefix.glob("lib/libomp.*"))
+
+
+@cache
+def processor_facts() -> dict[str, str]:
+    """What `-march=native` depends on."""
+    facts = {"machine": platform.machine()}
+    try:
+        with open("/proc/cpuinfo") as lines:
+            for line in iter(lines.readline, ""):
+                if not line.strip():
+                    break  # the end of the first core
+                name, _, value = map(str.strip, line.partition(":"))
+                if name in _CPU_FACTS:
+                    facts[name] = value
+    except OSError:
+        facts["host"] = platform.node()  # with nothing to compare, share no kernels
+    return facts
+
+
+def _accepted_flags(command: tuple[str, ...]) -> list[str]:
+    def works(flags: Sequence[str]) -> bool:
+        with suppress(ToolchainError), tempfile.TemporaryDirectory(prefix="idxc-") as scratch:
+            _compile((*command, *flags), _PROBE, scratch)
+            return True
+        return False
+
+    preferred = [*_REQUIRED, *(group[0] for group in _OPTIONAL if group)]
+    if works(preferred):
+        return preferred
+    flags = list(_REQUIRED)
+    with tempfile.TemporaryDirectory(prefix="idxc-") as scratch:
+        try:
+            _compile((*command, *flags), _PROBE, scratch)
+        except ToolchainError as error:
+            raise ToolchainError(
+                f"{error}\nIt cannot build a library: {INSTALL_COMPILER}"
+            ) from None
+    for group in _OPTIONAL:
+        flags += next(([flag] for flag in group if works([*flags, flag])), [])
+    return flags
+
+
+def _compile(command: Sequence[str], source: str, scratch: str) -> Path:
+    code, library = Path(scratch, "kernel.c"), Path(scratch, "kernel.so")
+    code.write_text(source, encoding="utf-8")
+    # A sanitizer that is preloaded into this process is not meant for the compiler.
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    try:
+        result = subprocess.run(
+            [*command, str(code), "-o", str(library), "-lm"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+        )
+    except OSError as error:
+        complaint = f"cannot run the C compiler {command[0]} ({error.strerror})"
+        raise ToolchainError(f"{complaint}: {INSTALL_COMPILER}") from None
+    if result.returncode or not library.exists():
+        said = result.stderr.strip()[:4000] or f"it exited with status {result.returncode}"
+        raise ToolchainError(f"the C compiler failed: {shlex.join(command)}\n{said}")
+    return library
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise ToolchainError(
+            f"cannot load a kernel ({error}): if the cache is on a noexec mount, move it with "
+            "IDXC_CACHE_DIR; if the OpenMP library is missing, add it to LD_LIBRARY_PATH"
+        ) from None
+    # clang's OpenMP is a second pool beside torch's, and its idle threads would spin for 200 ms.
+    if "KMP_BLOCKTIME" not in os.environ and hasattr(library, "kmp_set_defaults"):
+        library.kmp_set_defaults(b"KMP_BLOCKTIME=0")
+    return library
