@@ -144,9 +144,42 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Gradient:
+    """Names the two functions that give `function` its reverse mode.
+
+    `forward` takes its arguments, and gives its results and then more. `backward` takes the values
+    at the positions `saved` among all those arguments and results, and then a cotangent for each
+    result in `outputs`. It gives a gradient for each argument in `inputs`.
+    """
+
+    function: str
+    forward: str
+    backward: str
+    saved: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Jvp:
+    """Names the function that gives `function` its forward mode.
+
+    It takes the arguments and then a tangent for each one in `inputs`. It gives the results and
+    then a tangent for each one in `outputs`.
+    """
+
+    function: str
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Program:
     target: str
     architecture: str
     atomics: bool
     functions: tuple[Function, ...]
     kernels: tuple[Kernel, ...]
+    gradients: tuple[Gradient, ...] = ()
+    jvps: tuple[Jvp, ...] = ()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc.artifact import Program
+from idxc.autodiff.links import gradients_in, jvps_in
 from idxc.codegen.host import generate
 from idxc.errors import UnsupportedError
 from idxc.targets import Target
@@ -23,7 +25,7 @@ LOWERING = (
     "fuse",
     "group",
 )
-PASSES = ("name-sizes", "differentiate", *LOWERING)
+PASSES = ("name-sizes", "differentiate", "jvp", *LOWERING)
 
 
 def run_passes(module: ModuleOp, names: Iterable[str], target: Target) -> None:
@@ -34,7 +36,9 @@ def run_passes(module: ModuleOp, names: Iterable[str], target: Target) -> None:
         module.verify()
 
 
-def compile_module(module: ModuleOp, target: Target, grad: bool = False) -> Program:
+def compile_module(
+    module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
+) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
-    run_passes(module, ["differentiate"] * grad + list(LOWERING), target)
-    return generate(module, target)
+    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp + list(LOWERING), target)
+    return replace(generate(module, target), gradients=gradients_in(module), jvps=jvps_in(module))

@@ -1,0 +1,97 @@
+"""Whole functions' derivatives.
+
+Each takes the function's arguments and then seeds, and gives its results and then derivatives.
+`further` says how many more times the new function will be differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from idxc.autodiff.functions import copy_ops, live_ops, results_of
+from idxc.autodiff.jvp import push_tangents
+from idxc.autodiff.transpose import accumulate, pull_cotangents
+from idxc.dialects.builder import Builder, build_function, erase_dead_ops
+
+# From a builder, copies of a function's ops, arguments and results, and the seeds, to derivatives.
+_Derive = Callable[
+    [Builder, list[Operation], Sequence[SSAValue], Sequence[SSAValue], Sequence[SSAValue]],
+    list[SSAValue],
+]
+
+
+def _extend(function: FuncOp, name: str, seeded: Sequence[SSAValue], derive: _Derive) -> FuncOp:
+    count = len(function.args)
+
+    def body(b: Builder, *arguments: SSAValue) -> list[SSAValue]:
+        copies: dict[SSAValue, SSAValue] = dict(zip(function.args, arguments, strict=False))
+        for old, new in copies.items():
+            new.name_hint = old.name_hint
+        copy_ops(b, live_ops(function, results_of(function)), copies)
+        results = [copies[result] for result in results_of(function)]
+        ops = list(b.point.block.ops)
+        return [*results, *derive(b, ops, arguments[:count], results, arguments[count:])]
+
+    derived = build_function(name, [value.type for value in (*function.args, *seeded)], body)
+    erase_dead_ops(derived.body.block)
+    return derived
+
+
+def _or_zeros(b: Builder, derivative: SSAValue | None, like: SSAValue) -> SSAValue:
+    return b.full_like(like, 0) if derivative is None else derivative
+
+
+def jvp_function(
+    function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int], further: int = 0
+) -> FuncOp:
+    """From tangents of the arguments at `inputs` to tangents of the results at `outputs`."""
+
+    def derive(
+        b: Builder,
+        ops: list[Operation],
+        arguments: Sequence[SSAValue],
+        results: Sequence[SSAValue],
+        seeds: Sequence[SSAValue],
+    ) -> list[SSAValue]:
+        tangents = {arguments[i]: seed for i, seed in zip(inputs, seeds, strict=True)}
+        push_tangents(b, ops, tangents, further)
+        return [_or_zeros(b, tangents.get(results[i]), results[i]) for i in outputs]
+
+    return _extend(function, name, [function.args[i] for i in inputs], derive)
+
+
+def vjp_function(
+    function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int], further: int = 0
+) -> FuncOp:
+    """From cotangents of the results at `outputs` to gradients of the arguments at `inputs`."""
+
+    def derive(
+        b: Builder,
+        ops: list[Operation],
+        arguments: Sequence[SSAValue],
+        results: Sequence[SSAValue],
+        seeds: Sequence[SSAValue],
+    ) -> list[SSAValue]:
+        # Tangents that no one supplies: the ops on them die once they have been transposed.
+        unknowns = Block(arg_types=[arguments[i].type for i in inputs]).args
+        tangents: dict[SSAValue, SSAValue] = {
+            arguments[i]: unknown for i, unknown in zip(inputs, unknowns, strict=True)
+        }
+        push_tangents(b, ops, tangents, further)
+        linear: set[SSAValue] = set(unknowns)
+        linear_ops = []
+        for op in list(b.point.block.ops)[len(ops) :]:
+            if not linear.isdisjoint(op.operands):
+                linear.update(op.results)
+                linear_ops.append(op)
+        cotangents: dict[SSAValue, SSAValue] = {}
+        for i, seed in zip(outputs, seeds, strict=True):
+            if results[i] in tangents:
+                accumulate(b, cotangents, tangents[results[i]], seed)
+        pull_cotangents(b, linear_ops, linear, cotangents)
+        return [_or_zeros(b, cotangents.get(unknown), unknown) for unknown in unknowns]
+
+    return _extend(function, name, [results_of(function)[i] for i in outputs], derive)

@@ -1,0 +1,126 @@
+"""JVP rules of elementwise ops. A tangent of `None` is zero."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from xdsl.ir import SSAValue
+
+from idxc.dialects.builder import Builder
+from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
+from idxc.dialects.shapes import ViewOp
+
+Tangent: TypeAlias = SSAValue | None
+Apply: TypeAlias = Callable[..., SSAValue]  # `Builder.apply`
+
+# The tangent of y = function(x), given the tangent t of x.
+UNARY: dict[str, Callable[[Apply, SSAValue, SSAValue, SSAValue], SSAValue]] = {
+    "abs": lambda f, x, y, t: f(
+        "select", f("gt", x, 0), t, f("select", f("lt", x, 0), f("neg", t), 0)
+    ),
+    "sqrt": lambda f, x, y, t: f("div", t, f("mul", 2, y)),
+    "exp": lambda f, x, y, t: f("mul", t, y),
+    "expm1": lambda f, x, y, t: f("mul", t, f("add", y, 1)),
+    "log": lambda f, x, y, t: f("div", t, x),
+    "log1p": lambda f, x, y, t: f("div", t, f("add", x, 1)),
+    "tanh": lambda f, x, y, t: f("mul", t, f("sub", 1, f("mul", y, y))),
+    "sigmoid": lambda f, x, y, t: f("mul", t, f("mul", y, f("sub", 1, y))),
+    "sin": lambda f, x, y, t: f("mul", t, f("cos", x)),
+    "cos": lambda f, x, y, t: f("mul", t, f("neg", f("sin", x))),
+    "erf": lambda f, x, y, t: f(
+        "mul", t, f("mul", 2 / math.sqrt(math.pi), f("exp", f("neg", f("mul", x, x))))
+    ),
+}
+
+
+def add(b: Builder, s: Tangent, t: Tangent) -> Tangent:
+    return t if s is None else s if t is None else b.apply("add", s, t)
+
+
+def scale(b: Builder, t: Tangent, factor: SSAValue) -> Tangent:
+    return None if t is None else b.apply("mul", t, factor)
+
+
+def _subtract(b: Builder, s: Tangent, t: Tangent) -> Tangent:
+    return s if t is None else b.apply("neg", t) if s is None else b.apply("sub", s, t)
+
+
+def _constant_value(value: SSAValue) -> float | None:
+    op = value.owner
+    if isinstance(op, ViewOp):
+        return _constant_value(op.source)
+    return op.value if isinstance(op, ConstantOp) else None
+
+
+def elementwise_jvp(b: Builder, op: ElementwiseOp, tangents: Sequence[Tangent]) -> Tangent:
+    match op.function, tangents:
+        case "floor" | "stop_gradient", _:
+            return None
+        case "cast", [SSAValue() as t]:
+            return b.cast(t, op.dtype)
+        case "neg", [t]:
+            return _subtract(b, None, t)
+        case "add", [s, t]:
+            return add(b, s, t)
+        case "sub", [s, t]:
+            return _subtract(b, s, t)
+        case "mul", [s, t]:
+            if op.inputs[0] is op.inputs[1]:
+                return scale(b, t, b.apply("mul", 2, op.inputs[0]))
+            return add(b, scale(b, s, op.inputs[1]), scale(b, t, op.inputs[0]))
+        case "select", [_, s, t]:
+            return b.apply("select", op.inputs[0], 0 if s is None else s, 0 if t is None else t)
+    # These rules take several steps, so a half type is widened and rounds once.
+    wide = op.dtype.computed
+    *inputs, result = (b.cast(value, wide) for value in (*op.inputs, op.result))
+    tangent = _nonlinear_jvp(
+        b, op, inputs, result, [None if t is None else b.cast(t, wide) for t in tangents]
+    )
+    return None if tangent is None else b.cast(tangent, op.dtype)
+
+
+def _nonlinear_jvp(
+    b: Builder,
+    op: ElementwiseOp,
+    inputs: Sequence[SSAValue],
+    result: SSAValue,
+    tangents: Sequence[Tangent],
+) -> Tangent:
+    f = b.apply
+    if op.arity == 1:
+        assert tangents[0] is not None
+        return UNARY[op.function](f, inputs[0], result, tangents[0])
+    (x, y), (s, t) = inputs, tangents
+    if op.function == "div":
+        # In this form the transpose divides once.
+        numerator = _subtract(b, s, scale(b, t, result))
+        assert numerator is not None
+        return f("div", numerator, y)
+    if op.function == "pow":
+        by_base = None if s is None else _power_jvp(b, x, y, _constant_value(op.inputs[1]), s)
+        if t is None:
+            return by_base
+        is_flat = f("and", f("eq", x, 0), f("ge", y, 0))
+        return add(b, by_base, f("mul", t, f("mul", result, f("log", f("select", is_flat, 1, x)))))
+    loses = {"maximum": "lt", "minimum": "gt"}[op.function]
+    share = f("select", f("eq", x, y), 0.5, b.full_like(x, 1))
+    first, second = (
+        None if tangent is None else f("select", f(loses, own, other), 0, f("mul", tangent, share))
+        for own, other, tangent in ((x, y, s), (y, x, t))
+    )
+    return add(b, first, second)
+
+
+def _power_jvp(b: Builder, x: SSAValue, y: SSAValue, known: float | None, t: SSAValue) -> Tangent:
+    """The tangent of `x ** y` along x alone, where y may be a `known` constant."""
+    f = b.apply
+    if known is None:
+        # 0 ** 0 is flat in x, where y * x ** (y - 1) would be 0 * inf.
+        lowered = f("select", f("and", f("eq", x, 0), f("eq", y, 0)), 0, f("sub", y, 1))
+        return f("mul", t, f("mul", y, f("pow", x, lowered)))
+    if known in (0, 1):
+        return t if known else None
+    power = x if known == 2 else f("mul", x, x) if known == 3 else f("pow", x, known - 1)
+    return f("mul", t, f("mul", known, power))

@@ -1,0 +1,134 @@
+"""Copying functions, cutting parts out of them, and asking what their results depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+from xdsl.rewriter import Rewriter
+
+from idxc.dialects.builder import Builder, build_function, returned
+from idxc.dialects.shapes import RequireOp
+from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, is_tensor, shape_of
+from idxc.sizes import Dim, Size, names_in
+
+
+def is_float(value: SSAValue) -> bool:
+    return is_tensor(value) and dtype_of(value).is_float
+
+
+def float_positions(values: Iterable[SSAValue]) -> tuple[int, ...]:
+    return tuple(position for position, value in enumerate(values) if is_float(value))
+
+
+def results_of(function: FuncOp) -> tuple[SSAValue, ...]:
+    return tuple(returned(function).operands)
+
+
+def body_of(function: FuncOp) -> list[Operation]:
+    return list(function.body.block.ops)[:-1]
+
+
+def inputs_of(op: Operation) -> list[SSAValue]:
+    """The operands, and what a kernel's body reads from outside."""
+    if not op.regions:
+        return list(op.operands)
+    used = (operand for inner in op.walk() for operand in inner.operands)
+    return [value for value in used if not op.is_ancestor(value.owner)]
+
+
+def copy_ops(b: Builder, ops: Iterable[Operation], copies: dict[SSAValue, SSAValue]) -> None:
+    """Insert a copy of each op, and add its results to `copies`."""
+    for op in ops:
+        Rewriter.insert_op(op.clone(copies), b.point)
+
+
+def ancestors(
+    outputs: Iterable[SSAValue], is_given: Callable[[SSAValue], bool] = lambda value: False
+) -> tuple[set[Operation], set[SSAValue]]:
+    """The ops that compute `outputs`, and the arguments and given values that they start from."""
+    ops: set[Operation] = set()
+    sources: set[SSAValue] = set()
+    pending = list(outputs)
+    while pending:
+        value = pending.pop()
+        if not isinstance(value, OpResult) or is_given(value):
+            sources.add(value)
+        elif value.op not in ops:
+            ops.add(value.op)
+            pending += inputs_of(value.op)
+    return ops, sources
+
+
+def live_ops(function: FuncOp, outputs: Iterable[SSAValue]) -> list[Operation]:
+    """In order, the ops that compute `outputs`, and the function's run-time tests of sizes."""
+    needed, _ = ancestors(outputs)
+    return [op for op in body_of(function) if op in needed or isinstance(op, RequireOp)]
+
+
+def dims_of(kind: Attribute) -> tuple[Dim, ...]:
+    return kind.data if isinstance(kind, SizeType | PlanType) else shape_of(kind)
+
+
+def unbound_names(arguments: Iterable[SSAValue], ops: Iterable[Operation]) -> list[str]:
+    """The size names that these use, less those that stand bare in an argument's type."""
+    dims = [dim for argument in arguments for dim in dims_of(argument.type)]
+    bound = {dim.name for dim in dims if isinstance(dim, Size)}
+    for op in (inner for outer in ops for inner in outer.walk()):
+        dims += [dim for kind in op.result_types for dim in dims_of(kind)]
+        dims += [dim for a in op.properties.values() if isinstance(a, DimsAttr) for dim in a.data]
+    return [name for name in names_in(*dict.fromkeys(dims)) if name not in bound]
+
+
+def size_type(name: str) -> SizeType:
+    return SizeType((Size.named(name),))
+
+
+def extract(
+    name: str,
+    arguments: Sequence[SSAValue | Attribute],
+    ops: Iterable[Operation],
+    results: Sequence[SSAValue | SizeType],
+) -> FuncOp:
+    """A function of copies of `ops`. A bare type is an unused argument, or a size to return."""
+
+    def body(b: Builder, *new: SSAValue) -> list[SSAValue]:
+        copies = {
+            old: v for old, v in zip(arguments, new, strict=True) if isinstance(old, SSAValue)
+        }
+        for old, value in copies.items():
+            value.name_hint = old.name_hint
+        copy_ops(b, ops, copies)
+        return [copies[r] if isinstance(r, SSAValue) else b.size(r.dim) for r in results]
+
+    return build_function(name, [a.type if isinstance(a, SSAValue) else a for a in arguments], body)
+
+
+def prune(function: FuncOp, results: Iterable[int]) -> tuple[FuncOp, tuple[int, ...], list[str]]:
+    """Keep some results and only the arguments that they use, with no run-time test of sizes.
+
+    Gives the function, the positions of those arguments, and the sizes that it takes after them.
+    """
+    outputs = [results_of(function)[position] for position in results]
+    needed, sources = ancestors(outputs)
+    kept = [argument for argument in function.args if argument in sources]
+    ops = [op for op in body_of(function) if op in needed]
+    sizes = unbound_names(kept, ops)
+    pruned = extract(function.sym_name.data, [*kept, *map(size_type, sizes)], ops, outputs)
+    return pruned, tuple(argument.index for argument in kept), sizes
+
+
+def influences(function: FuncOp) -> tuple[frozenset[int], ...]:
+    """For each result, the arguments from which a gradient's path leads to it.
+
+    As in torch, such a path may carry only zeros (through `floor`), but ends at `stop_gradient`.
+    """
+    found: dict[SSAValue, frozenset[int]] = {
+        argument: frozenset({argument.index}) for argument in function.args if is_float(argument)
+    }
+    for op in body_of(function):
+        if op.name != "idx.stop_gradient":
+            sources = frozenset[int]().union(*(found.get(value, ()) for value in inputs_of(op)))
+            found.update((result, sources) for result in op.results if is_float(result))
+    return tuple(found.get(result, frozenset()) for result in results_of(function))

@@ -1,0 +1,68 @@
+"""Forward mode: each op's tangent, as ops that are linear in the tangents of its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from idxc.autodiff.elementwise import Tangent, add, elementwise_jvp
+from idxc.autodiff.functions import inputs_of, is_float
+from idxc.autodiff.reductions import Reduction, extremum_jvp, product_jvp
+from idxc.dialects.base import IdxOp
+from idxc.dialects.builder import Builder
+from idxc.dialects.elementwise import ElementwiseOp
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.shapes import ConcatOp, DenseReduceOp, UpdateSliceOp, ViewOp
+from idxc.errors import UnsupportedError
+
+
+def push_tangents(
+    b: Builder, ops: Iterable[Operation], tangents: dict[SSAValue, SSAValue], further: int = 0
+) -> None:
+    """Extend `tangents` over the results of `ops`. A value that it lacks has a zero tangent.
+
+    `further` says how many more times the new ops will be differentiated.
+    """
+    for op in ops:
+        if any(value in tangents for value in inputs_of(op)) and any(map(is_float, op.results)):
+            tangent = _jvp(b, op, [tangents.get(operand) for operand in op.operands], further)
+            if tangent is not None:
+                tangents[op.results[0]] = tangent
+
+
+def _jvp(b: Builder, op: Operation, tangents: Sequence[Tangent], further: int) -> Tangent:
+    match op:
+        case ElementwiseOp():
+            return elementwise_jvp(b, op, tangents)
+        case ViewOp() | GatherOp() | ConcatOp() | UpdateSliceOp():
+            return _linear_jvp(b, op, tangents)
+        case ScatterOp(kind="add") | SegmentReduceOp(kind="add") if tangents[1] is None:
+            return tangents[0]
+        case DenseReduceOp() | ScatterOp() | SegmentReduceOp():
+            if op.kind in ("add", "last"):
+                return _linear_jvp(b, op, tangents)
+            reduction = Reduction(b, op)
+            tangents = tangents[: len(reduction.candidates)]
+            if op.kind == "mul":
+                return product_jvp(reduction, tangents, further)
+            return extremum_jvp(reduction, tangents)
+        case BmmOp():
+            s, t = tangents[:2]
+            left = None if s is None else b.bmm(s, op.rhs, op.layout, op.plan, op.pairing)
+            right = None if t is None else b.bmm(op.lhs, t, op.layout, op.plan, op.pairing)
+            return add(b, left, right)
+    raise UnsupportedError(
+        f"cannot differentiate {op.name}: differentiate a module before its kernels are fused"
+    )
+
+
+def _linear_jvp(b: Builder, op: IdxOp, tangents: Sequence[Tangent]) -> SSAValue:
+    """The same op, on the tangents of its float operands."""
+    operands = [
+        tangent if tangent is not None else b.full_like(value, 0) if is_float(value) else value
+        for value, tangent in zip(op.operands, tangents, strict=True)
+    ]
+    types, properties = op.result_types, dict(op.properties)
+    return b.insert(op.create(operands=operands, result_types=types, properties=properties))

@@ -1,0 +1,107 @@
+"""Transposes of the linear ops that JVP rules make. With those rules, this is reverse mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from idxc.autodiff.reductions import Reduction, flat_positions
+from idxc.dialects import shapes
+from idxc.dialects.builder import Builder
+from idxc.dialects.elementwise import ElementwiseOp
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.types import dtype_of, shape_of
+from idxc.dtypes import I64
+from idxc.sizes import product, total
+
+
+def accumulate(
+    b: Builder, cotangents: dict[SSAValue, SSAValue], value: SSAValue, cotangent: SSAValue
+) -> None:
+    earlier = cotangents.get(value)
+    cotangents[value] = cotangent if earlier is None else b.apply("add", earlier, cotangent)
+
+
+def pull_cotangents(
+    b: Builder,
+    ops: Sequence[Operation],
+    linear: Container[SSAValue],
+    cotangents: dict[SSAValue, SSAValue],
+) -> None:
+    """Extend `cotangents` from the results of `ops` back over their `linear` operands."""
+    for op in reversed(ops):
+        cotangent = cotangents.get(op.results[0])
+        if cotangent is not None:
+            for position, operand in enumerate(op.operands):
+                if operand in linear:
+                    accumulate(b, cotangents, operand, _transpose(b, op, position, cotangent))
+
+
+# The cotangent of operand `k` of an op on `inputs`, given the cotangent `g` of its result.
+_ELEMENTWISE: dict[str, Callable[[Builder, Sequence[SSAValue], int, SSAValue], SSAValue]] = {
+    "add": lambda b, inputs, k, g: g,
+    "sub": lambda b, inputs, k, g: b.apply("neg", g) if k else g,
+    "neg": lambda b, inputs, k, g: b.apply("neg", g),
+    "mul": lambda b, inputs, k, g: b.apply("mul", g, inputs[1 - k]),
+    "div": lambda b, inputs, k, g: b.apply("div", g, inputs[1]),
+    "cast": lambda b, inputs, k, g: b.cast(g, dtype_of(inputs[0])),
+    "select": lambda b, inputs, k, g: b.apply("select", inputs[0], *((g, 0) if k == 1 else (0, g))),
+}
+
+
+def _transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValue:
+    operand = op.operands[position]
+    shape = shape_of(operand)
+    match op:
+        case ElementwiseOp():
+            return _ELEMENTWISE[op.function](b, op.inputs, position, g)
+        case shapes.PermuteOp():
+            return b.permute(g, [op.order.index(axis) for axis in range(len(shape))])
+        case shapes.ReshapeOp():
+            return b.reshape(g, shape)
+        case shapes.BroadcastOp():
+            return b.reduce("add", g, op.axes)
+        case shapes.SumOp():
+            return b.broadcast(g, shape, op.axes)
+        case shapes.SliceOp():
+            return b.update_slice(b.full_like(operand, 0), g, op.axis, op.start, op.step)
+        case shapes.UpdateSliceOp() if position == 0:
+            return b.update_slice(g, b.full_like(op.update, 0), op.axis, op.start, op.step)
+        case shapes.UpdateSliceOp():
+            return b.slice(g, op.axis, op.start, shape[op.axis], op.step)
+        case shapes.ConcatOp():
+            start = total(shape_of(piece)[op.axis] for piece in op.pieces[:position])
+            return b.slice(g, op.axis, start, shape[op.axis])
+        case GatherOp():
+            zeros = b.full_like(operand, 0)
+            return b.scatter("add", zeros, op.indices, g, op.axis, op.wrap, op.origin)
+        case ScatterOp(kind="add") | SegmentReduceOp(kind="add"):
+            return Reduction(b, op).spread(g)[1] if position else g
+        case ScatterOp(kind="last") | SegmentReduceOp(kind="last"):
+            if position == 0:
+                return Reduction(b, op).reduce("last", [g, None])
+            return _winners_only(b, op, g)
+        case BmmOp():
+            lhs, rhs, result = op.letters
+            if position == 0:
+                return b.bmm(g, op.rhs, f"{result},{rhs}->{lhs}", op.plan, op.pairing)
+            return b.bmm(op.lhs, g, f"{lhs},{result}->{rhs}", op.plan, op.pairing)
+    raise AssertionError(f"a JVP rule made {op.name}, which is not linear")
+
+
+def _winners_only(b: Builder, op: ScatterOp | SegmentReduceOp, g: SSAValue) -> SSAValue:
+    """The cotangent of an overwriting scatter's updates: an overwritten duplicate gets none."""
+    reduction = Reduction(b, op)
+    gathered, entries = reduction.spread(g)[1], reduction.entry_shape
+    if product(entries) == 1:
+        return gathered
+    # Who wins depends on the index alone, so it is found without the other axes.
+    table = op.shape[op.axis : op.axis + (len(op.indices) if isinstance(op, ScatterOp) else 1)]
+    positions = flat_positions(b, entries, range(len(entries)))
+    winners = reduction.reduce("last", [b.constant(-1, table, I64), positions], axis=0)
+    wins = b.apply("eq", reduction.spread(winners, axis=0)[1], positions)
+    shape = shape_of(gathered)
+    others = [axis for axis in range(len(shape)) if not 0 <= axis - op.axis < len(entries)]
+    return b.apply("select", b.broadcast(wins, shape, others), gathered, 0)

@@ -1,0 +1,29 @@
+"""Adds each function's reverse-mode derivative with respect to every float argument.
+
+`@f_vjp` goes from the arguments and the cotangents to the results and the gradients. Being one
+function, its two halves share plans by plain CSE; `split-gradient` parts them afterwards.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+
+from idxc.autodiff.derive import jvp_function, vjp_function
+from idxc.autodiff.functions import float_positions, results_of
+from idxc.autodiff.links import fresh_name, link, underived
+from idxc.targets import Target
+
+
+def add_derivatives(module: ModuleOp, role: str) -> None:
+    """`role` is vjp or jvp."""
+    derive = vjp_function if role == "vjp" else jvp_function
+    for function in underived(module, *(("vjp", "backward") if role == "vjp" else (role,))):
+        inputs, outputs = float_positions(function.args), float_positions(results_of(function))
+        if inputs and outputs:
+            primal = function.sym_name.data
+            derived = derive(function, fresh_name(module, f"{primal}_{role}"), inputs, outputs)
+            module.body.block.add_op(link(derived, role, primal, inputs=inputs, outputs=outputs))
+
+
+def run(module: ModuleOp, target: Target) -> None:
+    add_derivatives(module, "vjp")
