@@ -1,0 +1,27 @@
+"""`idxc compile`. It never imports torch."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from idxc.artifact import Program
+from idxc.cli.arguments import target_of
+from idxc.folder import write_program
+from idxc.pipeline import compile_module
+from idxc.source import read_module
+
+
+def compile_input(options: Namespace) -> Program:
+    target = target_of(options)
+    return compile_module(read_module(options.input), target, grad=options.grad, jvp=options.jvp)
+
+
+def main(options: Namespace) -> int:
+    program = compile_input(options)
+    stem = "module" if options.input == "-" else Path(options.input).stem
+    folder = options.output or f"{stem}.idxc"
+    write_program(program, folder)
+    count = len(program.kernels)
+    print(f"wrote {count} {program.target} kernel{'s' * (count != 1)} and a manifest to {folder}")
+    return 0
