@@ -202,16 +202,19 @@ class PlanOp(CheckedOp):
 class SegmentReduceOp(IdxOp):
     """A scatter along `axis` by the plan's index, computed segment by segment.
 
+    `of` may name that index, which lets a kernel put the segment's number for a gather by it.
+
     C1: the axis exists, and has the plan's segments. C2: in its place `updates` has axes that hold
     the plan's entries. C3: the result has the shape of `base`. C4: one element type, which only
-    `last` allows to be i1.
+    `last` allows to be i1. C5: the index is an integer, with the shape of the entries.
     """
 
     name = "idx.segment_reduce"
-    syntax = "$kind $base [ $plan ] , $updates axis $axis"
+    syntax = "$kind $base [ $plan ] , $updates axis $axis ?of:index"
     base = Operand()
     updates = Operand()
     plan = Operand()
+    index = OptionalOperand()
     kind = Choice(*REDUCTIONS)
     axis = Int()
 
@@ -235,3 +238,6 @@ class SegmentReduceOp(IdxOp):
         self.require(equate(count, plan.entries), 2, complaint)
         self.require_dtype(4, self.base, self.updates, self.result)
         self.require(self.dtype != BOOL or self.kind == "last", 4, "is not defined on i1")
+        if self.index is not None:
+            self.require(dtype_of(self.index).is_integer, 5, "the index must be an integer")
+            self.require_shape(equate, 5, "the index", shape_of(self.index), self.entry_shape)

@@ -1,0 +1,1 @@
+"""The steps of the `fuse` pass, in order: `prepare`, `materialise`, `clusters` and `lowering`."""

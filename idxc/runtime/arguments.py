@@ -1,0 +1,147 @@
+"""The rare paths of a host function: saying what is wrong with a call, `out=` and `scratch=`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from idxc.artifact import Function, PlanSlot, SizeSlot, Slot, TensorSlot
+from idxc.errors import ArgumentError
+from idxc.runtime.driver import Driver
+from idxc.sizes import Dim, Size, format_shape, names_in, substitute
+
+
+def _declared(slot: Slot) -> tuple[Dim, ...]:
+    if isinstance(slot, TensorSlot):
+        return slot.shape
+    return (slot.size,) if isinstance(slot, SizeSlot) else (slot.entries, slot.segments)
+
+
+def _found(value: Any, slot: Slot) -> tuple[int, ...]:
+    if isinstance(slot, TensorSlot):
+        return tuple(value.shape)
+    return (value,) if isinstance(slot, SizeSlot) else (value.entries, value.segments)
+
+
+def _kind_complaint(value: Any, slot: Slot) -> str | None:
+    got = type(value).__name__
+    if isinstance(slot, SizeSlot):
+        is_size = type(value) is int and value >= 0
+        return None if is_size else f"must be an int of at least 0, but is {value!r:.60}"
+    if isinstance(slot, PlanSlot):
+        return None if hasattr(value, "segments") else f"must be a plan, but is a {got}"
+    if not isinstance(value, Tensor):
+        return f"must be a tensor, but is a {got}"
+    if value.layout is not torch.strided or value.is_nested:
+        return "must be a dense tensor"
+    if value.dtype is not getattr(torch, slot.dtype.torch_name):
+        return f"must have dtype torch.{slot.dtype.torch_name}, but has {value.dtype}"
+    return None
+
+
+def _span(tensor: Tensor) -> range:
+    """The addresses from a tensor's first byte to its last."""
+    if tensor.numel() == 0:
+        return range(0)
+    reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size())
+
+
+class Signature:
+    def __init__(self, function: Function, driver: Driver) -> None:
+        self.function, self.driver = function, driver
+        self.device: torch.device | None = None  # the last that the driver accepted
+
+    def accept(self, device: torch.device) -> None:
+        self.driver.check_device(device)
+        self.device = device
+
+    def default(self) -> torch.device:
+        """Where a function with no tensor argument runs."""
+        if self.device is None:
+            try:
+                self.accept(torch.device("cpu"))
+            except ArgumentError:
+                self.accept(torch.empty(0, device="cuda").device)
+        assert self.device is not None
+        return self.device
+
+    def _error(self, complaint: str) -> ArgumentError:
+        return ArgumentError(f"{self.function.name}: {complaint}")
+
+    def _sizes(self, args: Sequence[Any]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for value, slot in zip(args, self.function.arguments, strict=True):
+            for dim, found in zip(_declared(slot), _found(value, slot), strict=False):
+                if isinstance(dim, Size) and dim.name:
+                    sizes.setdefault(dim.name, found)
+        return sizes
+
+    def _check_shape(self, what: str, value: Any, slot: Slot, sizes: dict[str, int]) -> None:
+        declared, found = _declared(slot), _found(value, slot)
+        if tuple(substitute(dim, sizes) for dim in declared) != found:
+            known = ", ".join(f"{n} = {sizes[n]}" for n in names_in(*declared) if n in sizes)
+            wanted = format_shape(declared) + (f" with {known}" if known else "")
+            raise self._error(f"{what} must have shape {wanted}, but has {format_shape(found)}")
+
+    def reject(self, args: Sequence[Any]) -> NoReturn:
+        slots = self.function.arguments
+        if len(args) != len(slots):
+            raise self._error(f"takes {len(slots)} arguments, but got {len(args)}")
+        for number, (value, slot) in enumerate(zip(args, slots, strict=True)):
+            if complaint := _kind_complaint(value, slot):
+                raise self._error(f"argument {number} {complaint}")
+        sizes = self._sizes(args)
+        for number, (value, slot) in enumerate(zip(args, slots, strict=True)):
+            self._check_shape(f"argument {number}", value, slot, sizes)
+        placed = [(n, value.device) for n, value in enumerate(args) if isinstance(value, Tensor)]
+        for number, device in placed:
+            if device != placed[0][1]:
+                raise self._error(
+                    f"argument {placed[0][0]} is on {placed[0][1]} but argument {number} is on "
+                    f"{device}: move them to one device with .to()"
+                )
+        raise self._error("a size is divided by a size that is zero")
+
+    def fail(self, args: Sequence[Any], message: str) -> NoReturn:
+        sizes = ", ".join(f"{name} = {value}" for name, value in self._sizes(args).items())
+        raise self._error(f"{message} (with {sizes})" if sizes else message)
+
+    def check_out(self, args: Sequence[Any], out: Sequence[Tensor | None]) -> None:
+        results, sizes = self.function.results, self._sizes(args)
+        if len(out) != len(results):
+            raise self._error(f"out must hold {len(results)} destinations, but has {len(out)}")
+        taken = [_span(value) for value in args if isinstance(value, Tensor)]
+        for number, (tensor, slot) in enumerate(zip(out, results, strict=True)):
+            if tensor is None:
+                continue
+            if complaint := _kind_complaint(tensor, slot):
+                raise self._error(f"out {number} {complaint}")
+            self._check_shape(f"out {number}", tensor, slot, sizes)
+            if not tensor.is_contiguous() or tensor.device != self.device:
+                raise self._error(f"out {number} must be contiguous, and on {self.device}")
+            span = _span(tensor)
+            if any(max(span.start, other.start) < min(span.stop, other.stop) for other in taken):
+                raise self._error(f"out {number} overlaps an argument or another destination")
+            taken.append(span)
+
+    def scratch(
+        self,
+        kept: dict[Any, Tensor],
+        buffer: int,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Tensor:
+        tensor = kept.get((self, buffer))
+        if tensor is None or tensor.shape != shape or tensor.device != device:
+            tensor = kept[self, buffer] = torch.empty(shape, dtype=dtype, device=device)
+        return tensor
+
+    @staticmethod
+    def deliver(made: Tensor, shape: tuple[int, ...], out: Tensor | None) -> Tensor:
+        """A result that the driver allocated, in its shape and its destination."""
+        return made.view(shape) if out is None else out.copy_(made.view(shape))

@@ -1,0 +1,210 @@
+"""Turns a program's host steps into straight-line Python, so that a call costs microseconds.
+
+Nothing from the program is pasted into that code but integers: names and messages stay data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from idxc import artifact
+from idxc.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlot, View
+from idxc.errors import ArtifactError
+from idxc.runtime import arguments
+from idxc.runtime.driver import Driver, driver_for
+from idxc.sizes import Dim, Size, names_in, render
+
+HostFunction = Callable[..., tuple[Any, ...]]
+
+
+def load_functions(program: Program) -> dict[str, HostFunction]:
+    """Each function takes tensors, ints and plans, returns a tuple, and knows nothing of autograd.
+
+    `out` may hold, for each result, a contiguous destination or None. `scratch` is a dict in which
+    the other buffers are kept from one call to the next.
+    """
+    driver = driver_for(program)
+    kernels = {kernel.name: kernel for kernel in program.kernels}
+    return {f.name: _HostCode(f, kernels, driver).build() for f in program.functions}
+
+
+def _tuple(texts: Iterable[str]) -> str:
+    return "(" + "".join(f"{text}, " for text in texts) + ")"
+
+
+def _used(step: Step) -> list[str]:
+    """The variables for buffers and plans that a step reads or writes."""
+    match step:
+        case artifact.Launch(members=members):
+            plans = [f"p{member.plan:d}" for member in members if member.plan is not None]
+            return [*(f"t{view.buffer:d}" for member in members for view in member.views), *plans]
+        case artifact.MakePlans(requests=requests):
+            return [f"t{request.index.buffer:d}" for request in requests]
+        case artifact.Reshape(source=view) | artifact.SegmentIds(offsets=view):
+            return [f"t{view.buffer:d}"]
+    return []
+
+
+class _HostCode:
+    def __init__(
+        self, function: Function, kernels: dict[str, artifact.Kernel], driver: Driver
+    ) -> None:
+        self.function, self.kernels, self.driver = function, kernels, driver
+        self.lines: list[str] = []
+        self.variables: dict[str, str] = {}  # for each size's name
+        self.wholes: set[View] = set()  # views that are just the tensor in a variable
+        self.scope: dict[str, Any] = {
+            "Tensor": torch.Tensor,
+            "strided": torch.strided,
+            "empty": torch.empty,
+            "signature": arguments.Signature(function, driver),
+            "segment_ids": driver.segment_ids,
+        }
+
+    def build(self) -> HostFunction:
+        function = self.function
+        self._bind_arguments()
+        results = [self._variable(slot) for slot in function.results]
+        last_use = {name: n for n, step in enumerate(function.steps) for name in _used(step)}
+        self.lines.append("if out is not None: signature.check_out(args, out)")
+        for number, step in enumerate(function.steps):
+            self._run(step)
+            dead = {name for name in _used(step) if last_use[name] == number} - set(results)
+            if dead and number + 1 < len(function.steps):
+                self.lines.append(f"del {', '.join(sorted(dead))}")
+        self.lines.append(f"return {_tuple(results)}")
+        source = "\n    ".join(["def run(*args, out=None, scratch=None):", *self.lines])
+        exec(compile(source, "<idxc host code>", "exec"), self.scope)
+        run: HostFunction = self.scope["run"]
+        return run
+
+    def _constant(self, value: object) -> str:
+        name = f"c{len(self.scope)}"
+        self.scope[name] = value
+        return name
+
+    def _size(self, dim: Dim) -> str:
+        for name in names_in(dim):
+            if name not in self.variables:
+                raise ArtifactError(f"{self.function.name}: no argument gives the size {name}")
+        return render(dim, self.variables.__getitem__)
+
+    def _sizes(self, dims: Iterable[Dim]) -> str:
+        return _tuple(map(self._size, dims))
+
+    def _declare(self, size: Size) -> str:
+        assert size.name is not None
+        return self.variables.setdefault(size.name, f"n{len(self.variables)}")
+
+    def _variable(self, slot: artifact.Slot) -> str:
+        if isinstance(slot, SizeSlot):
+            return self._size(slot.size)
+        return f"t{slot.buffer:d}" if isinstance(slot, TensorSlot) else f"p{slot.plan:d}"
+
+    def _read_strides(self, slot: TensorSlot) -> str:
+        strides = tuple(artifact.stride_of(slot.buffer, axis) for axis in range(len(slot.shape)))
+        self.wholes.add(View(slot.buffer, 0, slot.shape, strides))
+        return f"{_tuple(map(self._declare, strides))} = t{slot.buffer:d}.stride()"
+
+    def _bind_arguments(self) -> None:
+        """Any doubt about the arguments goes to `Signature.reject`, which finds the words."""
+        slots = self.function.arguments
+        names = [
+            f"a{n}" if isinstance(slot, SizeSlot) else self._variable(slot)
+            for n, slot in enumerate(slots)
+        ]
+        tensors = [n for n, slot in zip(names, slots, strict=True) if isinstance(slot, TensorSlot)]
+        reads = [f"{_tuple(names)} = args"]
+        reads.append(f"device = {tensors[0]}.device" if tensors else "device = signature.default()")
+        doubts = [f"{name}.device != device" for name in tensors[1:]]
+        extents: list[tuple[str, Dim]] = []
+        for name, slot in zip(names, slots, strict=True):
+            if isinstance(slot, TensorSlot):
+                own = [f"{name}_{axis}" for axis in range(len(slot.shape))]
+                reads += [f"{_tuple(own)} = {name}.shape", self._read_strides(slot)]
+                dtype = self._constant(getattr(torch, slot.dtype.torch_name))
+                doubts.append(f"{name}.dtype is not {dtype} or {name}.layout is not strided")
+                extents += zip(own, slot.shape, strict=True)
+            elif isinstance(slot, PlanSlot):
+                extents += [(f"{name}.entries", slot.entries), (f"{name}.segments", slot.segments)]
+            else:
+                doubts.append(f"type({name}) is not int or {name} < 0")
+                extents.append((name, slot.size))
+        others = []
+        for found, dim in extents:
+            if isinstance(dim, Size) and dim.name and dim.name not in self.variables:
+                reads.append(f"{self._declare(dim)} = {found}")
+            else:
+                others.append((found, dim))
+        doubts += [f"{found} != {self._size(dim)}" for found, dim in others]
+        self.lines += [
+            "try:",
+            *(f"    {line}" for line in reads),
+            f"    doubt = any({_tuple(doubts)})" if len(doubts) > 200 else
+            f"    doubt = {' or '.join(doubts) or 'False'}",
+            "except (ValueError, TypeError, AttributeError, RuntimeError, ZeroDivisionError):",
+            "    doubt = True",
+            "if doubt: signature.reject(args)",
+            "if device != signature.device: signature.accept(device)",
+        ]  # fmt: skip
+
+    def _tensor(self, view: View) -> str:
+        name = f"t{view.buffer:d}"
+        if view in self.wholes:
+            return name
+        start = f"{name}.storage_offset() + {self._size(view.offset)}"
+        return f"{name}.as_strided({self._sizes(view.shape)}, {self._sizes(view.strides)}, {start})"
+
+    def _out(self, slot: TensorSlot) -> str:
+        """The user's destination for this buffer, or None."""
+        for position, result in enumerate(self.function.results):
+            if isinstance(result, TensorSlot) and result.buffer == slot.buffer:
+                return f"out and out[{position}]"
+        return ""
+
+    def _allocate(self, slot: TensorSlot) -> None:
+        name, shape = self._variable(slot), self._sizes(slot.shape)
+        dtype = self._constant(getattr(torch, slot.dtype.torch_name))
+        fresh = f"empty({shape[1:-3] or '()'}, dtype={dtype}, device=device)"
+        if given := self._out(slot):
+            self.lines += [f"{name} = {given}", f"if {name} is None: {name} = {fresh}"]
+        else:
+            kept = f"signature.scratch(scratch, {slot.buffer:d}, {shape}, {dtype}, device)"
+            self.lines.append(f"{name} = {fresh} if scratch is None else {kept}")
+
+    def _run(self, step: Step) -> None:
+        add = self.lines.append
+        match step:
+            case artifact.Require(margin, message):
+                add(f"if {self._size(margin)} < 0: signature.fail(args, {self._constant(message)})")
+            case artifact.Allocate(slot):
+                self._allocate(slot)
+            case artifact.Reshape(slot, source):
+                shape = self._sizes(slot.shape)
+                add(f"{self._variable(slot)} = {self._tensor(source)}.detach().reshape({shape})")
+                add(self._read_strides(slot))
+            case artifact.SegmentIds(slot, offsets, origin):
+                name, count = (
+                    self._variable(slot),
+                    "*".join(f"({self._size(d)})" for d in slot.shape),
+                )
+                ids = (
+                    f"segment_ids({self._tensor(offsets)}, {count or 1}, {self._constant(origin)})"
+                )
+                add(f"{name} = {ids}")
+                if given := self._out(slot):
+                    add(f"{name} = signature.deliver({name}, {self._sizes(slot.shape)}, {given})")
+            case artifact.MakePlans(requests):
+                planner = self._constant(self.driver.planner(requests))
+                indices = _tuple(self._tensor(request.index) for request in requests)
+                counts = self._sizes(request.segments for request in requests)
+                add(f"{_tuple(f'p{r.plan:d}' for r in requests)} = {planner}({indices}, {counts})")
+            case artifact.Launch(name, members):
+                launcher = self._constant(self.driver.launcher(self.kernels[name], step))
+                tensors = _tuple(f"t{view.buffer:d}" for m in members for view in m.views)
+                numbers = self._sizes(number for member in members for number in member.numbers)
+                plans = _tuple(f"p{m.plan:d}" for m in members if m.plan is not None)
+                add(f"{launcher}({tensors}, {numbers}, {plans})")
