@@ -15,6 +15,8 @@ class Architecture:
     wave_width: int
     # Types with an atomic add in hardware, not as a compare-and-swap loop.
     atomic_adds: frozenset[DType]
+    atomic_bytes: int = 4  # of f32, that one instruction adds
+    parameter_bytes: int = 4096  # that one launch can pass
 
 
 _INTEGERS = frozenset({I32, I64})
@@ -22,8 +24,8 @@ HOST = Architecture("host", "cpu", 1, frozenset())
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Architecture("sm_80", "nvidia", 32, _INTEGERS | {F32, F64}),
-        Architecture("sm_90", "nvidia", 32, _INTEGERS | {F32, F64}),
+        Architecture("sm_80", "nvidia", 32, _INTEGERS | {F32, F64}, 4, 32764),
+        Architecture("sm_90", "nvidia", 32, _INTEGERS | {F32, F64}, 16, 32764),
         Architecture("gfx90a", "amd", 64, _INTEGERS),
         Architecture("gfx942", "amd", 64, _INTEGERS | {F32, F64}),
         Architecture("gfx1100", "amd", 32, _INTEGERS),

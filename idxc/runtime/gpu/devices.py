@@ -1,0 +1,75 @@
+"""Which target a device gets, and what torch's state on it is."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+
+import torch
+
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.targets import GPUS, Architecture, Target, find_target
+
+
+def target_for(
+    device: torch.device, name: str | None = None, atomics: bool | None = None
+) -> Target:
+    """The target for tensors on `device`. torch's deterministic mode overrides `atomics`."""
+    allowed = (atomics is None or bool(atomics)) and not _is_deterministic()
+    return _target_for(device, name, allowed)
+
+
+_is_deterministic = torch.are_deterministic_algorithms_enabled
+
+
+@cache
+def _target_for(device: torch.device, name: str | None, atomics: bool) -> Target:
+    if device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(
+            f"idxc runs on cpu and cuda (NVIDIA or ROCm) tensors, not on {device.type}"
+        )
+    target = find_target(name or ("cpu" if device.type == "cpu" else "triton"))
+    if target.name == "cpu":
+        if device.type != "cpu":
+            raise ArgumentError(
+                f"the cpu target cannot run on tensors on {device}: move them to the CPU, "
+                'or choose the target "triton" or "hip"'
+            )
+        return target  # it has no atomics, so one compiled program serves both modes
+    architecture = target.architecture if device.type == "cpu" else nearest_architecture(device)
+    return Target(target.name, architecture, atomics)
+
+
+def nearest_architecture(device: torch.device) -> Architecture:
+    """The record that guides the passes. Kernels are always built for the card itself."""
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip is None:
+        return GPUS["sm_90" if properties.major >= 9 else "sm_80"]
+    name = properties.gcnArchName.partition(":")[0]
+    if name.startswith(("gfx94", "gfx95")):
+        return GPUS["gfx942"]
+    return GPUS["gfx90a" if name.startswith("gfx9") else "gfx1100"]
+
+
+def current_stream(device: torch.device) -> int:
+    """The driver's handle of torch's current stream on a tensor's device."""
+    index = device.index
+    return 0 if index is None or device.type == "cpu" else torch._C._cuda_getCurrentRawStream(index)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work is being recorded into a CUDA graph instead of run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def require_reproducible(kernel: str) -> None:
+    """Treat a kernel that adds floats atomically as torch treats its own."""
+    if not _is_deterministic():
+        return
+    message = (
+        f"the kernel {kernel} adds atomically, but torch.use_deterministic_algorithms is on: "
+        "compile with --no-atomics, or turn the mode on before the forward pass"
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise UnsupportedError(message)
+    warnings.warn(message, stacklevel=2)
