@@ -1,0 +1,54 @@
+"""`idxc run`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from argparse import Namespace
+
+from idxc.artifact import Program
+from idxc.errors import ArtifactError
+from idxc.folder import MANIFEST, read_program
+
+
+def main(options: Namespace) -> int:
+    program = _program(options)  # first, so that a bad module does not wait for torch's import
+
+    from idxc.cli.session import Session
+
+    session = Session(program, options.function, options.inputs)
+    if options.grad or (session.gradient and session.has("cotangent")):
+        session.add_gradients()
+    if options.jvp or (session.jvp and session.has("tangent")):
+        session.add_tangents()
+    if not session.results:
+        session.add_results()
+    if session.arrays:
+        unused = ", ".join(repr(name[:40]) for name in list(session.arrays)[:20])
+        warnings.warn(f"these arrays of {options.inputs} were not used: {unused}", stacklevel=1)
+    session.deliver(options.output)
+    return 0
+
+
+def _program(options: Namespace) -> Program:
+    source = options.input
+    if os.path.basename(source) == MANIFEST:
+        source = os.path.dirname(source) or "."
+    if not os.path.isdir(source):
+        from idxc.cli.compile import compile_input
+
+        return compile_input(options)
+    program = read_program(source)
+    conflicts = {
+        f"--target {options.target}": options.target not in (None, program.target),
+        f"--arch {options.arch}": options.arch not in (None, program.architecture),
+        "--no-atomics": options.no_atomics and program.atomics and program.target != "cpu",
+        "--grad": options.grad and not program.gradients,
+        "--jvp": options.jvp and not program.jvps,
+    }
+    for flag in (flag for flag, is_lacking in conflicts.items() if is_lacking):
+        raise ArtifactError(
+            f"{source} (for {program.target}, {program.architecture}) was compiled without "
+            f"{flag}: compile the module again with it"
+        )
+    return program
