@@ -1,0 +1,108 @@
+// Packing: moving a cache-sized block between a tensor and scratch memory, by whole vectors if
+// either its columns or its rows are consecutive.
+
+// Scratch memory that holds columns in panels. Each row is padded to whole vectors.
+typedef struct {
+  real *data;
+  i64 row_stride, panel_width, panel_stride;  // the width is a power of two, and at least LANES
+} Panels;
+
+INLINE Panels plain_rows(real *data, i64 row_stride) { return (Panels){data, row_stride, LANES, LANES}; }
+
+INLINE real *panel_column(Panels panels, i64 column) {
+  i64 panel = column >> __builtin_ctzll(panels.panel_width);
+  return panels.data + panel * panels.panel_stride + (column & (panels.panel_width - 1));
+}
+
+INLINE bool all_dense(Offsets offsets) {
+  for (i64 at = 0; at < offsets.count; at += LANES)
+    if (!offsets.is_dense[at / LANES]) return false;
+  return true;
+}
+
+// A transposition of fewer rows than this costs more than moving each element.
+#define FEWEST_TRANSPOSED (LANES > 8 ? 3 : 2)
+
+// to[row, column] = from[rows[row] + columns[column]]
+OUTLINE void pack(Panels to, const element *from, Offsets rows, Offsets columns) {
+  if (all_dense(columns)) {
+    const i64 whole = columns.count / LANES * LANES;
+    for (i64 r = 0; r < rows.count; r++, to.data += to.row_stride) {
+      const element *row = from + rows.at[r];
+      for (i64 c = 0; c < whole; c += LANES) *(vector *)panel_column(to, c) = load(row + columns.at[c]);
+      if (whole < columns.count)
+        *(vector *)panel_column(to, whole) = load_first(row + columns.at[whole], columns.count - whole);
+    }
+    return;
+  }
+  for (i64 c = 0; c < columns.count; c += LANES) {
+    const i64 width = least(LANES, columns.count - c), *at = columns.at + c;
+    for (i64 r = 0; r < rows.count; r += LANES) {
+      const i64 height = least(LANES, rows.count - r);
+      real *target = panel_column(to, c) + r * to.row_stride;
+      if (columns.is_dense[c / LANES]) {
+        for (i64 i = 0; i < height; i++)
+          *(vector *)(target + i * to.row_stride) = load_first(from + rows.at[r + i] + at[0], width);
+      } else if (rows.is_dense[r / LANES] && height >= FEWEST_TRANSPOSED) {
+        const element *source = from + rows.at[r];
+        vector square[LANES];
+        UNROLL for (int j = 0; j < LANES; j++) square[j] = load_first(source + at[least(j, width - 1)], height);
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) if (i < height) *(vector *)(target + i * to.row_stride) = square[i];
+      } else {
+        element square[LANES][LANES];
+        for (i64 j = 0; j < LANES; j++)
+          for (i64 i = 0; i < height; i++) square[i][j] = from[rows.at[r + i] + at[least(j, width - 1)]];
+        for (i64 i = 0; i < height; i++) *(vector *)(target + i * to.row_stride) = load(square[i]);
+      }
+    }
+  }
+}
+
+// to[rows[row] + columns[column]] = from[row, column]
+OUTLINE void unpack(Panels from, element *to, Offsets rows, Offsets columns) {
+  if (all_dense(columns)) {
+    const i64 whole = columns.count / LANES * LANES;
+    for (i64 r = 0; r < rows.count; r++, from.data += from.row_stride) {
+      element *row = to + rows.at[r];
+      for (i64 c = 0; c < whole; c += LANES) store(row + columns.at[c], *(vector *)panel_column(from, c));
+      if (whole < columns.count)
+        store_first(row + columns.at[whole], *(vector *)panel_column(from, whole), columns.count - whole);
+    }
+    return;
+  }
+  for (i64 c = 0; c < columns.count; c += LANES) {
+    const i64 width = least(LANES, columns.count - c), *at = columns.at + c;
+    for (i64 r = 0; r < rows.count; r += LANES) {
+      const i64 height = least(LANES, rows.count - r);
+      const real *source = panel_column(from, c) + r * from.row_stride;
+      if (rows.is_dense[r / LANES] && height >= FEWEST_TRANSPOSED) {
+        element *target = to + rows.at[r];
+        vector square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = *(vector *)(source + least(i, height - 1) * from.row_stride);
+        transpose(square);
+        UNROLL for (int j = 0; j < LANES; j++) if (j < width) store_first(target + at[j], square[j], height);
+      } else {
+        for (i64 i = 0; i < height; i++) {
+          element row[LANES];
+          store(row, *(vector *)(source + i * from.row_stride));
+          for (i64 j = 0; j < width; j++) to[rows.at[r + i] + at[j]] = row[j];
+        }
+      }
+    }
+  }
+}
+
+// Packs or unpacks the same block of several matrices, which lie `matrix_stride` apart in scratch.
+// Where the batch is innermost in the tensor, it takes the place of the rows in each transposition.
+OUTLINE void move_group(bool is_result, Panels panels, i64 matrix_stride, element *tensor, Offsets batch,
+                        Offsets rows, Offsets columns) {
+  const bool across = batch.count >= FEWEST_TRANSPOSED && batch.is_dense[0];
+  const Offsets outer = across ? rows : batch, inner = across ? batch : rows;
+  const i64 outer_stride = across ? panels.row_stride : matrix_stride;
+  if (across) panels.row_stride = matrix_stride;
+  for (i64 i = 0; i < outer.count; i++, panels.data += outer_stride) {
+    if (is_result) unpack(panels, tensor + outer.at[i], inner, columns);
+    else pack(panels, tensor + outer.at[i], inner, columns);
+  }
+}

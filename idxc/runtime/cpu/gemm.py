@@ -1,0 +1,81 @@
+"""Launches the C GEMM."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from idxc.artifact import Kernel, Launch
+from idxc.runtime.cpu.toolchain import load_library
+from idxc.runtime.driver import Launcher, Plan
+from idxc.runtime.gemm_layout import A, B, C, Layout, Signature, extent
+
+_PAIRED_ROLES = {"m": 1, "k": 3, "": 4}  # as the C source numbers them
+_REMEMBERED_LAYOUTS = 64
+
+
+def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
+    signature = Signature(kernel)
+
+    @lru_cache(maxsize=_REMEMBERED_LAYOUTS)
+    def prepare(numbers: tuple[int, ...]) -> Callable[..., None]:
+        layout = signature.layout(numbers)
+        if layout.is_empty:
+            return lambda *arguments: None
+        return _own_kernel(_entry_point(kernel.source), _oriented(layout))
+
+    def launcher(
+        tensors: tuple[Tensor, ...], numbers: tuple[int, ...], plans: tuple[Plan, ...]
+    ) -> None:
+        prepare(numbers)(*tensors, *plans)
+
+    return launcher
+
+
+@cache
+def _entry_point(source: str) -> Any:
+    function = load_library(source).idxc_gemm
+    function.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * 5, ctypes.c_int, ctypes.c_int]
+    return function
+
+
+def _oriented(layout: Layout) -> Layout:
+    """The kernel's vectors run along n. Transpose the problem if that is estimated to cost less."""
+    if layout.paired == "m":
+        return layout
+    return min(layout, layout.transposed(), key=_cycles)
+
+
+def _cycles(layout: Layout) -> float:
+    lanes, transposition = 16, 5
+    m, vectors, k = extent(layout.m), -(-extent(layout.n) // lanes), extent(layout.k)
+    results = m * vectors * layout.segments.size
+    strides = layout.n[-1].strides
+    cycles = m * vectors * k * (0.5 if vectors > 1 else 0.7)
+    cycles += vectors * k * (1 if strides[B] == 1 else transposition)
+    cycles += m * k / lanes * (layout.k[-1].strides[A] != 1)
+    return cycles + results * (1 if strides[C] == 1 else 2 * transposition)
+
+
+def _own_kernel(function: Any, layout: Layout) -> Callable[..., None]:
+    numbers = [*layout.offsets, _PAIRED_ROLES[layout.paired]]
+    numbers += [layout.segments.size, sum(layout.segments.strides), *map(len, layout.roles)]
+    numbers += [n for role in layout.roles for axis in role for n in (axis.size, *axis.strides)]
+    encoded, is_swapped = array("q", numbers).tobytes(), layout.is_swapped
+
+    def run(a: Tensor, b: Tensor, c: Tensor, plan: Plan = None) -> None:
+        if is_swapped:
+            a, b = b, a
+        sorting = (None, None, 0) if plan is None else (plan.order, plan.offsets, plan.wide)
+        if function(
+            encoded, a.data_ptr(), b.data_ptr(), c.data_ptr(), *sorting, torch.get_num_threads()
+        ):
+            raise MemoryError("a GEMM could not allocate its scratch memory")
+
+    return run

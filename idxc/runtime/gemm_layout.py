@@ -1,0 +1,144 @@
+"""A GEMM's strides as every target's kernels want them: by role, in as few axes as they allow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+from idxc.artifact import Kernel
+from idxc.dtypes import DTYPES
+from idxc.errors import ArgumentError
+
+A, B, C = range(3)
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # in A, B and C; 0 where a tensor lacks the axis
+
+
+UNIT = Axis(1, (0, 0, 0))
+Role = tuple[Axis, ...]  # outermost first, and never empty
+
+
+def extent(role: Role) -> int:
+    return prod(axis.size for axis in role)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`C[batch, m, n]` is the sum over k of `A[batch, m, k] * B[batch, k, n]`.
+
+    With a plan, the outermost axis of the `paired` role is its entries. If that role is m, B has
+    the `segments` axis; if it is k, C has.
+    """
+
+    batch: Role
+    m: Role
+    n: Role
+    k: Role
+    offsets: tuple[int, ...]
+    paired: str  # "m", "k", or "" with no plan
+    segments: Axis
+    is_swapped: bool  # whether A is the op's right operand
+
+    @property
+    def roles(self) -> tuple[Role, Role, Role, Role]:
+        return self.batch, self.m, self.n, self.k
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether C has no elements."""
+        segments = self.segments.size if self.paired == "k" else 1
+        return not segments * extent(self.batch) * extent(self.m) * extent(self.n)
+
+    def transposed(self) -> Layout:
+        """The same product, as C' = B' A'. The entries of a plan cannot leave m."""
+        assert self.paired != "m"
+
+        def swap(numbers: tuple[int, ...]) -> tuple[int, ...]:
+            return numbers[B], numbers[A], numbers[C]
+
+        batch, m, n, k = (tuple(Axis(a.size, swap(a.strides)) for a in role) for role in self.roles)
+        offsets = swap(self.offsets)
+        return replace(
+            self, batch=batch, m=n, n=m, k=k, offsets=offsets, is_swapped=not self.is_swapped
+        )
+
+
+class Signature:
+    """The part of a GEMM that is known when it is compiled."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.letters: Sequence[str] = kernel.details["letters"]
+        self.pairing: str = kernel.details["pairing"]
+        self.dtype = DTYPES[kernel.details["dtype"]]
+
+    def layout(self, numbers: Sequence[int]) -> Layout:
+        """From a launch's numbers: each tensor's offset and strides, then each letter's size."""
+        pending = iter(numbers)
+        views = [
+            (next(pending), {letter: next(pending) for letter in letters})
+            for letters in self.letters
+        ]
+        sizes = dict(zip(dict.fromkeys("".join(self.letters)), pending, strict=True))
+        is_swapped = bool(self.pairing) and self.pairing[1] in self.letters[A]
+        if is_swapped:
+            views[:2] = views[B], views[A]
+        offsets, strides = zip(*views, strict=True)
+        _require_no_overlap([(strides[C][letter], sizes[letter]) for letter in strides[C]])
+        axes = {
+            letter: Axis(size, tuple(own.get(letter, 0) for own in strides))
+            for letter, size in sizes.items()
+        }
+
+        def role(*tensors: int) -> Role:
+            members = [
+                letter
+                for letter in axes
+                if all((letter in strides[tensor]) == (tensor in tensors) for tensor in (A, B, C))
+            ]
+            entries = [axes[letter] for letter in members if letter in self.pairing]
+            others = _merged(
+                (axes[letter] for letter in members if letter not in self.pairing), tensors
+            )
+            return (*entries, *others) or (UNIT,)
+
+        paired = "" if not self.pairing else "k" if self.pairing[1] in strides[C] else "m"
+        segments = axes[self.pairing[1]] if paired else UNIT
+        roles = role(C, A, B), role(A, C), role(C, B), role(A, B)
+        return Layout(*roles, offsets, paired, segments, is_swapped)
+
+
+def _merged(axes: Iterable[Axis], tensors: Sequence[int]) -> list[Axis]:
+    """Order axes by their strides in the first tensor, with any of stride 1 last, and join those
+    that one stride reaches in every tensor."""
+
+    def depth(axis: Axis) -> tuple[bool, list[int]]:
+        return 1 in axis.strides, [-axis.strides[tensor] for tensor in tensors]
+
+    merged: list[Axis] = []
+    for axis in sorted((axis for axis in axes if axis.size != 1), key=depth):
+        if axis.size == 0:
+            return [axis]
+        if merged and merged[-1].strides == tuple(axis.size * stride for stride in axis.strides):
+            axis = Axis(merged.pop().size * axis.size, axis.strides)
+        merged.append(axis)
+    return merged
+
+
+def _require_no_overlap(axes: Sequence[tuple[int, int]]) -> None:
+    """Each (stride, size) of a destination must step over all that the smaller strides reach."""
+    if any(size == 0 for _, size in axes):
+        return
+    reach = 0
+    for stride, size in sorted(axes):
+        if size > 1 and stride <= reach:
+            strides, shape = map(list, zip(*axes, strict=True))
+            raise ArgumentError(
+                f"the destination of a GEMM overlaps itself: it has the shape {shape} and the "
+                f"strides {strides}; pass a tensor whose elements each have their own memory"
+            )
+        reach += stride * (size - 1)
