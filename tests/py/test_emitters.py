@@ -1,0 +1,55 @@
+"""Every case on every backend, against float64 torch and the interpreter.
+
+`IDXC_TEST_BACKENDS=cpu,hip` limits which of the `backend_<name>.py` modules take part.
+"""
+
+import os
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from cases_inputs import HOT_ENTRIES
+from harness import VARIANTS, check_backend, variant_id
+
+
+def find_backends():
+    files = sorted(Path(__file__).parent.glob("backend_*.py"))
+    names = [file.stem.removeprefix("backend_") for file in files]
+    if chosen := os.environ.get("IDXC_TEST_BACKENDS"):
+        names = chosen.split(",")
+    return [backend for name in names for backend in import_module(f"backend_{name}").backends()]
+
+
+BACKENDS = find_backends()
+
+
+@pytest.mark.parametrize(
+    ("backend", "case", "grad"),
+    [
+        pytest.param(
+            backend,
+            case,
+            grad,
+            id=f"{backend.name}-{variant_id(case, grad)}",
+            marks=[] if backend.is_quick(case, grad) else [pytest.mark.long],
+        )
+        for backend in BACKENDS
+        for case, grad in VARIANTS
+    ],
+)
+def test_case(backend, case, grad):
+    check_backend(backend, case, grad)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("backend", "case", "grad"),
+    [
+        pytest.param(backend, case, grad, id=f"{backend.name}-{variant_id(case, grad)}")
+        for backend in BACKENDS
+        for case, grad in VARIANTS
+        if case.hot and backend.max_entries < HOT_ENTRIES
+    ],
+)
+def test_case_on_many_entries(backend, case, grad):
+    check_backend(backend, case, grad, range(backend.max_entries + 1, HOT_ENTRIES + 1))
