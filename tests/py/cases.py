@@ -316,10 +316,10 @@ def views(b, x, y):
     return [product, b.reshape(x, [B * N * 6]), b.broadcast_to(y, [B, 3, 4])]
 
 
-UNARY = "neg abs floor exp expm1 tanh sigmoid sin cos erf".split()
-POSITIVE = "sqrt log log1p".split()
-BINARY = "add sub mul maximum minimum".split()
-COMPARISONS = "eq ne lt le gt ge".split()
+UNARY = ["neg", "abs", "floor", "exp", "expm1", "tanh", "sigmoid", "sin", "cos", "erf"]
+POSITIVE = ["sqrt", "log", "log1p"]
+BINARY = ["add", "sub", "mul", "maximum", "minimum"]
+COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 
 def torch_float_functions(x, y):

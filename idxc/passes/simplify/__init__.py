@@ -1,0 +1,35 @@
+"""Shares equal ops, drops dead ones, and rewrites the rest so that work is done at its smallest.
+
+No rule moves a NaN or an infinity (the sign of a zero may change), changes a derivative, or drops
+the check of an index that a result is read through.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from idxc.dialects.builder import functions
+from idxc.passes.simplify import arithmetic, indexing, repeats, views
+from idxc.passes.simplify.sweep import RuleSet, Sweep
+from idxc.targets import Target
+
+_RULES = RuleSet(*views.RULES, *arithmetic.RULES, *indexing.RULES, *repeats.RULES)
+_LAST_RULES = RuleSet(*views.LAST_RULES)
+# Two or three suffice in practice. The limit keeps the time linear whatever the input.
+_MAX_SWEEPS = 6
+
+
+def run(module: ModuleOp, target: Target) -> None:
+    for function in functions(module):
+        simplify(function)
+
+
+def simplify(function: FuncOp) -> None:
+    block = function.body.block
+    # Uses cannot be counted until equal ops are shared.
+    Sweep(block, _RULES, counts_uses=False).run()
+    for _ in range(_MAX_SWEEPS):
+        if not Sweep(block, _RULES).run():
+            break
+    Sweep(block, _LAST_RULES).run()
