@@ -15,16 +15,16 @@ from idxc.errors import UnsupportedError
 from idxc.targets import Target
 
 # Each pass is the function `run(module, target)` in the file of its name under `idxc/passes`.
-LOWERING = (
+TENSOR_PASSES = (
     "simplify",
     "index-gemm",
     "fold-permutes",
     "scatter-to-segments",
     "cache-plans",
     "split-gradient",
-    "fuse",
-    "group",
 )
+KERNEL_PASSES = ("fuse", "group")
+LOWERING = (*TENSOR_PASSES, *KERNEL_PASSES)
 PASSES = ("name-sizes", "differentiate", "jvp", *LOWERING)
 
 
@@ -40,5 +40,11 @@ def compile_module(
     module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
 ) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
-    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp + list(LOWERING), target)
+    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp + list(TENSOR_PASSES), target)
+    return compile_kernels(module, target)
+
+
+def compile_kernels(module: ModuleOp, target: Target) -> Program:
+    """The second half, for a module that has been through `TENSOR_PASSES`."""
+    run_passes(module, KERNEL_PASSES, target)
     return replace(generate(module, target), gradients=gradients_in(module), jvps=jvps_in(module))

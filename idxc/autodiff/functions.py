@@ -71,10 +71,13 @@ def dims_of(kind: Attribute) -> tuple[Dim, ...]:
     return kind.data if isinstance(kind, SizeType | PlanType) else shape_of(kind)
 
 
-def unbound_names(arguments: Iterable[SSAValue], ops: Iterable[Operation]) -> list[str]:
-    """The size names that these use, less those that stand bare in an argument's type."""
+def unbound_names(
+    arguments: Iterable[SSAValue], ops: Iterable[Operation], others: Iterable[SSAValue] = ()
+) -> list[str]:
+    """The size names that all these use, less those that stand bare in an argument's type."""
     dims = [dim for argument in arguments for dim in dims_of(argument.type)]
     bound = {dim.name for dim in dims if isinstance(dim, Size)}
+    dims += [dim for value in others for dim in dims_of(value.type)]
     for op in (inner for outer in ops for inner in outer.walk()):
         dims += [dim for kind in op.result_types for dim in dims_of(kind)]
         dims += [dim for a in op.properties.values() if isinstance(a, DimsAttr) for dim in a.data]
@@ -105,24 +108,20 @@ def extract(
     return build_function(name, [a.type if isinstance(a, SSAValue) else a for a in arguments], body)
 
 
-def prune(function: FuncOp, results: Iterable[int]) -> tuple[FuncOp, tuple[int, ...], list[str]]:
-    """Keep some results and only the arguments that they use, with no run-time test of sizes.
-
-    Gives the function, the positions of those arguments, and the sizes that it takes after them.
-    """
-    outputs = [results_of(function)[position] for position in results]
-    needed, sources = ancestors(outputs)
-    kept = [argument for argument in function.args if argument in sources]
+def restrict(
+    function: FuncOp, arguments: Sequence[SSAValue | Attribute], results: Sequence[SSAValue]
+) -> FuncOp:
+    """The part of `function` that computes `results`, with no run-time test of sizes."""
+    needed, _ = ancestors(results)
     ops = [op for op in body_of(function) if op in needed]
-    sizes = unbound_names(kept, ops)
-    pruned = extract(function.sym_name.data, [*kept, *map(size_type, sizes)], ops, outputs)
-    return pruned, tuple(argument.index for argument in kept), sizes
+    return extract(function.sym_name.data, arguments, ops, results)
 
 
-def influences(function: FuncOp) -> tuple[frozenset[int], ...]:
+def influences(function: FuncOp, through_masks: bool = False) -> tuple[frozenset[int], ...]:
     """For each result, the arguments from which a gradient's path leads to it.
 
-    As in torch, such a path may carry only zeros (through `floor`), but ends at `stop_gradient`.
+    As in torch, such a path may carry only zeros (through `floor`), and ends at `stop_gradient`.
+    It ends at an integer or a boolean too, unless `through_masks`.
     """
     found: dict[SSAValue, frozenset[int]] = {
         argument: frozenset({argument.index}) for argument in function.args if is_float(argument)
@@ -130,5 +129,6 @@ def influences(function: FuncOp) -> tuple[frozenset[int], ...]:
     for op in body_of(function):
         if op.name != "idx.stop_gradient":
             sources = frozenset[int]().union(*(found.get(value, ()) for value in inputs_of(op)))
-            found.update((result, sources) for result in op.results if is_float(result))
-    return tuple(found.get(result, frozenset()) for result in results_of(function))
+            found.update((r, sources) for r in op.results if through_masks or is_float(r))
+    none = frozenset[int]()
+    return tuple(found.get(r, none) if is_float(r) else none for r in results_of(function))

@@ -73,10 +73,12 @@ class Reduction:
         if isinstance(op, ScatterOp):
             return [value, b.gather(value, op.indices, axis, op.wrap, op.origin)]
         plan = op.plan.owner
+        if op.index is not None:  # its plan has checked it
+            return [value, b.gather(value, [op.index], axis, wrap=True)]
         if not isinstance(plan, PlanOp):
             raise UnsupportedError(
                 "cannot differentiate an idx.segment_reduce whose plan is an argument: "
-                "take the index as the argument, and make the plan with idx.plan"
+                "name the plan's index with `of`"
             )
         index = b.reshape(plan.index, op.entry_shape)
         return [value, b.gather(value, [index], axis, plan.wrap, plan.origin)]

@@ -66,7 +66,9 @@ def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) ->
     extra = [v for op in forward_ops for v in op.results if v in sources and v not in results]
     values = [*arguments, *results, *extra]
     taken = [value for value in dict.fromkeys(values) if value in sources]
-    sizes = [size_type(name) for name in unbound_names([*taken, *cotangents], backward_ops)]
+    # One of several cotangents may turn out to be absent, so it cannot be relied on for a size.
+    binders = [*taken, *cotangents] if len(cotangents) == 1 else taken
+    sizes = [size_type(name) for name in unbound_names(binders, backward_ops, cotangents)]
     returned: list[SSAValue | SizeType] = [*results, *extra, *sizes]
     saved = [*map(values.index, taken), *range(len(values), len(values) + len(sizes))]
     forward = extract(forward_name, arguments, forward_ops, returned)

@@ -1,0 +1,1 @@
+"""What Python users call: compiled functions, and Jacobians."""

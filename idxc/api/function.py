@@ -1,0 +1,143 @@
+"""`idxc.compile`: traces a function when it must, and calls the compiled trace."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property, update_wrapper
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from idxc.api.module import CompiledModule
+from idxc.dialects.builder import functions
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.runtime.autograd import is_transformed
+from idxc.runtime.load import Functions
+from idxc.source import read_module
+from idxc.targets import find_target
+
+if TYPE_CHECKING:
+    from idxc.frontend.tracing import Trace
+
+# Each call tries the traces in turn, so a function that keeps making new ones forgets the oldest.
+MAX_TRACES = 64
+
+
+def compile(
+    function: Callable[..., Any] | ModuleOp | str | os.PathLike[str] | None = None,
+    *,
+    target: str | None = None,
+    atomics: bool = True,
+) -> Any:
+    """Compile a function, an `nn.Module`, a module, or the path of an `.mlir` file.
+
+    The result is called on tensors, and is differentiable to any order in both modes. The target
+    follows the tensors' device unless `target` names one. With `atomics=False`, or under
+    `torch.use_deterministic_algorithms(True)`, a GPU gives the same bits on every run.
+    """
+    if target is not None:
+        find_target(target)
+    if function is None:
+        return lambda decorated: compile(decorated, target=target, atomics=atomics)
+    if isinstance(function, str | os.PathLike | ModuleOp):
+        module = function.clone() if isinstance(function, ModuleOp) else read_module(function)
+        return Functions(
+            [CompiledModule(f, target=target, atomics=atomics) for f in functions(module)]
+        )
+    if not callable(function):
+        raise ArgumentError(
+            "idxc.compile takes a function, an nn.Module or the path of an .mlir file, "
+            f"not a {type(function).__name__}"
+        )
+    return CompiledFunction(function, target, atomics)
+
+
+class Specialization:
+    """One trace of a function, and its compiled module."""
+
+    def __init__(self, trace: Trace, target: str | None, atomics: bool) -> None:
+        self.trace = trace
+        self.module = CompiledModule(
+            next(functions(trace.module)),
+            target=target,
+            atomics=atomics,
+            device=trace.device,
+            underivable=trace.underivable,
+        )
+        self.run = self._run_mutating if trace.mutated else self.module.call
+
+    @cached_property
+    def _needed_later(self) -> list[int]:
+        """The arguments that the call overwrites, and whose old values a gradient may read."""
+        module = self.module
+        try:
+            read = module.residuals(module.inputs).arguments if module.inputs else ()
+        except UnsupportedError:  # then there will be no gradient
+            read = ()
+        return [position for position in self.trace.mutated if position in read]
+
+    def _run_mutating(self, *arguments: Any) -> tuple[Any, ...]:
+        copied: Sequence[int] = ()
+        if is_transformed():
+            copied = self.trace.mutated
+        elif self.module.needs_gradient(arguments):
+            copied = self._needed_later
+        return self.module.call(*[a.clone() if i in copied else a for i, a in enumerate(arguments)])
+
+
+class CompiledFunction:
+    """Attributes that it lacks, such as a model's `parameters`, are those of what was compiled."""
+
+    def __init__(self, function: Callable[..., Any], target: str | None, atomics: bool) -> None:
+        update_wrapper(self, function, updated=())
+        self._function, self._target, self._atomics = function, target, atomics
+        self._specializations: tuple[Specialization, ...] = ()  # the newest first
+        self._tracing = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"idxc.compile({self._function!r})"
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_function" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._function, name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledFunction, (self._function, self._target, self._atomics)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for known in self._specializations:
+            trace = known.trace
+            arguments = trace.bind(args, kwargs)
+            if arguments is not None:
+                return trace.finish(known.run(*arguments), arguments)
+        known, arguments = self.specialize(args, kwargs)
+        return known.trace.finish(known.run(*arguments), arguments)
+
+    def specialize(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Specialization, tuple[Any, ...]]:
+        """The trace that fits this call, and the arguments of its module."""
+        with self._tracing:
+            for known in self._specializations:
+                if (arguments := known.trace.bind(args, kwargs)) is not None:
+                    return known, arguments
+            from idxc.frontend.tracing import trace
+
+            earlier = [known.trace for known in reversed(self._specializations)]
+            traced = trace(self._function, args, kwargs, earlier=earlier)
+            known = Specialization(traced, self._target, self._atomics)
+            arguments = traced.bind(args, kwargs)
+            if arguments is None:
+                raise UnsupportedError(
+                    f"{self!r} changes Python state that it also reads, such as a counter: "
+                    "keep that state in a tensor, or change it outside the function"
+                )
+            self._specializations = (known, *self._specializations[: MAX_TRACES - 1])
+            return known, arguments

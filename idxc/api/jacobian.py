@@ -1,0 +1,185 @@
+"""Jacobians by forward mode, a chunk of columns at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from idxc.api.function import CompiledFunction
+from idxc.api.module import CompiledModule
+from idxc.autodiff.columns import columns_function
+from idxc.autodiff.functions import dims_of, is_float, results_of
+from idxc.dialects.types import dtype_of
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.runtime.arguments import overlap
+from idxc.runtime.autograd import Differentiable, is_transformed
+from idxc.runtime.load import Functions
+from idxc.sizes import Size, format_shape, substitute
+
+# Wide enough to share each chunk's launches and primal work, and narrow enough to stay in registers.
+DEFAULT_CHUNK = 64
+
+
+def jacobian(
+    fn: Callable[..., Any],
+    x: Tensor,
+    chunk: int | None = None,
+    out: Tensor | None = None,
+    return_value: bool = False,
+) -> Any:
+    """The derivative of `fn(x)` by `x`, with the shape `fn(x).shape + x.shape`.
+
+    `chunk` columns are computed at once. With `out` the result is written there, outside autograd,
+    and a repeated call allocates nothing. With `return_value` it is the pair `(jacobian, fn(x))`.
+    """
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        got = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise ArgumentError(f"jacobian: x must be a floating-point tensor, not {got}")
+    width = min(_checked_chunk(chunk), max(x.numel(), 1))
+    module, arguments, finish = _bind(fn, x)
+    columns = module.remember(("columns", width), lambda: _Columns(module, width))
+    if out is not None:
+        columns.check_out(out, arguments)
+        result = columns.fill([out], arguments, keep_scratch=True)[0]
+    elif is_transformed() or module.needs_gradient(arguments):
+        result = finish(columns.join(arguments), arguments)
+    else:
+        result = finish(columns.fill(columns.allocate(arguments), arguments), arguments)
+    return (result, finish(module.call(*arguments), arguments)) if return_value else result
+
+
+def _checked_chunk(chunk: Any) -> int:
+    if chunk is None:
+        return DEFAULT_CHUNK
+    if isinstance(chunk, bool) or not hasattr(chunk, "__index__") or index(chunk) < 1:
+        raise ArgumentError(f"jacobian: chunk must be an integer of at least 1, but is {chunk!r}")
+    return index(chunk)
+
+
+@lru_cache(maxsize=32)
+def _compiled(fn: Callable[..., Any]) -> CompiledFunction:
+    return CompiledFunction(fn, None, True)
+
+
+def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable[..., Any]]:
+    """The module of `fn`, its arguments, and what gives its results the structure of `fn`'s."""
+    if isinstance(fn, Functions):
+        fn = fn.__entry__
+    if isinstance(fn, CompiledModule):
+        fn.check_arguments((x,))
+        return fn, (x,), lambda results, _: results[0] if len(results) == 1 else tuple(results)
+    if isinstance(fn, Differentiable) or not callable(fn):
+        raise ArgumentError(
+            f"jacobian: fn must be a function, or what idxc.compile returns, not {fn!r:.60}"
+        )
+    if not isinstance(fn, CompiledFunction):
+        fn = _compiled(fn) if type(fn).__hash__ else CompiledFunction(fn, None, True)
+    known, arguments = fn.specialize((x,), {})
+    if known.trace.mutated:
+        raise UnsupportedError("jacobian: fn changes a tensor in place: let it work on a clone")
+    return known.module, arguments, known.trace.finish
+
+
+class _Columns:
+    """A module's Jacobian by its first argument, in chunks of one width."""
+
+    def __init__(self, module: CompiledModule, width: int) -> None:
+        results = results_of(module.function)
+        if not results or not all(map(is_float, results)):
+            raise ArgumentError("jacobian: fn must return floating-point tensors")
+        start, outputs = module.fresh_size("_start"), range(len(results))
+        self.module, self.width = module, width
+        self.chunk = module.derive(lambda f, n: columns_function(f, outputs, start, width, n))
+        self.shapes = [dims_of(result.type) for result in results]
+        self.dtypes = [getattr(torch, dtype_of(result).torch_name) for result in results]
+        self.inputs = [dims_of(argument.type) for argument in module.function.args]
+        self.spare: list[dict[Any, Tensor]] = []  # scratch that no call is using
+
+    def _shapes(self, arguments: Sequence[Any]) -> list[tuple[Any, ...]]:
+        sizes = {
+            dim.name: found
+            for dims, value in zip(self.inputs, arguments, strict=True)
+            for dim, found in zip(dims, getattr(value, "shape", [value]), strict=False)
+            if isinstance(dim, Size) and dim.name
+        }
+        return [tuple(substitute(dim, sizes) for dim in shape) for shape in self.shapes]
+
+    def allocate(self, arguments: Sequence[Any]) -> list[Tensor]:
+        x, pairs = arguments[0], zip(self._shapes(arguments), self.dtypes, strict=True)
+        return [x.new_empty((*shape, *x.shape), dtype=dtype) for shape, dtype in pairs]
+
+    def check_out(self, out: Any, arguments: Sequence[Any]) -> None:
+        x, dtype = arguments[0], self.dtypes[0]
+        shape = (*self._shapes(arguments)[0], *x.shape)
+        wanted = f"a tensor of shape {format_shape(shape)} and dtype {dtype} on {x.device}"
+        if len(self.shapes) > 1:
+            complaint = "is for a function with one result"
+        elif not isinstance(out, Tensor):
+            complaint = f"must be {wanted}, not a {type(out).__name__}"
+        elif (out.shape, out.dtype, out.device, out.layout) != (shape, dtype, x.device, x.layout):
+            found = f"{format_shape(out.shape)} and {out.dtype} on {out.device}"
+            complaint = f"must be {wanted}, but has {found}"
+        elif out.requires_grad or is_transformed():
+            complaint = "cannot take part in autograd: leave it out for a differentiable Jacobian"
+        elif any(n > 1 and stride == 0 for n, stride in zip(shape, out.stride(), strict=True)):
+            complaint = "has elements that share memory"
+        elif any(isinstance(argument, Tensor) and overlap(out, argument) for argument in arguments):
+            complaint = "overlaps a tensor that fn reads"
+        else:
+            return
+        raise ArgumentError(f"jacobian: out {complaint}")
+
+    def join(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """Through calls that autograd and `torch.func` can follow."""
+        x = arguments[0]
+        starts = range(0, max(x.numel(), 1), self.width)
+        pieces = zip(*(self.chunk.call(*arguments, start) for start in starts), strict=True)
+        wholes = [torch.cat(chunks, -1)[..., : x.numel()] for chunks in pieces]
+        return [whole.reshape((*whole.shape[:-1], *x.shape)) for whole in wholes]
+
+    def fill(
+        self, outs: list[Tensor], arguments: Sequence[Any], keep_scratch: bool = False
+    ) -> list[Tensor]:
+        x, width, shapes = arguments[0], self.width, self._shapes(arguments)
+        run, count = self.chunk.run_for((*arguments, 0), grad=False), x.numel()
+        try:
+            scratch = self.spare.pop()
+        except IndexError:
+            scratch = {}
+
+        def buffer(key: Any, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+            kept = scratch.get(key)
+            if kept is None or kept.shape != shape or kept.device != like.device:
+                with torch.inference_mode(False):
+                    kept = scratch[key] = like.new_empty(shape)
+            return kept
+
+        matrices, staged = [], []
+        for k, (out, shape) in enumerate(zip(outs, shapes, strict=True)):
+            try:
+                matrices.append(out.view((*shape, count)))
+            except RuntimeError:  # its strides cannot run x's axes together
+                matrices.append(buffer(("whole", k), out, (*shape, count)))
+                staged.append(k)
+        if width == count and all(matrix.is_contiguous() for matrix in matrices):
+            run(*arguments, 0, out=matrices, scratch=scratch)
+            torch.autograd.graph.increment_version(matrices)
+        else:
+            chunks = [
+                buffer(("chunk", k), m, (*m.shape[:-1], width)) for k, m in enumerate(matrices)
+            ]
+            for start in range(0, count, width):
+                run(*arguments, start, out=chunks, scratch=scratch)
+                length = min(width, count - start)
+                for matrix, chunk in zip(matrices, chunks, strict=True):
+                    matrix.narrow(-1, start, length).copy_(chunk.narrow(-1, 0, length))
+        for k in staged:
+            outs[k].copy_(matrices[k].view(outs[k].shape))
+        if keep_scratch:
+            self.spare.append(scratch)
+        return outs

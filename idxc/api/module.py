@@ -1,0 +1,214 @@
+"""A function of a module, callable on tensors. It and its derivatives compile on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from idxc.autodiff.batch import batch_function
+from idxc.autodiff.derive import jvp_function, vjp_function
+from idxc.autodiff.functions import (
+    ancestors,
+    body_of,
+    dims_of,
+    influences,
+    restrict,
+    results_of,
+    size_type,
+    unbound_names,
+)
+from idxc.autodiff.links import link, positions_of
+from idxc.dialects.builder import functions
+from idxc.dialects.types import is_tensor
+from idxc.errors import UnsupportedError
+from idxc.pipeline import TENSOR_PASSES, compile_kernels, run_passes
+from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
+from idxc.runtime.host import load_functions
+from idxc.sizes import Size, names_in
+from idxc.targets import Target, find_target
+
+T = TypeVar("T")
+# Gives a function whose next so many derivatives are right. Only a product's zeros make it matter.
+Recipe = Callable[[int], FuncOp]
+
+
+def lower_tensors(function: FuncOp, target: Target) -> list[FuncOp]:
+    """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
+    module = ModuleOp([function.clone()])
+    run_passes(module, TENSOR_PASSES, target)
+    return [module.body.block.detach_op(lowered) for lowered in functions(module)]
+
+
+def load_function(function: FuncOp, target: Target) -> Run:
+    """Fuse and build, in place, what `lower_tensors` gave."""
+    return load_functions(compile_kernels(ModuleOp([function]), target))[function.sym_name.data]
+
+
+class CompiledModule(Differentiable):
+    """`function` is at the tensor level, and is never changed.
+
+    `underivable` is the reason, if any, for which its derivatives would be wrong.
+    """
+
+    def __init__(
+        self,
+        function: FuncOp,
+        *,
+        target: str | None = None,
+        atomics: bool = True,
+        device: torch.device | None = None,
+        underivable: str | None = None,
+        recipe: Recipe | None = None,
+    ) -> None:
+        if target is not None:
+            find_target(target)
+        kinds = tuple(map(is_tensor, function.args))
+        found = influences(function, through_masks=recipe is not None)
+        super().__init__(Interface(function.sym_name.data, kinds, found), device)
+        self.function, self.underivable = function, underivable
+        self._target, self._atomics = target, atomics
+        has_products = any(getattr(op, "kind", None) == "mul" for op in body_of(function))
+        self._recipe = cache(recipe) if recipe and has_products else None
+        self._made: dict[Hashable, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<idxc function @{self.interface.name}: {self.function.function_type}>"
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made.setdefault(key, make())
+        made: T = self._made[key]
+        return made
+
+    def derive(self, transform: Callable[[FuncOp, int], FuncOp], order: int = 1) -> CompiledModule:
+        """The module of `transform(function, further)`, which takes `order` derivatives."""
+        if order and self.underivable:
+            raise UnsupportedError(self.underivable)
+
+        def recipe(further: int) -> FuncOp:
+            return transform(self._exact_to(further + order), further)
+
+        return CompiledModule(
+            recipe(0),
+            target=self._target,
+            atomics=self._atomics,
+            underivable=self.underivable,
+            recipe=recipe,
+        )
+
+    def _exact_to(self, further: int) -> FuncOp:
+        return self._recipe(further) if self._recipe and further else self.function
+
+    def _target_for(self, device: torch.device) -> Target:
+        if device.type == "cpu" and self._target in (None, "cpu"):
+            return find_target("cpu")
+        from idxc.runtime.gpu import target_for
+
+        return target_for(device, self._target, self._atomics)
+
+    def primal(self, device: torch.device) -> Run:
+        target = self._target_for(device)
+
+        def make() -> Run:
+            return load_function(lower_tensors(self.function, target)[0], target)
+
+        return self.remember(("primal", target), make)
+
+    def _joint(self, inputs: Positions) -> FuncOp:
+        if self.underivable:
+            raise UnsupportedError(self.underivable)
+        name, outputs = self.interface.name, self.interface.outputs_of(inputs)
+        return self.remember(
+            ("joint", inputs),
+            lambda: link(
+                vjp_function(self._exact_to(1), f"{name}_vjp", inputs, outputs),
+                "vjp",
+                name,
+                inputs=inputs,
+                outputs=outputs,
+            ),
+        )
+
+    def split(self, device: torch.device, inputs: Positions) -> Split:
+        target, outputs = self._target_for(device), self.interface.outputs_of(inputs)
+        forward, backward = lower_tensors(self._joint(inputs), target)
+        saved = positions_of(backward, "saved")
+
+        def load_backward(wanted: Positions, present: Positions) -> Run:
+            gradients, whole = [inputs.index(i) for i in wanted], backward
+            seeds = [len(saved) + outputs.index(k) for k in present]
+            if present != outputs:
+                # It is linear in the cotangents, so its JVP along some is itself with the rest zero.
+                whole = jvp_function(backward, backward.sym_name.data, seeds, gradients)
+                seeds = list(range(len(backward.args), len(whole.args)))
+                gradients = list(range(len(inputs), len(results_of(whole))))
+            arguments = [*whole.args[: len(saved)], *(whole.args[k] for k in seeds)]
+            results = [results_of(whole)[k] for k in gradients]
+            return load_function(restrict(whole, arguments, results), target)
+
+        kinds = tuple(map(is_tensor, results_of(forward)))
+        return Split(load_function(forward, target), kinds, saved, load_backward)
+
+    @cached_property
+    def _extents(self) -> dict[str, tuple[int, int]]:
+        """For each size's name, an argument and an axis that have it."""
+        return {
+            dim.name: (argument.index, axis)
+            for argument in self.function.args
+            for axis, dim in enumerate(dims_of(argument.type))
+            if is_tensor(argument) and isinstance(dim, Size) and dim.name
+        }
+
+    def residuals(self, inputs: Positions) -> Residuals:
+        def make() -> Residuals:
+            joint = self._joint(inputs)
+            _, sources = ancestors(results_of(joint)[-len(inputs) :])
+            arguments = joint.args[: len(self.function.args)]
+            kept = [a for a in arguments if a in sources or not is_tensor(a)]
+            names = unbound_names(kept, (), arguments)
+            return Residuals(tuple(a.index for a in kept), tuple(self._extents[n] for n in names))
+
+        return self.remember(("residuals", inputs), make)
+
+    def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
+        def transform(function: FuncOp, further: int) -> FuncOp:
+            joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs, further)
+            dims = [dims_of(function.args[i].type)[axis] for i, axis in residuals.extents]
+            arguments = [
+                *(joint.args[i] for i in residuals.arguments),
+                *map(size_type, names_in(*dims)),
+                *joint.args[len(function.args) :],
+            ]
+            return restrict(joint, arguments, results_of(joint)[-len(inputs) :])
+
+        key = ("pullback", residuals, inputs, outputs)
+        return self.remember(key, lambda: self.derive(transform)).call
+
+    def pushforward(self, inputs: Positions, outputs: Positions) -> Run:
+        def transform(function: FuncOp, further: int) -> FuncOp:
+            joint = jvp_function(function, f"{self.interface.name}_jvp", inputs, outputs, further)
+            return restrict(joint, joint.args, results_of(joint)[-len(outputs) :])
+
+        return self.remember(("pushforward", inputs, outputs), lambda: self.derive(transform)).call
+
+    def batched(self, mapped: Positions, innermost: bool) -> tuple[Run, tuple[bool, ...]]:
+        def make() -> tuple[Run, tuple[bool, ...]]:
+            size = self.fresh_size("_batch")
+            _, has_axis = batch_function(self.function, mapped, size, innermost)
+            module = self.derive(
+                lambda f, _: batch_function(f, mapped, size, innermost)[0], order=0
+            )
+            return module.call, has_axis
+
+        return self.remember(("batched", mapped, innermost), make)
+
+    def fresh_size(self, name: str) -> Size:
+        taken = unbound_names((), (), self.function.args)
+        while name in taken:
+            name += "_"
+        return Size.named(name)
