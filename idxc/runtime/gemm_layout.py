@@ -12,6 +12,7 @@ from idxc.dtypes import DTYPES
 from idxc.errors import ArgumentError
 
 A, B, C = range(3)
+REMEMBERED_LAYOUTS = 64  # by each launcher
 
 
 class Axis(NamedTuple):
@@ -47,6 +48,11 @@ class Layout:
     @property
     def roles(self) -> tuple[Role, Role, Role, Role]:
         return self.batch, self.m, self.n, self.k
+
+    @property
+    def paired_number(self) -> int:
+        """The paired role's place in `roles`, or one past the end."""
+        return {"m": 1, "k": 3, "": 4}[self.paired]
 
     @property
     def is_empty(self) -> bool:

@@ -59,7 +59,7 @@ def plan_of(index, segments, target):
     offsets = torch.searchsorted(keys, torch.arange(segments + 1, device=index.device))
     order, keys, offsets = (t if len(index) % 2 else t.int() for t in (order, keys, offsets))
     if target != "cpu":
-        return import_module("idxc.runtime.gpu").Plan(order, keys, offsets, len(index), segments)
+        return import_module("idxc.runtime.gpu").Plan(order, keys, offsets)
     addresses = {"order": order.data_ptr(), "offsets": offsets.data_ptr()}
     return SimpleNamespace(**addresses, wide=order.dtype == torch.int64, alive=(order, offsets))
 

@@ -14,16 +14,13 @@ from torch import Tensor
 from idxc.artifact import Kernel, Launch
 from idxc.runtime.cpu.toolchain import load_library
 from idxc.runtime.driver import Launcher, Plan
-from idxc.runtime.gemm_layout import A, B, C, Layout, Signature, extent
-
-_PAIRED_ROLES = {"m": 1, "k": 3, "": 4}  # as the C source numbers them
-_REMEMBERED_LAYOUTS = 64
+from idxc.runtime.gemm_layout import REMEMBERED_LAYOUTS, A, B, C, Layout, Signature, extent
 
 
 def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
     signature = Signature(kernel)
 
-    @lru_cache(maxsize=_REMEMBERED_LAYOUTS)
+    @lru_cache(maxsize=REMEMBERED_LAYOUTS)
     def prepare(numbers: tuple[int, ...]) -> Callable[..., None]:
         layout = signature.layout(numbers)
         if layout.is_empty:
@@ -64,7 +61,7 @@ def _cycles(layout: Layout) -> float:
 
 
 def _own_kernel(function: Any, layout: Layout) -> Callable[..., None]:
-    numbers = [*layout.offsets, _PAIRED_ROLES[layout.paired]]
+    numbers = [*layout.offsets, layout.paired_number]
     numbers += [layout.segments.size, sum(layout.segments.strides), *map(len, layout.roles)]
     numbers += [n for role in layout.roles for axis in role for n in (axis.size, *axis.strides)]
     encoded, is_swapped = array("q", numbers).tobytes(), layout.is_swapped

@@ -1,0 +1,74 @@
+"""Launches the HIP GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+from typing import TYPE_CHECKING
+
+from idxc.artifact import Kernel, Launch
+from idxc.dtypes import DTYPES
+from idxc.runtime.driver import Launcher
+from idxc.runtime.gemm_layout import A, B, C, Layout, Role, extent
+from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher
+
+if TYPE_CHECKING:
+    from idxc.runtime.hip.driver import HipDriver
+
+_THREADS = 256
+_ADDRESSES = 7
+
+
+def _pack(layout: Layout, tensor: int, role: Role, most: int) -> int:
+    """`most`, if every run of that many along a role is contiguous and aligned, and otherwise 1."""
+    inner = role[-1]
+    is_plan = len(role) == 1 and role is getattr(layout, layout.paired or "batch")
+    if inner.strides[tensor] != 1 or is_plan:
+        return 1
+    others = [axis for axes in (*layout.roles, [layout.segments]) for axis in axes]
+    others.remove(inner)
+    return most if gcd(inner.size, *(axis.strides[tensor] for axis in others)) % most == 0 else 1
+
+
+def defines(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> dict[str, int]:
+    layout, (_, rows, columns) = schedule.layout, schedule.tile
+    most = 16 // DTYPES[kernel.details["dtype"]].itemsize
+    values = {"TILE_M": rows, "TILE_N": columns, "BY_LANES": schedule.by_lanes}
+    values["PAIRED"] = layout.paired_number
+    values["WIDE_PLAN"] = conditions.is_wide
+    for name, tensor, role in (("A", A, layout.m), ("B", B, layout.n)):
+        along_k = role[-1].strides[tensor] != 1
+        pack = _pack(layout, tensor, layout.k if along_k else role, most)
+        values[f"{name}_ALONG_K"] = along_k and not schedule.by_lanes
+        values[f"{name}_PACK"] = pack if conditions.aligned[tensor] else 1
+    pack = _pack(layout, C, layout.n, max(min(most, 4, columns // 16), 1))
+    values["C_PACK"] = pack if conditions.aligned[C] else 1
+    return {f"IDX_{name}": int(value) for name, value in values.items()}
+
+
+def _blocks(schedule: Schedule) -> int:
+    if not schedule.by_lanes:
+        return schedule.programs
+    # A team of 32 lanes takes at most 4 rows and 8 columns.
+    batch, m, n, _ = map(extent, schedule.layout.roles)
+    teams = -(-batch // 32) * -(-m // 4) * -(-n // 8)
+    return -(-teams * 32 // _THREADS)
+
+
+def make_launcher(driver: HipDriver, kernel: Kernel, launch: Launch) -> Launcher:
+    def bind(schedule: Schedule, conditions: Conditions) -> Run:
+        numbers = schedule.numbers(kernel.details["rank"])
+        words, variant = _ADDRESSES + len(numbers), defines(kernel, schedule, conditions)
+        steps = [
+            (driver.entry(kernel, name, threads=_THREADS, words=words, defines=variant), blocks)
+            for name, blocks in (("idx_gemm", _blocks(schedule)), ("idx_gemm_join", schedule.joins))
+            if blocks
+        ]
+
+        def run(addresses: Sequence[int]) -> None:
+            for entry, blocks in steps:
+                entry(conditions.device, blocks, (*addresses, *numbers))
+
+        return run
+
+    return gpu_launcher(kernel, bind)

@@ -1,0 +1,85 @@
+"""Launches the Triton GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import TYPE_CHECKING
+
+from idxc.runtime.triton.variants import Variant, constant, number, pointer
+
+from idxc.artifact import Kernel, Launch
+from idxc.dtypes import DTYPES, I32, I64, DType
+from idxc.runtime.driver import Launcher
+from idxc.runtime.gpu import nearest_architecture
+from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher
+
+if TYPE_CHECKING:
+    from idxc.runtime.triton.driver import TritonDriver
+
+_SIZES = 9  # the numbers that come before the axes
+
+
+def _tile_depth(schedule: Schedule, dtype: DType) -> int:
+    """Three stages of both operands must fit the 64 KiB of the smallest shared memory."""
+    return 16 if dtype.itemsize == 8 or (dtype.itemsize == 4 and 128 in schedule.tile) else 32
+
+
+def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list[Variant]:
+    """The kernel that multiplies, and then the one that joins partial sums, if there are any."""
+    dtype, layout = DTYPES[kernel.details["dtype"]], schedule.layout
+    numbers = schedule.numbers(kernel.details["rank"])
+    parameters = [pointer(dtype, aligned) for aligned in conditions.aligned]
+    parameters += [
+        pointer(dtype.computed, True),
+        *[pointer(I64 if conditions.is_wide else I32, False)] * 3,
+    ]
+    # Triton reads whole vectors only where it knows of a stride of 1, and of the others' divisors.
+    parameters += [
+        constant(value) if value <= 1 and position >= _SIZES else number(max(gcd(value, 16), 1))
+        for position, value in enumerate(numbers)
+    ]
+    if schedule.by_lanes:
+        threads = min(256, max(64, prod(schedule.tile) // 4))
+        lanes = (*parameters, *map(constant, schedule.tile))
+        return [Variant(kernel.source, "gemm_lanes", lanes, threads=threads, stages=1)]
+    _, m, n = schedule.tile
+    has_tf32 = conditions.allows_tf32 and _has_tf32(conditions)
+    options = [layout.paired, m, n, _tile_depth(schedule, dtype), "tf32" if has_tf32 else "ieee"]
+    return [
+        Variant(
+            kernel.source,
+            "gemm_tiles",
+            (*parameters, *map(constant, [*options, bool(schedule.joins), joins])),
+            threads=256 if m * n >= 64 * 64 else 128,
+            stages=2 if dtype.itemsize > 2 else 3,
+        )
+        for joins in (False, True)[: 1 + bool(schedule.joins)]
+    ]
+
+
+def _has_tf32(conditions: Conditions) -> bool:
+    architecture = nearest_architecture(conditions.device)
+    return architecture.vendor == "nvidia" or architecture.name == "gfx942"
+
+
+def make_launcher(driver: TritonDriver, kernel: Kernel, launch: Launch) -> Launcher:
+    def bind(schedule: Schedule, conditions: Conditions) -> Run:
+        numbers = schedule.numbers(kernel.details["rank"])
+        steps = [
+            (driver.build(variant, conditions.device), programs, len(variant.parameters))
+            for variant, programs in zip(
+                variants(kernel, schedule, conditions),
+                (schedule.programs, schedule.joins),
+                strict=False,
+            )
+        ]
+
+        def run(addresses: Sequence[int]) -> None:
+            arguments = [*addresses, *numbers]
+            for step, programs, count in steps:
+                step(programs, arguments + [0] * (count - len(arguments)))
+
+        return run
+
+    return gpu_launcher(kernel, bind)
