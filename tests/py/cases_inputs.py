@@ -63,7 +63,7 @@ def parse_signature(signature):
     return parameters
 
 
-def _draw(parameter, sizes, pattern, generator):
+def draw_argument(parameter, sizes, pattern, generator):
     shape = [substitute(dim, sizes) for dim in parameter.shape]
     if parameter.type_name == "size":
         return shape[0]
@@ -116,7 +116,10 @@ def _expanded(tensor):
     return tensor[..., :1].expand(tensor.shape)
 
 
-def _with_special_values(tensor):
+VIEWS = {"misaligned": _misaligned, "transposed": _transposed, "stride 0": _expanded}
+
+
+def with_special_values(tensor):
     if tensor.is_floating_point() and tensor.numel() > 8:
         special = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=tensor.dtype)
         tensor.view(-1)[[1, tensor.numel() // 2, -2]] = special
@@ -132,15 +135,14 @@ def make_inputs(name, parameters, size_sets, hot, special):
 
     def draw(label, changes=(), pattern="", view=lambda tensor: tensor, **facts):
         sizes = {**usual, **dict(changes)}
-        drawn = [_draw(parameter, sizes, pattern, generator) for parameter in parameters]
+        drawn = [draw_argument(parameter, sizes, pattern, generator) for parameter in parameters]
         arguments = [a if isinstance(a, int) else view(a) for a in drawn]
         return Inputs(label, arguments, max((sizes[name] for name in counts), default=0), **facts)
 
     for sizes in size_sets:
         yield draw(f"sizes {sizes}" if sizes else "ordinary", sizes)
-    yield draw("misaligned", view=_misaligned)
-    yield draw("transposed", view=_transposed)
-    yield draw("stride 0", view=_expanded)
+    for label, view in VIEWS.items():
+        yield draw(label, view=view)
     if counts:
         yield draw("no entries", dict.fromkeys(counts, 0))
         yield draw("one entry", dict.fromkeys(counts, 1))
@@ -149,7 +151,7 @@ def make_inputs(name, parameters, size_sets, hot, special):
         yield draw("runs that cross chunks", {"E": sum(RUN_LENGTHS)}, "runs")
         yield draw("one hot row", {"E": HOT_ENTRIES}, "hot")
     if special:
-        yield draw("nan and inf", view=_with_special_values, has_gradient=False)
+        yield draw("nan and inf", view=with_special_values, has_gradient=False)
     for number, parameter in enumerate(parameters):
         if parameter.is_index:
             bound = substitute(parameter.bound, usual)

@@ -5,8 +5,6 @@ import os
 import shutil
 import tempfile
 
-import pytest
-
 # Set on import, so that xdist's workers and the tests' subprocesses inherit the one cache.
 if not os.environ.get("IDXC_CACHE_DIR"):
     os.environ["IDXC_CACHE_DIR"] = tempfile.mkdtemp(prefix="idxc-tests-")
@@ -21,3 +19,9 @@ def pytest_collection_modifyitems(config, items):
     if "long" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    if count := sum(dict(report.user_properties).get("random programs", 0) for report in reports):
+        terminalreporter.write_line(f"{count} random programs ran")

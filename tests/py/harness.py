@@ -1,10 +1,13 @@
 """Runs a case, on a backend or on the interpreter, and compares it with float64 torch."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,6 +48,14 @@ class Backend:
 
     def __repr__(self):
         return self.name
+
+
+def find_backends():
+    files = sorted(Path(__file__).parent.glob("backend_*.py"))
+    names = [file.stem.removeprefix("backend_") for file in files]
+    if chosen := os.environ.get("IDXC_TEST_BACKENDS"):
+        names = chosen.split(",")
+    return [backend for name in names for backend in import_module(f"backend_{name}").backends()]
 
 
 def variant_id(case, grad):

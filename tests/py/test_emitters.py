@@ -3,22 +3,9 @@
 `IDXC_TEST_BACKENDS=cpu,hip` limits which of the `backend_<name>.py` modules take part.
 """
 
-import os
-from importlib import import_module
-from pathlib import Path
-
 import pytest
 from cases_inputs import HOT_ENTRIES
-from harness import VARIANTS, check_backend, variant_id
-
-
-def find_backends():
-    files = sorted(Path(__file__).parent.glob("backend_*.py"))
-    names = [file.stem.removeprefix("backend_") for file in files]
-    if chosen := os.environ.get("IDXC_TEST_BACKENDS"):
-        names = chosen.split(",")
-    return [backend for name in names for backend in import_module(f"backend_{name}").backends()]
-
+from harness import VARIANTS, check_backend, find_backends, variant_id
 
 BACKENDS = find_backends()
 

@@ -1,0 +1,185 @@
+"""Properties of random programs. Each test is seeded, and has a quick form and a long one.
+
+`IDXC_TEST_SEED` gives the long forms other programs, and `IDXC_TEST_SCALE` more or fewer of them.
+"""
+
+import io
+import os
+
+import pytest
+import torch
+from harness import TOLERANCES, Runner, assert_close, find_backends
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from programs import LARGEST, SMALLEST, programs
+from xdsl.printer import Printer
+
+from idxc.autodiff.functions import float_positions, results_of
+from idxc.dialects.builder import functions
+from idxc.dialects.types import dtype_of, is_tensor
+from idxc.dtypes import F64
+from idxc.errors import IndexRangeError
+from idxc.pipeline import LOWERING, compile_module, run_passes
+from idxc.sizes import substitute
+from idxc.source import parse_module
+from idxc.targets import find_target
+
+CPU = find_target("cpu")
+
+
+def counts(quick, long):
+    long = int(long * float(os.environ.get("IDXC_TEST_SCALE", "1")))
+    marked = pytest.param(long, id="long", marks=pytest.mark.long)
+    return pytest.mark.parametrize("count", [pytest.param(quick, id="quick"), marked])
+
+
+@pytest.fixture
+def for_all(count, record_property):
+    """Runs a check on `count` programs, and records how many it was given."""
+
+    def run(check, strategy=None, shrink=True):
+        seen = []
+
+        @seed(int(os.environ.get("IDXC_TEST_SEED", "0")))
+        @settings(
+            max_examples=count + 1,  # the first is always the simplest
+            database=None,
+            deadline=None,
+            phases=[Phase.generate, *[Phase.shrink] * shrink],
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(programs() if strategy is None else strategy)
+        def test(program):
+            seen.append(None)
+            check(program)
+
+        test()
+        record_property("random programs", len(seen))
+
+    return run
+
+
+def has_gradient(program):
+    [function] = functions(program.source)
+    return bool(float_positions(function.args) and float_positions(results_of(function)))
+
+
+def assert_agree(results, expected, program, label):
+    """Errors add up along a program, from its coarsest float type."""
+    [function] = functions(program.source)
+    values = [*function.args, *(result for op in function.walk() for result in op.results)]
+    dtypes = {getattr(torch, dtype_of(v).torch_name) for v in values if is_tensor(v)}
+    coarsest = max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+    for number, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert result.dtype == wanted.dtype
+        slack = 10 * coarsest / TOLERANCES.get(result.dtype, 1)
+        assert_close(result, wanted, f"{label}, result {number}", slack)
+
+
+def random_like(tensors, seed):
+    generator = torch.Generator().manual_seed(seed)
+    floats = [t for t in tensors if torch.is_tensor(t) and t.is_floating_point()]
+    return [torch.randn(t.shape, generator=generator).to(t.dtype) for t in floats]
+
+
+class Oracle:
+    """What the interpreter makes of a program as it was written."""
+
+    def __init__(self, program, grad):
+        self.program, module = program, program.module()
+        run_passes(module, ["differentiate"] * grad, CPU)
+        run = Runner.interpreting(module)
+        self.trials = [("nan and inf", program.arguments(special=True), None)]
+        for sizes in (program.sizes, SMALLEST):
+            arguments = program.arguments(sizes)
+            cotangents = random_like(run(arguments), program.seed) if grad else None
+            self.trials.append((str(sizes), arguments, cotangents))
+        self.expected = [run(arguments, cotangents) for _, arguments, cotangents in self.trials]
+        self.safe = run(program.arguments(LARGEST))
+
+    def check(self, run, stage):
+        for (label, arguments, seeds), expected in zip(self.trials, self.expected, strict=True):
+            assert_agree(run(arguments, seeds), expected, self.program, f"{stage}, {label}")
+        for number, parameter in enumerate(self.program.parameters):
+            arguments = self.program.arguments(LARGEST) if parameter.is_index else None
+            if arguments and arguments[number].numel():
+                arguments[number][(0,) * len(parameter.shape)] = substitute(
+                    parameter.bound, LARGEST
+                )
+                self.check_bad_index(run, arguments, f"{stage}, bad index in argument {number}")
+
+    def check_bad_index(self, run, arguments, label):
+        """It is refused, unless no result is read through it."""
+        try:
+            results = run(arguments)
+        except IndexRangeError:
+            return
+        assert_agree(results, self.safe, self.program, label)
+
+
+@counts(40, 2000)
+def test_printing_and_parsing_round_trip(for_all):
+    def check(program):
+        module = program.module()
+        for passes in ([], LOWERING):
+            run_passes(module, passes, CPU)
+            text, generic = str(module), io.StringIO()
+            Printer(generic, print_generic_format=True).print_op(module)
+            assert str(parse_module(text)) == text
+            assert parse_module(generic.getvalue()).is_structurally_equivalent(parse_module(text))
+
+    for_all(check)
+
+
+@counts(60, 3000)
+@pytest.mark.parametrize("target", ["cpu", "triton"], ids=["sorted", "atomic"])
+def test_each_pass_agrees_with_the_interpreter(for_all, target):
+    def check(program):
+        grad = has_gradient(program)
+        oracle, module = Oracle(program, grad), program.module()
+        run_passes(module, ["differentiate"] * grad, CPU)
+        checked = str(module)
+        for name in LOWERING:
+            run_passes(module, [name], find_target(target))
+            if checked != (checked := str(module)):
+                oracle.check(Runner.interpreting(module), name)
+
+    for_all(check)
+
+
+@counts(60, 3000)
+def test_jvp_and_vjp_are_adjoint(for_all):
+    def check(program):
+        module, arguments = program.module(), program.arguments()
+        run_passes(module, ["differentiate", "jvp"], CPU)
+        run = Runner.interpreting(module)
+        results = run(arguments)
+        if not has_gradient(program):
+            return
+        tangents, cotangents = random_like(arguments, 1), random_like(results, 2)
+        pushed = run.functions["main_jvp"](*arguments, *tangents)[len(results) :]
+        pulled = run(arguments, cotangents)[len(results) :]
+        forward, reverse = (
+            torch.cat([(a * b).flatten() for a, b in zip(*pair, strict=True)])
+            for pair in ((pushed, cotangents), (pulled, tangents))
+        )
+        if forward.isfinite().all() and reverse.isfinite().all():
+            assert abs(forward.sum() - reverse.sum()) <= 1e-9 * (1 + forward.abs().sum())
+
+    for_all(check, programs(type_sets=[(F64,)]))
+
+
+def check_emitter(backend, program):
+    grad = has_gradient(program) and program.seed % 2 == 1
+    compiled = compile_module(program.module(), backend.target, grad=grad)
+    with backend.session():
+        Oracle(program, grad).check(Runner.running(compiled, backend), backend.name)
+
+
+@counts(8, 300)
+@pytest.mark.parametrize("backend", find_backends(), ids=repr)
+def test_each_emitter_agrees_with_the_interpreter(for_all, backend):
+    if backend.skip:
+        pytest.skip(backend.skip)
+    # Shrinking would build hundreds of kernels.
+    for_all(lambda program: check_emitter(backend, program), shrink=False)
