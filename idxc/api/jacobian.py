@@ -21,7 +21,7 @@ from idxc.runtime.autograd import Differentiable, is_transformed
 from idxc.runtime.load import Functions
 from idxc.sizes import Size, format_shape, substitute
 
-# Wide enough to share each chunk's launches and primal work, and narrow enough to stay in registers.
+# Wide enough to share a chunk's launches and primal work, and narrow enough to stay in registers.
 DEFAULT_CHUNK = 64
 
 

@@ -143,7 +143,7 @@ class CompiledModule(Differentiable):
             gradients, whole = [inputs.index(i) for i in wanted], backward
             seeds = [len(saved) + outputs.index(k) for k in present]
             if present != outputs:
-                # It is linear in the cotangents, so its JVP along some is itself with the rest zero.
+                # Being linear in the cotangents, it equals its JVP along those that are present.
                 whole = jvp_function(backward, backward.sym_name.data, seeds, gradients)
                 seeds = list(range(len(backward.args), len(whole.args)))
                 gradients = list(range(len(inputs), len(results_of(whole))))

@@ -1,1 +1,1 @@
-"""Transforms of tensor-level functions: forward mode, reverse mode derived from it, and batching."""
+"""Transforms of tensor-level functions: forward mode, reverse mode and batching."""

@@ -215,7 +215,7 @@ def _record(function: Differentiable, device: torch.device, inputs: Positions) -
             tensors, (others, sizes) = ctx.saved_tensors, ctx.others
             present, given, is_plain = outputs, [], not is_grad_enabled()
             for k in outputs:
-                if (cotangent := cotangents[k]) is None:
+                if (cotangent := cotangents[k]) is None or cotangent._is_zerotensor():
                     present = tuple(other for other in present if other != k)
                 else:
                     given.append(cotangent)
@@ -265,9 +265,19 @@ def _pull(
     return _placer(inputs, len(function.interface.is_tensor))((*gradients, None))
 
 
+def _stored(arguments: Sequence[Any]) -> list[Any]:
+    """Autograd has zeros that own no memory, which a kernel could not read."""
+    return [
+        torch.zeros((), dtype=a.dtype, device=a.device).expand(a.shape)
+        if isinstance(a, Tensor) and a._is_zerotensor()
+        else a
+        for a in arguments
+    ]
+
+
 def _call(run: Run, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Call on what autograd hands over, which under `is_grads_batched` has a hidden axis."""
-    arguments = unwrap_dead_wrappers(tuple(arguments))
+    arguments = _stored(unwrap_dead_wrappers(tuple(arguments)))
     hidden = [isinstance(a, Tensor) and is_legacy_batchedtensor(a) for a in arguments]
     if not any(hidden):
         return run(*arguments)
@@ -286,7 +296,7 @@ class _Transformed(Function):
 
     @staticmethod
     def forward(function: Differentiable, *arguments: Any) -> tuple[Any, ...]:
-        return function.run_for(arguments, grad=False)(*arguments)
+        return function.run_for(arguments, grad=False)(*_stored(arguments))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

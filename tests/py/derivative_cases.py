@@ -1,4 +1,4 @@
-"""Every differentiable op, in the IR and in torch, on inputs small enough for finite differences."""
+"""Every differentiable op, in the IR and in torch, on inputs small enough to perturb."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

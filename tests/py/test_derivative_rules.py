@@ -141,5 +141,5 @@ def test_only_floats_before_a_stop_have_gradients():
 def test_a_planned_index_cannot_be_batched():
     rule = next(rule for rule in RULES if rule.name == "bmm_by_plan")
     x, w, kind = rule.inputs()
-    with pytest.raises(UnsupportedError, match="cannot batch idx.plan"):
+    with pytest.raises(UnsupportedError, match=r"cannot batch idx\.plan"):
         vmap(rule.module(), (None, None, 0))(x, w, torch.stack([kind, kind]))

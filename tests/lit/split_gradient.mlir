@@ -1,0 +1,58 @@
+// RUN: idxc opt %s -p differentiate,simplify,scatter-to-segments,cache-plans,split-gradient --split-input-file | filecheck %s
+
+// The plan that both halves use is handed over, and the gather is made again.
+// CHECK-LABEL: func.func @shared_forward(
+// CHECK-SAME:    -> (tensor<3x4xf32>, !idx.plan<5, 3>)
+// CHECK:       func.func @shared_backward(
+// CHECK-SAME:    !idx.plan<5, 3>
+// CHECK-SAME:    idx.backward_of = "shared", idx.saved = [0 : i64, 1 : i64, 3 : i64]
+// CHECK-NOT:     = idx.plan
+// CHECK:         idx.gather %x[%i]
+// CHECK-NOT:     = idx.plan
+// CHECK:         return
+// CHECK-NOT:   @shared_vjp
+func.func @shared(%x: tensor<3x4xf32>, %i: tensor<5xi64>) -> tensor<3x4xf32> {
+  %rows = idx.gather %x[%i] axis 0 : tensor<5x4xf32>
+  %wave = idx.sin %rows : tensor<5x4xf32>
+  %y = idx.scatter_add %x[%i], %wave axis 0 : tensor<3x4xf32>
+  return %y : tensor<3x4xf32>
+}
+
+// -----
+
+// Of the table only its height is kept. A plan that only the backward needs is made there.
+// CHECK-LABEL: func.func @rows_forward(
+// CHECK-NOT:     idx.plan
+// CHECK:         idx.size : !idx.size<"N">
+// CHECK:       func.func @rows_backward(%i: tensor<5xi64>, %{{[0-9]+}}: !idx.size<"N">, %{{[0-9]+}}: tensor<5x4xf32>)
+// CHECK:         idx.plan %i
+func.func @rows(%x: tensor<?x4xf32, #idx.dims<"N">>, %i: tensor<5xi64>) -> tensor<5x4xf32> {
+  %y = idx.gather %x[%i] axis 0 : tensor<5x4xf32>
+  return %y : tensor<5x4xf32>
+}
+
+// -----
+
+// A reduction is saved. A result is taken as it is, and is not returned twice.
+// CHECK-LABEL: func.func @reduced_forward(%x: tensor<3x4xf32>) -> (tensor<3xf32>, tensor<3xf32>)
+// CHECK:         return %y, %total
+// CHECK:       func.func @reduced_backward(%y: tensor<3xf32>, %total: tensor<3xf32>,
+// CHECK-NOT:     idx.sum
+// CHECK-NOT:     idx.exp
+// CHECK:         return
+func.func @reduced(%x: tensor<3x4xf32>) -> tensor<3xf32> {
+  %total = idx.sum %x axes [1] : tensor<3xf32>
+  %wave = idx.sin %total : tensor<3xf32>
+  %y = idx.exp %wave : tensor<3xf32>
+  return %y : tensor<3xf32>
+}
+
+// -----
+
+// With no derivative there is nothing to split.
+// CHECK-LABEL: func.func @counts(
+// CHECK-NOT:   func.func
+func.func @counts(%x: tensor<3xi32>, %i: tensor<5xi64>) -> tensor<5xi32> {
+  %y = idx.gather %x[%i] axis 0 : tensor<5xi32>
+  return %y : tensor<5xi32>
+}
