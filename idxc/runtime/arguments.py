@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from idxc.artifact import Function, PlanSlot, SizeSlot, Slot, TensorSlot
+from idxc.artifact import Function, Kernel, PlanSlot, SizeSlot, Slot, TensorSlot
 from idxc.errors import ArgumentError
 from idxc.runtime.driver import Driver
 from idxc.sizes import Dim, Size, format_shape, names_in, substitute
@@ -50,13 +50,19 @@ def _span(tensor: Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size())
 
 
+def overlap(first: Tensor, second: Tensor) -> bool:
+    a, b = _span(first), _span(second)
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
 class Signature:
-    def __init__(self, function: Function, driver: Driver) -> None:
-        self.function, self.driver = function, driver
+    def __init__(self, function: Function, driver: Driver, kernels: Sequence[Kernel]) -> None:
+        self.function, self.driver, self.kernels = function, driver, kernels
         self.device: torch.device | None = None  # the last that the driver accepted
 
     def accept(self, device: torch.device) -> None:
         self.driver.check_device(device)
+        self.driver.prepare(self.kernels)
         self.device = device
 
     def default(self) -> torch.device:

@@ -20,10 +20,10 @@ Planner: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...]], Sequence[Pl
 
 
 class Driver(Protocol):
-    """The first three are called once, when a function is loaded."""
+    """`launcher` and `planner` are called once for each step, when a function is loaded."""
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
-        """Build ahead of their first launch whichever of these can be built together."""
+        """Called before a function first runs: build whichever of these can be built together."""
 
     def launcher(self, kernel: Kernel, launch: Launch) -> Launcher: ...
 

@@ -56,11 +56,12 @@ class _HostCode:
         self.lines: list[str] = []
         self.variables: dict[str, str] = {}  # for each size's name
         self.wholes: set[View] = set()  # views that are just the tensor in a variable
+        used = dict.fromkeys(s.kernel for s in function.steps if isinstance(s, artifact.Launch))
         self.scope: dict[str, Any] = {
             "Tensor": torch.Tensor,
             "strided": torch.strided,
             "empty": torch.empty,
-            "signature": arguments.Signature(function, driver),
+            "signature": arguments.Signature(function, driver, [kernels[name] for name in used]),
             "segment_ids": driver.segment_ids,
         }
 

@@ -1,0 +1,101 @@
+/* The common f32 functions are straight-line code: they vectorise, and give the same bits in a
+   vector lane as in a scalar. The rest come from the C library. */
+
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
+#define idx_fma_f32 __builtin_fmaf
+#define idx_fma_f64 __builtin_fma
+#else
+#define idx_fma_f32(a, b, c) ((a) * (b) + (c))
+#define idx_fma_f64(a, b, c) ((a) * (b) + (c))
+#endif
+
+#define idx_abs_f32 __builtin_fabsf
+#define idx_floor_f32 __builtin_floorf
+#define idx_sqrt_f32 __builtin_sqrtf
+#define idx_sin_f32 __builtin_sinf
+#define idx_cos_f32 __builtin_cosf
+#define idx_erf_f32 __builtin_erff
+#define idx_pow_f32 __builtin_powf
+#define idx_abs_f64 __builtin_fabs
+#define idx_floor_f64 __builtin_floor
+#define idx_sqrt_f64 __builtin_sqrt
+#define idx_sin_f64 __builtin_sin
+#define idx_cos_f64 __builtin_cos
+#define idx_erf_f64 __builtin_erf
+#define idx_pow_f64 __builtin_pow
+#define idx_exp_f64 __builtin_exp
+#define idx_expm1_f64 __builtin_expm1
+#define idx_log_f64 __builtin_log
+#define idx_log1p_f64 __builtin_log1p
+#define idx_tanh_f64 __builtin_tanh
+
+IDX_INLINE double idx_sigmoid_f64(double x) { return 1.0 / (1.0 + idx_exp_f64(-x)); }
+
+IDX_INLINE float idx_f16_to_f32(uint16_t half) {
+    uint32_t size = half & 0x7fffu;
+    uint32_t normal = (size << 13) + (size >= 0x7c00u ? 0x70000000u : 0x38000000u);
+    uint32_t tiny = idx_f32_to_bits((float)(int32_t)size * 0x1p-24f);
+    return idx_f32_from_bits((size < 0x400u ? tiny : normal) | (uint32_t)(half & 0x8000u) << 16);
+}
+
+IDX_INLINE uint16_t idx_f32_to_f16(float value) {
+    uint32_t bits = idx_f32_to_bits(value), size = bits & 0x7fffffffu;
+    uint32_t normal = (size - 0x38000000u + 0xfffu + ((size >> 13) & 1u)) >> 13;
+    /* Beside 0.5 a float's last place is a subnormal half's, so the addition does the rounding. */
+    uint32_t tiny = idx_f32_to_bits(idx_f32_from_bits(size) + 0.5f) - 0x3f000000u;
+    uint32_t half = size < 0x38800000u ? tiny : normal < 0x7c00u ? normal : 0x7c00u;
+    return (uint16_t)((size > 0x7f800000u ? 0x7e00u : half) | ((bits >> 16) & 0x8000u));
+}
+
+/* Taylor's series for exp(r) - 1, good to a rounding for |r| < 0.35. */
+IDX_INLINE float idx_expm1_near_zero(float r) {
+    float p = idx_fma_f32(r, 1.0f / 5040, 1.0f / 720);
+    p = idx_fma_f32(r, p, 1.0f / 120);
+    p = idx_fma_f32(r, p, 1.0f / 24);
+    p = idx_fma_f32(r, p, 1.0f / 6);
+    p = idx_fma_f32(r, p, 0.5f);
+    return idx_fma_f32(r * r, p, r);
+}
+
+/* exp(x) = 2^n exp(r). The power is applied in two halves, so that it can overflow and underflow. */
+IDX_INLINE float idx_exp_f32(float x) {
+    float clamped = x < -104.0f ? -104.0f : x;
+    clamped = clamped > 89.0f ? 89.0f : clamped;
+    float shifted = idx_fma_f32(clamped, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
+    float r = idx_fma_f32(n, -0x1.7f7d1cp-20f, idx_fma_f32(n, -0x1.62e4p-1f, clamped));
+    uint32_t biased = idx_f32_to_bits(shifted) - 0x4b400000u + 254u, half = biased >> 1;
+    float scaled = (1.0f + idx_expm1_near_zero(r)) * idx_f32_from_bits(half << 23);
+    return scaled * idx_f32_from_bits((biased - half) << 23);
+}
+
+IDX_INLINE float idx_expm1_f32(float x) {
+    float near = idx_expm1_near_zero(x), far = idx_exp_f32(x) - 1.0f;
+    return idx_abs_f32(x) < 0.35f ? near : far;
+}
+
+IDX_INLINE float idx_tanh_f32(float x) {
+    float size = idx_abs_f32(x), t = idx_expm1_f32(2.0f * (size > 10.0f ? 10.0f : size));
+    return __builtin_copysignf(t / (t + 2.0f), x);
+}
+
+IDX_INLINE float idx_sigmoid_f32(float x) { return 1.0f / (1.0f + idx_exp_f32(-x)); }
+
+/* x = 2^n m with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)). */
+IDX_INLINE float idx_log_f32(float x) {
+    float lifted = x * 0x1p24f;
+    uint32_t bits = idx_f32_to_bits(x < 0x1p-126f ? lifted : x) - 0x3f3504f3u;
+    float n = (float)((int32_t)bits >> 23) - (x < 0x1p-126f ? 24.0f : 0.0f);
+    float m = idx_f32_from_bits((bits & 0x7fffffu) + 0x3f3504f3u);
+    float s = (m - 1.0f) / (m + 1.0f), z = s * s;
+    float p = idx_fma_f32(z, idx_fma_f32(z, idx_fma_f32(z, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3);
+    float finite = idx_fma_f32(n, 0.693147181f, idx_fma_f32(s * z, p, 2.0f * s));
+    float special = x < 0.0f ? __builtin_nanf("") : x;
+    special = x == 0.0f ? -__builtin_inff() : special;
+    return (x > 0.0f) & (x < __builtin_inff()) ? finite : special;
+}
+
+/* The quotient makes up for the rounding of 1 + x. */
+IDX_INLINE float idx_log1p_f32(float x) {
+    float u = 1.0f + x, corrected = idx_log_f32(u) * (x / (u - 1.0f));
+    return (u == 1.0f) | (x == __builtin_inff()) ? x : corrected;
+}

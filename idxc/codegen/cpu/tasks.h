@@ -1,0 +1,119 @@
+/* Sharing a launch among threads. Sums are cut at fixed places, so how the work is shared has no
+   effect on any result. */
+
+enum { IDX_DONE, IDX_BAD_INDEX, IDX_OTHER_LAYOUT, IDX_NO_MEMORY };
+enum { IDX_MIN_TASK_WORK = 16384, IDX_TASKS_PER_THREAD = 8 };
+
+typedef struct {
+    int64_t order, offsets, longest, position_bytes; /* the first two are addresses */
+} idx_plan;
+
+typedef struct {
+    int64_t failed, member, origin, value, bound;
+} idx_error;
+
+typedef struct idx_call idx_call;
+
+typedef struct {
+    /* Sets `work` and `partial_bytes`. Returns 0 if the layout is not the one compiled for. */
+    int (*measure)(idx_call *call);
+    void (*run)(const idx_call *call, int64_t part, int64_t parts);
+    /* Combines the chunks of long sums, once every part has run. */
+    void (*finish)(const idx_call *call, int64_t part, int64_t parts);
+} idx_kernel;
+
+typedef struct {
+    const idx_kernel *kernel;
+    int first_pointer, first_number, first_plan;
+} idx_member;
+
+struct idx_call {
+    const idx_kernel *kernel;
+    const int64_t *pointers, *numbers;
+    const idx_plan *plan;
+    int64_t member, work, partial_bytes, first_task, tasks;
+    char *partials;
+    idx_error *error;
+};
+
+static _Thread_local idx_error idx_last;
+
+const idx_error *idx_last_error(void) { return &idx_last; }
+
+static __attribute__((cold, noinline, unused)) void idx_fail(const idx_call *call, int64_t origin,
+                                                             int64_t value, int64_t bound) {
+#pragma omp critical(idx_failure)
+    if (!call->error->failed) *call->error = (idx_error){1, call->member, origin, value, bound};
+}
+
+IDX_INLINE int64_t idx_min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+IDX_INLINE int64_t idx_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* Where one of `parts` near-equal shares of `total` starts. */
+IDX_INLINE int64_t idx_share(int64_t total, int64_t part, int64_t parts) {
+    return total / parts * part + idx_min(part, total % parts);
+}
+
+/* The last segment s with offsets[s] + weight * s <= place, or else 0. */
+IDX_INLINE int64_t idx_find_segment(const idx_position *offsets, int64_t segments, int64_t weight,
+                                    int64_t place) {
+    int64_t low = 0, high = segments;
+    while (high - low > 1) {
+        int64_t middle = low + (high - low) / 2;
+        if (offsets[middle] + weight * middle <= place) low = middle; else high = middle;
+    }
+    return low;
+}
+
+/* Where the chunk that starts at `place` keeps its result. In each stretch of `chunk` places, at
+   most one long segment goes on and at most one begins. */
+IDX_INLINE int64_t idx_slot(int64_t place, int64_t begin, int64_t chunk) {
+    return place / chunk * 2 + (place == begin);
+}
+
+static void idx_run_task(const idx_call *call, int64_t task, int finishing) {
+    while (task >= call->first_task + call->tasks) ++call;
+    if (!finishing) call->kernel->run(call, task - call->first_task, call->tasks);
+    else if (call->partial_bytes) call->kernel->finish(call, task - call->first_task, call->tasks);
+}
+
+static __attribute__((noinline)) int idx_run_members(const idx_member *members, int count,
+                                                     const int64_t *arguments) {
+    const int threads = (int)arguments[0];
+    idx_error error = {0};
+    idx_call calls[count];
+    int64_t work = 0, tasks = 0, partial_bytes = 0;
+    for (int m = 0; m < count; ++m) {
+        calls[m] = (idx_call){.kernel = members[m].kernel, .member = m, .error = &error,
+                              .pointers = arguments + members[m].first_pointer,
+                              .numbers = arguments + members[m].first_number,
+                              .plan = (const idx_plan *)(arguments + members[m].first_plan)};
+        if (!calls[m].kernel->measure(&calls[m])) return IDX_OTHER_LAYOUT;
+        work += calls[m].work;
+        partial_bytes += idx_ceil_div(calls[m].partial_bytes, 64) * 64;
+    }
+    char *const partials = partial_bytes ? aligned_alloc(64, partial_bytes) : 0;
+    if (partial_bytes && !partials) return IDX_NO_MEMORY;
+    const int is_parallel = threads > 1 && work > 2 * IDX_MIN_TASK_WORK;
+    int64_t task_work = is_parallel ? idx_ceil_div(work, threads * IDX_TASKS_PER_THREAD) : work + 1;
+    if (task_work < IDX_MIN_TASK_WORK) task_work = IDX_MIN_TASK_WORK;
+    for (int64_t m = 0, used = 0; m < count; ++m) {
+        calls[m].first_task = tasks;
+        tasks += calls[m].tasks = idx_ceil_div(calls[m].work, task_work);
+        calls[m].partials = partials ? partials + used : 0;
+        used += idx_ceil_div(calls[m].partial_bytes, 64) * 64;
+    }
+    for (int finishing = 0; finishing <= (partials != 0) && !error.failed; ++finishing) {
+        if (is_parallel) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 1)
+            for (int64_t task = 0; task < tasks; ++task) idx_run_task(calls, task, finishing);
+        } else {
+            for (int64_t task = 0; task < tasks; ++task) idx_run_task(calls, task, finishing);
+        }
+    }
+    free(partials);
+    if (!error.failed) return IDX_DONE;
+    idx_last = error;
+    return IDX_BAD_INDEX;
+}

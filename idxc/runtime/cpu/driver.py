@@ -1,0 +1,118 @@
+"""Builds C kernels and launches them on CPU tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from idxc.artifact import Kernel, Launch, MakePlans, PlanRequest, Program
+from idxc.errors import ArgumentError, IndexRangeError
+from idxc.runtime.cpu import gemm, plans
+from idxc.runtime.cpu.plans import Plan
+from idxc.runtime.cpu.threads import thread_count
+from idxc.runtime.cpu.toolchain import load_library
+from idxc.runtime.driver import Launcher, Planner
+
+_BAD_INDEX, _OTHER_LAYOUT, _NO_MEMORY = 1, 2, 3
+_ANY_STRIDE = -1
+_address = Tensor.data_ptr
+
+
+class CpuDriver:
+    def __init__(self, program: Program) -> None:
+        steps = (step for function in program.functions for step in function.steps)
+        self._sorts = any(isinstance(step, MakePlans) for step in steps)
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type != "cpu":
+            raise ArgumentError(
+                f"this was compiled for the cpu target, but its tensors are on {device}: "
+                "compile it with --target triton or --target hip, or move them with .cpu()"
+            )
+
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        builds: list[Callable[[], object]] = [plans.library] * self._sorts
+        builds += [partial(load_library, k.source) for k in kernels if k.kind == "fused"]
+        with ThreadPoolExecutor(thread_count()) as pool:
+            for build in [pool.submit(build) for build in builds]:
+                build.result()
+
+    def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
+        if kernel.kind == "gemm":
+            return gemm.make_launcher(self, kernel, launch)
+        return _FusedLauncher(kernel, launch).launch
+
+    def planner(self, requests: Sequence[PlanRequest]) -> Planner:
+        return plans.Planner(requests).plan
+
+    def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
+        return plans.segment_ids(offsets, count, origin)
+
+
+class _FusedLauncher:
+    def __init__(self, kernel: Kernel, launch: Launch) -> None:
+        self.kernel, self.members = kernel, launch.members
+        words = 1 + sum(len(member.views) + len(member.numbers) for member in self.members)
+        self.pack = struct.Struct(f"{words}q").pack
+        self.usual: Callable[[bytes], int] = self._first_call
+        self.variants: dict[tuple[str, ...], ctypes.CDLL] = {}
+
+    def _first_call(self, arguments: bytes) -> int:
+        self.usual = load_library(self.kernel.source).idx_launch
+        return self.usual(arguments)
+
+    def launch(
+        self, tensors: tuple[Tensor, ...], numbers: tuple[int, ...], used: tuple[Plan, ...]
+    ) -> None:
+        arguments = self.pack(thread_count(), *map(_address, tensors), *numbers)
+        for plan in used:
+            arguments += plan.words
+        if status := self.usual(arguments):
+            self._recover(status, tensors, numbers, used)
+
+    def _recover(
+        self, status: int, tensors: Sequence[Tensor], numbers: Sequence[int], used: Sequence[Plan]
+    ) -> None:
+        defines: list[str] = []
+        if status == _OTHER_LAYOUT:
+            defines = _layout_defines(self.kernel.details["assumptions"], numbers)
+            if any(plan.wide for plan in used):
+                defines.append(plans.WIDE)
+                used = [plan.widened() for plan in used]
+            arguments = self.pack(thread_count(), *map(_address, tensors), *numbers)
+            arguments += b"".join(plan.words for plan in used)
+            status = self._variant(tuple(defines)).idx_launch(arguments)
+        if status == _BAD_INDEX:
+            last_error = self._variant(tuple(defines)).idx_last_error
+            last_error.restype = ctypes.POINTER(ctypes.c_int64)
+            member, origin, value, bound = last_error()[1:5]
+            raise IndexRangeError.of(self.members[member].origins[origin], value, bound)
+        if status == _NO_MEMORY:
+            raise MemoryError("idxc could not allocate room for partial sums")
+        assert status == 0, f"a kernel built with {defines} refused its layout"
+
+    def _variant(self, defines: tuple[str, ...]) -> ctypes.CDLL:
+        if defines not in self.variants:
+            self.variants[defines] = load_library(self.kernel.source, defines)
+        return self.variants[defines]
+
+
+def _layout_defines(assumptions: Sequence[dict[str, Any]], numbers: Sequence[int]) -> list[str]:
+    """The macros that make a kernel fit these strides. A stride of 0 is compiled in, like 1."""
+    values: dict[str, int] = {}
+    for assumption in assumptions:
+        macro, stride = assumption["macro"], numbers[assumption["stride"]]
+        if "inner" in assumption:
+            holds = stride == assumption["times"] * numbers[assumption["inner"]]
+            values[macro] = min(values.get(macro, 1), int(holds))
+        else:
+            is_constant = stride in (0, 1) and values.get(macro, stride) == stride
+            values[macro] = stride if is_constant else _ANY_STRIDE
+    return [f"{macro}={value}" for macro, value in values.items() if value != 1]
