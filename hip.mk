@@ -1,7 +1,7 @@
 # The GPU compilers that the tests drive with no card, and the one command for a card.
 
 TOOLCHAINS := .toolchains/rtc
-RTC_PACKAGES := hip-runtime-amd=6.3.3 cuda-nvrtc=12.8
+RTC_PACKAGES := hip-runtime-amd=6.3.3 cuda-nvrtc=13.0
 # A GPU machine brings its own torch, so `gpu-check` installs nothing.
 GPU_PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
 

@@ -1,0 +1,105 @@
+// ---- Maths ----
+
+#define IDX_MATHS(name)                                            \
+    IDX_INLINE float idx_##name##_f32(float x) { return name##f(x); } \
+    IDX_INLINE double idx_##name##_f64(double x) { return name(x); }
+IDX_MATHS(floor) IDX_MATHS(sqrt) IDX_MATHS(exp) IDX_MATHS(expm1) IDX_MATHS(log) IDX_MATHS(log1p)
+IDX_MATHS(tanh) IDX_MATHS(sin) IDX_MATHS(cos) IDX_MATHS(erf)
+IDX_INLINE float idx_abs_f32(float x) { return fabsf(x); }
+IDX_INLINE double idx_abs_f64(double x) { return fabs(x); }
+IDX_INLINE float idx_pow_f32(float x, float y) { return powf(x, y); }
+IDX_INLINE double idx_pow_f64(double x, double y) { return pow(x, y); }
+IDX_INLINE float idx_sigmoid_f32(float x) { return 1.0f / (1.0f + expf(-x)); }
+IDX_INLINE double idx_sigmoid_f64(double x) { return 1.0 / (1.0 + exp(-x)); }
+IDX_INLINE float idx_fma(float a, float b, float c) { return fmaf(a, b, c); }
+IDX_INLINE double idx_fma(double a, double b, double c) { return fma(a, b, c); }
+
+#ifdef __CUDACC__
+IDX_INLINE float idx_f16_to_f32(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+IDX_INLINE uint16_t idx_f32_to_f16(float value) {
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#else
+IDX_INLINE float idx_f16_to_f32(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+IDX_INLINE uint16_t idx_f32_to_f16(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
+#endif
+
+// ---- Memory ----
+
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+    T item[N];
+    __device__ __forceinline__ T& operator[](int i) { return item[i]; }
+    __device__ __forceinline__ const T& operator[](int i) const { return item[i]; }
+};
+
+// What one instruction moves.
+template <int BYTES> struct Access { typedef uint4 Type; };
+template <> struct Access<8> { typedef uint2 Type; };
+template <> struct Access<4> { typedef uint32_t Type; };
+template <> struct Access<2> { typedef uint16_t Type; };
+template <> struct Access<1> { typedef uint8_t Type; };
+
+// Addresses arrive as integers, so the compiler has to be told that they are in global memory.
+#if defined(__AMDGCN__)
+template <class T> struct Native { typedef T Type; };
+template <> struct Native<uint4> { typedef uint32_t Type __attribute__((ext_vector_type(4))); };
+template <> struct Native<uint2> { typedef uint32_t Type __attribute__((ext_vector_type(2))); };
+#define IDX_GLOBAL(T, at) ((__attribute__((address_space(1))) typename Native<T>::Type*)(i64)(at))
+template <class T> IDX_DEVICE T idx_read(const T* at) {
+    union Bits { typename Native<T>::Type native; T value; __device__ Bits() {} } bits;
+    bits.native = *IDX_GLOBAL(T, at);
+    return bits.value;
+}
+template <class T> IDX_DEVICE void idx_write(T* at, T value) {
+    *IDX_GLOBAL(T, at) = *(typename Native<T>::Type*)&value;
+}
+#else
+template <class T> IDX_DEVICE T idx_read(const T* at) { return __ldg(at); }
+template <class T> IDX_DEVICE void idx_write(T* at, T value) {
+    __builtin_assume(__isGlobal(at));
+    *at = value;
+}
+#endif
+
+template <class T> IDX_DEVICE T idx_read_if(bool wanted, const T* at) {
+    return wanted ? idx_read(at) : (T)0;
+}
+
+template <class T, int N> union Moved {
+    typedef typename Access<N * sizeof(T)>::Type Unit;
+    enum { UNITS = N * sizeof(T) / sizeof(Unit) };
+    Unit units[UNITS];
+    Pack<T, N> pack;
+    __device__ __forceinline__ Moved() {}
+};
+
+template <int N, class T> IDX_DEVICE Pack<T, N> idx_read_pack(const T* at, bool wanted = true) {
+    typedef typename Moved<T, N>::Unit Unit;
+    Moved<T, N> moved;
+    IDX_EACH(i, moved.UNITS) moved.units[i] = wanted ? idx_read((const Unit*)at + i) : Unit{};
+    return moved.pack;
+}
+
+template <int N, class T> IDX_DEVICE void idx_write_pack(T* at, Pack<T, N> pack) {
+    Moved<T, N> moved;
+    moved.pack = pack;
+    IDX_EACH(i, moved.UNITS) idx_write((typename Moved<T, N>::Unit*)at + i, moved.units[i]);
+}
+
+// ---- Threads ----
+
+// A grid gets a second dimension, and with it some spare blocks, when one would be too long.
+IDX_INLINE i64 idx_block() { return (i64)blockIdx.y * gridDim.x + blockIdx.x; }
+
+// Swaps values within a team of adjacent lanes: a power of two, and never more than 32, so that
+// nothing depends on the wave's width. Other teams of the wave need not be here.
+template <class T> IDX_DEVICE T idx_shuffle_xor(T value, int distance, int lanes) {
+    const uint64_t team = ((1ull << lanes) - 1) << (threadIdx.x % IDX_WAVE & -lanes);
+    return (T)IDX_SHUFFLE_XOR(team, +value, distance);
+}

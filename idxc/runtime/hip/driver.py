@@ -1,0 +1,102 @@
+"""What the host code calls for the hip target."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import torch
+from torch import Tensor
+
+from idxc.artifact import Kernel, Launch, Program
+from idxc.errors import ArtifactError
+from idxc.runtime.driver import Launcher
+from idxc.runtime.gpu import GpuDriver, nearest_architecture
+from idxc.runtime.hip import gemm, modules
+from idxc.runtime.hip.geometry import THREADS
+from idxc.runtime.hip.launcher import FusedLauncher
+from idxc.runtime.hip.modules import Entry
+
+CHECKS = files("idxc.runtime.hip").joinpath("checks.h").read_text(encoding="utf-8")
+
+
+class HipDriver(GpuDriver):
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._check_keys = Entry(CHECKS, "idx_check_keys", THREADS, words=11)
+        self._check_offsets = Entry(CHECKS, "idx_check_offsets", THREADS, words=5)
+
+    def check_device(self, device: torch.device) -> None:
+        if modules.find_platform().device_type != device.type:
+            raise ArtifactError(
+                f"this program was compiled for the hip target, but the tensors are on {device}: "
+                "move them to the GPU, or compile it with --target cpu"
+            )
+        if device.type == "cuda":
+            card = nearest_architecture(device)
+            for kernel in self._program.kernels:
+                if (
+                    8 * max(kernel.details.get("capacities", {0: 0}).values())
+                    > card.parameter_bytes
+                ):
+                    raise ArtifactError(
+                        f"this program was compiled for {self._program.architecture}, and its "
+                        f"launches are too large for {device}: compile it with --arch {card.name}"
+                    )
+
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        """Fill the disk cache for the current device. The compilers run outside the GIL."""
+        sources = {kernel.source for kernel in kernels if kernel.kind == "fused"}
+        if len(sources) > 1 and torch.cuda.is_initialized():
+            platform = modules.find_platform()
+            architecture = platform.architecture(torch.device("cuda", platform.current_device()))
+            with ThreadPoolExecutor() as pool:
+                list(
+                    pool.map(lambda text: platform.compiler.build(text, architecture, {}), sources)
+                )
+
+    def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
+        if kernel.kind == "gemm":
+            return gemm.make_launcher(self, kernel, launch)
+        return FusedLauncher(kernel, launch)
+
+    def entry(
+        self,
+        kernel: Kernel,
+        name: str,
+        threads: int,
+        words: int,
+        defines: Mapping[str, int] | None = None,
+    ) -> Entry:
+        return Entry(kernel.source, name, threads, words, defines)
+
+    def check_keys(
+        self,
+        index: Tensor,
+        keys: Tensor,
+        segments: int,
+        wrap: bool,
+        verify: bool,
+        errors: int,
+        site: int,
+    ) -> None:
+        count, kind = index.shape[0], 0 if index.dtype is torch.uint8 else index.itemsize
+        source = (index.data_ptr(), index.stride(0), kind)
+        words = (
+            errors,
+            site,
+            count,
+            segments,
+            *source,
+            keys.data_ptr(),
+            keys.itemsize,
+            wrap,
+            verify,
+        )
+        self._check_keys(index.device, -(-count // THREADS), words)
+
+    def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
+        length = offsets.shape[0]
+        words = (errors, site, length, count, offsets.data_ptr())
+        self._check_offsets(offsets.device, -(-length // THREADS), words)

@@ -1,0 +1,61 @@
+"""How many blocks and how much scratch memory a part of a fused kernel needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+MAIN, FIX_UP = "idx_main", "idx_fix_up"
+THREADS = 256  # IDX_THREADS
+_FEW = 16  # IDX_FEW
+_MAX_STRANDS = 32
+
+
+class Grid(NamedTuple):
+    blocks: int = 0
+    split: int = 0  # the blocks that do the first of two kinds of work
+    strands: int = 1
+
+
+@dataclass(frozen=True)
+class Part:
+    """What the emitter says of one. Sizes are positions among its member's numbers."""
+
+    static_threads: int
+    axes: Sequence[Sequence[int]]  # each other axis: its size, and the elements to a thread
+    packed: Sequence[Sequence[int]]  # each access: its bit, buffer, dimension and alignment
+    words: dict[str, Sequence[Sequence[Any]]]  # for each entry point, where each word comes from
+    # The rest is for a reduction over entries.
+    entries: int | None = None
+    segments: int | None = None
+    chunk: int = 0
+    entries_per_strand: int = 0
+    fix_up_lanes: int = 0
+    partial_bytes: int = 0
+
+    def measure(self, numbers: Sequence[int]) -> tuple[Grid, Grid, int]:
+        """The grids of the main and the fix-up pass, and the bytes of scratch."""
+        threads = self.static_threads
+        for size, step in self.axes:
+            threads *= -(-numbers[size] // step)
+
+        def blocks(items: int) -> int:
+            return -(-threads * items // THREADS)
+
+        if self.entries is None:
+            return Grid(blocks(1)), Grid(), 0
+        entries = numbers[self.entries]
+        slots = entries // self.chunk if entries >= 2 * self.chunk else 0
+        scratch = threads * slots * self.partial_bytes
+        if self.segments is not None:
+            windows, teams = blocks(slots), blocks(slots // _FEW * self.fix_up_lanes)
+            main = Grid(windows + blocks(numbers[self.segments]), windows)
+            return main, Grid(teams + blocks(slots), teams), scratch
+        strands = 1
+        while self.entries_per_strand and strands < _MAX_STRANDS:
+            if strands * self.entries_per_strand >= entries:
+                break
+            strands *= 2
+        fix_up = Grid(blocks(self.fix_up_lanes if slots > _FEW else 1)) if slots else Grid()
+        return Grid(blocks(max(1, slots) * strands), strands=strands), fix_up, scratch

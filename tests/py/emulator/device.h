@@ -1,0 +1,52 @@
+// What a .hip file finds when the emulator builds it: the device's API, as plain C++.
+// It includes no system header, since a test builds hundreds of kernels.
+
+struct Index { unsigned x, y, z; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+
+extern "C" {
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+// Run-time choices here, so that one build serves them all.
+extern int emulator_wave;
+extern unsigned long long emulator_unpacked, emulator_wide_plans;
+void __syncthreads();
+unsigned long long emulator_shuffle_xor(unsigned long long team, unsigned long long bits, int distance);
+void emulator_note_atomic();
+
+#define EMULATOR_MATHS(name) float name##f(float); double name(double);
+EMULATOR_MATHS(floor) EMULATOR_MATHS(sqrt) EMULATOR_MATHS(exp) EMULATOR_MATHS(expm1)
+EMULATOR_MATHS(log) EMULATOR_MATHS(log1p) EMULATOR_MATHS(tanh) EMULATOR_MATHS(sin)
+EMULATOR_MATHS(cos) EMULATOR_MATHS(erf) EMULATOR_MATHS(fabs)
+float powf(float, float), fmaf(float, float, float);
+double pow(double, double), fma(double, double, double);
+}
+
+#ifndef EMULATOR_ITSELF
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static  // blocks run one after another
+#define __builtin_assume(fact)
+
+#define IDX_WAVE emulator_wave
+#define IDX_UNPACKED emulator_unpacked
+#define IDX_WIDE_PLANS emulator_wide_plans
+#define IDX_WORDS(count) const Words<count>&
+#define IDX_SHUFFLE_XOR shuffle_xor
+
+template <class T> T shuffle_xor(unsigned long long team, T value, int distance) {
+    union { unsigned long long bits; T value; } word = {0};
+    word.value = value;
+    word.bits = emulator_shuffle_xor(team, word.bits, distance);
+    return word.value;
+}
+
+template <class T> T __ldg(const T* at) { return *at; }
+
+template <class T> void atomicAdd(T* at, T value) {
+    emulator_note_atomic();
+    *at += value;
+}
+#endif
