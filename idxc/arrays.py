@@ -39,11 +39,11 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     where = name
     try:
         with open(path, "rb") as file:
-            with zipfile.ZipFile(file if file.seekable() else io.BytesIO(file.read())) as archive:
-                for member in archive.infolist():
-                    key = member.filename.removesuffix(".npy")
-                    where = f"{key[:80]!r} of {name}"
-                    arrays[key] = _read_member(archive, member)
+            archive = zipfile.ZipFile(file if file.seekable() else io.BytesIO(file.read()))
+            for member in archive.infolist():
+                key = member.filename.removesuffix(".npy")
+                where = f"{key[:80]!r} of {name}"
+                arrays[key] = _read_member(archive, member)
     except zipfile.BadZipFile as error:
         advice = "; numpy.savez(file, arg0=..., arg1=...) writes one" * (where == name)
         raise ArgumentError(f"cannot read {where}: not a whole .npz ({error}){advice}") from None

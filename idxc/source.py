@@ -11,9 +11,10 @@ from typing import TypeVar
 
 from xdsl.dialects.builtin import LocationAttr, ModuleOp, NoneAttr, TensorType, UnknownLoc
 from xdsl.ir import Attribute, Operation, SSAValue, TypeAttribute
-from xdsl.parser import Parser, UnresolvedOperand
+from xdsl.parser import Parser, ParserState, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
-from xdsl.utils.mlir_lexer import MLIRTokenKind
+from xdsl.utils.lexer import Input, Span, Token
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
 from idxc.dialects import make_context
 from idxc.dialects.fields import defined_value
@@ -98,10 +99,9 @@ def _decode(data: bytes, name: str) -> str:
         raise InvalidModuleError(f"{name}: error: this is MLIR bytecode: print it with mlir-opt")
     marked = (encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark))
     # A module starts with ASCII, so the zeros in its first bytes give away an unmarked encoding.
-    unmarked = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
-    encoding = next(marked, unmarked.get(tuple(byte == 0 for byte in data[:2]), "utf-8"))  # type: ignore[arg-type]
+    unmarked = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
     # A comment in a legacy code page does no harm; anywhere else the parser rejects U+FFFD.
-    text = data.decode(encoding, errors="replace")
+    text = data.decode(next(marked, unmarked), errors="replace")
     if "\0" in text:
         raise InvalidModuleError(f"{name}: error: this is a binary file, not the text of a module")
     return text
@@ -139,11 +139,26 @@ def _located(text: str, name: str, position: int, complaint: str) -> InvalidModu
     )
 
 
+class _Lexer(MLIRLexer):
+    # xDSL's own pattern takes exponential time on a string that is never closed.
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"')
+    # Text that is pasted from a page brings Unicode's spaces, and joined files bring their marks.
+    _whitespace_regex = re.compile(r"(?://[^\n]*+|[\s\u200b\ufeff]++)*+")
+
+    def _lex_string_literal(self, start_pos: int) -> MLIRToken:
+        """Printers escape what is not ASCII, and xDSL would read that back as bytes."""
+        if not self._unescaped_characters_regex.match(self.input.content, start_pos):
+            complaint = "this string is not closed on its line, or has an unknown escape"
+            raise ParseError(Span(start_pos, self.pos, self.input), complaint)
+        return Token(MLIRTokenKind.STRING_LIT, super()._lex_string_literal(start_pos).span)
+
+
 class _Parser(Parser):
     """xDSL's parser, which here also remembers where ops start and refuses forward references."""
 
     def __init__(self, text: str, name: str) -> None:
-        super().__init__(make_context(), text, name)
+        super().__init__(make_context(), "", name)
+        self._parser_state = ParserState(_Lexer(Input(text, name)))
         self.starts: dict[Operation, int] = {}
         self.previous = 0  # where the last op, type or attribute began
 

@@ -74,8 +74,6 @@ def verify_structure(module: ModuleOp) -> None:
     """Everything that can be tested before sizes have names."""
     if len(module.regions) != 1 or len(module.body.blocks) != 1 or not module.body.block.ops:
         raise InvalidOpError(module, "there is no func.func to compile")
-    with blaming(module):
-        module.verify_()
     names: set[str] = set()
     for function in module.ops:
         if not isinstance(function, FuncOp):
@@ -88,6 +86,8 @@ def verify_structure(module: ModuleOp) -> None:
         for op in function.body.walk():
             with blaming(op):
                 _verify_member(op, function)
+    with blaming(module):
+        module.verify_()
 
 
 def _verify_signature(function: FuncOp) -> None:

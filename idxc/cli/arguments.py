@@ -103,10 +103,12 @@ def make_parser() -> argparse.ArgumentParser:
         "explain",
         "say which kernels a module becomes, and why",
         "examples/gcn.mlir --grad",
+        "examples/gcn.mlir --dot | dot -Tsvg > gcn.svg",
     )
     add.add_argument("input", help=_MODULE)
     _add_target(add)
-    add.add_argument("--grad", action="store_true", help="with the gradient")
+    _add_derivatives(add)
+    add.add_argument("--dot", action="store_true", help="print the graph, in Graphviz's language")
 
     add = command(
         "bench",

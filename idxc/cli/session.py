@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import idxc
 from idxc.arrays import load_arrays, save_arrays, take_arguments, to_numpy, value_for
 from idxc.artifact import PlanSlot, Program, Slot
 from idxc.errors import ArgumentError
@@ -59,6 +60,8 @@ class Session:
         self.results.update(zip((f"out_tangent{k}" for k in link.outputs), tangents, strict=True))
 
     def deliver(self, output: str | None) -> None:
+        if self.device.type != "cpu":
+            idxc.synchronize()  # a GPU reports a bad index late
         if output is not None:
             save_arrays(output, self.results)
             return

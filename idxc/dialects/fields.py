@@ -17,6 +17,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     UnitAttr,
     f64,
+    i1,
     i64,
 )
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -24,6 +25,7 @@ from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 
 from idxc.dialects.types import DimsAttr, format_dim, parse_dim
+from idxc.dtypes import I64
 from idxc.sizes import Size
 
 T = TypeVar("T")
@@ -148,7 +150,10 @@ class Int(Property[int]):
         return attribute.value.data if isinstance(attribute, IntegerAttr) else None
 
     def parse(self, parser: Parser) -> int:
-        return parser.parse_integer(allow_boolean=False)
+        start, value = parser.pos, parser.parse_integer(allow_boolean=False)
+        if not I64.lowest <= value <= I64.highest:
+            parser.raise_error("this integer does not fit in 64 bits", start)
+        return value
 
 
 class Ints(Property[tuple[int, ...]]):
@@ -252,6 +257,8 @@ class Number(Property[float]):
         return FloatAttr(value, f64) if isinstance(value, float) else IntegerAttr(int(value), i64)
 
     def decode(self, attribute: Attribute) -> float | None:
+        if isinstance(attribute, IntegerAttr) and attribute.type == i1:
+            return int(attribute.value.data != 0)  # xDSL holds `true` as -1
         return attribute.value.data if isinstance(attribute, FloatAttr | IntegerAttr) else None
 
     def parse(self, parser: Parser) -> float:
@@ -259,7 +266,11 @@ class Number(Property[float]):
         for word in ("inf", "nan"):
             if parser.parse_optional_keyword(word):
                 return sign * float(word)
-        return sign * parser.parse_number(allow_boolean=True)
+        # MLIR means a float's bits by a hexadecimal, and here the type is not yet known.
+        if parser.lexer.input.content.startswith("0x", parser.pos):
+            parser.raise_error("write the number in decimal, or as inf, -inf or nan")
+        value = sign * parser.parse_number(allow_boolean=True)
+        return value if I64.lowest <= value <= I64.highest else float(value)
 
     def print(self, printer: Printer, value: float) -> None:
         text = repr(value)

@@ -12,14 +12,26 @@ from itertools import count
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, FunctionType, ModuleOp, NoneAttr, TensorType
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.base import IdxOp
-from idxc.dialects.builder import functions, returned
+from idxc.dialects.builder import Builder, functions, returned
+from idxc.dialects.indexing import CheckIndexOp
+from idxc.dialects.kernels import LoadOp, StoreOp
+from idxc.dialects.shapes import ReshapeOp
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
-from idxc.sizes import Dim, Size, exact_quotient, is_never_negative, names_in, substitute
+from idxc.sizes import (
+    Dim,
+    Size,
+    exact_quotient,
+    format_shape,
+    is_never_negative,
+    names_in,
+    product,
+    substitute,
+)
 from idxc.targets import Target
 from idxc.verifier import (
     InvalidOpError,
@@ -53,6 +65,10 @@ class _Solver:
         name = next(self.fresh)
         self.ages[name] = len(self.ages)
         return Size.named(name)
+
+    def is_open(self, dim: Size) -> bool:
+        """Whether this resolved size is an unknown that no argument will give a value."""
+        return dim.name in self.ages and dim.name not in self.in_arguments
 
     def resolve(self, dim: Dim) -> Dim:
         start = dim
@@ -123,7 +139,7 @@ def _retype(value: SSAValue, kind: Attribute) -> None:
 
 
 def _name_sizes(function: FuncOp) -> None:
-    ops = [op for op in function.body.walk() if isinstance(op, IdxOp)]
+    ops = [op for op in function.body.walk(region_first=True) if isinstance(op, IdxOp)]
     signature = (*function.function_type.inputs, *function.function_type.outputs)
     written = [dim for kind in signature for dim in dims_of(kind)]
     solver = _Solver(set(names_in(*written, *(dim for op in ops for dim in sizes_used(op)))))
@@ -139,14 +155,17 @@ def _name_sizes(function: FuncOp) -> None:
     undetermined: set[str] = set()
     if solver.ages:
         malformed = _gather_equations(function, ops, outputs, solver)
+        divided = _settle_the_rest([op for op in ops if op not in malformed], solver)
         undetermined = solver.name_the_rest()
         with blaming(function):
             for value in (*function.args, *(result for op in ops for result in op.results)):
                 _retype(value, _resolved(value.type, solver))
             outputs = [_resolved(kind, solver) for kind in outputs]
-        for op in malformed[:1]:  # it may be the reason that a size is undetermined
+        for op in filter(malformed.__contains__, ops):  # it may be why a size is undetermined
             with blaming(op):
                 op.verify_()
+        for reshape in divided:
+            _require_whole_quotient(reshape)
     inputs = [argument.type for argument in function.args]
     function.function_type = FunctionType.from_lists(inputs, outputs)
     _verify(function, ops, undetermined)
@@ -154,19 +173,51 @@ def _name_sizes(function: FuncOp) -> None:
 
 def _gather_equations(
     function: FuncOp, ops: list[IdxOp], outputs: list[Attribute], solver: _Solver
-) -> list[Operation]:
+) -> set[Operation]:
     """Returns the ops that break a constraint whatever their sizes are."""
-    malformed: list[Operation] = []
+    malformed: set[Operation] = set()
     for op in ops:
         try:
             op.check(solver.equate)
         except (VerifyException, ValueError):
-            malformed.append(op)
+            malformed.add(op)
     for value, kind in zip(returned(function).operands, outputs, strict=False):
         with suppress(VerifyException, ValueError):
             for declared, found in zip(shape_of(kind), shape_of(value), strict=True):
                 solver.equate(declared, found)
     return malformed
+
+
+def _settle_the_rest(ops: list[IdxOp], solver: _Solver) -> list[ReshapeOp]:
+    """Take the evident meaning where no constraint gives one. Returns the reshapes that divide."""
+    divided = []
+    for op in ops:
+        with suppress(VerifyException, ValueError):  # the verifier will say what is wrong
+            if isinstance(op, LoadOp | StoreOp):
+                tensor = op.tensor if isinstance(op, LoadOp) else op.kernel.results[op.number]
+                for coordinate, dim in zip(op.coordinates, shape_of(tensor), strict=True):
+                    if isinstance(coordinate, BlockArgument):
+                        solver.equate(dim, op.kernel.axes[coordinate.index].extent)
+                    elif isinstance(coordinate.owner, CheckIndexOp):
+                        solver.equate(dim, coordinate.owner.bound)
+            elif isinstance(op, ReshapeOp):
+                shape = [solver.resolve(dim) for dim in op.shape]
+                dynamic = [dim for dim in shape if isinstance(dim, Size)]
+                width = product(dim for dim in shape if isinstance(dim, int))
+                elements = solver.resolve(product(shape_of(op.source)))
+                is_open = len(dynamic) == 1 and solver.is_open(dynamic[0])
+                if is_open and not any(solver.is_open(Size.named(n)) for n in names_in(elements)):
+                    solver.equate(dynamic[0], elements // width)
+                    divided.append(op)
+    return divided
+
+
+def _require_whole_quotient(op: ReshapeOp) -> None:
+    """`4 * (N // 4)` is not provably N: test it at run time, and reshape that many elements."""
+    have, want = product(shape_of(op.source)), product(op.shape)
+    builder, shape = Builder.before(op), format_shape(op.shape)
+    builder.require(want - have, f"idx.reshape: {have} elements do not fill the shape {shape}")
+    op.operands[0] = builder.slice(builder.reshape(op.source, [have]), 0, 0, want)
 
 
 def _verify(function: FuncOp, ops: list[IdxOp], undetermined: set[str]) -> None:

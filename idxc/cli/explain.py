@@ -1,0 +1,16 @@
+"""`idxc explain`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from idxc.cli.arguments import target_of
+from idxc.explain import explain_module
+from idxc.source import read_module
+
+
+def main(options: Namespace) -> int:
+    module, target = read_module(options.input), target_of(options)
+    explanation = explain_module(module, target, grad=options.grad, jvp=options.jvp)
+    print(explanation.dot() if options.dot else explanation)
+    return 0
