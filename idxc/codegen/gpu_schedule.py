@@ -50,7 +50,9 @@ class Phases:
             return sorted(found)
 
         summands = [fused.nodes[n].arguments[0] for n in reductions]
-        loop = needed(entry_stores, [*summands, *(n for n in checks if fused.nodes[n].axes & entry)])
+        loop = needed(
+            entry_stores, [*summands, *(n for n in checks if fused.nodes[n].axes & entry)]
+        )
         if set(loop) & set(reductions):
             raise UnsupportedError("an atomic store cannot use a reduction over the entries")
         last = needed(final_stores, [n for n in checks if n not in loop])

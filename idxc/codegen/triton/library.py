@@ -1,0 +1,115 @@
+# mypy: ignore-errors
+"""Functions that kernels call. `helpers.py` copies those that a kernel needs into its file."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def to_bf16(x):
+    if INTERPRETED:  # whose own conversion truncates
+        bits = x.to(tl.uint32, bitcast=True)
+        nearest = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        rounded = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = x.to(tl.bfloat16)
+    return rounded
+
+
+@triton.jit
+def from_bf16(x):
+    return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def floor_divide(a, b):
+    """Python's quotient, and 0 for a zero divisor. Triton's own rounds toward zero."""
+    divisor = tl.where((b == 0) | (b == -1), 1, b)
+    quotient = a // divisor
+    is_above = (quotient * divisor != a) & ((a < 0) != (divisor < 0))
+    return tl.where(b != divisor, a * b, tl.where(is_above, quotient - 1, quotient))
+
+
+@triton.jit
+def remainder(a, b):
+    return tl.where(b == 0, 0, a - floor_divide(a, b) * b)
+
+
+@triton.jit
+def check_index(index, bound, live, errors, site, WRAP: tl.constexpr):
+    """The position, and whether it is in range. A bad index is reported with plain stores."""
+    position = index
+    if WRAP:
+        position = tl.where(index < 0, index + bound, index)
+    is_inside = position.to(tl.uint64) < bound.to(tl.uint64)
+    is_bad = live & (is_inside == 0)
+    words, is_bad = tl.broadcast(errors, is_bad)
+    tl.store(words + site, index, mask=is_bad)
+    tl.store(words + site + 1, bound + 1, mask=is_bad)
+    tl.store(words, 1, mask=is_bad)
+    return tl.where(is_inside, position, 0), is_inside
+
+
+@triton.jit
+def max_over(x, AXIS: tl.constexpr):
+    """Unlike `tl.max`, it propagates NaN."""
+    nans = tl.sum(tl.where(x != x, x, 0), AXIS, keep_dims=True)
+    return tl.where(nans != nans, nans, tl.max(x, AXIS, keep_dims=True))
+
+
+@triton.jit
+def min_over(x, AXIS: tl.constexpr):
+    nans = tl.sum(tl.where(x != x, x, 0), AXIS, keep_dims=True)
+    return tl.where(nans != nans, nans, tl.min(x, AXIS, keep_dims=True))
+
+
+@triton.jit
+def only_over(x, AXIS: tl.constexpr):
+    """The one element whose bits are not all zero, unchanged."""
+    if x.dtype.primitive_bitwidth == 64:
+        bits = x.to(tl.int64, bitcast=True)
+    else:
+        bits = x.to(tl.int32, bitcast=True)
+    return tl.sum(bits, AXIS, keep_dims=True).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def product_over(x, AXIS: tl.constexpr):
+    """By way of a scan, which the interpreter runs far faster than a reduction of our own."""
+    is_last = tl.cumsum(tl.full(x.shape, 1, tl.int32), AXIS) == x.shape[AXIS]
+    return only_over(tl.where(is_last, tl.cumprod(x, AXIS), 0), AXIS)
+
+
+@triton.jit
+def find_segment(offsets, segment, live):
+    """Its first sorted position, and its size."""
+    first = tl.load(offsets + segment, mask=live, other=0)
+    return first, tl.load(offsets + segment + 1, mask=live, other=0) - first
+
+
+@triton.jit
+def find_chunk(keys, offsets, task, live, windows, segments, CHUNK: tl.constexpr):
+    """The first `windows` tasks each take the later chunk of a long segment that starts in their
+    window of CHUNK sorted positions, if there is one. The others take a segment's first chunk.
+    """
+    is_window = task < windows
+    key = tl.load(keys + task * CHUNK, mask=live & is_window, other=0)
+    segment = tl.where(is_window, key, task - windows)
+    first, size = find_segment(offsets, segment, live & (segment < segments))
+    skipped = tl.where(is_window, (task - first // CHUNK) * CHUNK, 0).to(first.dtype)
+    count = tl.minimum(tl.maximum(size - skipped, 0), CHUNK).to(tl.int32)
+    count = tl.where(is_window & (skipped == 0), 0, count)
+    slot = tl.where(is_window, 2 * task + 1, 2 * (first // CHUNK))
+    return segment, size, first + skipped, count, slot, live & (is_window == 0) & (size <= CHUNK)
+
+
+@triton.jit
+def find_long_segment(keys, offsets, window, live, entries, segments, CHUNK: tl.constexpr):
+    """The segment of several chunks that starts in this window, with its size and their count."""
+    inside = live & ((window + 1) * CHUNK < entries)
+    segment = tl.load(keys + (window + 1) * CHUNK, mask=inside, other=0).to(tl.int64)
+    first, size = find_segment(offsets, segment, inside & (segment < segments))
+    is_long = (size > CHUNK) & (first // CHUNK == window)
+    return segment, size, tl.where(is_long, (size + (CHUNK - 1)) // CHUNK, 0).to(tl.int32)

@@ -1,0 +1,165 @@
+"""From one member's run-time numbers: its programs, its scratch, and what to specialise on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from idxc.dtypes import DTYPES, I32, I64
+from idxc.runtime.triton.variants import Parameter, constant, number, pointer
+
+# A dense row is cut into at most this many chunks, so that its fix-up stays short.
+MAX_CHUNKS = 4096
+# The interpreter pays for each program, so it takes rows together until a block has this many
+# elements. Rows are independent, so the results are the same.
+INTERPRETED_ELEMENTS = 1 << 15
+
+
+def _cover(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+class Layout(NamedTuple):
+    """All of a member's arguments that its machine code depends on. No count is among them."""
+
+    strides: tuple[int | None, ...]  # those that are compiled in
+    is_aligned: bool
+    has_wide_plan: bool
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int
+
+
+class Work(NamedTuple):
+    extents: Sequence[int]
+    rows: int
+    fix_up_rows: int
+    slots: int  # of scratch, for each reduction
+    numbers: tuple[int, ...]  # the last of its function's
+
+
+class Function:
+    """What the emitter says of one member's code."""
+
+    def __init__(self, details: dict[str, Any]) -> None:
+        self.details = details
+        self.kind, self.vector = details["kind"], details["vector"]
+        roles, self.widths = details["roles"], details["widths"]
+        self.outer, self.segment, self.entry, self.features = (
+            [axis for axis, other in enumerate(roles) if other == role]
+            for role in ("outer", "segment", "entry", "feature")
+        )
+        self.dtypes = [DTYPES[name] for name, _ in details["buffers"]]
+        self.partials = [(DTYPES[name], axes) for name, axes in details["partials"]]
+        self.dense_strides = frozenset(details["dense_strides"])
+        # Places among the member's numbers.
+        self.offsets: list[int] = []
+        self.strides: list[int] = []
+        self.buffer_of: list[int] = []  # for each stride
+        self.first_size = 0
+        for buffer, (_, rank) in enumerate(details["buffers"]):
+            self.offsets.append(self.first_size)
+            self.strides += range(self.first_size + 1, self.first_size + 1 + rank)
+            self.buffer_of += [buffer] * rank
+            self.first_size += 1 + rank
+        self.number_count = self.first_size + details["size_count"]
+        self.passed = [*self.strides, *(self.first_size + n for n in details["sizes"])]
+        # For each buffer that may be read in vectors, the place of the stride that must be 1.
+        self.walked = [
+            (b, self.buffer_of.index(b) + dimension) for b, dimension in details["walked"]
+        ]
+        self.has_rows = self.kind != "map" or bool(self.outer)
+        self.has_runtime_width = bool(self.features) and self.widths[-1] is None
+        # A kernel with no other axis has code of its own for whole blocks.
+        self.needs_whole_vectors = self.has_runtime_width and len(roles) > 1
+
+    def _vectors(self, strides: Sequence[int | None]) -> dict[int, int]:
+        """For each buffer that is read in vectors, the elements that its strides must hold."""
+        return {
+            buffer: min(self.vector, 16 // self.dtypes[buffer].itemsize)
+            for buffer, place in self.walked
+            if strides[place] == 1
+        }
+
+    def layout(self, numbers: Sequence[int], is_aligned: bool, has_wide_plan: bool) -> Layout:
+        """Alignment is all or nothing, which keeps the variants few."""
+        strides = [numbers[place] for place in self.strides]
+        fixed = tuple([stride if stride in self.dense_strides else None for stride in strides])
+        vectors = self._vectors(fixed)
+        misfit = (
+            self.needs_whole_vectors and numbers[self.first_size + self.features[-1]] % self.vector
+        )
+        for buffer in vectors:
+            misfit |= numbers[self.offsets[buffer]] * self.dtypes[buffer].itemsize % 16
+        for buffer, stride, known in zip(self.buffer_of, strides, fixed, strict=True):
+            if known is None:
+                misfit |= stride % vectors.get(buffer, 1)
+        return Layout(fixed, is_aligned and not misfit, has_wide_plan)
+
+    def parameters(self, layout: Layout) -> tuple[list[Parameter], list[Parameter]]:
+        """Those of its pointers, and those of its numbers."""
+        vectors = self._vectors(layout.strides) if layout.is_aligned else {}
+        pointers = [pointer(dtype, buffer in vectors) for buffer, dtype in enumerate(self.dtypes)]
+        pointers += [pointer(I64 if layout.has_wide_plan else I32)] * (3 * len(self.segment))
+        pointers += [pointer(dtype, layout.is_aligned) for dtype, _ in self.partials]
+        numbers = [
+            number(vectors.get(buffer, 1)) if stride is None else constant(stride)
+            for buffer, stride in zip(self.buffer_of, layout.strides, strict=True)
+        ]
+        has_whole_vectors = self.needs_whole_vectors and layout.is_aligned
+        width = self.features[-1] if has_whole_vectors else None
+        numbers += [number(self.vector if n == width else 1) for n in self.details["sizes"]]
+        extras = self.details["has_checks"] + {"sorted": 1, "dense": 2}.get(self.kind, 0)
+        return pointers, numbers + [number()] * extras
+
+    def work(self, numbers: Sequence[int]) -> Work:
+        extents = numbers[self.first_size : self.first_size + len(self.widths)]
+        rows = prod([extents[axis] or 1 for axis in self.outer])
+        if 0 in extents and not any(
+            all(extents[axis] for axis in axes) for axes in self.details["store_axes"]
+        ):
+            rows = 0
+        if self.kind == "map":
+            return Work(extents, rows, 0, 0, ())
+        entries, chunk = extents[self.entry[0]], self.details["chunk"]
+        if self.kind == "dense":
+            chunk *= _cover(entries, chunk * MAX_CHUNKS) or 1
+            chunks = _cover(entries, chunk) or 1
+            split = rows * (chunks > 1)
+            return Work(extents, rows * chunks, split, split * chunks, (chunk, chunks))
+        segments = extents[self.segment[0]] or 1
+        if self.kind == "last":
+            return Work(extents, rows * segments, 0, 0, ())
+        windows = _cover(entries, chunk) if entries > chunk else 0
+        tasks = rows * (windows + segments)
+        return Work(extents, tasks, rows * windows, 2 * rows * windows, (windows,))
+
+    def partial_bytes(self, work: Work) -> list[int]:
+        return [
+            _cover(work.slots * dtype.itemsize * prod([work.extents[a] for a in axes]), 16) * 16
+            for dtype, axes in self.partials
+        ]
+
+    def shape(self, works: Sequence[Work], is_fix_up: bool, is_interpreted: bool) -> Shape:
+        """One block for all the members that share this code."""
+        *narrow, tile = self.details["tiles"]
+        if narrow:
+            widest = max([work.extents[-1] for work in works])
+            tile = next((other for other in narrow if other["width"] >= widest), tile)
+        rows, width = tile["fix_up_rows" if is_fix_up else "rows"], tile["width"]
+        if is_interpreted and self.has_rows:
+            lanes = self.details["fix_up_lanes" if is_fix_up else "lanes"] or 1
+            room = INTERPRETED_ELEMENTS // (lanes * width * prod(self.details["blocks"]))
+            most = max([work.fix_up_rows if is_fix_up else work.rows for work in works])
+            while rows < min(room, most):
+                rows *= 2
+        return Shape(rows, width)
+
+    def programs(self, work: Work, shape: Shape, is_fix_up: bool) -> int:
+        count = _cover(work.fix_up_rows if is_fix_up else work.rows, shape.rows)
+        for axis, block in zip(self.features, (*self.details["blocks"], shape.width), strict=False):
+            count *= _cover(work.extents[axis], block) or 1
+        return count

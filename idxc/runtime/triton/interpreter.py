@@ -1,0 +1,109 @@
+"""Runs a variant on CPU memory under Triton's interpreter, with the types that a card would see."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITFunction
+
+from idxc.runtime.gpu import poll
+from idxc.runtime.triton.variants import Parameter, Run, Variant, load_source
+
+_lock = threading.Lock()  # the interpreter keeps its state in globals
+
+
+def build(variant: Variant, device: torch.device) -> Run:
+    module = load_source(variant.source, True)
+    # The interpreter patches the modules that it finds here, and Triton's functions use `tl.core`.
+    vars(module).update(libdevice=_LIBDEVICE, range=_range, core=tl.core)
+    function = getattr(module, variant.function)
+
+    def run(programs: int, arguments: Sequence[int]) -> None:
+        pairs = zip(variant.parameters, arguments, strict=True)
+        values = [_typed(parameter, argument) for parameter, argument in pairs]
+        with _lock:
+            with _interpreting():
+                function[(programs,)](*values)
+            poll(device)
+
+    return run
+
+
+def _typed(parameter: Parameter, argument: int) -> Any:
+    if parameter.type == "constexpr":
+        return tl.constexpr(parameter.value)
+    # A card would fault, or read the wrong elements, where the interpreter would not notice.
+    assert argument % parameter.divisor == 0, "a launcher broke its promise of alignment"
+    kind = tl.str_to_ty(parameter.type, None)
+    data = np.array([argument], np.uint64 if kind.is_ptr() else np.int64)
+    return tl.tensor(TensorHandle(data, kind), kind)
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return InterpretedFunction(function).rewrite()
+
+
+def _call(callee: Any, *arguments: Any, **named: Any) -> Any:
+    return _rewritten(callee.fn)(*arguments, **named)
+
+
+def _splat(builder: Any, kind: Any, scalar: Any) -> Any:
+    return TensorHandle(np.full(kind.shape, scalar.data.reshape(())), kind.scalar)
+
+
+# In place only during a launch.
+_REPAIRS = (
+    # Triton's own functions are compiled ones if it was imported before the variable was set.
+    (JITFunction, "__call__", _call),
+    # The original patches the whole language again at each call, and never undoes it.
+    (InterpretedFunction, "__call__", _call),
+    # The original gives a comparison of scalars the type of its operands.
+    (InterpreterBuilder, "create_splat", _splat),
+)
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, repaired in _REPAIRS:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, repaired)
+        with np.errstate(all="ignore"):  # masked lanes may overflow, or divide by zero
+            yield
+
+
+def _range(*bounds: Any) -> range:
+    """Triton 3.6 cannot turn its scalars into ints under NumPy 2.4."""
+    return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
+
+
+def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*blocks: Any) -> Any:
+        data = function(*(block.handle.data for block in blocks))
+        dtype = blocks[0].dtype
+        is_block = any(block.type.is_block() for block in blocks)
+        kind = tl.block_type(dtype, list(data.shape)) if is_block else dtype
+        return tl.tensor(TensorHandle(data, dtype), kind)
+
+    return apply
+
+
+# The interpreter has no libdevice.
+_LIBDEVICE = SimpleNamespace(
+    pow=_on_blocks(np.power),
+    erf=_on_blocks(lambda x: torch.from_numpy(x.copy()).erf().numpy()),
+    **{
+        name: _on_blocks(getattr(np, name))
+        for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+    },
+)

@@ -1,0 +1,88 @@
+"""A Triton function, with all that its machine code depends on.
+
+Triton would work this out again at each launch, and would rebuild whenever a count became 1 or a
+multiple of 16. Here the launchers say just what to specialise on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+from idxc.dtypes import DType
+from idxc.runtime.cache import cached_file
+
+# Takes the count of programs, and an int for each parameter; those of constants are ignored.
+Run: TypeAlias = Callable[[int, Sequence[int]], None]
+
+_ELEMENTS = {"f16": "fp16", "f32": "fp32", "f64": "fp64", "i1": "i8", "ui8": "u8"}
+
+
+class Parameter(NamedTuple):
+    type: str  # as a Triton signature spells it
+    divisor: int = 1
+    value: Any = None
+
+
+def pointer(dtype: DType, aligned: bool = False) -> Parameter:
+    """`aligned` promises 16 bytes. An i1 is held in a byte."""
+    return Parameter("*" + _ELEMENTS.get(dtype.name, dtype.name), 16 if aligned else 1)
+
+
+def number(divisor: int = 1) -> Parameter:
+    return Parameter("i64", divisor)
+
+
+def constant(value: Any) -> Parameter:
+    return Parameter("constexpr", value=value)
+
+
+class Variant(NamedTuple):
+    source: str
+    function: str
+    parameters: Sequence[Parameter]
+    threads: int = 128
+    stages: int = 1
+
+
+@cache
+def load_source(source: str, is_interpreted: bool) -> ModuleType:
+    """`triton.jit` reads its function from a file, and picks the interpreter as it decorates."""
+
+    def write(path: Path) -> None:
+        path.write_text(source, encoding="utf-8")
+
+    path = cached_file([source], ".py", write)
+    module = ModuleType("idxc_kernels")
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def compile_variant(variant: Variant, target: Any) -> Any:
+    """Triton's `CompiledKernel` for its `GPUTarget`. It needs no card."""
+    import triton
+
+    function = getattr(load_source(variant.source, False), variant.function)
+    named = list(zip(function.arg_names, variant.parameters, strict=True))
+    source = triton.compiler.ASTSource(
+        function,
+        {name: parameter.type for name, parameter in named},
+        {name: parameter.value for name, parameter in named if parameter.type == "constexpr"},
+        {
+            (position,): [["tt.divisibility", parameter.divisor]]
+            for position, parameter in enumerate(variant.parameters)
+            if parameter.divisor > 1
+        },
+    )
+    options = {
+        "num_warps": max(variant.threads // target.warp_size, 1),
+        "num_stages": variant.stages,
+        # A value's bits must not depend on what it is fused with.
+        "enable_fp_fusion": False,
+        "enable_reflect_ftz": False,
+        "sanitize_overflow": False,
+    }
+    return triton.compile(source, target=target, options=options)
