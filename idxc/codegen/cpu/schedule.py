@@ -9,7 +9,7 @@ from idxc.codegen.kernel import Fused
 
 # These three fix the order of every sum, and so the bits of every result.
 LANES = 16
-SEGMENT_CHUNK = 512
+SEGMENT_CHUNK = 256
 DENSE_CHUNK = 256
 
 REDUCTION_TILE = 1024  # a row's sums stay in the first-level cache

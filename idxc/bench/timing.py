@@ -1,0 +1,85 @@
+"""Times contenders against each other, and measures their memory."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+MIN_TURNS = 3
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed blocks, as tcmalloc and jemalloc do.
+
+    Otherwise page faults on large temporaries decide the timings, mostly against the peers.
+    """
+    trim_threshold, mmap_max = -1, -4
+    with suppress(AttributeError, OSError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def time_in_turns(
+    contenders: Mapping[str, Callable[..., object]],
+    seconds: float = 1.0,
+    arguments: Callable[[str], tuple[Any, ...]] = lambda name: (),
+    wait: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
+    """Each contender's median seconds for a call. They take turns, so that drift in the machine's
+    speed falls on all alike. `arguments(name)` is called, untimed, before each call.
+    """
+    for name, contender in contenders.items():
+        contender(*arguments(name))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    deadline, turns = time.perf_counter() + seconds, 0
+    while turns < MIN_TURNS or time.perf_counter() < deadline:
+        turns += 1
+        for name, contender in contenders.items():
+            for repeat in range(3):  # the first of a turn refills the caches and is dropped
+                given = arguments(name)
+                wait()
+                start = time.perf_counter()
+                contender(*given)
+                wait()
+                if repeat:
+                    samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most CPU memory that torch's allocator holds during a call, beyond what it held before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    assert profiler.profiler is not None
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def copy_bandwidth(working_set: int) -> float:
+    """Bytes a second, counting reads and writes, of a copy that touches this many bytes."""
+    source = torch.ones(max(working_set // 8, 1 << 16))
+    destination = torch.empty_like(source)
+    # An addition, since torch's copy of a contiguous tensor may run on one thread.
+    copies = {
+        "copy": lambda: destination.copy_(source),
+        "add": lambda: torch.add(source, 1, out=destination),
+    }
+    return 2 * source.nbytes / min(time_in_turns(copies, 0.05).values())
+
+
+def blas_rate() -> float:
+    """FLOPs a second of torch's BLAS, on a large contiguous f32 product."""
+    matrix = torch.ones(1024, 1024)
+    return 2 * 1024**3 / time_in_turns({"mm": lambda: matrix @ matrix}, 0.1)["mm"]
