@@ -5,10 +5,9 @@ from __future__ import annotations
 import textwrap
 from string import Template
 
-from idxc.codegen.triton.helpers import helper_source
-
 from idxc.codegen.gemm import gemm_details, role_rank
 from idxc.codegen.kernel import Gemm, Source
+from idxc.codegen.triton.helpers import helper_source
 from idxc.dtypes import BF16, F16, F32, F64
 from idxc.targets import Target
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from idxc.artifact import Kernel, Launch
+from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
 from idxc.runtime.driver import Launcher, Plan
 from idxc.runtime.gemm_layout import REMEMBERED_LAYOUTS, A, B, C, Layout, Signature, extent
@@ -70,9 +70,7 @@ def _own_kernel(function: Any, layout: Layout) -> Callable[..., None]:
         if is_swapped:
             a, b = b, a
         sorting = (None, None, 0) if plan is None else (plan.order, plan.offsets, plan.wide)
-        if function(
-            encoded, a.data_ptr(), b.data_ptr(), c.data_ptr(), *sorting, torch.get_num_threads()
-        ):
+        if function(encoded, a.data_ptr(), b.data_ptr(), c.data_ptr(), *sorting, thread_count()):
             raise MemoryError("a GEMM could not allocate its scratch memory")
 
     return run

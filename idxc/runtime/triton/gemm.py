@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from math import gcd, prod
 from typing import TYPE_CHECKING
 
-from idxc.runtime.triton.variants import Variant, constant, number, pointer
-
 from idxc.artifact import Kernel, Launch
 from idxc.dtypes import DTYPES, I32, I64, DType
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu import nearest_architecture
 from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher
+from idxc.runtime.triton.variants import Variant, constant, number, pointer
 
 if TYPE_CHECKING:
     from idxc.runtime.triton.driver import TritonDriver

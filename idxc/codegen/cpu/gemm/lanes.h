@@ -54,8 +54,10 @@ OUTLINE void multiply_small(const Problem *problem, const Blocking *cut, Worker 
   const Role *roles = problem->roles;
   Flat flat[3];
   Panels panels[3];
+  i64 next[3];
   for (int tensor = A; tensor <= C; tensor++) {
     flat[tensor] = flatten(worker, problem, tensor);
+    next[tensor] = cut->group * inner_stride(&roles[BATCH], tensor);
     panels[tensor] = (Panels){worker->scratch[tensor], LANES, LANES, cut->matrix_stride[tensor] * LANES};
   }
   const bool repeats = is_uniform(&roles[BATCH]);  // so that one table serves every group
@@ -66,11 +68,11 @@ OUTLINE void multiply_small(const Problem *problem, const Blocking *cut, Worker 
     for (int tensor = A; tensor <= C; tensor++) {
       group[tensor] = offsets_of(worker, problem, tensor, BATCH, repeats ? 0 : first, count);
       data[tensor] = problem->data[tensor] + repeats * first * inner_stride(&roles[BATCH], tensor);
-      if (tensor != C) pack(panels[tensor], data[tensor], flat[tensor].offsets, group[tensor]);
+      if (tensor != C) pack(panels[tensor], data[tensor], flat[tensor].offsets, group[tensor], next[tensor]);
     }
     for (i64 lane = 0; lane < count; lane += LANES)
       multiply_lanes(flat, roles[M].size, roles[N].size, roles[K].size, (vector *)panel_column(panels[A], lane),
                      (vector *)panel_column(panels[B], lane), (vector *)panel_column(panels[C], lane));
-    unpack(panels[C], data[C], flat[C].offsets, group[C]);
+    unpack(panels[C], data[C], flat[C].offsets, group[C], next[C]);
   }
 }

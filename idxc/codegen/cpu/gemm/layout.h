@@ -50,18 +50,20 @@ INLINE Offsets part(Offsets whole, i64 first, i64 count) {
   return (Offsets){whole.at + first, whole.is_dense + first / LANES, least(count, whole.count - first)};
 }
 
+INLINE Offsets held(const Table *table) { return (Offsets){table->at, table->is_dense, table->count}; }
+
 OUTLINE Offsets find_dense(Table *table) {
   for (i64 start = 0; start < table->count; start += LANES) {
     i64 next = start + 1, end = least(start + LANES, table->count);
     while (next < end && table->at[next] == table->at[next - 1] + 1) next++;
     table->is_dense[start / LANES] = next == end;
   }
-  return (Offsets){table->at, table->is_dense, table->count};
+  return held(table);
 }
 
 // A table serves one role of one tensor, and is refilled only when the range moves.
 OUTLINE Offsets offsets(Table *table, const Role *role, int tensor, i64 first, i64 count) {
-  if (table->first == first && table->count == count) return (Offsets){table->at, table->is_dense, count};
+  if (table->first == first && table->count == count) return held(table);
   table->first = first, table->count = count;
   const Plan *plan = role->plan;
   const Axis *inner = &role->axes[role->rank - 1];
@@ -69,6 +71,11 @@ OUTLINE Offsets offsets(Table *table, const Role *role, int tensor, i64 first, i
   if (plan && role->rank == 1) {
     for (i64 i = 0; i < count; i++) table->at[i] = position(plan, plan->order, first + i) * step;
     return find_dense(table);
+  }
+  if (role->rank == 1) {
+    for (i64 i = 0; i < count; i++) table->at[i] = (first + i) * step;
+    for (i64 i = 0; i < count; i += LANES) table->is_dense[i / LANES] = step == 1 || i + 1 == count;
+    return held(table);
   }
   for (i64 done = 0; done < count;) {
     i64 rest = first + done, start = 0, run = least(inner->size - rest % inner->size, count - done);

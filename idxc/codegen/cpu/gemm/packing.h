@@ -23,13 +23,16 @@ INLINE bool all_dense(Offsets offsets) {
 // A transposition of fewer rows than this costs more than moving each element.
 #define FEWEST_TRANSPOSED (LANES > 8 ? 3 : 2)
 
-// to[row, column] = from[rows[row] + columns[column]]
-OUTLINE void pack(Panels to, const element *from, Offsets rows, Offsets columns) {
+// to[row, column] = from[rows[row] + columns[column]]. It prefetches for a later call `next` further on.
+OUTLINE void pack(Panels to, element *from, Offsets rows, Offsets columns, i64 next) {
   if (all_dense(columns)) {
     const i64 whole = columns.count / LANES * LANES;
     for (i64 r = 0; r < rows.count; r++, to.data += to.row_stride) {
       const element *row = from + rows.at[r];
-      for (i64 c = 0; c < whole; c += LANES) *(vector *)panel_column(to, c) = load(row + columns.at[c]);
+      for (i64 c = 0; c < whole; c += LANES) {
+        prefetch(row + columns.at[c] + next);
+        *(vector *)panel_column(to, c) = load(row + columns.at[c]);
+      }
       if (whole < columns.count)
         *(vector *)panel_column(to, whole) = load_first(row + columns.at[whole], columns.count - whole);
     }
@@ -46,7 +49,11 @@ OUTLINE void pack(Panels to, const element *from, Offsets rows, Offsets columns)
       } else if (rows.is_dense[r / LANES] && height >= FEWEST_TRANSPOSED) {
         const element *source = from + rows.at[r];
         vector square[LANES];
-        UNROLL for (int j = 0; j < LANES; j++) square[j] = load_first(source + at[least(j, width - 1)], height);
+        UNROLL for (int j = 0; j < LANES; j++) {
+          const element *column = source + at[least(j, width - 1)];
+          prefetch(column + next);
+          square[j] = load_first(column, height);
+        }
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++) if (i < height) *(vector *)(target + i * to.row_stride) = square[i];
       } else {
@@ -60,12 +67,15 @@ OUTLINE void pack(Panels to, const element *from, Offsets rows, Offsets columns)
 }
 
 // to[rows[row] + columns[column]] = from[row, column]
-OUTLINE void unpack(Panels from, element *to, Offsets rows, Offsets columns) {
+OUTLINE void unpack(Panels from, element *to, Offsets rows, Offsets columns, i64 next) {
   if (all_dense(columns)) {
     const i64 whole = columns.count / LANES * LANES;
     for (i64 r = 0; r < rows.count; r++, from.data += from.row_stride) {
       element *row = to + rows.at[r];
-      for (i64 c = 0; c < whole; c += LANES) store(row + columns.at[c], *(vector *)panel_column(from, c));
+      for (i64 c = 0; c < whole; c += LANES) {
+        prefetch(row + columns.at[c] + next);
+        store(row + columns.at[c], *(vector *)panel_column(from, c));
+      }
       if (whole < columns.count)
         store_first(row + columns.at[whole], *(vector *)panel_column(from, whole), columns.count - whole);
     }
@@ -81,7 +91,10 @@ OUTLINE void unpack(Panels from, element *to, Offsets rows, Offsets columns) {
         vector square[LANES];
         UNROLL for (int i = 0; i < LANES; i++) square[i] = *(vector *)(source + least(i, height - 1) * from.row_stride);
         transpose(square);
-        UNROLL for (int j = 0; j < LANES; j++) if (j < width) store_first(target + at[j], square[j], height);
+        UNROLL for (int j = 0; j < LANES; j++) if (j < width) {
+          prefetch(target + at[j] + next);
+          store_first(target + at[j], square[j], height);
+        }
       } else {
         for (i64 i = 0; i < height; i++) {
           element row[LANES];
@@ -94,15 +107,23 @@ OUTLINE void unpack(Panels from, element *to, Offsets rows, Offsets columns) {
 }
 
 // Packs or unpacks the same block of several matrices, which lie `matrix_stride` apart in scratch.
-// Where the batch is innermost in the tensor, it takes the place of the rows in each transposition.
+// Where the batch is innermost in the tensor, it takes the place of the rows in each transposition,
+// and the other two are walked in the order of memory.
 OUTLINE void move_group(bool is_result, Panels panels, i64 matrix_stride, element *tensor, Offsets batch,
-                        Offsets rows, Offsets columns) {
-  const bool across = batch.count >= FEWEST_TRANSPOSED && batch.is_dense[0];
-  const Offsets outer = across ? rows : batch, inner = across ? batch : rows;
-  const i64 outer_stride = across ? panels.row_stride : matrix_stride;
-  if (across) panels.row_stride = matrix_stride;
-  for (i64 i = 0; i < outer.count; i++, panels.data += outer_stride) {
-    if (is_result) unpack(panels, tensor + outer.at[i], inner, columns);
-    else pack(panels, tensor + outer.at[i], inner, columns);
+                        Offsets rows, Offsets columns, i64 next) {
+  void (*move)(Panels, element *, Offsets, Offsets, i64) = is_result ? unpack : pack;
+  if (batch.count < FEWEST_TRANSPOSED || !batch.is_dense[0]) {
+    for (i64 i = 0; i < batch.count; i++, panels.data += matrix_stride)
+      move(panels, tensor + batch.at[i], rows, columns, next);
+    return;
+  }
+  const i64 width = spacing(columns) > spacing(rows) ? LANES : most(columns.count, 1);
+  const i64 rows_ahead = parts_of(64, width);
+  for (i64 c = 0; c < columns.count; c += width) {
+    Panels some = {panel_column(panels, c), matrix_stride, panels.panel_width, panels.panel_stride};
+    for (i64 r = 0; r < rows.count; r++, some.data += panels.row_stride) {
+      const i64 later = rows.at[least(r + rows_ahead, rows.count - 1)];
+      move(some, tensor + rows.at[r], batch, part(columns, c, width), later - rows.at[r]);
+    }
   }
 }

@@ -11,6 +11,7 @@ int omp_get_thread_num(void);
 #define MOST_DEPTH 256
 #define MOST_ROWS 960
 #define B_BLOCK_BYTES (VECTOR_BYTES * 6144)  // stays in L2, which is larger beside wider vectors
+#define CACHED_BYTES (2 << 20)  // a problem this small is likely to be in a cache already
 #define GROUP_BYTES (1 << 20)
 #define SHORTEST_CHUNK 1024  // of k, where a sum is shared between tasks
 #define MOST_CHUNKS 64
@@ -40,13 +41,29 @@ static bool prefers_lanes(const Problem *problem) {
   return by_lanes < by_tiles;
 }
 
+static bool prefers_dots(const Problem *problem) {
+  const Role *roles = problem->roles;
+  if (!is_uniform(&roles[K]) || inner_stride(&roles[K], A) != 1 || inner_stride(&roles[K], B) != 1) return false;
+  const i64 m = parts_of(roles[M].size, problem->segments), n = roles[N].size, k = roles[K].size;
+  const i64 thin = least(m, n), tiles = parts_of(most(m, n), DOT_ROWS);
+  const double width = thin <= DOT_COLUMNS / 2 ? 1.4 * thin : round_up(thin, DOT_COLUMNS);
+  const double by_dots = tiles * width * (0.6 * DOT_ROWS * parts_of(k, LANES) + 12);
+  const double by_tiles = parts_of(n, LANES) * (5.0 * round_up(k, LANES) + (n > LANES ? 0.55 : 0.75) * m * k);
+  return thin <= 16 && by_dots < by_tiles;
+}
+
+static Blocking block_dots(const Problem *problem) {
+  return (Blocking){.batch = 64, .group = 1, .rows = MOST_ROWS, .columns = TABLE_SIZE};
+}
+
 static Blocking block_lanes(const Problem *problem) {
   Blocking cut = {.rows = problem->roles[M].size, .columns = problem->roles[N].size, .packs = {true, true, true}};
   i64 elements = 0;
   for (int tensor = A; tensor <= C; tensor++)
     elements += cut.matrix_stride[tensor] =
         (problem->roles[ROW_ROLE[tensor]].size * problem->roles[COLUMN_ROLE[tensor]].size) | 1;
-  cut.group = round_up(least(256, most(24576 / REAL_BYTES / elements, LINE_BYTES / REAL_BYTES)), LANES);
+  const i64 fewest = (has_batch_innermost(problem, A) || has_batch_innermost(problem, B) ? 4 : 1) * LINE_BYTES;
+  cut.group = round_up(least(256, most(24576 / elements, fewest) / REAL_BYTES), LANES);
   return cut;
 }
 
@@ -56,6 +73,14 @@ INLINE i64 odd_lines(i64 count) {
   return (parts_of(count, line) | 1) * line;
 }
 
+// Whether the blocks of a tensor's matrices follow each other in memory, as the hardware prefetches.
+static bool is_sequential(const Problem *problem, int tensor) {
+  const Role *rows = &problem->roles[ROW_ROLE[tensor]], *columns = &problem->roles[COLUMN_ROLE[tensor]];
+  if (!is_uniform(rows) || !is_uniform(columns)) return false;
+  const i64 down = inner_stride(rows, tensor), across = inner_stride(columns, tensor);
+  return most(down, across) <= least(MOST_DEPTH, down > across ? columns->size : rows->size);
+}
+
 static Blocking block_tiles(const Problem *problem) {
   const Role *roles = problem->roles;
   const i64 m = roles[M].size, n = roles[N].size, k = roles[K].size;
@@ -63,17 +88,23 @@ static Blocking block_tiles(const Problem *problem) {
   bool across[3];
   for (int tensor = A; tensor <= C; tensor++)
     if ((across[tensor] = has_batch_innermost(problem, tensor))) cut.group = LINE_BYTES / REAL_BYTES;
-  const i64 deepest = cut.group > 1 ? MOST_DEPTH / 2 : MOST_DEPTH;
+  const i64 a_step = inner_stride(&roles[K], A), b_step = inner_stride(&roles[K], B);
+  const double elements = (double)m * k + (double)k * n + (double)m * n;
+  const bool is_large = roles[BATCH].size * elements * sizeof(element) > CACHED_BYTES;
+  // With few rows there is no arithmetic to hide behind, so B is read in long runs, a few at a time.
+  const bool streams_b = is_large && m <= 16 && is_uniform(&roles[K]) && inner_stride(&roles[N], B) == 1 &&
+                         n > 2 * TILE_WIDTH && problem->paired == NO_ROLE;
+  const i64 deepest = streams_b ? 16 : cut.group > 1 ? MOST_DEPTH / 2 : MOST_DEPTH;
   cut.depth = problem->paired == K ? deepest / 2 : even_part(k, most(parts_of(k, deepest), 1), LANES);
 
-  const i64 a_step = inner_stride(&roles[K], A), b_step = inner_stride(&roles[K], B);
   const bool reads_k = !IS_HALF && is_uniform(&roles[K]);
   const i64 near = 16384 / REAL_BYTES / cut.depth;  // a step that keeps the block inside L1
   cut.packs[A] = !reads_k || across[A] || (a_step > most(near, 4) && (m > TILE_ROWS || n > TILE_WIDTH));
   cut.may_read_b = reads_k && is_uniform(&roles[N]) && inner_stride(&roles[N], B) == 1 && n % LANES == 0;
   cut.packs[B] = !cut.may_read_b || b_step > most(near, TILE_WIDTH);
   cut.packs[C] = IS_HALF || across[C] || !is_uniform(&roles[N]) || (n > 1 && inner_stride(&roles[N], C) != 1);
-  cut.a_by_rows = across[A] ? k >= m || k >= LANES : a_step == 1 || inner_stride(&roles[M], A) != 1;
+  cut.a_by_rows = across[A] ? (k >= LANES && a_step < inner_stride(&roles[M], A)) || m < least(k, LANES)
+                            : a_step == 1 || inner_stride(&roles[M], A) != 1;
 
   const i64 bytes = cut.group > 1 ? GROUP_BYTES / cut.group : B_BLOCK_BYTES;
   const i64 widest = least(512, most(bytes / REAL_BYTES / cut.depth / TILE_WIDTH, 1) * TILE_WIDTH);
@@ -82,6 +113,11 @@ static Blocking block_tiles(const Problem *problem) {
   if (cut.packs[C] && k > cut.depth)  // its sums wait in scratch between passes
     tallest = least(tallest, round_up(most(GROUP_BYTES / REAL_BYTES / cut.group / cut.columns, 1), STRIP_ROWS));
   cut.rows = even_part(m, most(parts_of(m, tallest), 1), TILE_ROWS);
+
+  const bool waits_for_memory = (double)m * n * k < 8 * elements;
+  for (int tensor = A; tensor <= C; tensor++)
+    cut.lists[tensor] = is_large && cut.group == 1 && elements >= 1024 && !(waits_for_memory && is_sequential(problem, tensor));
+  if (streams_b) cut.lists[B] = cut.may_read_b = false, cut.packs[B] = true, cut.b_ahead = cut.depth / 2 * b_step;
 
   const i64 width = round_up(least(cut.columns, n), LANES), strip = least(STRIP_ROWS, round_up(m, LANES));
   cut.row_stride[A] = cut.a_by_rows ? odd_lines(cut.depth) : strip;
@@ -101,6 +137,7 @@ typedef struct {
 
 typedef struct {
   bool by_lanes;
+  void (*multiply)(const Problem *, const Blocking *, Worker *, const Block *);
   Blocking cut;
   i64 batch_span, segment_span;  // how many go to one task
   i64 batch_tasks, row_tasks, column_tasks, segment_tasks;
@@ -182,20 +219,20 @@ OUTLINE void run_task(const Problem *problem, const Schedule *schedule, Worker *
     for (i64 at = rows.first, segment = segment_at(problem, at); at < rows.end; segment++) {
       block.of[M] = (Range){at, least(segment_start(problem, segment + 1), rows.end)};
       block.data[B] = problem->data[B] + segment * problem->segment_stride;
-      if (block.of[M].end > at) multiply_block(problem, cut, worker, &block);
+      if (block.of[M].end > at) schedule->multiply(problem, cut, worker, &block);
       at = block.of[M].end;
     }
   } else if (task < schedule->chunk_count) {
     block.of[K] = schedule->chunks[task].k;
     block.partial = schedule->partials + task * schedule->partial_size;
-    multiply_block(problem, cut, worker, &block);
+    schedule->multiply(problem, cut, worker, &block);
   } else {
     task -= schedule->chunk_count;
     const Range segments = take(&task, schedule->segment_tasks, schedule->segment_span, problem->segments);
     for (i64 segment = segments.first; segment < segments.end; segment++) {
       block.of[K] = (Range){segment_start(problem, segment), segment_start(problem, segment + 1)};
       block.data[C] = problem->data[C] + segment * problem->segment_stride;
-      if (block.of[K].end - block.of[K].first <= schedule->chunk_length) multiply_block(problem, cut, worker, &block);
+      if (block.of[K].end - block.of[K].first <= schedule->chunk_length) schedule->multiply(problem, cut, worker, &block);
     }
   }
 }
@@ -215,7 +252,7 @@ OUTLINE void join_chunks(const Problem *problem, const Schedule *schedule, Worke
   result += offsets_of(worker, problem, C, BATCH, batch, 1).at[0];
   for (i64 n = 0; n < roles[N].size; n += TABLE_SIZE)
     unpack(plain_rows(sums + n, stride), result, offsets_of(worker, problem, C, M, rows.first, rows.end - rows.first),
-           offsets_of(worker, problem, C, N, n, least(TABLE_SIZE, roles[N].size - n)));
+           offsets_of(worker, problem, C, N, n, least(TABLE_SIZE, roles[N].size - n)), 0);
 }
 
 static Worker *start_worker(char *memory, const Blocking *cut) {
@@ -225,7 +262,10 @@ static Worker *start_worker(char *memory, const Blocking *cut) {
     worker->scratch[tensor] = scratch;
     scratch += cut->packs[tensor] * cut->group * cut->matrix_stride[tensor];
     for (int role = BATCH; role <= K; role++) worker->tables[tensor][role].first = -1;
+    worker->next_batch[tensor].first = -1;
   }
+  worker->next_k[A].first = worker->next_k[B].first = -1;
+  worker->ahead.count = worker->ahead.at = 0;
   for (i64 i = 0; i < STRIP_ROWS; i++) worker->a_rows[i] = cut->a_by_rows ? i * cut->row_stride[A] : i;
   return worker;
 }
@@ -248,8 +288,10 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
   if (work < (double)threads * WORK_PER_THREAD) threads = 1;
 
   Schedule schedule;
-  schedule.by_lanes = prefers_lanes(&problem);
-  schedule.cut = schedule.by_lanes ? block_lanes(&problem) : block_tiles(&problem);
+  const bool by_dots = roles[K].size >= 2 * LANES && prefers_dots(&problem);
+  schedule.by_lanes = !by_dots && prefers_lanes(&problem);
+  schedule.multiply = by_dots ? multiply_dots : multiply_block;
+  schedule.cut = (by_dots ? block_dots : schedule.by_lanes ? block_lanes : block_tiles)(&problem);
   cut_sums(&problem, &schedule);
   share_out(&problem, &schedule, threads);
   const Blocking *cut = &schedule.cut;

@@ -1,10 +1,14 @@
 // Vectors. Tensors hold `element`s and arithmetic is on `real`s. The few instructions that vector
 // extensions cannot name are assembly, since <immintrin.h> would double the time of the build.
 
+// The loops that matter are vectorised by hand. Optimising the rest harder only slows the build.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("O2", "no-tree-vectorize", "no-strict-aliasing", "fp-contract=off")
+#endif
+
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
