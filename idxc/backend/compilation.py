@@ -1,0 +1,164 @@
+"""From Dynamo's graph to a callable: trace with AOTAutograd, partition, carve, and run."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import Tensor
+from torch._dynamo import disable
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node
+
+from idxc.backend import flat
+from idxc.backend.carve import Carved, carve
+from idxc.backend.eager import Boxed, boxed, run_eagerly
+from idxc.backend.false_uses import remove_false_uses
+from idxc.backend.layouts import gradient_layouts
+from idxc.backend.options import Options
+from idxc.backend.ownership import choose_ownership
+from idxc.backend.partition import partition
+from idxc.backend.regions import debug_level
+from idxc.backend.roles import tensors_of
+from idxc.errors import IdxcError, UnsupportedError
+from idxc.frontend.importer import source_line
+
+if TYPE_CHECKING:
+    from idxc.backend.inductor import Inductor
+
+
+def compile_graph(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The entry point that Dynamo calls. `mode` is one of Inductor's, and applies to the rest."""
+    if any(isinstance(value, list | tuple | dict) for value in example_inputs):
+        again = partial(compile_graph, options=options, mode=mode)
+        flattened: Callable[..., Any] = flatten_graph_inputs(graph, example_inputs, again)
+        return flattened
+    try:
+        return Compilation(graph, Options.parse(options or {}), mode).run(example_inputs)
+    except IdxcError as error:
+        # Raised now, Dynamo would wrap it in an error of its own, or suppress it.
+        return partial(_raise, type(error), str(error))
+
+
+def _raise(kind: type[IdxcError], message: str, *arguments: object) -> NoReturn:
+    raise kind(message)
+
+
+class Compilation:
+    """The callbacks that AOTAutograd makes for one of Dynamo's graphs, and what they share."""
+
+    joint_backward: GraphModule  # as the partitioner left it
+    backward: Carved
+
+    def __init__(self, traced: GraphModule, options: Options, mode: str | None = None) -> None:
+        self.traced, self.options, self.mode = traced, options, mode
+        self.flat: Callable[..., Any] | None = None
+        self.argument_count = 0
+
+    def run(self, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.argument_count = len(example_inputs)
+        # AOTAutograd's cache cannot tell one compiler from another, so it is never ours to use.
+        settings = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+        with functorch_config.patch(unlift_effect_tokens=True, **settings):
+            wrapped = aot_module_simplified(
+                self.traced,
+                example_inputs,
+                fw_compiler=self.compile_forward,
+                bw_compiler=disable(self.compile_backward),
+                inference_compiler=self.compile_inference,
+                partition_fn=self.partition,
+                keep_inference_input_mutations=True,
+            )
+        return self.flat or wrapped
+
+    def partition(
+        self, joint: GraphModule, inputs: Any, **settings: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        forward, self.joint_backward = partition(self._prepare(joint, inputs), inputs, **settings)
+        return forward, self.joint_backward
+
+    def compile_inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        return self.build(self._carve("forward", self._prepare(module, inputs), {}), None, inputs)
+
+    def compile_forward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        forward = self._carve("forward", module, {})
+        # Now, so that `strict` fails early. On a copy, as compiled autograd traces the original.
+        with unset_fake_temporarily():
+            source = copy.deepcopy(self.joint_backward)
+        self.backward = self._carve("backward", source, gradient_layouts(module, source))
+        return self.build(forward, self.backward, inputs)
+
+    def build(self, forward: Carved, backward: Carved | None, inputs: Sequence[Any]) -> Boxed:
+        if self.uses_inductor(forward):
+            return self.inductor.compile_forward(forward, inputs, is_inference=backward is None)
+        run, facts = run_eagerly(forward), _facts()
+        graphs = [carved.source for carved in (forward, backward) if carved is not None]
+        if flat.needs_no_wrappers(facts, graphs, self.argument_count):
+            if backward is None:
+                self.flat = flat.flat_inference(facts, run)
+            elif not self.uses_inductor(backward):
+                self.flat = flat.flat_training(facts, forward.source, backward, run)
+        return run
+
+    def compile_backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        if self.uses_inductor(self.backward):
+            run = self.inductor.compile_backward(self.backward, inputs)
+        else:
+            run = run_eagerly(self.backward)
+            # Only Inductor writes over saved tensors, which would forbid `retain_graph`.
+            _facts().bw_donated_idxs = []
+        return boxed(disable(run))
+
+    def uses_inductor(self, carved: Carved) -> bool:
+        return carved.leaves_work and self._may_use_inductor(carved.source)
+
+    @cached_property
+    def inductor(self) -> Inductor:
+        from idxc.backend.inductor import Inductor
+
+        return Inductor(self.traced, self.argument_count, self.mode)
+
+    def _may_use_inductor(self, module: GraphModule) -> bool:
+        return self.options.rest == "inductor" and not any(
+            tensor.is_sparse for node in module.graph.nodes for tensor in tensors_of(node)
+        )
+
+    def _prepare(self, module: GraphModule, inputs: Any) -> GraphModule:
+        graph = module.graph
+        remove_false_uses(graph)
+        graph.eliminate_dead_code()
+        if self._may_use_inductor(module) and choose_ownership(graph).leaves_work(graph):
+            module = self.inductor.prepare(module, inputs)
+        module.recompile()
+        return module
+
+    def _carve(self, direction: str, module: GraphModule, layouts: dict[Node, Tensor]) -> Carved:
+        carved = carve(module, self.options, layouts)
+        if debug_level() > 1:
+            code = carved.graph.python_code("self", verbose=True).src
+            print(f"# ----- idxc: {direction} graph{code}", file=sys.stderr, flush=True)
+        if self.options.strict and carved.left:
+            lines = [
+                f"  {node.target}{f' at {line}' if (line := source_line(node)) else ''}: {reason}"
+                for node, reason in carved.left.items()
+            ]
+            heading = f"strict is set, and the {direction} graph leaves these ops to torch:"
+            raise UnsupportedError("\n".join([heading, *lines]))
+        return carved
+
+
+def _facts() -> Any:
+    """What AOTAutograd knows of the inputs and outputs of the graph that it is compiling."""
+    return TracingContext.get().fw_metadata

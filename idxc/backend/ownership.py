@@ -1,0 +1,156 @@
+"""Which nodes idxc takes.
+
+It takes every indexing op and batched GEMM that it can import, and those of their neighbours whose
+fusion saves a trip through memory. Dense chains stay with the rest, which fuses them as well.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch.fx import Graph, Node
+
+from idxc.backend.roles import (
+    ANCHORS,
+    FREE,
+    FUSIBLE,
+    Role,
+    Roles,
+    aten,
+    packet_of,
+    producer_of,
+    reads,
+    value_of,
+    widest_operands,
+)
+
+# A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
+MAX_RECOMPUTED_DEPTH = 32
+_READ_TABLES = {aten._embedding_bag, aten._embedding_bag_forward_only}
+
+
+@dataclass
+class Ownership:
+    roles: Roles
+    taken: set[Node] = field(default_factory=set)  # views and constants belong to whoever uses them
+    recomputed: set[Node] = field(default_factory=set)  # by each region that needs them
+    left: dict[Node, str] = field(default_factory=dict)  # indexing ops and GEMMs, with the reason
+
+    def leaves_work(self, graph: Graph) -> bool:
+        """Whether the rest holds anything for which Inductor would generate code."""
+        return any(
+            node not in self.taken and self.roles.of(node) not in (Role.INERT, *FREE)
+            for node in graph.nodes
+            if packet_of(node) is not aten.copy_
+        )
+
+
+def choose_ownership(graph: Graph) -> Ownership:
+    nodes, roles = list(graph.nodes), Roles()
+    ownership = Ownership(roles)
+    for node in nodes:
+        if roles.of(node) in ANCHORS:
+            if (reason := roles.obstacle(node)) is None:
+                ownership.taken.add(node)
+            elif node is producer_of(node):
+                ownership.left[node] = reason
+    if ownership.taken:
+        per_entry = _take_consumers(nodes, ownership)
+        producers = _take_producers(nodes, ownership)
+        _take_remainder(nodes, ownership)
+        _choose_recomputed(nodes, ownership, per_entry | producers)
+    return ownership
+
+
+def _take_consumers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
+    """Follow values out of gathers and scatters. Returns those that come from a gather."""
+    roles, taken = ownership.roles, ownership.taken
+    per_entry: set[Node] = set()
+    growing: set[Node] = set()
+
+    def can_follow(value: Node, consumer: Node) -> bool:
+        if roles.of(consumer) is Role.REDUCTION and value not in per_entry:
+            return False
+        return roles.can_take(consumer, FUSIBLE)
+
+    for node in nodes:
+        role = roles.of(node)
+        if role in FUSIBLE:
+            operands = [roles.base(operand) for operand in widest_operands(node)]
+            sources = [value for value in operands if value in growing]
+            if not sources:
+                if role is Role.COPY and operands[0] in taken and roles.obstacle(node) is None:
+                    taken.add(node)
+                continue
+            if roles.obstacle(node) is not None:
+                continue
+            taken.add(node)
+            if per_entry.intersection(sources):
+                per_entry.add(node)
+            joins_rest = any(v not in taken and v.op == "call_function" for v in operands)
+            if joins_rest and len(roles.consumers(node)) > 1:
+                continue  # or a residual stream would be followed through the whole model
+        elif node not in taken or role is Role.GEMM:
+            continue
+        elif role is Role.GATHER:
+            per_entry.add(node)
+        # Where the rest must make a pass over a value anyway, it fuses the other uses for free.
+        if all(
+            user in taken or roles.of(user) is Role.INERT or can_follow(node, user)
+            for user in roles.consumers(node)
+        ):
+            growing.add(node)
+    return per_entry
+
+
+def _take_producers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
+    """Follow updates and indices back to what must be in memory anyway."""
+    roles, taken = ownership.roles, ownership.taken
+    found: set[Node] = set()
+
+    def can_inline(value: Node, consumer: Node) -> bool:
+        reads_repeatedly = roles.of(consumer) in (Role.GATHER, Role.GEMM) or (
+            packet_of(consumer) in _READ_TABLES
+        )
+        is_table = reads_repeatedly and value_of(value).is_floating_point()
+        return consumer in taken and (roles.of(value) is Role.COPY or not is_table)
+
+    for node in reversed(nodes):
+        if node in taken or roles.of(node) not in (Role.COPY, Role.ELEMENTWISE):
+            continue
+        consumers = roles.consumers(node)
+        is_wanted = consumers and all(can_inline(node, consumer) for consumer in consumers)
+        if is_wanted and node is producer_of(node) and roles.obstacle(node) is None:
+            taken.add(node)
+            found.add(node)
+    return found
+
+
+def _take_remainder(nodes: Sequence[Node], ownership: Ownership) -> None:
+    """An indexing program with no dense layer in it is taken whole, and needs no other compiler."""
+    roles, taken = ownership.roles, ownership.taken
+    if all(roles.of(node) is Role.GEMM or roles.of(node) not in ANCHORS for node in taken):
+        return
+    remainder = [
+        node
+        for node in nodes
+        if node not in taken
+        and roles.of(node) not in FREE
+        and (roles.of(node) is not Role.INERT or packet_of(node) in (aten.mm, aten.addmm))
+        and packet_of(node) is not aten.copy_
+    ]
+    is_simple = all(roles.of(node) in FUSIBLE for node in remainder)
+    if is_simple and all(roles.obstacle(node) is None for node in remainder):
+        taken.update(remainder)
+
+
+def _choose_recomputed(nodes: Sequence[Node], ownership: Ownership, wide: set[Node]) -> None:
+    roles = ownership.roles
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        if node in wide and roles.of(node) is not Role.REDUCTION and node is producer_of(node):
+            depth = 1 + max((depths.get(roles.base(v), 0) for v in reads(node)), default=0)
+            if depth <= MAX_RECOMPUTED_DEPTH:
+                depths[node] = depth
+    ownership.recomputed.update(depths)

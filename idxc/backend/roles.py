@@ -1,0 +1,171 @@
+"""What part each node of an ATen graph can play when regions are chosen."""
+
+from __future__ import annotations
+
+import operator
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from idxc.frontend.importer import OpClass, classify, data_inputs, why_not
+
+aten = torch.ops.aten
+
+# Keys of `node.meta`, which survives the copies that torch makes of a graph.
+DECOMPOSED = "idxc_decomposed"  # came from Inductor's expansion of some other op
+REFUSAL = "idxc_refusal"  # why the region around it could not be compiled
+
+
+class Role(Enum):
+    GATHER = auto()
+    SCATTER = auto()  # and every other indexing op that combines entries
+    GEMM = auto()
+    VIEW = auto()
+    CONSTANT = auto()
+    COPY = auto()
+    ELEMENTWISE = auto()
+    REDUCTION = auto()
+    INERT = auto()  # needs no generated code: inputs, outputs, sizes and library calls
+    FOREIGN = auto()
+
+
+ANCHORS = frozenset({Role.GATHER, Role.SCATTER, Role.GEMM})
+FREE = frozenset({Role.VIEW, Role.CONSTANT})
+FUSIBLE = frozenset({Role.COPY, Role.ELEMENTWISE, Role.REDUCTION})
+
+_GATHERS = {aten.index, aten._unsafe_index, aten.index_select, aten.gather, aten.embedding}
+_GATHERS |= {aten.take, aten.take_along_dim}
+_PLAIN_REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.amin, aten.prod, aten.linalg_vector_norm}
+_LIBRARY_CALLS = {aten.mm, aten.addmm, aten.lift_fresh_copy}
+# Their meaning depends on strides, which are free inside a region.
+STRIDE_BOUND = {aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy}
+
+
+def value_of(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def producer_of(node: Node) -> Node:
+    """The op behind one of several results, or else the node itself."""
+    if node.target is operator.getitem and isinstance(parent := node.args[0], Node):
+        return producer_of(parent)
+    return node
+
+
+def packet_of(node: Node) -> Any:
+    return getattr(producer_of(node).target, "overloadpacket", None)
+
+
+def is_view(node: Node) -> bool:
+    target = producer_of(node).target
+    return getattr(target, "is_view", False) or target is aten._unsafe_view.default
+
+
+def tensors_of(node: Node) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, Tensor)]
+
+
+def reads(node: Node) -> list[Node]:
+    """The nodes whose values an importable node reads."""
+    return node.all_input_nodes if node.target is operator.getitem else data_inputs(node)
+
+
+def role_of(node: Node) -> Role:
+    """The role that a node would have if idxc could import it."""
+    if node.op != "call_function" or not tensors_of(node):
+        return Role.INERT
+    node = producer_of(node)
+    packet = packet_of(node)
+    if packet in _LIBRARY_CALLS:
+        return Role.INERT
+    match classify(node):
+        case OpClass.INDEXING | OpClass.BATCHED_GEMM if DECOMPOSED in node.meta:
+            # Inductor fuses these with the rest of the op that they came from: a loss, a resize.
+            return Role.FOREIGN
+        case OpClass.INDEXING:
+            return Role.GATHER if packet in _GATHERS else Role.SCATTER
+        case OpClass.BATCHED_GEMM:
+            return Role.GEMM
+        case OpClass.VIEW:
+            return Role.VIEW if is_view(node) else Role.COPY
+        case OpClass.CREATION:
+            return Role.CONSTANT
+        case OpClass.ELEMENTWISE:
+            return Role.ELEMENTWISE
+        case OpClass.REDUCTION if packet in _PLAIN_REDUCTIONS:
+            return Role.REDUCTION
+    return Role.INERT if is_view(node) else Role.FOREIGN
+
+
+def obstacle(node: Node) -> str | None:
+    """Why idxc cannot take a node, if it cannot."""
+    node = producer_of(node)
+    if refusal := node.meta.get(REFUSAL):
+        return str(refusal)
+    if packet_of(node) in STRIDE_BOUND:
+        return "it depends on strides"
+    if reason := why_not(node):
+        return reason
+    devices = {tensor.device for other in (node, *reads(node)) for tensor in tensors_of(other)}
+    return "its tensors are on different devices" if len(devices) > 1 else None
+
+
+def widest_operands(node: Node) -> list[Node]:
+    """The operands that are not broadcast relative to another operand."""
+    operands = reads(node)
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        return operands
+    spans = [_spanned_axes(value_of(operand)) for operand in operands]
+    pairs = zip(operands, spans, strict=True)
+    return [operand for operand, span in pairs if not any(span < other for other in spans)]
+
+
+def _spanned_axes(tensor: Tensor) -> frozenset[int]:
+    """Counted from the last, as broadcasting counts them."""
+    axes = range(-tensor.dim(), 0)
+    return frozenset(
+        a for a in axes if not is_literal(tensor.size(a), 1) and not is_literal(tensor.stride(a), 0)
+    )
+
+
+def is_literal(size: int | torch.SymInt, number: int) -> bool:
+    """Compares without adding a guard."""
+    return isinstance(size, int) and size == number
+
+
+class Roles:
+    """Answers questions about one graph, each once. Trial imports are made only on demand."""
+
+    def __init__(self) -> None:
+        self.of = cache(role_of)
+        self.obstacle = cache(obstacle)
+        self.base = cache(self._base)
+        self.consumers = cache(self._consumers)
+
+    def can_take(self, node: Node, roles: frozenset[Role]) -> bool:
+        return self.of(node) in roles and self.obstacle(node) is None
+
+    def is_free(self, node: Node) -> bool:
+        """Whether regions and the rest can each have their own copy of a node, at no cost."""
+        return self.can_take(node, FREE)
+
+    def _base(self, node: Node) -> Node:
+        while self.of(node) is Role.VIEW and self.is_free(node):
+            node = reads(node)[0]
+        return node
+
+    def _consumers(self, node: Node) -> list[Node]:
+        """The users of a node and of its views."""
+        found, pending = [], [node]
+        while pending:
+            for user in pending.pop().users:
+                if not self.is_free(user):
+                    found.append(user)
+                elif self.of(user) is Role.VIEW:
+                    pending.append(user)
+        return list(dict.fromkeys(found))
