@@ -1,1 +1,1 @@
-"""From torch.fx graphs to the idx dialect."""
+"""From torch to the idx dialect: one importer of ATen graphs, and the tracer that feeds it."""

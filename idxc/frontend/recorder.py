@@ -1,0 +1,404 @@
+"""Runs torch code on fake tensors, and records it as a graph of pure ATen ops.
+
+Writes in place become new values, through any chain of views. The graph also says where
+gradients stop, which `make_fx` does not: it has a `detach` where eager's gradient ends, and none
+for those that autograd makes when it saves a result.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from idxc.errors import ArgumentError, IdxcError, UnsupportedError
+from idxc.frontend.constants import runs_of
+from idxc.frontend.mutation import out_names, pure_twin, undo_view, writes_first
+from idxc.frontend.rules.registry import RULES, overloads
+
+aten = torch.ops.aten
+MAX_CONSTANT_RUNS = 256
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parent.parent) + "/",
+    "<frozen",
+    "<eval_with_key",
+    "<idxc",
+)
+_CUSTOM_APPLY = torch.autograd.Function.apply.__code__
+# These write to running statistics, though not all of their schemas say so.
+_BATCH_NORMS = set(overloads("native_batch_norm _native_batch_norm_legit"))
+# Random ops that read no elements. The caller draws their results and passes them in.
+DRAWS = set(
+    overloads("""
+        bernoulli_.float bernoulli.p uniform_ normal_ exponential_ random_ random_.to random_.from
+        rand randn randint randint.low randperm rand_like randn_like randint_like
+        rand.generator randn.generator randint.generator randint.low_generator randperm.generator
+    """)
+)
+
+
+@cache
+def is_user_file(name: str) -> bool:
+    return not name.startswith(_LIBRARIES) and "-packages/" not in name
+
+
+def constant(runs: Any) -> None:
+    """A node's target: a tensor whose elements `constants.emit_runs` writes."""
+
+
+def keep_gradient(new: Any, old: Any) -> None:
+    """A node's target: a write that autograd does not see, so `old` still gets the gradient."""
+
+
+def with_defaults(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument of the op's schema, in order."""
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+@dataclass(eq=False)
+class Value:
+    """What a fake tensor holds now. A view is read again from its parent after any write."""
+
+    fake: torch.Tensor
+    node: Node
+    parent: Value | None = None
+    view: tuple[OpOverload, list[Any], int | None] | None = None  # op, arguments, which result
+    stops: bool = False  # whether gradients stop between this view and its parent
+    writes: int = 0  # of a root: how many there were; of a view: how many `node` has seen
+    is_written: bool = False
+    has_history: bool = False  # whether autograd saw any write to it
+
+    @property
+    def root(self) -> Value:
+        return self.parent.root if self.parent else self
+
+
+class Recorder(TorchDispatchMode):
+    """`lift` gives the fake that stands for a real tensor, having called `add_input` for it."""
+
+    def __init__(self, lift: Callable[[torch.Tensor], torch.Tensor], max_runs: int) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.lift, self.max_runs = lift, max_runs
+        self.values: dict[int, Value] = {}
+        self.stack_trace = ""
+        self.fixed_trace: str | None = None  # set while a graph, rather than source, is run
+        self.custom_function: Node | None = None
+        self.is_differentiable = True
+        self._updates_statistics = False
+
+    def add_input(self, fake: torch.Tensor) -> Value:
+        node = self.graph.placeholder("input")
+        node.meta["val"] = fake
+        return self._bind(fake, node)
+
+    def _bind(self, fake: torch.Tensor, node: Node) -> Value:
+        self.values[id(fake)] = value = Value(fake, node)
+        return value
+
+    def _add(self, target: Any, args: Sequence[Any], kwargs: Any, fake: Any) -> Node:
+        node = self.graph.create_node("call_function", target, name="op")
+        # Set afterwards, since sizes stay symbols here, and are not nodes as fx expects.
+        node.args, node.kwargs = tuple(args), kwargs
+        node.meta.update(val=fake, stack_trace=self.stack_trace)
+        return node
+
+    def _stopped(self, node: Node) -> Node:
+        fake = node.meta["val"]
+        return (
+            self._add(aten.detach.default, [node], {}, fake) if fake.is_floating_point() else node
+        )
+
+    def current(self, value: Value) -> Node:
+        if value.parent and value.view and value.writes != value.root.writes:
+            op, arguments, piece = value.view
+            node = self._add(op, [self.current(value.parent), *arguments], {}, value.fake)
+            if piece is not None:
+                node.meta["val"] = value.node.meta["pieces"]
+                node = self._piece(node, piece)
+            value.node, value.writes = node, value.root.writes
+        return value.node
+
+    def _piece(self, node: Node, number: int) -> Node:
+        piece = self._add(operator.getitem, [node, number], {}, node.meta["val"][number])
+        piece.meta["pieces"] = node.meta["val"]
+        return piece
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        if id(tensor) not in self.values:
+            raise UnsupportedError("a tensor was made in a way that tracing cannot follow")
+        value = self.values[id(tensor)]
+        # A detached tensor with a history that no write gave it is one that autograd saved.
+        if _is_detached(value) and not value.is_written and tensor.grad_fn is not None:
+            while value.parent and _is_detached(value):
+                value = value.parent
+        return value
+
+    def node_of(self, tensor: torch.Tensor) -> Node:
+        value = self.value_of(tensor)
+        node = self.current(value)
+        return self._stopped(node) if value.stops and not _is_detached(value) else node
+
+    def write(self, value: Value, node: Node, is_seen: bool) -> None:
+        """`is_seen` says whether autograd knows of the write."""
+        if value.parent and value.view:
+            op, arguments, piece = value.view
+            parent = value.parent
+            if op is aten.detach.default:
+                whole = node
+            elif undone := undo_view(op, arguments, piece, parent.fake):
+                inverse, takes_parent, rest = undone
+                operands = [self.current(parent), node] if takes_parent else [node]
+                whole = self._add(inverse, [*operands, *rest], {}, parent.fake)
+            else:
+                whole = self._add(op, [self.current(parent), *arguments], {}, parent.fake)
+                whole.meta["refusal"] = "writing through this view is not supported"
+            if value.stops:
+                whole = self._unseen(parent, whole)
+            self.write(parent, whole, is_seen and not value.stops)
+            value.writes = value.root.writes
+            if piece is not None:
+                node.meta["pieces"] = value.node.meta["pieces"]
+        else:
+            value.writes += 1
+        value.node, value.is_written = node, True
+        value.has_history |= is_seen
+
+    def _unseen(self, value: Value, node: Node) -> Node:
+        if not value.fake.is_floating_point():
+            return node
+        return self._add(keep_gradient, [node, self.current(value)], {}, value.fake)
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if op.namespace == "prim" or op._opname.startswith(("sym_", "is_")):
+            return op(*args, **(kwargs or {}))
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            if not isinstance(args[0], FakeTensor):
+                return self._constant(args[0])
+            if op is aten.lift_fresh.default:
+                return args[0]
+        args, kwargs = map_aggregate((args, kwargs or {}), self._fake)
+        if (expanded := self._expand(op, args, kwargs)) is not NotImplemented:
+            return expanded
+        is_tracked = torch.is_grad_enabled() or not self.is_differentiable
+        self._locate(is_tracked)
+        if torch.Tag.inplace_view in op.tags:
+            return self._change_view(op, args, kwargs)
+        if op._schema.is_mutable:
+            return self._mutate(op, args, kwargs, is_tracked)
+        result = op(*args, **kwargs)
+        if op is aten._local_scalar_dense.default or _tensors_in(result):
+            node = self._record(op, args, kwargs, result, is_tracked or op.is_view)
+            pieces = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
+            for number, fake in pieces:
+                if isinstance(fake, torch.Tensor):
+                    value = self._bind(fake, node if number is None else self._piece(node, number))
+                    if op.is_view:
+                        self._mark_view(value, op, args, kwargs, number, is_tracked)
+        return result
+
+    def _fake(self, argument: Any) -> Any:
+        is_real = isinstance(argument, torch.Tensor) and not isinstance(argument, FakeTensor)
+        if is_real and argument._is_zerotensor():
+            with self:
+                return torch.zeros(argument.shape, dtype=argument.dtype, device=argument.device)
+        return self.lift(argument) if is_real else argument
+
+    def _expand(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs the op as the ops that it is made of, if that is how it is to be recorded."""
+        if op in _BATCH_NORMS or op is aten.native_dropout.default:
+            self._updates_statistics = op in _BATCH_NORMS
+            try:
+                with self:
+                    return _decomposition(op)(*args, **kwargs)
+            finally:
+                self._updates_statistics = False
+        if op in RULES or not op._can_decompose():
+            return NotImplemented
+        with self:
+            return op.decompose(*args, **kwargs)
+
+    def _constant(self, real: torch.Tensor) -> torch.Tensor:
+        with _disable_current_modes():
+            runs = runs_of(real, self.max_runs)
+        if runs is None:
+            with self:
+                return self.lift(real).clone()
+        fake: torch.Tensor = aten.lift_fresh.default(real)
+        node = self._add(constant, [], {}, fake)
+        node.meta["runs"] = runs
+        self._bind(fake, node)
+        return fake
+
+    def _locate(self, is_tracked: bool) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        is_custom, self.stack_trace = False, self.fixed_trace or ""
+        while frame and not (self.stack_trace and is_tracked):
+            file = frame.f_code.co_filename
+            if not self.stack_trace and is_user_file(file):
+                self.stack_trace = f'File "{file}", line {frame.f_lineno}'
+            if frame.f_code is run_recorded.__code__:
+                break
+            is_custom |= frame.f_code is _CUSTOM_APPLY
+            frame = frame.f_back
+        if is_custom and not is_tracked and self.custom_function is None:
+            self.custom_function = self._add(constant, [], {}, None)
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any, fake: Any, is_tracked: bool) -> Node:
+        def operand(argument: Any) -> Any:
+            if not isinstance(argument, torch.Tensor):
+                return argument
+            return self.node_of(argument) if is_tracked else self._stopped(self.node_of(argument))
+
+        return self._add(op, map_aggregate(args, operand), map_aggregate(kwargs, operand), fake)
+
+    def _mark_view(
+        self, value: Value, op: OpOverload, args: Any, kwargs: Any, piece: Any, is_tracked: bool
+    ) -> None:
+        value.parent = self.value_of(args[0])
+        value.view = op, with_defaults(op, args, kwargs)[1:], piece
+        # A view made under no_grad passes that on, where `detach` has a node to say it.
+        inherited = value.parent.stops and not _is_detached(value.parent)
+        value.stops = op is aten.detach.default or not is_tracked or inherited
+        value.writes = value.root.writes
+
+    def _change_view(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """`squeeze_` and the like: the tensor becomes a view of what it was."""
+        tensor, twin = args[0], pure_twin(op)
+        value = self.value_of(tensor)
+        if twin is None or not twin.is_view or value.node.op == "placeholder":
+            raise UnsupportedError(f"{op} changes the shape of a tensor in place")
+        value.fake = former = aten.alias.default(tensor)
+        self.values[id(former)] = value
+        for node in self.graph.nodes:
+            node.meta["val"] = map_aggregate(
+                node.meta["val"], lambda v: former if v is tensor else v
+            )
+        op(*args, **kwargs)
+        args = (former, *args[1:])
+        changed = self._bind(tensor, self._record(twin, args, kwargs, tensor, True))
+        self._mark_view(changed, twin, args, kwargs, None, True)
+        return tensor
+
+    def _mutate(self, op: OpOverload, args: Any, kwargs: Any, is_tracked: bool) -> Any:
+        names, twin = out_names(op), pure_twin(op)
+        targets = [kwargs[name] for name in names] or [args[0]]
+        if not (names or writes_first(op)) or not all(map(torch.is_tensor, targets)):
+            raise UnsupportedError(f"cannot import {op}: it writes to its arguments")
+        if op is aten.copy_.default and self._is_same_view(*args[:2]):
+            return args[0]
+        for target in targets:
+            if any(
+                statically_known_true(stride == 0) and statically_known_true(size > 1)
+                for size, stride in zip(target.shape, target.stride(), strict=True)
+            ):
+                raise ArgumentError(f"{op} writes to a tensor whose elements share memory")
+        kept = {name: value for name, value in kwargs.items() if name not in names}
+        if op in DRAWS or twin is None:
+            twin, results = op, targets
+        else:
+            results = _tensors_in(twin(*args, **kept))
+        node = self._record(
+            twin, args, kept, results if len(results) > 1 else results[0], is_tracked
+        )
+        shapes = [target.shape for target in targets]
+        returned = op(*args, **kwargs)
+        for number, (target, shape) in enumerate(zip(targets, shapes, strict=True)):
+            new = self._piece(node, number) if len(targets) > 1 else node
+            value = self.value_of(target)
+            if len(shape) != target.dim() or not statically_known_true(sym_eq(shape, target.shape)):
+                if value.parent or value.node.op == "placeholder":
+                    raise UnsupportedError(f"{op} changes the shape of a tensor in place")
+                self._bind(target, new)
+                continue
+            new = self._add(aten.copy.default, [self.current(value), new], {}, target)
+            is_seen = is_tracked and not (self._updates_statistics and not value.root.has_history)
+            self.write(value, new if is_seen else self._unseen(value, new), is_seen)
+        return returned
+
+    def _is_same_view(self, a: torch.Tensor, b: Any) -> bool:
+        """`x[i] += v` ends by copying `x[i]` onto itself."""
+        if not isinstance(b, torch.Tensor) or (a.dim(), a.dtype) != (b.dim(), b.dtype):
+            return False
+        first, second = self.value_of(a), self.value_of(b)
+        layouts = [(*t.shape, *t.stride(), t.storage_offset()) for t in (a, b)]
+        is_related = first.root is second.root and first.stops == second.stops
+        return is_related and statically_known_true(sym_eq(*layouts))
+
+
+def _is_detached(value: Value) -> bool:
+    return value.view is not None and value.view[0] is aten.detach.default
+
+
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    items = result if isinstance(result, list | tuple) else [result]
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def _decomposition(op: OpOverload) -> Callable[..., Any]:
+    found = get_decompositions([op]).get(op)
+    if found is None:
+        raise UnsupportedError(f"this version of torch has no decomposition of {op}")
+    return found
+
+
+def run_recorded(recorder: Recorder, fake_mode: Any, function: Callable[[], Any]) -> Any:
+    with fake_mode, enable_python_dispatcher(), recorder:
+        return function()
+
+
+def decompose(node: Node) -> tuple[Graph, dict[Node, Node], Any]:
+    """The node by torch's decomposition: a graph, the node that each input is, and its results."""
+
+    def refuse(real: torch.Tensor) -> torch.Tensor:
+        raise UnsupportedError("its decomposition holds a large constant")
+
+    assert isinstance(node.target, OpOverload)
+    recorder, inputs = Recorder(refuse, MAX_CONSTANT_RUNS), {}
+    recorder.is_differentiable = False
+    fake_mode = detect_fake_mode(_tensors_in(node.meta["val"]))
+    function = _decomposition(node.target)
+
+    def operand(outer: Node) -> Any:
+        fake = outer.meta["val"]
+        if isinstance(fake, torch.Tensor):
+            # Two nodes may share one fake, so each use gets its own.
+            fake = aten.detach.default(fake)
+            inputs[recorder.add_input(fake).node] = outer
+        return fake
+
+    def run() -> Any:
+        results = function(*args, **kwargs)
+        return map_aggregate(results, lambda r: r if r is None else recorder.node_of(r))
+
+    try:
+        with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+            args, kwargs = map_arg((node.args, node.kwargs), operand)
+            return recorder.graph, inputs, run_recorded(recorder, fake_mode, run)
+    except IdxcError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"torch cannot decompose it: {error}") from error

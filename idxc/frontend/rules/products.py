@@ -1,0 +1,95 @@
+"""Matrix products. `matmul`, `linear` and `einsum` reach these through views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from string import ascii_lowercase
+from typing import Any
+
+from idxc.dtypes import BOOL
+from idxc.errors import UnsupportedError
+from idxc.frontend.rules.reductions import softmax_parts
+from idxc.frontend.rules.registry import Call, OpClass, check, rule
+from idxc.frontend.terms import Operand, Term, apply, common_shape, where
+
+
+def matmul(lhs: Term, rhs: Term) -> Term:
+    """Of two terms of one rank. An axis that an operand repeats along is no axis of the GEMM."""
+    check(lhs.dtype == rhs.dtype, f"the operands' types differ: {lhs.dtype} and {rhs.dtype}")
+    check(lhs.dtype != BOOL, "a matrix product is not defined on booleans")
+    depths = lhs.shape[-1], rhs.shape[-2]
+    check(1 not in depths or depths == (1, 1), "the inner sizes differ: {} and {}".format(*depths))
+    # Both operands are placed in a frame of the batch axes, then m, k and n.
+    k = lhs.rank - 1
+    lhs, rhs = lhs.unsqueeze(k + 1), rhs.unsqueeze(k - 1)
+    frame = common_shape([lhs, rhs])
+    lhs, rhs = lhs.expand(frame), rhs.expand(frame)
+    if not lhs.dtype.is_float:
+        return (lhs * rhs).reduce("add", [k])
+    summed = {k} if frame[k] != 1 else set()
+    left, right = sorted({*lhs.axes, *summed}), sorted({*rhs.axes, *summed})
+    result = sorted({*left, *right} - summed)
+    letters = ascii_lowercase[1:k] + "mkn" if k < 10 else ascii_lowercase
+    layout = "{},{}->{}".format(
+        *("".join(letters[a] for a in axes) for axes in (left, right, result))
+    )
+    value = lhs.builder.bmm(lhs.over(left), rhs.over(right), layout)
+    return Term.placed(lhs.builder, value, result, (*frame[:k], 1, frame[-1])).at(k, 0)
+
+
+def _mv(matrix: Term, vector: Term) -> Term:
+    return matmul(matrix, vector.unsqueeze(1)).at(1, 0)
+
+
+def _summed(lhs: Term, rhs: Term) -> Term:
+    batch, rows, depth = lhs.shape
+    joined = lhs.moved(0, 1).reshape([rows, batch * depth])
+    return matmul(joined, rhs.reshape([batch * depth, rhs.shape[2]]))
+
+
+def _register(plain: str, added: str, kind: OpClass, product: Callable[[Term, Term], Term]) -> None:
+    @rule(plain, kind)
+    def multiply(call: Call, lhs: Term, rhs: Term) -> Term:
+        return product(lhs, rhs)
+
+    @rule(added, kind)
+    def add(call: Call, bias: Term, lhs: Term, rhs: Term, beta: Operand, alpha: Operand) -> Term:
+        check(bias.dtype == lhs.dtype, f"the operands' types differ: {bias.dtype} and {lhs.dtype}")
+        result = product(lhs, rhs)
+        if (alpha, beta) not in ((1, 1), (1, 0)):
+            result, bias = result.widened(), bias.widened()
+        # With beta 0 the bias is not read, so a NaN in it stays out.
+        return result * alpha if beta == 0 else bias * beta + result * alpha
+
+
+_register("bmm", "baddbmm", OpClass.BATCHED_GEMM, matmul)
+_register("", "addbmm", OpClass.OTHER, _summed)
+_register("mm", "addmm", OpClass.OTHER, matmul)
+_register("mv", "addmv", OpClass.OTHER, _mv)
+
+
+@rule("dot vdot", OpClass.REDUCTION)
+def dot(call: Call, lhs: Term, rhs: Term) -> Term:
+    return (lhs.widened() * rhs.widened()).reduce("add", [0])
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu", OpClass.OTHER)
+def attention(call: Call, query: Term, key: Term, value: Term, *options: Any) -> list[Term]:
+    dropout, is_causal, mask, scale = options
+    if dropout:
+        raise UnsupportedError("attention with dropout draws random numbers")
+    batch, heads, length, width = query.shape
+    # Query heads that share a key head get an axis of their own.
+    grouped = query.widened().reshape([batch, key.shape[1], heads // key.shape[1], length, width])
+    scores = matmul(grouped, key.widened().moved(3, 2).unsqueeze(2))
+    split = scores.shape
+    scores = scores.reshape([batch, heads, length, key.shape[2]])
+    scores *= 1 / apply("sqrt", call.full(width, (), scores.dtype)) if scale is None else scale
+    if is_causal:
+        is_past = call.iota(scores.shape, 3) <= call.iota(scores.shape, 2)
+        scores = where(is_past, scores, float("-inf"))
+    if mask is not None:
+        scores += mask.to(scores.dtype)
+    top, weights, total = softmax_parts(call, scores, [3], safe=True)
+    result = matmul((weights / total).reshape(split), value.widened().unsqueeze(2))
+    return [result.reshape(call.shape), (top + apply("log", total)).at(3, 0)]

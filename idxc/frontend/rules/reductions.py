@@ -1,0 +1,245 @@
+"""Dense reductions, and the normalisations that are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from idxc.dialects.shapes import replaced
+from idxc.dtypes import BOOL, I64
+from idxc.errors import UnsupportedError
+from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
+from idxc.frontend.rules.selection import Selection
+from idxc.frontend.terms import Term, apply, concat, where
+from idxc.sizes import product
+
+REDUCTION = OpClass.REDUCTION
+INFINITY = float("inf")
+SCAN_BLOCK = 64
+MAX_TOP_K = 16
+
+
+def _axes(x: Term, dims: Any) -> list[int]:
+    """Torch's `dim` argument. Anything that names no axis, an empty list too, means all."""
+    if isinstance(dims, int):
+        dims = [dims]
+    if not isinstance(dims, list | tuple) or not dims:
+        return list(range(x.rank))
+    return sorted({axis_of(dim, x.rank) for dim in dims}) if x.rank else []
+
+
+def _count(call: Call, x: Term, axes: Sequence[int]) -> Term:
+    return call.full(product(x.shape[axis] for axis in axes), (), x.dtype)
+
+
+def _mean(call: Call, x: Term, axes: Sequence[int]) -> Term:
+    return x.reduce("add", axes, keep=True) / _count(call, x, axes)
+
+
+def _reduce(kind: str, call: Call, x: Term, dims: Any = None, *_: Any) -> Term:
+    x = x.to(call.dtype)
+    return (x.widened() if kind == "mul" else x).reduce(kind, _axes(x, dims)).reshape(call.shape)
+
+
+for _names, _kind in {
+    "sum sum.dim_IntList": "add",
+    "prod prod.dim_int": "mul",
+    "amax max": "max",
+    "amin min": "min",
+}.items():
+    rule(_names, REDUCTION)(partial(_reduce, _kind))
+
+
+def _reduce_listed(kind: str, call: Call, x: Term, dims: Any = None, *_: Any) -> Term:
+    """Here an empty list means no axis."""
+    return x if dims == [] else _reduce(kind, call, x, dims)
+
+
+for _names, _kind in {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}.items():
+    rule(f"prims::{_names}", REDUCTION)(partial(_reduce_listed, _kind))
+
+
+@rule("any any.dim any.dims", REDUCTION)
+def any_(call: Call, x: Term, dims: Any = None, *_: Any) -> Term:
+    return x.to(BOOL).reduce("max", [] if dims == [] else _axes(x, dims)).reshape(call.shape)
+
+
+@rule("all all.dim all.dims", REDUCTION)
+def all_(call: Call, x: Term, dims: Any = None, *_: Any) -> Term:
+    return ~any_(call, ~x.to(BOOL), dims)
+
+
+@rule("mean mean.dim", REDUCTION)
+def mean(call: Call, x: Term, dims: Any = None, *_: Any) -> Term:
+    return _mean(call, x.to(call.dtype.computed), _axes(x, dims)).reshape(call.shape)
+
+
+def _variance(call: Call, x: Term, axes: Sequence[int], correction: Any) -> tuple[Term, Term]:
+    centre = _mean(call, x, axes)
+    deviation = x - centre
+    freedom = _count(call, x, axes)
+    if correction != 0:
+        freedom = apply("maximum", freedom - (1 if correction is None else correction), 0)
+    return (deviation * deviation).reduce("add", axes, keep=True) / freedom, centre
+
+
+@rule("var_mean.correction", REDUCTION)
+def var_mean(call: Call, x: Term, dims: Any, correction: Any, *_: Any) -> list[Term]:
+    return [r.reshape(call.shape) for r in _variance(call, x.widened(), _axes(x, dims), correction)]
+
+
+@rule("var.correction prims::var", REDUCTION)
+def var(call: Call, *arguments: Any) -> Term:
+    return var_mean(call, *arguments)[0]
+
+
+def _root(x: Term, order: float = 2) -> Term:
+    """A root whose derivative at 0 is 0, as torch has it for norms."""
+    is_zero = x.equals(0)
+    safe = where(is_zero, 1, x)
+    return where(is_zero, 0, apply("sqrt", safe) if order == 2 else apply("pow", safe, 1 / order))
+
+
+@rule("std.correction", REDUCTION)
+def std(call: Call, *arguments: Any) -> Term:
+    return _root(var(call, *arguments))
+
+
+@rule("linalg_vector_norm", REDUCTION)
+def vector_norm(call: Call, x: Term, order: float, dims: Any, *_: Any) -> Term:
+    x, axes = x.to(call.dtype.computed), _axes(x, dims)
+    size = apply("abs", x)
+    if abs(order) == INFINITY:
+        result = size.reduce("max" if order > 0 else "min", axes)
+    elif order in (0, 1):
+        result = (size if order else x.differs(0).to(x.dtype)).reduce("add", axes)
+    elif order < 0:
+        result = apply("pow", apply("pow", size, order).reduce("add", axes), 1 / order)
+    else:
+        powers = x * x if order == 2 else _root(size, 1 / order)
+        result = _root(powers.reduce("add", axes), order)
+    return result.reshape(call.shape)
+
+
+def _extreme(call: Call, kind: str, x: Term, axis: int, allowed: Term | None = None) -> list[Term]:
+    """The extreme along an axis, which stays, and its first position. NaN wins."""
+    check(x.shape[axis] != 0, "the axis to search has no elements")
+    searched = x if allowed is None else where(allowed, x, x.dtype.identity(kind))
+    top = searched.reduce(kind, [axis], keep=True)
+    wins = x.equals(top) | (x.is_nan() & top.is_nan()) if x.dtype.is_float else x.equals(top)
+    wins = wins if allowed is None else wins & allowed
+    positions = where(wins, call.iota(x.shape, axis), x.shape[axis] - 1)
+    return [top, positions.reduce("min", [axis], keep=True)]
+
+
+def _search(kind: str, call: Call, x: Term, dim: int | None, *_: Any) -> list[Term]:
+    x = x.flatten() if dim is None or not x.rank else x
+    return [r.reshape(call.shape) for r in _extreme(call, kind, x, axis_of(dim or 0, x.rank))]
+
+
+for _kind in ("max", "min"):
+    rule(f"{_kind}.dim", REDUCTION)(partial(_search, _kind))
+    rule(f"arg{_kind}", REDUCTION)(partial(lambda *a: _search(*a)[1], _kind))
+
+
+@rule("topk", OpClass.OTHER)
+def topk(call: Call, x: Term, k: Any, dim: int, largest: bool, _: bool) -> list[Term]:
+    if not isinstance(k, int) or k > MAX_TOP_K:
+        raise UnsupportedError(f"k must be a constant of at most {MAX_TOP_K}")
+    if k == 0 or not x.rank:
+        return [x if k else call.full(0), call.full(0, dtype=I64)]
+    axis, found = axis_of(dim, x.rank), []
+    keys, allowed = call.as_constant(x), x.filled(1, BOOL)
+    if not largest and x.dtype.is_float:  # NaN counts as the largest value
+        keys = where(keys.is_nan(), INFINITY, keys)
+    for _round in range(k):
+        found.append(_extreme(call, "max" if largest else "min", keys, axis, allowed)[1])
+        allowed &= call.iota(x.shape, axis).differs(found[-1])
+    positions = concat(found, axis)
+    return [Selection.per_element(axis, positions, call.origin).gather(x), positions]
+
+
+def running_sum(x: Term, axis: int, levels: int = 2) -> Term:
+    """The dialect has no scan, so this sums within blocks, and then over the blocks' totals."""
+    if axis != x.rank - 1:
+        return running_sum(x.moved(axis, x.rank - 1), x.rank - 1, levels).moved(x.rank - 1, axis)
+    length, outer = x.shape[axis], x.shape[:axis]
+    if levels == 0 or (isinstance(length, int) and length <= SCAN_BLOCK):
+        square = (*outer, length, length)
+        is_earlier = Term.iota(x.builder, square, axis + 1) <= Term.iota(x.builder, square, axis)
+        return where(is_earlier, x.unsqueeze(axis), 0).reduce("add", [axis + 1])
+    count = length // SCAN_BLOCK + 1
+    zeros = Term.full(x.builder, 0, (*outer, count * SCAN_BLOCK), x.dtype)
+    blocks = running_sum(zeros.updated(x, axis, 0).reshape((*outer, count, SCAN_BLOCK)), axis + 1)
+    ends = running_sum(blocks.at(axis + 1, SCAN_BLOCK - 1), axis, levels - 1)
+    starts = concat([Term.full(x.builder, 0, replaced(x.shape, axis, 1), x.dtype), ends], axis)
+    joined = blocks + starts.slice(axis, 0, count).unsqueeze(axis + 1)
+    return joined.reshape(zeros.shape).slice(axis, 0, length)
+
+
+@rule("cumsum", OpClass.OTHER)
+def cumsum(call: Call, x: Term, dim: int, _: Any) -> Term:
+    x = x.to(call.dtype).widened()
+    return running_sum(x, axis_of(dim, x.rank)) if x.rank else x
+
+
+def softmax_parts(
+    call: Call, x: Term, axes: Sequence[int], safe: bool = False
+) -> tuple[Term, Term, Term]:
+    """The maximum, the exponentials below it, and their sum. `safe` makes all -inf give zeros."""
+    top = call.as_constant(x).reduce("max", axes, keep=True)
+    is_masked = top.equals(-INFINITY)
+    if safe:
+        top = where(is_masked, 0, top)
+    weights = apply("exp", x - top)
+    total = weights.reduce("add", axes, keep=True)
+    return top, weights, where(is_masked, 1, total) if safe else total
+
+
+def _softmax(safe: bool, call: Call, x: Term, dim: int, _: Any) -> Term:
+    _, weights, total = softmax_parts(call, x.to(call.dtype).widened(), _axes(x, dim), safe)
+    return weights / total
+
+
+rule("_softmax", REDUCTION)(partial(_softmax, False))
+rule("_safe_softmax", REDUCTION)(partial(_softmax, True))
+
+
+@rule("_log_softmax", REDUCTION)
+def log_softmax(call: Call, x: Term, dim: int, _: Any) -> Term:
+    top, _, total = softmax_parts(call, x.widened(), _axes(x, dim))
+    return x.widened() - top - apply("log", total)
+
+
+@rule("logsumexp", REDUCTION)
+def logsumexp(call: Call, x: Term, dims: Any, _: Any) -> Term:
+    x, axes = x.to(call.dtype.computed), _axes(x, dims)
+    top = call.as_constant(x).reduce("max", axes, keep=True)
+    top = where(apply("abs", top).equals(INFINITY), 0, top)
+    total = apply("exp", x - top).reduce("add", axes, keep=True)
+    return (apply("log", total) + top).reshape(call.shape)
+
+
+@rule("_softmax_backward_data", REDUCTION)
+def softmax_backward(call: Call, grad: Term, output: Term, dim: int, _: Any) -> Term:
+    grad, output = grad.widened(), output.widened()
+    return output * (grad - (grad * output).reduce("add", _axes(grad, dim), keep=True))
+
+
+@rule("_log_softmax_backward_data", REDUCTION)
+def log_softmax_backward(call: Call, grad: Term, output: Term, dim: int, _: Any) -> Term:
+    total = grad.widened().reduce("add", _axes(grad, dim), keep=True)
+    return grad.widened() - apply("exp", output.widened()) * total
+
+
+@rule("native_layer_norm", REDUCTION)
+def layer_norm(
+    call: Call, x: Term, shape: Sequence[Any], weight: Term | None, bias: Term | None, eps: float
+) -> list[Term]:
+    x = x.widened()
+    variance, centre = _variance(call, x, range(x.rank - len(shape), x.rank), 0)
+    scale = 1 / apply("sqrt", variance + eps)
+    result = (x - centre) * scale
+    result = result if weight is None else result * weight.to(x.dtype)
+    return [result if bias is None else result + bias.to(x.dtype), centre, scale]

@@ -1,0 +1,128 @@
+"""Turns torch's dtypes and symbolic numbers into the dialect's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._sympy.printers import PythonPrinter
+
+from idxc.dialects.builder import Builder
+from idxc.dtypes import BOOL, DTYPES, F64, I64, DType
+from idxc.errors import UnsupportedError
+from idxc.frontend.terms import Operand, Term, apply
+from idxc.sizes import Dim, Shape, Size, product, total
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
+
+_FOLDS = {
+    "Add": "add",
+    "Mul": "mul",
+    "Max": "maximum",
+    "Min": "minimum",
+    "FloorDiv": "floordiv",
+    "Mod": "rem",
+    "PythonMod": "rem",
+    "IntTrueDiv": "div",
+    "FloatTrueDiv": "div",
+    "FloatPow": "pow",
+    "Pow": "pow",
+}
+
+
+def dtype_for(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"tensors of {dtype} are not supported")
+    return _DTYPES[dtype]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.torch_name)
+    return found
+
+
+def python_source(expr: sympy.Basic, spell: Callable[[sympy.Symbol], str]) -> str:
+    """A Python expression, which may use `math` and `torch`."""
+    printer = PythonPrinter()
+    printer._print_Symbol = spell  # type: ignore[method-assign, assignment]
+    return str(printer.doprint(expr))
+
+
+class Symbols:
+    """Names sizes in order of appearance, so that equal graphs give equal text.
+
+    What is no polynomial, such as `max(1, n)`, gets a name of its own, which the caller computes.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.names: dict[sympy.Expr, str] = {}
+        # Numbers that `item()` read from a tensor. They can be operands and indices, never sizes.
+        self.items: dict[sympy.Symbol, Term] = {}
+        # Sizes that stand for another, as the count of a mask stands for the mask's length.
+        self.aliases: dict[sympy.Symbol, Dim] = {}
+
+    def dim(self, value: int | torch.SymInt) -> Dim:
+        if isinstance(value, int):
+            return value
+        # Broadcasting may have relied on a compound size, such as n // 2, being 1.
+        if value.node.hint == 1 and guard_or_false(value == 1):
+            return 1
+        return self.polynomial(value.node.expr)
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.dim, tensor.shape))
+
+    def polynomial(self, expr: sympy.Expr) -> Dim:
+        if expr.is_Integer:
+            return int(expr)
+        if expr in self.aliases:
+            return self.aliases[expr]
+        if expr.free_symbols & self.items.keys() - self.aliases.keys():
+            raise UnsupportedError("a size depends on the data in a tensor")
+        kind = type(expr).__name__
+        if all(part.is_integer for part in expr.args):
+            if kind in ("Add", "Mul"):
+                return (total if kind == "Add" else product)(map(self.polynomial, expr.args))
+            if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
+                return product([self.polynomial(expr.args[0])] * int(expr.args[1]))
+            if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
+                a, b = map(self.polynomial, expr.args)
+                return a // b if kind.endswith("Div") else a - b * (a // b)
+        return Size.named(self.names.setdefault(expr, f"N{len(self.names)}"))
+
+    def operand(self, value: Any) -> Operand:
+        """A symbolic number: a size where it is one, and otherwise a term of rank 0."""
+        expr = value.node.expr
+        if expr in self.items:
+            return self.items[expr]
+        if isinstance(value, torch.SymInt) and not expr.free_symbols & self.items.keys():
+            return self.dim(value)
+        if expr.is_number:
+            return float(expr)
+        if isinstance(value, torch.SymBool):
+            return Term.full(self.builder, bool(value), (), BOOL)
+        return self._evaluate(expr)
+
+    def _evaluate(self, expr: sympy.Expr) -> Term:
+        dtype, kind = I64 if expr.is_integer else F64, type(expr).__name__
+        if expr in self.items:
+            return self.items[expr].to(dtype)
+        if expr.is_integer and not expr.free_symbols & self.items.keys():
+            return Term.full(self.builder, self.polynomial(expr), (), I64)
+        if expr.is_number:
+            return Term.full(self.builder, float(expr), (), F64)
+        parts = [self._evaluate(part).to(dtype) for part in expr.args]
+        if kind in _FOLDS:
+            return reduce(lambda a, b: apply(_FOLDS[kind], a, b), parts)
+        if kind in ("ToFloat", "TruncToInt"):
+            return parts[0]
+        function = kind.removeprefix("OpaqueUnaryFn_")
+        if function in ("sqrt", "exp", "log", "sin", "cos", "tanh"):
+            return apply(function, parts[0])
+        raise UnsupportedError(f"the number {expr} cannot be computed in a kernel")

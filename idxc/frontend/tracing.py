@@ -1,0 +1,245 @@
+"""Traces a whole torch function to a module, with what it takes to call that module."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from xdsl.dialects.builtin import ModuleOp
+
+from idxc.errors import ArgumentError, IdxcError, UnsupportedError
+from idxc.frontend.binding import Binder, expression, rebuild_source
+from idxc.frontend.captures import Captures
+from idxc.frontend.emitter import source_line
+from idxc.frontend.program import ProgramEmitter
+from idxc.frontend.recorder import DRAWS, is_user_file, run_recorded
+from idxc.frontend.signature import define, inverse, memory_order, permuted_source
+from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
+from idxc.frontend.symbols import SYMBOLIC, python_source
+
+# Larger constants are arguments, which cost nothing in a kernel.
+_MAX_INLINE_RUNS = 4
+_tracing: ContextVar[bool] = ContextVar("idxc_tracing", default=False)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A call is `finish(main(*arguments), arguments)`, where `arguments = bind(args, kwargs)`.
+
+    `bind` gives None where the trace does not hold. `finish` writes to the `mutated` arguments.
+    """
+
+    module: ModuleOp
+    bind: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | None]
+    finish: Callable[[Sequence[Any], tuple[Any, ...]], Any]
+    device: torch.device
+    underivable: str | None  # why a derivative of the module is not the function's
+    mutated: tuple[int, ...]
+    shapes: Mapping[str, tuple[int, ...]]  # of the tensors that it was traced with
+
+
+def is_tracing() -> bool:
+    """Whether the caller is being traced, and so should run plain torch code."""
+    return _tracing.get()
+
+
+def trace(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    earlier: Sequence[Trace] = (),
+    dynamic: bool = False,
+) -> Trace:
+    """Row counts are symbolic, and so is any size that differs from one in `earlier`.
+
+    With `dynamic`, every size of every argument is.
+    """
+    call = tuple(args), dict(kwargs or {})
+    policy = row_policy([t.shapes for t in earlier], dynamic)
+    return with_static_fallback(lambda chosen: _trace(fn, *call, chosen), policy)
+
+
+def with_static_fallback(attempt: Callable[[Policy], Any], policy: Policy) -> Any:
+    """Some code, and some of torch's ops, work only on plain sizes."""
+    try:
+        return attempt(policy)
+    except Exception:
+        pass
+    return attempt(static_policy)
+
+
+@contextmanager
+def recording(stand_ins: StandIns) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+    """Gives a function that runs its argument on the stand-ins, apart from the caller's modes."""
+
+    def run(function: Callable[[], Any]) -> Any:
+        with stand_ins:
+            return run_recorded(stand_ins.recorder, stand_ins.fake_mode, function)
+
+    rebound: list[Any] = []
+
+    def note(old: Any, new: Any) -> None:
+        stand_in = stand_ins.by_id.get(id(old))
+        if stand_in and new is not old and new is not stand_in.value.fake:
+            rebound.append(stand_in.key)
+
+    restore, token = stand_ins.captures.snapshot(), _tracing.set(True)
+    try:
+        with (
+            _disable_current_modes(),
+            temporarily_clear_interpreter_stack(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.forward_ad._set_fwd_grad_enabled(True),
+        ):
+            yield run
+    except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
+        raise UnsupportedError(
+            f"control flow or a size depends on the data in a tensor{_where(error)}: pass the"
+            " number as an argument, use torch.where, or use torch.compile(backend='idxc')"
+        ) from None
+    except (DynamicOutputShapeException, UnsupportedOperatorException) as error:
+        raise UnsupportedError(f"cannot import {error.func}{_where(error)}") from None
+    except IdxcError as error:
+        raise type(error)(f"{error}{_where(error)}") from None
+    finally:
+        _tracing.reset(token)
+        restore(note)
+    if rebound:
+        raise UnsupportedError(
+            f"the function reads the tensor {rebound[0]} and binds another in its place, which"
+            " later calls would not see: update it in place, with copy_()"
+        )
+
+
+def _where(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
+    return f" at {PurePath(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+
+
+def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Trace:
+    stand_ins = StandIns(Captures(fn, args, kwargs), policy, _MAX_INLINE_RUNS, as_given=False)
+    recorder, outputs = stand_ins.recorder, _Outputs(stand_ins)
+    with recording(stand_ins) as run:
+        fake_args, fake_kwargs = tree_map_only(torch.Tensor, stand_ins.fake_of, (args, kwargs))
+        returned = run(lambda: outputs.source_of(fn(*fake_args, **fake_kwargs)))
+    inputs = stand_ins.all
+    written = [s for s in inputs if s.value.is_written]
+    orders = {s: _order_of(s) for s in inputs}
+    draws = [node for node in recorder.graph.nodes if node.target in DRAWS]
+
+    emitter = ProgramEmitter()
+    for stand_in, order in orders.items():
+        emitter.add_argument(stand_in.node, order, stand_in.repeated)
+    for node in draws:
+        emitter.add_argument(node)
+    emitter.emit_graph(recorder.graph)
+    results = [emitter.result(node).over(order) for node, order in outputs.results]
+    for stand_in in written:
+        final = emitter.result(stand_in.value.node)
+        results.append((final if stand_in.value.has_history else final.detached()).dense())
+    function, sizes = emitter.finish("main", results)
+
+    # The search is made again, since the trace itself may have changed Python values.
+    binder = Binder(Captures(fn, args, kwargs), stand_ins)
+    extras = [*map(binder.draw, draws), *(expression(emitter.size_named(n)) for n in sizes)]
+    custom = recorder.custom_function
+    return Trace(
+        module=ModuleOp([function]),
+        bind=binder.function(orders, extras),
+        finish=outputs.finisher(returned, written),
+        device=_device(inputs, [node for node, _ in outputs.results]),
+        underivable=custom
+        and f"the torch.autograd.Function at {source_line(custom)} has a backward of its own",
+        mutated=tuple(map(inputs.index, written)),
+        shapes={stand_in.key: tuple(stand_in.real.shape) for stand_in in inputs},
+    )
+
+
+def _order_of(stand_in: StandIn) -> Sequence[int]:
+    return sorted(stand_in.order) if stand_in.value.is_written else stand_in.order
+
+
+def _device(inputs: Sequence[StandIn], outputs: Sequence[Node]) -> torch.device:
+    devices = {s.real.device for s in inputs} | {node.meta["val"].device for node in outputs}
+    if len(devices) > 1:
+        raise ArgumentError(f"the tensors are on several devices: {sorted(map(str, devices))}")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+class _Outputs:
+    """Collects the function's results, and writes `finish(results, arguments)`."""
+
+    def __init__(self, stand_ins: StandIns) -> None:
+        self.stand_ins = stand_ins
+        self.results: list[tuple[Node, Sequence[int]]] = []
+        self.scope: dict[str, Any] = {}
+        self._sources: dict[int, str] = {}
+
+    def _hold(self, value: Any) -> str:
+        self.scope[name := f"held{len(self.scope)}"] = value
+        return name
+
+    def source_of(self, result: Any) -> str:
+        return rebuild_source(result, self._leaf, self._hold)
+
+    def _leaf(self, leaf: Any) -> str:
+        if isinstance(leaf, SYMBOLIC):
+            return self._number(leaf)
+        fake = self.stand_ins.fake_of(leaf)
+        for number, stand_in in enumerate(self.stand_ins.all):
+            if fake is stand_in.value.fake and stand_in.value.is_written:
+                return f"arguments[{number}]"
+        if id(fake) not in self._sources:
+            order = memory_order(fake)
+            self._sources[id(fake)] = permuted_source(
+                f"results[{len(self.results)}]", inverse(order)
+            )
+            self.results.append((self.stand_ins.recorder.node_of(fake), order))
+        return self._sources[id(fake)]
+
+    def _number(self, number: Any) -> str:
+        places = {
+            size.node._expr: f"arguments[{position}].shape[{list(_order_of(stand_in)).index(axis)}]"
+            for position, stand_in in enumerate(self.stand_ins.all)
+            for axis, size in enumerate(stand_in.sizes)
+            if isinstance(size, torch.SymInt)
+        }
+        if number.node.expr.free_symbols <= places.keys():
+            return f"({python_source(number.node.expr, places.__getitem__)})"
+        kinds = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
+        if type(number) not in kinds:
+            bool(number)  # Raises the error for a truth that depends on data.
+        device = self.stand_ins.all[0].real.device
+        return (
+            self._leaf(torch.scalar_tensor(number, dtype=kinds[type(number)], device=device))
+            + ".item()"
+        )
+
+    def finisher(self, returned: str, written: Sequence[StandIn]) -> Callable[..., Any]:
+        lines = ["def finish(results, arguments):"]
+        for number, stand_in in enumerate(written, len(self.results)):
+            target = f"arguments[{self.stand_ins.all.index(stand_in)}]"
+            if stand_in.value.has_history:
+                lines.append(f"    {target}.copy_(results[{number}])")
+            else:
+                lines.append(f"    {target}.detach().copy_(results[{number}].detach())")
+        return define("\n".join([*lines, f"    return {returned}"]), "finish", self.scope)
