@@ -19,17 +19,13 @@ from idxc.autodiff.links import gradients_in
 from idxc.dialects.builder import functions
 from idxc.dialects.types import dtype_of
 from idxc.errors import IndexRangeError
+from idxc.pipeline import compile_module, run_passes
 from idxc.reference import interpret
+from idxc.runtime.host import load_functions
 from idxc.targets import Target
 
 VARIANTS = [(case, grad) for case in CASES for grad in (False, True) if case.grad or not grad]
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-
-
-def load_functions(program):
-    from idxc.runtime import host
-
-    return host.load_functions(program)
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,8 +60,6 @@ def variant_id(case, grad):
 
 @cache
 def compile_case(case, target, grad):
-    from idxc.pipeline import compile_module
-
     return compile_module(case.module(), target, grad=grad)
 
 
@@ -148,17 +142,20 @@ class Runner:
 
     functions: dict[str, Callable]
     gradients: tuple
+    result_count: int
 
     @staticmethod
     def interpreting(module):
         calls = {f.sym_name.data: partial(call_interpreter, f) for f in functions(module)}
-        return Runner(calls, gradients_in(module))
+        return Runner(
+            calls, gradients_in(module), len(next(functions(module)).function_type.outputs)
+        )
 
     @staticmethod
     def running(program, backend):
         loaded = backend.load(program)
         calls = {name: partial(_call_guarded, loaded[name], backend) for name in loaded}
-        return Runner(calls, program.gradients)
+        return Runner(calls, program.gradients, len(program.functions[0].results))
 
     def __call__(self, arguments, cotangents=None):
         """The results of `main`, and then, given cotangents, the gradients."""
@@ -170,7 +167,7 @@ class Runner:
         outputs = self.functions[gradient.forward](*arguments)
         saved = [[*arguments, *outputs][position] for position in gradient.saved]
         gradients = self.functions[gradient.backward](*saved, *cotangents)
-        return [*outputs[: gradient.outputs[-1] + 1], *gradients]
+        return [*outputs[: self.result_count], *gradients]
 
 
 def assert_close(actual, expected, label, slack=1):
@@ -233,7 +230,8 @@ def _widen(argument, parameter):
     return argument.long() if parameter.is_index else argument
 
 
-def check_runner(runner, case, grad, entries=range(10**9), oracle=None, repeatable=False):
+def check_runner(runner, case, grad, entries=range(10**9), oracle=None, atomic=False):
+    """With an oracle the runner is compiled, and unless `atomic` must also repeat its bits."""
     for inputs, cotangents, expected in trials(case, grad):
         if inputs.entries not in entries:
             continue
@@ -243,22 +241,22 @@ def check_runner(runner, case, grad, entries=range(10**9), oracle=None, repeatab
                 runner.functions[forward](*inputs.arguments)
             continue
         results = runner(inputs.arguments, cotangents)
+        # Atomics add a long row term by term, so its error grows as the root of its length.
+        slack = max(1, math.sqrt(inputs.entries / 50)) if atomic else 1
         for number, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-            assert_close(result, wanted, f"{inputs.label}, result {number}, against torch")
+            assert_close(result, wanted, f"{inputs.label}, result {number}, against torch", slack)
         if oracle is not None:
             for number, wanted in enumerate(oracle(inputs.arguments, cotangents)):
                 label = f"{inputs.label}, result {number}, against the interpreter"
-                assert_close(results[number], wanted, label)
+                assert_close(results[number], wanted, label, slack)
                 assert getattr(results[number], "dtype", 0) == getattr(wanted, "dtype", 0), label
-        if repeatable:
+        if oracle is not None and not atomic:
             for again, first in zip(runner(inputs.arguments, cotangents), results, strict=True):
                 assert_same_bits(again, first, f"{inputs.label}: a second call gave other bits")
 
 
 def check_backend(backend, case, grad, entries=None):
     """`entries` is the range of input sizes to run: by default, those up to the backend's limit."""
-    from idxc.pipeline import run_passes
-
     if backend.skip:
         pytest.skip(backend.skip)
     module = case.module()
@@ -271,5 +269,5 @@ def check_backend(backend, case, grad, entries=None):
             grad,
             range(backend.max_entries + 1) if entries is None else entries,
             oracle=Runner.interpreting(module),
-            repeatable=not (backend.target.atomics and backend.target.architecture.atomic_adds),
+            atomic=bool(backend.target.atomics and backend.target.architecture.atomic_adds),
         )
