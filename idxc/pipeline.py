@@ -28,23 +28,26 @@ LOWERING = (*TENSOR_PASSES, *KERNEL_PASSES)
 PASSES = ("name-sizes", "differentiate", "jvp", *LOWERING)
 
 
-def run_passes(module: ModuleOp, names: Iterable[str], target: Target) -> None:
+def run_passes(module: ModuleOp, names: Iterable[str], target: Target, verify: bool = True) -> None:
     for name in names:
         if name not in PASSES:
             raise UnsupportedError(f"unknown pass {name!r}: choose from {', '.join(PASSES)}")
         import_module(f"idxc.passes.{name.replace('-', '_')}").run(module, target)
-        module.verify()
+        if verify:
+            module.verify()
 
 
 def compile_module(
     module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
 ) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
-    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp + list(TENSOR_PASSES), target)
+    derivatives = ["differentiate"] * grad + ["jvp"] * jvp
+    run_passes(module, [*derivatives, *TENSOR_PASSES], target, verify=False)
     return compile_kernels(module, target)
 
 
 def compile_kernels(module: ModuleOp, target: Target) -> Program:
     """The second half, for a module that has been through `TENSOR_PASSES`."""
-    run_passes(module, KERNEL_PASSES, target)
+    run_passes(module, KERNEL_PASSES, target, verify=False)
+    module.verify()  # only once, since it costs as much as a pass
     return replace(generate(module, target), gradients=gradients_in(module), jvps=jvps_in(module))

@@ -9,12 +9,15 @@ from functools import cached_property, update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 from xdsl.dialects.builtin import ModuleOp
 
+from idxc.api.in_place import InPlaceModule, can_be_overwritten
 from idxc.api.module import CompiledModule
 from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.runtime.autograd import is_transformed
+from idxc.runtime.autograd import is_traced, is_transformed, outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
 from idxc.targets import find_target
@@ -59,15 +62,15 @@ class Specialization:
     """One trace of a function, and its compiled module."""
 
     def __init__(self, trace: Trace, target: str | None, atomics: bool) -> None:
-        self.trace = trace
-        self.module = CompiledModule(
-            next(functions(trace.module)),
-            target=target,
-            atomics=atomics,
-            device=trace.device,
-            underivable=trace.underivable,
-        )
-        self.run = self._run_mutating if trace.mutated else self.module.call
+        self.trace, function = trace, next(functions(trace.module))
+        options: dict[str, Any] = {"device": trace.device, "underivable": trace.underivable}
+        self.module = CompiledModule(function, target=target, atomics=atomics, **options)
+        self.run = self.module.call
+        if trace.mutated:
+            first = len(self.module.interface.influences) - len(trace.mutated)
+            self._in_place = InPlaceModule(function, target=target, atomics=atomics, **options)
+            self._in_place.places = dict(enumerate(trace.mutated, first))
+            self.run = self._run_mutating
 
     @cached_property
     def _needed_later(self) -> list[int]:
@@ -81,10 +84,13 @@ class Specialization:
 
     def _run_mutating(self, *arguments: Any) -> tuple[Any, ...]:
         copied: Sequence[int] = ()
+        is_recorded = self.module.needs_gradient(arguments)
         if is_transformed():
             copied = self.trace.mutated
-        elif self.module.needs_gradient(arguments):
+        elif is_recorded and self._needed_later:
             copied = self._needed_later
+        elif all([can_be_overwritten(arguments[i], is_recorded) for i in self.trace.mutated]):
+            return self._in_place.run_for(arguments, is_recorded)(*arguments)
         return self.module.call(*[a.clone() if i in copied else a for i, a in enumerate(arguments)])
 
 
@@ -112,6 +118,10 @@ class CompiledFunction:
         return CompiledFunction, (self._function, self._target, self._atomics)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return outside_dynamo(self, *args, **kwargs)
+        if _len_torch_dispatch_stack() and is_traced():
+            return self._function(*args, **kwargs)
         for known in self._specializations:
             trace = known.trace
             arguments = trace.bind(args, kwargs)
@@ -119,6 +129,9 @@ class CompiledFunction:
                 return trace.finish(known.run(*arguments), arguments)
         known, arguments = self.specialize(args, kwargs)
         return known.trace.finish(known.run(*arguments), arguments)
+
+    def wrapped_in(self, wrap: Callable[[Any], Callable[..., Any]]) -> CompiledFunction:
+        return CompiledFunction(wrap(self._function), self._target, self._atomics)
 
     def specialize(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

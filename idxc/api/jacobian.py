@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from idxc.api.function import CompiledFunction
 from idxc.api.module import CompiledModule
@@ -19,7 +20,7 @@ from idxc.errors import ArgumentError, UnsupportedError
 from idxc.runtime.arguments import overlap
 from idxc.runtime.autograd import Differentiable, is_transformed
 from idxc.runtime.load import Functions
-from idxc.sizes import Size, format_shape, substitute
+from idxc.sizes import format_shape, substitute
 
 # Wide enough to share a chunk's launches and primal work, and narrow enough to stay in registers.
 DEFAULT_CHUNK = 64
@@ -61,9 +62,21 @@ def _checked_chunk(chunk: Any) -> int:
     return index(chunk)
 
 
+def _row_major(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A trace keeps its results' memory order, and would permute a Jacobian as it does them."""
+    return lambda x: tree_map_only(Tensor, Tensor.contiguous, fn(x))
+
+
 @lru_cache(maxsize=32)
 def _compiled(fn: Callable[..., Any]) -> CompiledFunction:
-    return CompiledFunction(fn, None, True)
+    if isinstance(fn, CompiledFunction):
+        return fn.wrapped_in(_row_major)
+    return CompiledFunction(_row_major(fn), None, True)
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    """What to trace in place of `x`: not the object that `fn` may capture, and never permuted."""
+    return x.view(x.shape) if x.is_contiguous() else x.as_strided(x.shape, [0] * x.dim())
 
 
 def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable[..., Any]]:
@@ -77,12 +90,11 @@ def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable
         raise ArgumentError(
             f"jacobian: fn must be a function, or what idxc.compile returns, not {fn!r:.60}"
         )
-    if not isinstance(fn, CompiledFunction):
-        fn = _compiled(fn) if type(fn).__hash__ else CompiledFunction(fn, None, True)
-    known, arguments = fn.specialize((x,), {})
+    compiled = _compiled(fn) if isinstance(fn, Hashable) else _compiled.__wrapped__(fn)
+    known, arguments = compiled.specialize((_stand_in(x),), {})
     if known.trace.mutated:
         raise UnsupportedError("jacobian: fn changes a tensor in place: let it work on a clone")
-    return known.module, arguments, known.trace.finish
+    return known.module, (x, *arguments[1:]), known.trace.finish
 
 
 class _Columns:
@@ -97,16 +109,10 @@ class _Columns:
         self.chunk = module.derive(lambda f, n: columns_function(f, outputs, start, width, n))
         self.shapes = [dims_of(result.type) for result in results]
         self.dtypes = [getattr(torch, dtype_of(result).torch_name) for result in results]
-        self.inputs = [dims_of(argument.type) for argument in module.function.args]
         self.spare: list[dict[Any, Tensor]] = []  # scratch that no call is using
 
     def _shapes(self, arguments: Sequence[Any]) -> list[tuple[Any, ...]]:
-        sizes = {
-            dim.name: found
-            for dims, value in zip(self.inputs, arguments, strict=True)
-            for dim, found in zip(dims, getattr(value, "shape", [value]), strict=False)
-            if isinstance(dim, Size) and dim.name
-        }
+        sizes = self.module.sizes_in(arguments)
         return [tuple(substitute(dim, sizes) for dim in shape) for shape in self.shapes]
 
     def allocate(self, arguments: Sequence[Any]) -> list[Tensor]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, SSAValue
 
 from idxc.autodiff.batch import batch_function
 from idxc.autodiff.derive import jvp_function, vjp_function
@@ -16,7 +17,9 @@ from idxc.autodiff.functions import (
     ancestors,
     body_of,
     dims_of,
+    float_positions,
     influences,
+    is_float,
     restrict,
     results_of,
     size_type,
@@ -40,8 +43,11 @@ Recipe = Callable[[int], FuncOp]
 def lower_tensors(function: FuncOp, target: Target) -> list[FuncOp]:
     """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
     module = ModuleOp([function.clone()])
-    run_passes(module, TENSOR_PASSES, target)
-    return [module.body.block.detach_op(lowered) for lowered in functions(module)]
+    run_passes(module, TENSOR_PASSES, target, verify=False)
+    lowered = list(functions(module))
+    for half in lowered:
+        half.detach()
+    return lowered
 
 
 def load_function(function: FuncOp, target: Target) -> Run:
@@ -69,6 +75,9 @@ class CompiledModule(Differentiable):
             find_target(target)
         kinds = tuple(map(is_tensor, function.args))
         found = influences(function, through_masks=recipe is not None)
+        if underivable:  # the IR may have lost a path, and the error must not be lost with it
+            floats = frozenset(float_positions(function.args))
+            found = tuple(floats if is_float(r) else frozenset() for r in results_of(function))
         super().__init__(Interface(function.sym_name.data, kinds, found), device)
         self.function, self.underivable = function, underivable
         self._target, self._atomics = target, atomics
@@ -111,11 +120,29 @@ class CompiledModule(Differentiable):
 
         return target_for(device, self._target, self._atomics)
 
+    def load(
+        self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
+    ) -> tuple[Run, Positions]:
+        """The primal, or the forward for `inputs`, and which results overwrite their arguments."""
+        return load_function(function, target), ()
+
+    def call_traced(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        from idxc.api.inline import call_traced
+
+        return call_traced(self, arguments)
+
+    def sizes_in(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The value that these arguments give each size's name."""
+        return {
+            name: arguments[i].shape[axis] if self.interface.is_tensor[i] else arguments[i]
+            for name, (i, axis) in self._extents.items()
+        }
+
     def primal(self, device: torch.device) -> Run:
         target = self._target_for(device)
 
         def make() -> Run:
-            return load_function(lower_tensors(self.function, target)[0], target)
+            return self.load(lower_tensors(self.function, target)[0], target)[0]
 
         return self.remember(("primal", target), make)
 
@@ -152,7 +179,8 @@ class CompiledModule(Differentiable):
             return load_function(restrict(whole, arguments, results), target)
 
         kinds = tuple(map(is_tensor, results_of(forward)))
-        return Split(load_function(forward, target), kinds, saved, load_backward)
+        run, overwritten = self.load(forward, target, inputs, saved)
+        return Split(run, kinds, saved, load_backward, overwritten)
 
     @cached_property
     def _extents(self) -> dict[str, tuple[int, int]]:
@@ -161,7 +189,7 @@ class CompiledModule(Differentiable):
             dim.name: (argument.index, axis)
             for argument in self.function.args
             for axis, dim in enumerate(dims_of(argument.type))
-            if is_tensor(argument) and isinstance(dim, Size) and dim.name
+            if isinstance(dim, Size) and dim.name
         }
 
     def residuals(self, inputs: Positions) -> Residuals:
@@ -179,7 +207,7 @@ class CompiledModule(Differentiable):
         def transform(function: FuncOp, further: int) -> FuncOp:
             joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs, further)
             dims = [dims_of(function.args[i].type)[axis] for i, axis in residuals.extents]
-            arguments = [
+            arguments: list[SSAValue | Attribute] = [
                 *(joint.args[i] for i in residuals.arguments),
                 *map(size_type, names_in(*dims)),
                 *joint.args[len(function.args) :],

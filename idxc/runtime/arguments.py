@@ -55,6 +55,10 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return max(a.start, b.start) < min(a.stop, b.stop)
 
 
+class Unchecked(list[Tensor | None]):
+    """Destinations that the caller vouches for. One may be an argument."""
+
+
 class Signature:
     def __init__(self, function: Function, driver: Driver, kernels: Sequence[Kernel]) -> None:
         self.function, self.driver, self.kernels = function, driver, kernels
@@ -117,10 +121,12 @@ class Signature:
         raise self._error(f"{message} (with {sizes})" if sizes else message)
 
     def check_out(self, args: Sequence[Any], out: Sequence[Tensor | None]) -> None:
+        if type(out) is Unchecked:
+            return
         results, sizes = self.function.results, self._sizes(args)
         if len(out) != len(results):
             raise self._error(f"out must hold {len(results)} destinations, but has {len(out)}")
-        taken = [_span(value) for value in args if isinstance(value, Tensor)]
+        taken = [value for value in args if isinstance(value, Tensor)]
         for number, (tensor, slot) in enumerate(zip(out, results, strict=True)):
             if tensor is None:
                 continue
@@ -129,10 +135,9 @@ class Signature:
             self._check_shape(f"out {number}", tensor, slot, sizes)
             if not tensor.is_contiguous() or tensor.device != self.device:
                 raise self._error(f"out {number} must be contiguous, and on {self.device}")
-            span = _span(tensor)
-            if any(max(span.start, other.start) < min(span.stop, other.stop) for other in taken):
+            if any(overlap(tensor, other) for other in taken):
                 raise self._error(f"out {number} overlaps an argument or another destination")
-            taken.append(span)
+            taken.append(tensor)
 
     def scratch(
         self,

@@ -16,10 +16,15 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _get_deterministic_algorithms
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_deterministic_algorithms,
+    _len_torch_dispatch_stack,
+)
 from torch._C._functorch import is_legacy_batchedtensor
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import Function, forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from idxc.errors import ArgumentError, UnsupportedError
 
@@ -71,6 +76,7 @@ class Split:
     is_tensor: tuple[bool, ...]  # for each result of `forward`
     saved: Positions
     backward: Callable[[Positions, Positions], Run]
+    overwritten: Positions = ()  # results that are arguments, changed in place
 
 
 class Differentiable(ABC):
@@ -105,17 +111,28 @@ class Differentiable(ABC):
     def batched(self, mapped: Positions, innermost: bool) -> tuple[Run, tuple[bool, ...]]:
         """This function over a first or last axis of some arguments, and which results have it."""
 
+    @abstractmethod
+    def call_traced(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """A call that a tracer can record, on tensors that may have no memory."""
+
     def __call__(self, *arguments: Any) -> Any:
         """One result bare, and several as a tuple."""
         results = self.call(*arguments)
         return results[0] if len(results) == 1 else results
 
     def call(self, *arguments: Any) -> tuple[Any, ...]:
-        if is_transformed():
+        results: tuple[Any, ...]
+        if is_dynamo_compiling():
+            results = outside_dynamo(self.call, *arguments)
+        elif _len_torch_dispatch_stack() and is_traced():
             self.check_arguments(arguments)
-            results: tuple[Any, ...] = _Transformed.apply(self, *arguments)
-            return results
-        return self.run_for(arguments, is_grad_enabled())(*arguments)
+            results = self.call_traced(arguments)
+        elif is_transformed():
+            self.check_arguments(arguments)
+            results = Transformed.apply(self, *arguments)
+        else:
+            results = self.run_for(arguments, is_grad_enabled())(*arguments)
+        return results
 
     def needs_gradient(self, arguments: Sequence[Any]) -> bool:
         return is_grad_enabled() and any(arguments[i].requires_grad for i in self.inputs)
@@ -153,6 +170,17 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_traced() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+@torch._disable_dynamo
+def outside_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Under `torch.compile`, break the graph and call."""
+    return function(*args, **kwargs)
+
+
 def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     if len(positions) > 1:
         return itemgetter(*positions)
@@ -188,7 +216,7 @@ def _record(function: Differentiable, device: torch.device, inputs: Positions) -
     pick_saved = _picker([kept.index(k) for k in split.saved])
     pick_residuals = _picker([kept.index(k) for k in residuals.arguments])
     constants = [k for k in range(count) if k not in outputs]
-    has_choice, has_sizes = len(inputs) > 1, bool(residuals.extents)
+    has_choice, has_sizes, overwritten = len(inputs) > 1, bool(residuals.extents), split.overwritten
 
     @cache
     def variant(wanted: Positions, present: Positions) -> tuple[Run, Callable[..., Any]]:
@@ -200,6 +228,8 @@ def _record(function: Differentiable, device: torch.device, inputs: Positions) -
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
             results = run_forward(*arguments)
+            if overwritten:
+                ctx.mark_dirty(*[results[k] for k in overwritten])
             values = arguments + results
             ctx.save_for_backward(*pick_tensors(values))
             ctx.others = pick_others(values), residuals.sizes(arguments) if has_sizes else ()
@@ -233,7 +263,7 @@ def _record(function: Differentiable, device: torch.device, inputs: Positions) -
             return _pull(function, residuals, wanted, present, values)
 
     # `Function.apply` only looks for transforms, as `call` has done, and then comes here.
-    apply: Run = super(Function, Compiled).apply  # type: ignore[misc]
+    apply: Run = super(Function, Compiled).apply
     return apply
 
 
@@ -291,7 +321,7 @@ def _call(run: Run, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(torch._add_batch_dim(result, 0, level) for result in results)
 
 
-class _Transformed(Function):
+class Transformed(Function):
     """A call under `torch.func` or forward mode. Its first argument is the `Differentiable`."""
 
     @staticmethod
@@ -318,7 +348,7 @@ class _Transformed(Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        function, arguments = ctx.function, _Transformed.arguments(ctx)
+        function, arguments = ctx.function, Transformed.arguments(ctx)
         inputs = tuple(i for i in function.inputs if ctx.needs_input_grad[i + 1])
         inputs = _used_by_engine(ctx, function.interface, inputs) if len(inputs) > 1 else inputs
         present = tuple(
@@ -337,7 +367,7 @@ class _Transformed(Function):
         function = ctx.function
         inputs = tuple(i for i in function.inputs if tangents[i] is not None)
         outputs = function.interface.outputs_of(function.inputs)
-        values = [*_Transformed.arguments(ctx), *(tangents[i] for i in inputs)]
+        values = [*Transformed.arguments(ctx), *(tangents[i] for i in inputs)]
         pushed = _call(function.pushforward(inputs, outputs), values) if outputs else ()
         return _placer(outputs, len(function.interface.influences))((*pushed, None))
 

@@ -126,6 +126,9 @@ class _Final(Differentiable):
     def batched(self, mapped: Positions, innermost: bool) -> tuple[Run, tuple[bool, ...]]:
         self._refuse("a batch axis, which vmap needs")
 
+    def call_traced(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        self._refuse("the IR that tracing through it needs")
+
 
 class LoadedFunction(_Final):
     def __init__(self, program: Program, function: Function, runs: dict[str, Run]) -> None:

@@ -1,0 +1,78 @@
+"""Lets a kernel write a mutated input's new value straight over the old one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.autograd.graph import increment_version
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from idxc.api.module import CompiledModule
+from idxc.autodiff.functions import results_of
+from idxc.dialects.indexing import CheckIndexOp
+from idxc.dialects.kernels import FusedOp, LoadOp, StoreOp
+from idxc.runtime.arguments import Unchecked
+from idxc.runtime.autograd import Positions, Run
+from idxc.targets import Target
+
+
+def can_be_overwritten(tensor: Tensor, is_recorded: bool) -> bool:
+    """Whatever autograd has special rules for is left to `copy_`, which knows them."""
+    if tensor.requires_grad and is_grad_enabled() and (tensor.is_leaf or not is_recorded):
+        return False
+    return tensor.is_contiguous() and not (tensor.is_inference() or tensor._is_view())
+
+
+class InPlaceModule(CompiledModule):
+    """Where it is safe, each result in `places` is that argument itself, overwritten."""
+
+    places: Mapping[int, int]
+
+    def load(
+        self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
+    ) -> tuple[Run, Positions]:
+        run, results = super().load(function, target)[0], results_of(function)
+        count, outputs = len(function.args), self.interface.outputs_of(inputs)
+        safe = {
+            k: i
+            for k, i in self.places.items()
+            # Autograd must see the write, and must not keep what a later write would spoil.
+            if (not inputs or k in outputs)
+            and count + k not in saved
+            and _can_share(results[k], function.args[i])
+        }
+        positions, written = [safe.get(k) for k in range(len(results))], tuple(safe.values())
+
+        def run_in_place(*arguments: Any) -> tuple[Any, ...]:
+            out = Unchecked([None if i is None else arguments[i] for i in positions])
+            found = run(*arguments, out=out)
+            if not inputs:  # or else `mark_dirty` does it
+                increment_version([arguments[i] for i in written])
+            return found
+
+        return run_in_place if safe else run, tuple(safe)
+
+
+def _can_share(result: SSAValue, argument: SSAValue) -> bool:
+    """Whether the argument's last reads are each of the very element that is then stored."""
+    kernel = result.owner
+    if not isinstance(kernel, FusedOp) or len(kernel.results) > 1 or kernel.into:
+        return False
+    if any(isinstance(op, CheckIndexOp) for op in kernel.body.ops):
+        return False  # a bad index must leave the input as it was
+    block = kernel.parent_block()
+    assert block is not None
+    store = next(op for op in kernel.body.ops if isinstance(op, StoreOp))
+
+    def is_harmless(user: Operation) -> bool:
+        if not isinstance(user, LoadOp):
+            return False
+        if user.kernel is kernel:
+            return user.coordinates == store.coordinates
+        launch = block.find_ancestor_op_in_block(user)
+        return launch is not None and launch.is_before_in_block(kernel)
+
+    return all(is_harmless(use.operation) for use in argument.uses)

@@ -1,0 +1,147 @@
+"""A compiled module as a torch op, for when its caller is being traced.
+
+The importer replaces the op by the module's own ops, which then fuse with those around them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from xdsl.ir import Attribute, SSAValue
+from xdsl.rewriter import Rewriter
+
+from idxc.autodiff.functions import body_of, results_of
+from idxc.dialects.types import (
+    DimsAttr,
+    PlanType,
+    SizeType,
+    dtype_of,
+    is_tensor,
+    shape_of,
+    tensor_type,
+)
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.frontend.rules.registry import Call, OpClass, rule
+from idxc.frontend.terms import Term
+from idxc.runtime.autograd import Transformed
+from idxc.sizes import Dim, Size, format_shape, render, substitute
+
+if TYPE_CHECKING:
+    from idxc.api.module import CompiledModule
+
+_MODULES: dict[int, CompiledModule] = {}  # by handle: a graph may outlive any other reference
+_LIBRARY = torch.library.Library("idxc", "FRAGMENT")
+_LIBRARY.define("call_module(int handle, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+
+
+def call_traced(module: CompiledModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    name = module.interface.name
+    has_tangent = any(
+        torch.autograd.forward_ad.unpack_dual(arguments[i]).tangent is not None
+        for i in module.inputs
+    )
+    if has_tangent or torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"{name} is under torch.func or forward mode inside a traced function: "
+            "apply the transform to the compiled function instead"
+        )
+    if not all(map(is_tensor, results_of(module.function))):
+        raise UnsupportedError(f"{name} returns a size or a plan, and so cannot be traced")
+    if module.needs_gradient(arguments):
+        # Not by `Function.apply`, in which the tracer sees a backward that it cannot follow.
+        results: tuple[Any, ...] = super(torch.autograd.Function, _Traced).apply(module, *arguments)
+        return results
+    return _record(module, arguments)
+
+
+def _record(module: CompiledModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    _MODULES[id(module)] = module
+    tensors = [a for a in arguments if isinstance(a, Tensor)]
+    sizes = [a for a in arguments if not isinstance(a, Tensor)]
+    with torch._C._AutoDispatchBelowAutograd():
+        return tuple(torch.ops.idxc.call_module(id(module), tensors, sizes))
+
+
+class _Traced(Transformed):
+    @staticmethod
+    def forward(function: Any, *arguments: Any) -> tuple[Any, ...]:
+        with torch.enable_grad():  # or the tracer would stop gradients here
+            return _record(function, arguments)
+
+
+def _in_order(module: CompiledModule, tensors: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
+    sources = iter(sizes), iter(tensors)
+    return [next(sources[kind]) for kind in module.interface.is_tensor]
+
+
+def _run(handle: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    arguments = _in_order(_MODULES[handle], tensors, sizes)
+    return list(_MODULES[handle].run_for(tuple(arguments), grad=False)(*arguments))
+
+
+_LIBRARY.impl("call_module", _run, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("idxc::call_module", lib=_LIBRARY)
+def _fake(handle: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    module = _MODULES[handle]
+    arguments = _in_order(module, tensors, sizes)
+    bound = module.sizes_in(arguments)
+
+    def evaluate(dims: Sequence[Dim]) -> list[Any]:
+        return [
+            eval(render(dim, lambda name: f"bound[{name!r}]"), {"bound": bound}) for dim in dims
+        ]
+
+    for declared, given in zip(module.function.args, arguments, strict=True):
+        if isinstance(given, Tensor):
+            shape, dtype = shape_of(declared), getattr(torch, dtype_of(declared).torch_name)
+            if (given.dim(), given.dtype) != (len(shape), dtype) or [*given.shape] != evaluate(
+                shape
+            ):
+                raise ArgumentError(
+                    f"{module.interface.name}: argument {declared.index} must be "
+                    f"{format_shape(shape)} of {dtype}, but is {[*given.shape]} of {given.dtype}"
+                )
+    device = tensors[0].device if tensors else None
+    return [
+        torch.empty(
+            evaluate(shape_of(r)), dtype=getattr(torch, dtype_of(r).torch_name), device=device
+        )
+        for r in results_of(module.function)
+    ]
+
+
+def _renamed(kind: Attribute, bound: Mapping[str, Dim]) -> Attribute:
+    if isinstance(kind, DimsAttr | PlanType | SizeType):
+        return type(kind)(tuple(substitute(dim, bound) for dim in kind.data))
+    return tensor_type([substitute(dim, bound) for dim in shape_of(kind)], dtype_of(kind))
+
+
+@rule("idxc::call_module", OpClass.INDEXING)
+def _inline(call: Call, handle: int, tensors: list[Term], sizes: list[int | Size]) -> list[Term]:
+    module = _MODULES[handle]
+    arguments = _in_order(module, tensors, sizes)
+    bound = module.sizes_in(arguments)
+    copies: dict[SSAValue, SSAValue] = {
+        declared: given.dense() if isinstance(given, Term) else call.builder.size(given)
+        for declared, given in zip(module.function.args, arguments, strict=True)
+    }
+    for op in body_of(module.function):
+        if op.regions:
+            raise UnsupportedError(f"{module.interface.name} has kernels that are already fused")
+        properties = {
+            name: _renamed(value, bound) if isinstance(value, DimsAttr) else value
+            for name, value in op.properties.items()
+        }
+        copy = op.create(
+            operands=[copies[operand] for operand in op.operands],
+            result_types=[_renamed(kind, bound) for kind in op.result_types],
+            properties=properties,
+        )
+        Rewriter.insert_op(copy, call.builder.point)
+        copies.update(zip(op.results, copy.results, strict=True))
+    return [Term.of(call.builder, copies[result]) for result in results_of(module.function)]
