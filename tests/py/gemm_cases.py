@@ -133,3 +133,20 @@ def random_case(seed, dtype, sizes=(0, 1, 1, 2, 3, 5, 8, 16, 17, 33, 50, 70), bu
         chosen[letter] = max(rng.choice(allowed), int(letter == "s"))
         volume *= max(chosen[letter], 1)
     return Case("{},{}->{}".format(*tensors), chosen, dtype, pairing, scramble=rng)
+
+
+def gpu_cases(dtype):
+    """One for each way through the GPU kernels. A BLAS can take none of them."""
+    heads = {"b": 2, "h": 3, "q": 40, "k": 24, "d": 48}
+    typed = {"e": 1100, "s": 5, "k": 16, "n": 24}
+    return [
+        Case("bqhd,bkhd->bhqk", heads, dtype),
+        Case("bhqk,bqhd->bkhd", heads, dtype),
+        Case("mkb,knb->bmn", {"b": 40, "m": 5, "k": 7, "n": 19}, dtype),
+        Case("bmk,bkn->bmn", {"b": 70, "m": 3, "k": 4, "n": 2}, dtype),
+        Case("lmk,kln->mn", {"l": 19, "m": 9, "k": 33, "n": 17}, dtype),
+        Case("ek,skn->en", typed, dtype, "es"),
+        Case("ek,en->skn", typed | {"e": 1101}, dtype, "es"),
+        Case("snk,ekm->enm", {"e": 90, "s": 40, "k": 5, "n": 7, "m": 3}, dtype, "es"),
+        Case("ekm,ekn->smn", {"e": 200, "s": 40, "k": 5, "n": 7, "m": 3}, dtype, "es"),
+    ]

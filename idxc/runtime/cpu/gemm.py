@@ -11,10 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from idxc.artifact import Kernel, Launch
+from idxc.dtypes import BF16, F16, DType
+from idxc.runtime.blas import BlasCall, blas_call, blas_runner
 from idxc.runtime.cpu.threads import thread_count
-from idxc.runtime.cpu.toolchain import load_library
+from idxc.runtime.cpu.toolchain import load_library, processor_facts
 from idxc.runtime.driver import Launcher, Plan
 from idxc.runtime.gemm_layout import REMEMBERED_LAYOUTS, A, B, C, Layout, Signature, extent
+
+_MATRIX_UNITS = {BF16: {"amx_bf16", "bf16"}, F16: {"amx_fp16"}}  # as /proc/cpuinfo names them
 
 
 def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
@@ -25,6 +29,9 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
         layout = signature.layout(numbers)
         if layout.is_empty:
             return lambda *arguments: None
+        call = blas_call(layout)
+        if call and _blas_is_faster(call, signature.dtype):
+            return blas_runner(layout, call)
         return _own_kernel(_entry_point(kernel.source), _oriented(layout))
 
     def launcher(
@@ -33,6 +40,24 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
         prepare(numbers)(*tensors, *plans)
 
     return launcher
+
+
+def _blas_is_faster(call: BlasCall, dtype: DType) -> bool:
+    """Only on large matrices, and only where it is tuned for the processor or has a matrix unit."""
+    facts, (a, b, _) = processor_facts(), call.matrices
+    smallest = min(a.rows, a.columns, b.columns)
+    if call.count > 1:
+        return False
+    if not dtype.is_half:
+        return smallest >= 192 and facts.get("vendor_id") != "AuthenticAMD"
+    features = f"{facts.get('flags', '')} {facts.get('Features', '')}".split()
+    # torch copies a half operand that has gaps.
+    is_dense = all(
+        matrix.leading == (matrix.rows if matrix.is_transposed else matrix.columns)
+        and (call.batch.size == 1 or stride == matrix.rows * matrix.columns)
+        for matrix, stride in zip(call.matrices, call.batch.strides, strict=True)
+    )
+    return smallest >= 32 and is_dense and not _MATRIX_UNITS[dtype].isdisjoint(features)
 
 
 @cache

@@ -106,6 +106,25 @@ OUTLINE void unpack(Panels from, element *to, Offsets rows, Offsets columns, i64
   }
 }
 
+// Puts two steps of k into each `real` of a packed block, in place. An odd step is paired with zero.
+OUTLINE void pair_up(real *block, i64 row_stride, i64 rows, i64 columns, bool k_is_rows) {
+#if K_PER_REAL == 2
+  for (i64 r = 0; r < rows; r += 1 + k_is_rows) {
+    real *row = block + r * row_stride;
+    if (k_is_rows) {
+      for (i64 c = 0; c < columns; c += LANES) {
+        const bits odd = r + 1 < rows ? *(bits *)(row + row_stride + c) : (bits){0};
+        *(bits *)(block + r / 2 * row_stride + c) = *(bits *)(row + c) >> 16 | odd;
+      }
+    } else {
+      if (columns % 2) row[columns] = 0;
+      for (i64 c = 0; c < columns; c += LANES)
+        *(elements *)(row + c / 2) = __builtin_convertvector(*(bits *)(row + c) >> 16, elements);
+    }
+  }
+#endif
+}
+
 // Packs or unpacks the same block of several matrices, which lie `matrix_stride` apart in scratch.
 // Where the batch is innermost in the tensor, it takes the place of the rows in each transposition,
 // and the other two are walked in the order of memory.

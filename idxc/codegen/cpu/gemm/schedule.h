@@ -100,6 +100,7 @@ static Blocking block_tiles(const Problem *problem) {
   const bool reads_k = !IS_HALF && is_uniform(&roles[K]);
   const i64 near = 16384 / REAL_BYTES / cut.depth;  // a step that keeps the block inside L1
   cut.packs[A] = !reads_k || across[A] || (a_step > most(near, 4) && (m > TILE_ROWS || n > TILE_WIDTH));
+  if (K_PER_REAL > 1 && is_uniform(&roles[K]) && a_step == 1 && k % 2 == 0) cut.packs[A] = false;
   cut.may_read_b = reads_k && is_uniform(&roles[N]) && inner_stride(&roles[N], B) == 1 && n % LANES == 0;
   cut.packs[B] = !cut.may_read_b || b_step > most(near, TILE_WIDTH);
   cut.packs[C] = IS_HALF || across[C] || !is_uniform(&roles[N]) || (n > 1 && inner_stride(&roles[N], C) != 1);
@@ -266,7 +267,7 @@ static Worker *start_worker(char *memory, const Blocking *cut) {
   }
   worker->next_k[A].first = worker->next_k[B].first = -1;
   worker->ahead.count = worker->ahead.at = 0;
-  for (i64 i = 0; i < STRIP_ROWS; i++) worker->a_rows[i] = cut->a_by_rows ? i * cut->row_stride[A] : i;
+  for (i64 i = 0; i < STRIP_ROWS; i++) worker->a_rows[i] = K_PER_REAL * (cut->a_by_rows ? i * cut->row_stride[A] : i);
   return worker;
 }
 

@@ -26,7 +26,7 @@ INLINE void tile(int height, int width, const TileShape *shape, const real *a, c
   vector sums[TILE_ROWS][TILE_VECTORS];
   const real *rows[TILE_ROWS];
   UNROLL for (int i = 0; i < height; i++) {
-    rows[i] = a + a_rows[i];
+    rows[i] = (const real *)((const char *)a + a_rows[i] * (REAL_BYTES / K_PER_REAL));
     UNROLL for (int j = 0; j < width; j++) {
       sums[i][j] = splat(0);
       __builtin_prefetch(c + c_rows[i] + j * LANES, 1);
@@ -41,8 +41,8 @@ INLINE void tile(int height, int width, const TileShape *shape, const real *a, c
     vector columns[TILE_VECTORS];
     UNROLL for (int j = 0; j < width; j++) columns[j] = *(const vector *)(b + j * LANES);
     UNROLL for (int i = 0; i < height; i++) {
-      vector x = splat(rows[i][k]);
-      UNROLL for (int j = 0; j < width; j++) sums[i][j] = multiply_add(x, columns[j], sums[i][j]);
+      vector x = splat(((const loose_real *)rows[i])[k]);
+      UNROLL for (int j = 0; j < width; j++) sums[i][j] = tile_multiply_add(x, columns[j], sums[i][j]);
     }
   }
   ahead->at = at;
@@ -186,6 +186,10 @@ OUTLINE void multiply_block(const Problem *problem, const Blocking *cut, Worker 
         const Offsets b_k = offsets_of(worker, problem, B, K, k, depth);
         const Panels panels = {worker->scratch[B], cut->row_stride[B], TILE_WIDTH, depth * TILE_WIDTH};
         if (packs_b) move_group(false, panels, cut->matrix_stride[B], block->data[B], group[B], b_k, b_n, cut->b_ahead);
+        for (i64 g = 0; K_PER_REAL > 1 && g < group[B].count; g++)
+          for (i64 n = 0; n < columns; n += TILE_WIDTH)
+            pair_up(panel_column(panels, n) + g * cut->matrix_stride[B], panels.row_stride, depth,
+                    least(TILE_WIDTH, columns - n), true);
 
         for (i64 m = 0; m < rows; m += STRIP_ROWS) {
           const Offsets strip = part(a_m, m, STRIP_ROWS);
@@ -202,7 +206,10 @@ OUTLINE void multiply_block(const Problem *problem, const Blocking *cut, Worker 
             Matrix c = {sums.data + g * cut->matrix_stride[C], worker->c_rows, 1};
             if (!cut->packs[A]) {
               const i64 step = inner_stride(&roles[K], A);
-              a = (Matrix){(real *)block->data[A] + group[A].at[g] + k * step, strip.at, step};
+              a = (Matrix){(real *)(block->data[A] + group[A].at[g] + k * step), strip.at, step};
+            } else if (K_PER_REAL > 1) {
+              pair_up(a.data, cut->row_stride[A], cut->a_by_rows ? strip.count : depth,
+                      cut->a_by_rows ? depth : strip.count, !cut->a_by_rows);
             }
             if (!packs_b) {
               const i64 step = inner_stride(&roles[K], B);
@@ -212,8 +219,8 @@ OUTLINE void multiply_block(const Problem *problem, const Blocking *cut, Worker 
               c.data = block->partial + ((start + first + g) * roles[M].size + of[M].first + m) * c_stride + of[N].first;
             else if (!cut->packs[C])
               c = (Matrix){(real *)block->data[C] + group[C].at[g] + of[N].first, c_m.at + m, 1};
-            multiply_strip(a, b, packs_b ? panels.panel_stride : TILE_WIDTH, c, strip.count, columns, depth,
-                           k > of[K].first, &worker->ahead);
+            multiply_strip(a, b, packs_b ? panels.panel_stride : TILE_WIDTH, c, strip.count, columns,
+                           parts_of(depth, K_PER_REAL), k > of[K].first, &worker->ahead);
           }
           if (cut->packs[C] && !block->partial && k + depth == of[K].end)
             move_group(true, sums, cut->matrix_stride[C], block->data[C], group[C], part(c_m, m, STRIP_ROWS), c_n, 0);

@@ -53,6 +53,7 @@ typedef real element;
 #define LANES (VECTOR_BYTES / REAL_BYTES)
 #define LINE_BYTES 64
 
+typedef real loose_real __attribute__((aligned(1), may_alias));
 typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 typedef real_bits bits __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 typedef element elements __attribute__((vector_size(LANES * sizeof(element)), aligned(1), may_alias));
@@ -89,6 +90,18 @@ INLINE vector multiply_add(vector a, vector b, vector sum) {
 #endif
   return sum;
 }
+
+// With an instruction for dot products of two bf16s, a tile takes two steps of k in each `real`.
+#if defined(ELEMENT_BF16) && defined(__AVX512BF16__) && VECTOR_BYTES == 64
+#define K_PER_REAL 2
+INLINE vector tile_multiply_add(vector a, vector b, vector sum) {
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#else
+#define K_PER_REAL 1
+#define tile_multiply_add multiply_add
+#endif
 
 INLINE bits choose(bits mask, bits yes, bits no) { return (mask & yes) | (~mask & no); }
 
