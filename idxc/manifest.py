@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -15,6 +15,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from idxc.artifact import (
     Allocate,
     Function,
+    Gradient,
+    Jvp,
     Launch,
     MakePlans,
     Member,
@@ -52,10 +54,7 @@ def decode_program(data: Any) -> Program:
     return program
 
 
-@cache
-def _hints(record: type) -> dict[str, Any]:
-    hints = get_type_hints(record)
-    return {field.name: hints[field.name] for field in dataclasses.fields(record)}
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def _looks_like(data: Any, kind: Any) -> bool:
@@ -132,7 +131,8 @@ def _check_program(program: Program) -> None:
     _require(0 < len(functions) == len(program.functions), "its functions are missing or repeated")
     for function in program.functions:
         _check_function(function, kernels)
-    for link in (*program.gradients, *program.jvps):
+    links: list[Gradient | Jvp] = [*program.gradients, *program.jvps]
+    for link in links:
         for name in (part for part in _parts(link) if isinstance(part, str)):
             _require(name in functions, f"a derivative names the missing function {name[:80]!r}")
         primal = functions[link.function]

@@ -33,6 +33,8 @@ ELEMENT_TYPES: dict[str, Attribute] = {
     "i64": builtin.i64,
 }
 _DTYPES = {attribute: DTYPES[name] for name, attribute in ELEMENT_TYPES.items()}
+# Hashing an attribute is slow, and nearly every type holds one of these very objects.
+_DTYPES_BY_ID = {id(attribute): dtype for attribute, dtype in _DTYPES.items()}
 
 
 def parse_dim(parser: AttrParser) -> Dim:
@@ -140,7 +142,7 @@ def shape_of(value: SSAValue | Attribute) -> tuple[Dim, ...]:
 def dtype_of(value: SSAValue | Attribute) -> DType:
     kind = value.type if isinstance(value, SSAValue) else value
     element = kind.element_type if isinstance(kind, TensorType) else kind
-    dtype = _DTYPES.get(element)
+    dtype = _DTYPES_BY_ID.get(id(element)) or _DTYPES.get(element)
     if dtype is None:
         raise VerifyException(f"expected a ranked tensor of {', '.join(DTYPES)}, but got {kind}")
     return dtype

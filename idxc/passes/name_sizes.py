@@ -13,7 +13,6 @@ from itertools import count
 from xdsl.dialects.builtin import DYNAMIC_INDEX, FunctionType, ModuleOp, NoneAttr, TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
-from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.base import IdxOp
@@ -134,8 +133,8 @@ def _resolved(kind: Attribute, solver: _Solver) -> Attribute:
 
 
 def _retype(value: SSAValue, kind: Attribute) -> None:
-    if kind != value.type:
-        Rewriter.replace_value_with_new_type(value, kind)
+    # In place: xDSL's own way copies the list of arguments, and each user's operands, every time.
+    value._type = kind
 
 
 def _name_sizes(function: FuncOp) -> None:

@@ -21,9 +21,9 @@ from pathlib import Path
 from idxc.errors import ToolchainError
 from idxc.runtime.cache import cached_file
 
-# The last three fix the meaning of the source: its bits must not depend on the compiler's whim.
-_REQUIRED = ("-O3", "-std=gnu11", "-shared", "-fPIC")
-_REQUIRED += ("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
+# These fix the meaning of the source: its bits must not depend on the compiler's whim.
+_EXACT = ("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
+_REQUIRED = ("-O3", "-std=gnu11", "-shared", "-fPIC", *_EXACT)
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 # Of each group, the first that works is used.
 _OPTIONAL = (

@@ -1,0 +1,90 @@
+"""Times reading and compiling generated modules, to show how the time grows with the op count.
+
+    python scripts/compile_time.py [--grad] [--target cpu] [--shapes layers,tables] 1000 10000
+
+The figures are seconds of CPU time, from the text to the written folder.
+"""
+
+import argparse
+import tempfile
+import time
+
+from idxc import pipeline
+from idxc.folder import write_program
+from idxc.source import parse_module
+from idxc.targets import find_target
+
+TYPES = """
+!x = tensor<?x16xf32, #idx.dims<"N">>
+!m = tensor<?x16xf32, #idx.dims<"E">>
+!i = tensor<?xi64, #idx.dims<"E">>
+"""
+
+
+def function(arguments, lines, results, name="f"):
+    values, types = ", ".join(results), ", ".join(results.values())
+    body = "\n".join(lines)
+    return (
+        f"func.func @{name}({arguments}) -> ({types}) {{\n{body}\nreturn {values} : {types}\n}}\n"
+    )
+
+
+def chain(count):
+    """Elementwise ops, each of which uses the two before it."""
+    lines = [
+        f"%x{k + 2} = idx.{('add', 'mul', 'sub')[k % 3]} %x{k + 1}, %x{k} : !x"
+        for k in range(count)
+    ]
+    return function("%x0: !x, %x1: !x", lines, {f"%x{count + 1}": "!x"})
+
+
+def layers(count, name="f"):
+    """A deep graph network."""
+    lines = [
+        f'%h{k} = idx.bmm %x{k}, %w "nk,kf->nf" : !x\n'
+        f"%g{k} = idx.gather %h{k}[%src] axis 0 : !m\n"
+        f"%m{k} = idx.mul %g{k}, %gate : !m\n"
+        f"%s{k} = idx.scatter_add %x{k}[%dst], %m{k} axis 0 : !x\n"
+        f"%x{k + 1} = idx.tanh %s{k} : !x"
+        for k in range(count // 5)
+    ]
+    arguments = "%x0: !x, %w: tensor<16x16xf32>, %gate: !m, %src: !i, %dst: !i"
+    return function(arguments, lines, {f"%x{count // 5}": "!x"}, name)
+
+
+def tables(count):
+    """Independent lookups, each with sizes of its own that must be inferred."""
+    rows, numbers = "tensor<?x16xf32>", range(count)
+    arguments = ", ".join(f"%t{k}: {rows}, %i{k}: tensor<?xi64>" for k in numbers)
+    lines = [f"%y{k} = idx.gather %t{k}[%i{k}] axis 0 : {rows}" for k in numbers]
+    return function(arguments, lines, {f"%y{k}": rows for k in numbers})
+
+
+def functions(count):
+    """Many small functions."""
+    return "".join(layers(10, f"f{k}") for k in range(count // 10))
+
+
+SHAPES = {shape.__name__: shape for shape in (chain, layers, tables, functions)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("counts", nargs="+", type=int)
+    parser.add_argument("--grad", action="store_true")
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--shapes", default=",".join(SHAPES))
+    options = parser.parse_args()
+    for shape in options.shapes.split(","):
+        for count in options.counts:
+            text, start = TYPES + SHAPES[shape](count), time.process_time()
+            module, read = parse_module(text), time.process_time()
+            program = pipeline.compile_module(module, find_target(options.target), options.grad)
+            with tempfile.TemporaryDirectory() as directory:
+                write_program(program, directory)
+            total = time.process_time() - start
+            print(f"{shape:10}{count:7} ops {total:7.2f} s, of which reading {read - start:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The manual's examples run.
+
+A page's `python` blocks run in order, in one namespace. Its `mlir` blocks are whole modules. In its
+`sh` blocks, each line that starts with `idxc` runs, up to any pipe. A block is left out if the line
+before it is `<!-- not run -->`.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from idxc.cli import main
+from idxc.dialects import Idx
+from idxc.source import parse_module
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+_BLOCK = re.compile(r"(?ms)^(<!-- not run -->\n)?```(\w*)\n(.*?)^```$")
+
+
+def examples_of(page):
+    text = page.read_text()
+    for match in _BLOCK.finditer(text):
+        if not match[1] and match[2] in ("python", "mlir", "sh"):
+            # The blank lines make an error's line number the page's.
+            yield match[2], "\n" * text.count("\n", 0, match.start(3)) + match[3]
+
+
+def run_command(line):
+    words = shlex.split(re.split(r" [|>] ", line)[0], comments=True)[1:]
+    try:
+        return main(words)
+    except SystemExit as stop:  # --help and --version
+        return stop.code
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(examples_of(p))], ids=lambda p: p.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for language, code in examples_of(page):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+        elif language == "mlir":
+            parse_module(code, str(page))
+        else:
+            for line in re.findall(r"(?m)^idxc .*", code.replace("\\\n", " ")):
+                assert run_command(line) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", _BLOCK.sub("", page.read_text()))
+    links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_dialect_reference_has_every_op():
+    reference = (ROOT / "docs/dialect.md").read_text()
+    names = [op.name.removeprefix("idx.") for op in Idx.operations]
+    assert [name for name in names if not re.search(rf"`(idx\.)?{name}[` ]", reference)] == []
