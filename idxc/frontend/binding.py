@@ -95,8 +95,10 @@ class Binder:
                 )
             self.lines.append(f"{', '.join(targets)}, = {name}.shape")
         tests += [f"{name}.stride({axis}) == 0" for axis in stand_in.repeated]
-        if list(stand_in.order) != sorted(stand_in.order):
+        if not real.is_contiguous():
             tests.append(f"not {name}.is_contiguous()")
+        elif stand_in.value.is_written:
+            tests.append(f"{name}.is_contiguous()")
         self._test(" and ".join(tests))
 
     def draw(self, node: Node) -> str:

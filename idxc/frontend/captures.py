@@ -136,6 +136,8 @@ class Captures:
             place.test = f"{{}} is {self.hold(value)}"
             if not _is_library(value):
                 self._objects.append(place)
+        elif type(value).__module__.startswith("idxc.") and hasattr(value, "__wrapped__"):
+            self._add(place, value.__wrapped__, "{}.__wrapped__")  # A compiled function is inlined.
         elif _is_opaque(value):
             place.test = f"{{}} == {self.hold(value)}"
         else:

@@ -138,7 +138,8 @@ class Emitter:
         if "refusal" in node.meta:
             raise UnsupportedError(node.meta["refusal"])
         if not isinstance(node.target, OpOverload) or node.target not in RULES:
-            raise UnsupportedError("idxc has no rule for this op")
+            is_part = origin != describe(node)
+            raise UnsupportedError(f"idxc has no rule for {node.target if is_part else 'this op'}")
         if "val" not in node.meta:
             raise UnsupportedError("the graph does not say what shape it has")
         rule, fake = RULES[node.target], node.meta["val"]

@@ -8,16 +8,14 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from idxc.errors import UnsupportedError
-from idxc.frontend.emitter import Emitter
+from idxc.frontend.emitter import describe
+from idxc.frontend.masks import MaskingEmitter
 from idxc.frontend.terms import Term
 
 aten = torch.ops.aten
 
 
-class ProgramEmitter(Emitter):
-    def __init__(self) -> None:
-        super().__init__(differentiable=True)
-
+class ProgramEmitter(MaskingEmitter):
     def emit_graph(self, graph: Graph) -> None:
         for node in graph.nodes:
             if node.target is aten._local_scalar_dense.default:
@@ -33,6 +31,11 @@ class ProgramEmitter(Emitter):
 
     def result(self, node: Node) -> Term:
         term: Term = self.term(node)
+        if self.masked_axes(node.meta["val"]):
+            raise UnsupportedError(
+                f"the size of the result of {describe(node)} depends on a boolean mask: reduce or"
+                " scatter it, use torch.where, or use torch.compile(backend='idxc')"
+            )
         return term
 
     def size_named(self, name: str) -> sympy.Expr:

@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
 from idxc.frontend.constants import runs_of
 from idxc.frontend.mutation import out_names, pure_twin, undo_view, writes_first
-from idxc.frontend.rules.registry import RULES, overloads
+from idxc.frontend.rules.registry import RULES, OpClass, overloads
 
 aten = torch.ops.aten
 MAX_CONSTANT_RUNS = 256
@@ -316,6 +316,11 @@ class Recorder(TorchDispatchMode):
                 for size, stride in zip(target.shape, target.stride(), strict=True)
             ):
                 raise ArgumentError(f"{op} writes to a tensor whose elements share memory")
+        if twin in RULES and RULES[twin].kind is OpClass.INDEXING:
+            for operand in _tensors_in(args[not names :]):
+                is_related = self.value_of(operand).root is self.value_of(targets[0]).root
+                if is_related and (names or self._is_same_view(targets[0], operand)):
+                    raise ArgumentError(f"{op} writes to a tensor that it also reads")
         kept = {name: value for name, value in kwargs.items() if name not in names}
         if op in DRAWS or twin is None:
             twin, results = op, targets

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from idxc.errors import UnsupportedError
 from idxc.frontend.captures import Captures, Place
 from idxc.frontend.recorder import Recorder, Value
-from idxc.frontend.signature import inverse, memory_order, repeated_axes
+from idxc.frontend.signature import memory_order, repeated_axes
 from idxc.frontend.symbols import dtype_for
 
 # Given a tensor's key, the tensor, and whether it is an argument: the axes that are symbolic.
@@ -122,7 +122,7 @@ class StandIns(TorchFunctionMode):
             is_plain = tensor.is_floating_point() or self.as_given
             repeated, order = [] if is_plain else repeated_axes(tensor), memory_order(tensor)
             with self.fake_mode:
-                fake = self._make(tensor, sizes, order, repeated)
+                fake = self._make(tensor, sizes, order)
         stand_in = StandIn(tensor, key, sizes, order, repeated, self.recorder.add_input(fake))
         self.all.append(stand_in)
         self.by_id.setdefault(id(tensor), stand_in)
@@ -134,14 +134,19 @@ class StandIns(TorchFunctionMode):
         return self.shape_env.create_symintnode(symbol, hint=size, source=source)
 
     @staticmethod
-    def _make(
-        tensor: torch.Tensor, sizes: list[Any], order: Sequence[int], repeated: list[int]
-    ) -> torch.Tensor:
-        strides, stride = [], 1
+    def _make(tensor: torch.Tensor, sizes: list[Any], order: Sequence[int]) -> torch.Tensor:
+        """With gaps where the tensor has them, since they decide what is a view and what a copy."""
+        strides: list[Any] = [0] * len(sizes)
+        stride, dense = 1, 1
         for axis in reversed(order):
-            strides.append(0 if axis in repeated else stride)
-            stride *= 1 if axis in repeated else torch.sym_max(sizes[axis], 1)
-        strides = [strides[::-1][position] for position in inverse(order)]
+            size, real = tensor.shape[axis], tensor.stride(axis)
+            if size > 1 and real == 0:
+                continue
+            strides[axis] = stride * 2 if size > 1 and real != dense else stride
+            if size > 1:
+                stride, dense = strides[axis] * sizes[axis], real * size
         fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
-        # The clone is no leaf, so it may be written to, as the real one may under no_grad.
-        return fake.requires_grad_().clone() if tensor.requires_grad else fake
+        if not tensor.requires_grad or repeated_axes(tensor):
+            return fake.requires_grad_(tensor.requires_grad)
+        # This is no leaf, so it may be written to, as the real one may under no_grad.
+        return fake.copy_(fake.new_empty(()).requires_grad_())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,11 +20,12 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from xdsl.dialects.builtin import ModuleOp
 
-from idxc.errors import ArgumentError, IdxcError, UnsupportedError
+from idxc.errors import ArgumentError, IdxcError, IndexRangeError, UnsupportedError
 from idxc.frontend.binding import Binder, expression, rebuild_source
 from idxc.frontend.captures import Captures
 from idxc.frontend.emitter import source_line
@@ -36,6 +38,12 @@ from idxc.frontend.symbols import SYMBOLIC, python_source
 # Larger constants are arguments, which cost nothing in a kernel.
 _MAX_INLINE_RUNS = 4
 _tracing: ContextVar[bool] = ContextVar("idxc_tracing", default=False)
+# It prints a traceback for each op that fails, before it raises the same error.
+_FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+
+
+class RejectedByTorchError(ArgumentError, RuntimeError):
+    """An op refused its operands, as it would have in eager."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +108,10 @@ def recording(stand_ins: StandIns) -> Iterator[Callable[[Callable[[], Any]], Any
         if stand_in and new is not old and new is not stand_in.value.fake:
             rebound.append(stand_in.key)
 
+    def silence(record: logging.LogRecord) -> bool:
+        return record.exc_info is None
+
+    _FAKE_TENSOR_LOG.addFilter(silence)
     restore, token = stand_ins.captures.snapshot(), _tracing.set(True)
     try:
         with (
@@ -107,6 +119,7 @@ def recording(stand_ins: StandIns) -> Iterator[Callable[[Callable[[], Any]], Any
             temporarily_clear_interpreter_stack(),
             torch.inference_mode(False),
             torch.enable_grad(),
+            sdpa_kernel(SDPBackend.MATH),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.forward_ad._set_fwd_grad_enabled(True),
         ):
@@ -120,7 +133,13 @@ def recording(stand_ins: StandIns) -> Iterator[Callable[[Callable[[], Any]], Any
         raise UnsupportedError(f"cannot import {error.func}{_where(error)}") from None
     except IdxcError as error:
         raise type(error)(f"{error}{_where(error)}") from None
+    except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+        if is_user_file(traceback.extract_tb(error.__traceback__)[-1].filename):
+            raise
+        kind = IndexRangeError if isinstance(error, IndexError) else RejectedByTorchError
+        raise kind(f"{error}{_where(error)}") from error
     finally:
+        _FAKE_TENSOR_LOG.removeFilter(silence)
         _tracing.reset(token)
         restore(note)
     if rebound:
@@ -238,8 +257,8 @@ class _Outputs:
         lines = ["def finish(results, arguments):"]
         for number, stand_in in enumerate(written, len(self.results)):
             target = f"arguments[{self.stand_ins.all.index(stand_in)}]"
-            if stand_in.value.has_history:
-                lines.append(f"    {target}.copy_(results[{number}])")
-            else:
-                lines.append(f"    {target}.detach().copy_(results[{number}].detach())")
+            unseen = "" if stand_in.value.has_history else ".detach()"
+            # A kernel that wrote in place returns the argument itself.
+            lines.append(f"    if results[{number}] is not {target}:")
+            lines.append(f"        {target}{unseen}.copy_(results[{number}]{unseen})")
         return define("\n".join([*lines, f"    return {returned}"]), "finish", self.scope)

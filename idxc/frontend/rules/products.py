@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from string import ascii_lowercase
-from typing import Any
 
 from idxc.dtypes import BOOL
-from idxc.errors import UnsupportedError
-from idxc.frontend.rules.reductions import softmax_parts
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
-from idxc.frontend.terms import Operand, Term, apply, common_shape, where
+from idxc.frontend.terms import Operand, Term, common_shape
 
 
 def matmul(lhs: Term, rhs: Term) -> Term:
@@ -71,25 +68,3 @@ _register("mv", "addmv", OpClass.OTHER, _mv)
 @rule("dot vdot", OpClass.REDUCTION)
 def dot(call: Call, lhs: Term, rhs: Term) -> Term:
     return (lhs.widened() * rhs.widened()).reduce("add", [0])
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu", OpClass.OTHER)
-def attention(call: Call, query: Term, key: Term, value: Term, *options: Any) -> list[Term]:
-    dropout, is_causal, mask, scale = options
-    if dropout:
-        raise UnsupportedError("attention with dropout draws random numbers")
-    batch, heads, length, width = query.shape
-    # Query heads that share a key head get an axis of their own.
-    grouped = query.widened().reshape([batch, key.shape[1], heads // key.shape[1], length, width])
-    scores = matmul(grouped, key.widened().moved(3, 2).unsqueeze(2))
-    split = scores.shape
-    scores = scores.reshape([batch, heads, length, key.shape[2]])
-    scores *= 1 / apply("sqrt", call.full(width, (), scores.dtype)) if scale is None else scale
-    if is_causal:
-        is_past = call.iota(scores.shape, 3) <= call.iota(scores.shape, 2)
-        scores = where(is_past, scores, float("-inf"))
-    if mask is not None:
-        scores += mask.to(scores.dtype)
-    top, weights, total = softmax_parts(call, scores, [3], safe=True)
-    result = matmul((weights / total).reshape(split), value.widened().unsqueeze(2))
-    return [result.reshape(call.shape), (top + apply("log", total)).at(3, 0)]

@@ -184,7 +184,7 @@ def cumsum(call: Call, x: Term, dim: int, _: Any) -> Term:
     return running_sum(x, axis_of(dim, x.rank)) if x.rank else x
 
 
-def softmax_parts(
+def _softmax_parts(
     call: Call, x: Term, axes: Sequence[int], safe: bool = False
 ) -> tuple[Term, Term, Term]:
     """The maximum, the exponentials below it, and their sum. `safe` makes all -inf give zeros."""
@@ -198,7 +198,7 @@ def softmax_parts(
 
 
 def _softmax(safe: bool, call: Call, x: Term, dim: int, _: Any) -> Term:
-    _, weights, total = softmax_parts(call, x.to(call.dtype).widened(), _axes(x, dim), safe)
+    _, weights, total = _softmax_parts(call, x.to(call.dtype).widened(), _axes(x, dim), safe)
     return weights / total
 
 
@@ -208,7 +208,7 @@ rule("_safe_softmax", REDUCTION)(partial(_softmax, True))
 
 @rule("_log_softmax", REDUCTION)
 def log_softmax(call: Call, x: Term, dim: int, _: Any) -> Term:
-    top, _, total = softmax_parts(call, x.widened(), _axes(x, dim))
+    top, _, total = _softmax_parts(call, x.widened(), _axes(x, dim))
     return x.widened() - top - apply("log", total)
 
 
@@ -243,3 +243,16 @@ def layer_norm(
     result = (x - centre) * scale
     result = result if weight is None else result * weight.to(x.dtype)
     return [result if bias is None else result + bias.to(x.dtype), centre, scale]
+
+
+@rule("native_group_norm", OpClass.OTHER)
+def group_norm(
+    call: Call, x: Term, weight: Term | None, bias: Term | None, *rest: Any
+) -> list[Term]:
+    batch, channels, area, groups, eps = rest
+    grouped = x.reshape([batch, groups, channels // groups * area])
+    result, *statistics = layer_norm(call, grouped, grouped.shape[2:], None, None, eps)
+    result, column = result.reshape([batch, channels, area]), [channels, 1]
+    result = result if weight is None else result * weight.to(result.dtype).reshape(column)
+    result = result if bias is None else result + bias.to(result.dtype).reshape(column)
+    return [result.reshape(x.shape), *(statistic.at(2, 0) for statistic in statistics)]

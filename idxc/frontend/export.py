@@ -1,0 +1,183 @@
+"""Turns a whole model into a module that stands alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from xdsl.dialects.builtin import ModuleOp
+
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.frontend.captures import Captures
+from idxc.frontend.constants import emit_runs, runs_of
+from idxc.frontend.emitter import describe, source_line
+from idxc.frontend.program import ProgramEmitter
+from idxc.frontend.recorder import DRAWS, MAX_CONSTANT_RUNS, Recorder
+from idxc.frontend.standins import Policy, StandIns, row_policy
+from idxc.frontend.tracing import recording, with_static_fallback
+from idxc.sizes import Dim, Size, is_never_negative
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A module, and the value of each argument of its function.
+
+    The arguments are the inputs, the parameters, the buffers, then any other large tensors that
+    the model holds. The results are the model's, then the new value of each argument it writes to.
+    """
+
+    module: ModuleOp
+    arguments: tuple[torch.Tensor, ...]
+
+
+def import_fx(model: Any, example_inputs: Any = None) -> ModuleOp:
+    """A module whose function takes the model's inputs, then its parameters and buffers.
+
+    `model` is an `nn.Module`, a `GraphModule`, an `ExportedProgram` or a function. Row counts are
+    dynamic where the model allows it. `str(module)` is valid input to `idxc compile`.
+    """
+    return export(model, example_inputs).module
+
+
+def export(model: Any, example_inputs: Any = None) -> Exported:
+    kwargs: Mapping[str, Any] = {}
+    if isinstance(model, ExportedProgram):
+        if example_inputs is None and model.example_inputs is not None:
+            example_inputs, kwargs = model.example_inputs
+        state = [
+            model.state_dict.get(name, model.constants.get(name)) for name in _state_names(model)
+        ]
+        model = model.module()
+    else:
+        state = (
+            [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+        )
+    if not callable(model):
+        raise ArgumentError(f"expected a model or a function, but got {type(model).__name__}")
+    if example_inputs is None:
+        raise ArgumentError("example inputs are needed, to give the model's shapes and dtypes")
+    if isinstance(example_inputs, dict):
+        example_inputs, kwargs = (), example_inputs
+    args = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+    attempt = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
+    exported: Exported = with_static_fallback(attempt, row_policy([], dynamic=False))
+    return exported
+
+
+def _state_names(program: ExportedProgram) -> list[str]:
+    return [*program.graph_signature.parameters, *program.graph_signature.buffers]
+
+
+class _LocatingInterpreter(Interpreter):
+    """Runs a graph so that each op keeps the source line that the graph has for it."""
+
+    def __init__(self, module: GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self.recorder, self.extra_traceback = recorder, False
+
+    def run_node(self, n: Node) -> Any:
+        self.recorder.fixed_trace = n.meta.get("stack_trace")
+        return super().run_node(n)
+
+
+def _runner(model: Any, recorder: Recorder) -> Callable[..., Any]:
+    if not isinstance(model, GraphModule):
+        return model  # type: ignore[no-any-return]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return model(*args, **kwargs)
+        return _LocatingInterpreter(model, recorder).run(*args)
+
+    return run
+
+
+def _export(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], state: Sequence[Any], policy: Policy
+) -> Exported:
+    stand_ins = StandIns(Captures(model, args, kwargs), policy, MAX_CONSTANT_RUNS, as_given=True)
+    recorder, (leaves, spec) = stand_ins.recorder, tree_flatten((args, kwargs))
+    with recording(stand_ins) as run:
+        leaves = [stand_ins.add(leaf) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        for tensor in state:
+            stand_ins.add(tensor)
+        declared, (fake_args, fake_kwargs) = len(stand_ins.all), tree_unflatten(leaves, spec)
+
+        def call() -> list[Node]:
+            results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
+            tensors = [result for result in results if torch.is_tensor(result)]
+            return [recorder.node_of(stand_ins.fake_of(tensor)) for tensor in tensors]
+
+        outputs = run(call)
+    if not outputs and not any(stand_in.value.is_written for stand_in in stand_ins.all):
+        raise ArgumentError("the model returns no tensor")
+    if custom := recorder.custom_function:
+        raise UnsupportedError(
+            f"cannot import the torch.autograd.Function at {source_line(custom)}: a module cannot"
+            " hold its backward"
+        )
+    for node in recorder.graph.nodes:
+        if node.target in DRAWS:
+            hint = "it draws random numbers (for dropout, call model.eval() first)"
+            raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
+
+    emitter, arguments = ProgramEmitter(), []
+    for number, stand_in in enumerate(stand_ins.all):
+        fake = stand_in.value.fake
+        is_constant = not (stand_in.value.is_written or fake.requires_grad or _is_dynamic(fake))
+        runs = (
+            runs_of(stand_in.real, MAX_CONSTANT_RUNS)
+            if number >= declared and is_constant
+            else None
+        )
+        if runs is None:
+            emitter.add_argument(stand_in.node)
+            arguments.append(stand_in.real)
+        else:
+            emitter.values[stand_in.node] = emitter.apply(emit_runs, [runs], [], fake, "")
+    emitter.emit_graph(recorder.graph)
+    outputs += [stand_in.value.node for stand_in in stand_ins.all if stand_in.value.is_written]
+    results = [emitter.result(node).dense() for node in outputs]
+    for guard in dict.fromkeys(guard.expr for guard in stand_ins.shape_env.guards):
+        _require(emitter, guard.xreplace(stand_ins.shape_env.replacements))
+    function, sizes = emitter.finish("main", results)
+    if sizes:
+        raise UnsupportedError(f"no input has the size {emitter.size_named(sizes[0])}")
+    return Exported(ModuleOp([function]), tuple(arguments))
+
+
+def _is_dynamic(fake: torch.Tensor) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in fake.shape)
+
+
+def _require(emitter: ProgramEmitter, guard: Any) -> None:
+    """Has the module test what the model's Python took for granted about sizes."""
+    if guard is sympy.true or free_unbacked_symbols(guard):
+        return
+    if isinstance(guard, sympy.And):
+        for part in guard.args:
+            _require(emitter, part)
+        return
+    if not isinstance(guard, sympy.Rel):
+        raise UnsupportedError(f"a module cannot test that {guard}")
+    left, right = (emitter.symbols.polynomial(side) for side in guard.args)
+    gap = left - right
+    margins: dict[str, list[Dim]] = {
+        "==": [gap, -gap],
+        "!=": [gap * gap - 1],
+        ">=": [gap],
+        ">": [gap - 1],
+        "<=": [-gap],
+        "<": [-gap - 1],
+    }
+    for margin in margins[guard.rel_op]:
+        if isinstance(margin, Size) and not is_never_negative(margin):
+            emitter.builder.require(margin, f"the model needs {left} {guard.rel_op} {right}")
