@@ -7,10 +7,10 @@ cycle. Views, constants and gathered values are repeated in each region that nee
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter, getitem
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from idxc.backend.roles import (
     Role,
     producer_of,
     reads,
+    role_of,
     tensors_of,
     value_of,
 )
@@ -58,7 +59,21 @@ def carve(module: GraphModule, options: Options, layouts: dict[Node, Tensor]) ->
             graph = _Carver(module.graph, ownership, options, layouts).run()
         except _Refused:
             continue
-        return Carved(module, graph, ownership.left, ownership.leaves_work(module.graph))
+        left = ownership.left | _nested_anchors(module)
+        return Carved(module, graph, left, ownership.leaves_work(module.graph))
+
+
+def _nested_anchors(module: GraphModule) -> dict[Node, str]:
+    names = [node.target for node in module.graph.find_nodes(op="get_attr")]
+    bodies = [body for name in names if isinstance(body := attrgetter(name)(module), GraphModule)]
+    return {
+        node: "it is in the body of a higher-order op, such as torch.cond"
+        for body in bodies
+        for inner in body.modules()
+        if isinstance(inner, GraphModule)
+        for node in inner.graph.nodes
+        if role_of(node) in ANCHORS and node is producer_of(node)
+    }
 
 
 def unbound_region(*arguments: object) -> None:
@@ -201,7 +216,7 @@ class _Carver:
         call.meta = {REGION: region, "val": tuple(map(value_of, outputs))}
         for number, output in enumerate(outputs):
             result = self.graph.create_node(
-                "call_function", operator.getitem, (call, number), name=output.name
+                "call_function", getitem, (call, number), name=output.name
             )
             result.meta = dict(output.meta)
             self.copies[output] = result

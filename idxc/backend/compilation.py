@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor
 from torch._dynamo import disable
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -61,6 +61,7 @@ class Compilation:
 
     joint_backward: GraphModule  # as the partitioner left it
     backward: Carved
+    facts: Any  # what AOTAutograd knows of the graph's inputs and outputs
 
     def __init__(self, traced: GraphModule, options: Options, mode: str | None = None) -> None:
         self.traced, self.options, self.mode = traced, options, mode
@@ -69,6 +70,8 @@ class Compilation:
 
     def run(self, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self.argument_count = len(example_inputs)
+        # DDP's graph splitter reads this to learn that the backend uses AOTAutograd.
+        counters["aot_autograd"]["total"] += 1
         # AOTAutograd's cache cannot tell one compiler from another, so it is never ours to use.
         settings = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
         with functorch_config.patch(unlift_effect_tokens=True, **settings):
@@ -86,7 +89,10 @@ class Compilation:
     def partition(
         self, joint: GraphModule, inputs: Any, **settings: Any
     ) -> tuple[GraphModule, GraphModule]:
-        forward, self.joint_backward = partition(self._prepare(joint, inputs), inputs, **settings)
+        joint = self._prepare(joint, inputs)
+        # Torch's search for common subexpressions imports Inductor. Regions make their own.
+        with functorch_config.patch(cse=functorch_config.cse and "inductor" in vars(self)):
+            forward, self.joint_backward = partition(joint, inputs, **settings)
         return forward, self.joint_backward
 
     def compile_inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
@@ -101,9 +107,10 @@ class Compilation:
         return self.build(forward, self.backward, inputs)
 
     def build(self, forward: Carved, backward: Carved | None, inputs: Sequence[Any]) -> Boxed:
+        facts = self.facts = TracingContext.get().fw_metadata
         if self.uses_inductor(forward):
             return self.inductor.compile_forward(forward, inputs, is_inference=backward is None)
-        run, facts = run_eagerly(forward), _facts()
+        run = run_eagerly(forward)
         graphs = [carved.source for carved in (forward, backward) if carved is not None]
         if flat.needs_no_wrappers(facts, graphs, self.argument_count):
             if backward is None:
@@ -114,11 +121,13 @@ class Compilation:
 
     def compile_backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         if self.uses_inductor(self.backward):
+            # Under DDP, several graphs share one context.
+            TracingContext.get().fw_metadata = self.facts
             run = self.inductor.compile_backward(self.backward, inputs)
         else:
             run = run_eagerly(self.backward)
             # Only Inductor writes over saved tensors, which would forbid `retain_graph`.
-            _facts().bw_donated_idxs = []
+            self.facts.bw_donated_idxs = []
         return boxed(disable(run))
 
     def uses_inductor(self, carved: Carved) -> bool:
@@ -157,8 +166,3 @@ class Compilation:
             heading = f"strict is set, and the {direction} graph leaves these ops to torch:"
             raise UnsupportedError("\n".join([heading, *lines]))
         return carved
-
-
-def _facts() -> Any:
-    """What AOTAutograd knows of the inputs and outputs of the graph that it is compiling."""
-    return TracingContext.get().fw_metadata

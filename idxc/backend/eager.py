@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias, cast
 
+import torch
 from torch.fx import GraphModule
 from torch.fx.graph import _BoxedCodeGen
 
@@ -30,7 +31,16 @@ def run_eagerly(carved: Carved) -> Boxed:
     for view in graph.find_nodes(op="call_function", target=aten._unsafe_view.default):
         view.target = _fresh_reshape
     graph.set_codegen(_BoxedCodeGen())
-    return boxed(GraphModule(carved.source, graph).forward)
+    run: Boxed = GraphModule(carved.source, graph).forward
+
+    def run_without_autocast(arguments: list[Any]) -> Any:
+        """The traced graph holds autocast's casts already."""
+        if not torch._C._is_any_autocast_enabled():
+            return run(arguments)
+        with torch._C._DisableAutocast():
+            return run(arguments)
+
+    return boxed(run_without_autocast)
 
 
 def boxed(function: Boxed) -> Boxed:

@@ -7,12 +7,12 @@ no mutation, aliasing, tensor subclass, effect or random state.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch._aot_autograd.schemas import (
     MutationType,
     OutputType,
@@ -68,18 +68,6 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, Tensor | int | float | torch.SymInt | torch.SymFloat)
 
 
-def _without_autocast(run: Boxed, under_autocast: bool) -> Boxed:
-    """The traced graph holds autocast's casts already."""
-    if not under_autocast:
-        return run
-
-    def guarded(arguments: list[Any]) -> Any:
-        with torch._C._DisableAutocast():
-            return run(arguments)
-
-    return guarded
-
-
 def _marking_dynamic_axes(
     facts: ViewAndMutationMeta, call: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -97,16 +85,13 @@ def _marking_dynamic_axes(
 
 
 def flat_inference(facts: ViewAndMutationMeta, run: Boxed) -> Callable[..., Any]:
-    run = _without_autocast(run, torch._C._is_any_autocast_enabled())
     # An input that needs a gradient, in a graph whose results need none.
     hides_history = torch.is_grad_enabled() and any(i.requires_grad for i in facts.input_info)
-    context = torch.no_grad if hides_history else nullcontext
 
     def call(*arguments: Any) -> Any:
-        with context():
-            return run([*arguments])
+        return run([*arguments])
 
-    return _marking_dynamic_axes(facts, call)
+    return _marking_dynamic_axes(facts, torch.no_grad()(call) if hides_history else call)
 
 
 def flat_training(
@@ -115,8 +100,6 @@ def flat_training(
     backward: Carved,
     run_forward: Boxed,
 ) -> Callable[..., Any]:
-    under_autocast = torch._C._is_any_autocast_enabled()
-    run_forward = _without_autocast(run_forward, under_autocast)
     returned = forward.graph.output_node().args[0]
     assert isinstance(returned, Sequence)
     count, end = facts.num_outputs, len(returned) - (facts.num_symints_saved_for_bw or 0)
@@ -141,23 +124,21 @@ def flat_training(
 
     def run_gradients(context: Any, *tangents: Any) -> Any:
         nonlocal run_backward
-        # Dynamo may be active, where `backward()` is called inside a compiled function.
-        tracer = set_eval_frame(None)
-        try:
-            if constant or len(tensors) < count or len(with_tangents) < count:
-                tangents = tuple(tangents[number] for number in with_tangents)
-            arguments = [*context.sizes, *context.saved_tensors, *tangents]
-            context.maybe_clear_saved_tensors()
-            _check_backward(was_deterministic)
-            if run_backward is None:
-                run_backward = _without_autocast(run_eagerly(backward), under_autocast)
-            if torch.is_grad_enabled():
-                anchor = torch.empty(0, requires_grad=True)
-                return _Undifferentiable.apply(run_backward, anchor, *arguments)
-            return tuple(run_backward(arguments))
-        finally:
-            set_eval_frame(tracer)
+        if len(with_tangents) < count:
+            tangents = tuple(tangents[number] for number in with_tangents)
+        arguments = [*context.sizes, *context.saved_tensors, *tangents]
+        context.maybe_clear_saved_tensors()
+        _check_backward(was_deterministic)
+        if run_backward is None:
+            run_backward = run_eagerly(backward)
+        if torch.is_grad_enabled():
+            anchor = torch.empty(0, requires_grad=True)
+            return _Undifferentiable.apply(run_backward, anchor, *arguments)
+        return tuple(run_backward(arguments))
 
+    # Dynamo is active where `backward()` is called inside a compiled function.
+    never_traced = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    set_code_exec_strategy(run_gradients.__code__, never_traced)
     methods = {"forward": staticmethod(run_node), "backward": staticmethod(run_gradients)}
     function: Any = type("IdxcFunction", (torch.autograd.Function,), methods)
     # Both skip Python in torch that looks for features which this Function does not have.

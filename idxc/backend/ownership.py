@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from idxc.backend.roles import (
     ANCHORS,
+    DECOMPOSED,
     FREE,
     FUSIBLE,
     Role,
@@ -140,7 +141,9 @@ def _take_remainder(nodes: Sequence[Node], ownership: Ownership) -> None:
         and (roles.of(node) is not Role.INERT or packet_of(node) in (aten.mm, aten.addmm))
         and packet_of(node) is not aten.copy_
     ]
-    is_simple = all(roles.of(node) in FUSIBLE for node in remainder)
+    is_simple = all(roles.of(node) in FUSIBLE for node in remainder) and not any(
+        roles.of(node) is Role.REDUCTION and DECOMPOSED in node.meta for node in remainder
+    )
     if is_simple and all(roles.obstacle(node) is None for node in remainder):
         taken.update(remainder)
 
