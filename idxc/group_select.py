@@ -14,6 +14,7 @@ from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.types import tensor_type
 from idxc.errors import ArgumentError
 from idxc.library import Specialisations, element_type, require_tensor
+from idxc.runtime.autograd import is_dynamo_compiling, is_traced, outside_dynamo
 from idxc.sizes import Size
 
 # For each table, its dtype and rank, and then its index's.
@@ -27,6 +28,8 @@ def group_index_select(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> l
     The tables may differ in height, width and dtype, and the indices in shape and integer type.
     As in `index_select`, a negative index is an error.
     """
+    if is_dynamo_compiling():
+        return list(outside_dynamo(group_index_select, inputs, indices))
     if len(inputs) != len(indices):
         counts = f"{len(inputs)} inputs and {len(indices)} indices"
         raise ArgumentError(f"group_index_select needs an index for each input, but got {counts}")
@@ -40,7 +43,7 @@ def group_index_select(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> l
             for number, value in enumerate(values):
                 require_tensor(f"group_index_select: {name}[{number}]", value)
         raise
-    widths = tuple([tuple(x.shape)[1:] for x in inputs])
+    widths = None if is_traced() else tuple([tuple(x.shape)[1:] for x in inputs])
     return list(_MODULES.get(signature, widths).call(*inputs, *indices))
 
 

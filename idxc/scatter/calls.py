@@ -16,7 +16,7 @@ from idxc.dialects.types import SizeType, dtype_of, tensor_type
 from idxc.dtypes import BOOL, I32
 from idxc.errors import ArgumentError
 from idxc.library import Specialisations, element_type, require_tensor
-from idxc.runtime.autograd import is_transformed
+from idxc.runtime.autograd import is_dynamo_compiling, is_traced, is_transformed, outside_dynamo
 from idxc.scatter import grouping
 from idxc.scatter.formulas import FORMULAS
 from idxc.scatter.utils import aligned_shape
@@ -84,7 +84,7 @@ def _run(
     call: _Signature, src: Tensor, index: Tensor, length: int, out: Tensor | None
 ) -> tuple[Tensor, ...]:
     shape = tuple(src.shape)
-    is_large = max(src.numel(), index.numel()) >= _WORTH_SPECIALISING
+    is_large = not is_traced() and max(src.numel(), index.numel()) >= _WORTH_SPECIALISING
     module = _MODULES.get(call, shape[call.dim + 1 :] if is_large else None)
     if out is None:
         return module.call(src, index, length)
@@ -102,7 +102,7 @@ def _run(
 
 def may_need_gradient(src: Tensor, out: Tensor | None) -> bool:
     is_recorded = src.requires_grad or (out is not None and out.requires_grad)
-    return (is_recorded and torch.is_grad_enabled()) or is_transformed()
+    return (is_recorded and torch.is_grad_enabled()) or is_transformed() or is_traced()
 
 
 def _check_tensors(name: str, src: Tensor, index: Tensor, out: Tensor | None, kind: str) -> None:
@@ -161,6 +161,10 @@ def by_index(
     *options: Any,
 ) -> tuple[Tensor, ...]:
     """A `dim` of None is the index's last axis."""
+    if is_dynamo_compiling():
+        return tuple(
+            outside_dynamo(by_index, name, formula, src, index, dim, out, dim_size, *options)
+        )
     _check_tensors(name, src, index, out, "index")
     shape = tuple(src.shape)
     dim = _check_dim(name, max(index.dim() - 1, 0) if dim is None else dim, len(shape))
@@ -172,7 +176,7 @@ def by_index(
     index, varying = _without_repeats(f"{name}: index", index, shape, dim)
     if dim_size is None:
         dim_size = max(int(index.max()) + 1, 0) if index.numel() else 0
-    elif (dim_size := int(dim_size)) < 0:
+    elif not isinstance(dim_size, torch.SymInt) and (dim_size := int(dim_size)) < 0:
         raise ArgumentError(f"{name}: dim_size must not be negative, but is {dim_size}")
     options, has_start = (
         _options(formula, options, src, out),
@@ -187,6 +191,8 @@ def by_index(
 def by_offsets(
     name: str, formula: str, src: Tensor, indptr: Tensor, out: Tensor | None, *options: Any
 ) -> tuple[Tensor, ...]:
+    if is_dynamo_compiling():
+        return tuple(outside_dynamo(by_offsets, name, formula, src, indptr, out, *options))
     _check_tensors(name, src, indptr, out, "indptr")
     if indptr.dim() == 0:
         raise ArgumentError(f"{name}: indptr is a scalar, and must have an axis")
@@ -212,7 +218,7 @@ def by_offsets(
         else:
             length = count = max(int(indptr[..., -1].max()), 0) if indptr.numel() else 0
     # Only on the CPU can the ends be read without waiting for a device.
-    is_readable = indptr.dim() == 1 and indptr.is_cpu and not is_transformed()
+    is_readable = indptr.dim() == 1 and indptr.is_cpu and not (is_transformed() or is_traced())
     covers_all = is_readable and indptr[0].item() == 0 and indptr[-1].item() == count
     call = _Signature(
         name,

@@ -22,6 +22,8 @@ from idxc.sizes import Size, exact_quotient, product, substitute
 
 N, M, E = map(Size.named, "NME")
 SMALLEST, LARGEST = {"N": 1, "M": 1, "E": 0}, {"N": 7, "M": 5, "E": 19}
+# Enough entries for chunks and for several threads.
+CROWDED = {"N": 23, "M": 5, "E": 2500}
 DIMS = (E, N, 4, M, 3, 1, 2, 16, E, N, 8, 1)
 MAX_ELEMENTS, MAX_RANK = 20_000, 5
 INDEX_TYPES = (I64, I32, I64, I16, I8, U8)
@@ -41,9 +43,18 @@ class Program:
     def module(self):
         return self.source.clone()
 
+    def can_be_crowded(self):
+        values = [result for op in self.source.walk() for result in op.results]
+        shapes = [*map(shape_of, values), *(p.shape for p in self.parameters)]
+        narrow = [p.bound for p in self.parameters if p.is_index and p.type_name in ("i8", "ui8")]
+        return all(substitute(bound, CROWDED) < 100 for bound in narrow) and all(
+            substitute(product(shape), CROWDED) <= 200_000 for shape in shapes
+        )
+
     def arguments(self, sizes=None, special=False):
         generator = torch.Generator().manual_seed(self.seed)
-        drawn = [draw_argument(p, sizes or self.sizes, "", generator) for p in self.parameters]
+        sizes, pattern = sizes or self.sizes, "hot" * (sizes is CROWDED)
+        drawn = [draw_argument(p, sizes, pattern, generator) for p in self.parameters]
         prepare = with_special_values if special else VIEWS.get(self.view, lambda tensor: tensor)
         return [prepare(a) if torch.is_tensor(a) else a for a in drawn]
 
@@ -305,11 +316,11 @@ TYPE_SETS = ((F32,), (F64,), (F32, F64), (F32,), (I32, I64, I8, U8, I16), (BF16,
 
 
 @st.composite
-def programs(draw, type_sets=TYPE_SETS, max_steps=12):
+def programs(draw, type_sets=TYPE_SETS, max_steps=20):
     grower = _Grower(draw, draw(st.sampled_from(type_sets)))
     first = grower.argument(grower.some_shape(2, 1, 3, 2), grower.pick(grower.dtypes).name)
     grower.values.append(first)
-    for _ in range(draw(st.integers(2, max_steps))):
+    for _ in range(draw(st.integers(3, max_steps))):
         grower.grow()
     sizes = {name: grower.pick(range(LARGEST[name], SMALLEST[name] - 1, -1)) for name in LARGEST}
     module, seed = grower.finish(), draw(st.integers(0, 2**16))

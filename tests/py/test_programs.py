@@ -10,7 +10,7 @@ import pytest
 import torch
 from harness import TOLERANCES, Runner, assert_close, find_backends
 from hypothesis import HealthCheck, Phase, given, seed, settings
-from programs import LARGEST, SMALLEST, programs
+from programs import CROWDED, LARGEST, SMALLEST, programs
 from xdsl.printer import Printer
 
 from idxc.autodiff.functions import float_positions, results_of
@@ -85,12 +85,12 @@ def random_like(tensors, seed):
 class Oracle:
     """What the interpreter makes of a program as it was written."""
 
-    def __init__(self, program, grad):
+    def __init__(self, program, grad, crowded=False):
         self.program, module = program, program.module()
         run_passes(module, ["differentiate"] * grad, CPU)
         run = Runner.interpreting(module)
         self.trials = [("nan and inf", program.arguments(special=True), None)]
-        for sizes in (program.sizes, SMALLEST):
+        for sizes in (program.sizes, SMALLEST, *[CROWDED] * (crowded and program.can_be_crowded())):
             arguments = program.arguments(sizes)
             cotangents = random_like(run(arguments), program.seed) if grad else None
             self.trials.append((str(sizes), arguments, cotangents))
@@ -173,7 +173,9 @@ def check_emitter(backend, program):
     grad = has_gradient(program) and program.seed % 2 == 1
     compiled = compile_module(program.module(), backend.target, grad=grad)
     with backend.session():
-        Oracle(program, grad).check(Runner.running(compiled, backend), backend.name)
+        Oracle(program, grad, crowded=backend.max_entries >= CROWDED["E"]).check(
+            Runner.running(compiled, backend), backend.name
+        )
 
 
 @counts(8, 300)

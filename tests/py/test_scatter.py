@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -231,3 +232,16 @@ def test_every_dtype(reduce, dtype):
     expected = by_loops(reduce, src, index, 1, 4)
     expected = expected if src.is_floating_point() else expected.floor()
     assert torch.equal(ts.scatter(src, index, reduce=reduce), expected.to(src.dtype))
+
+
+@pytest.mark.parametrize("compile_", [idxc.compile, partial(torch.compile, backend="eager")])
+def test_inside_a_compiled_function(compile_):
+    def layer(x, index, indptr):
+        [rows] = idxc.group_index_select([x], [index])
+        pooled = ts.scatter(rows.sin(), index, 0, dim_size=x.shape[0], reduce="max")
+        return ts.segment_csr(pooled, indptr)
+
+    x, indptr = values(4, 3).requires_grad_(), torch.tensor([0, 1, 3])
+    pooled = x.sin() * torch.tensor([1, 1, 0, 1])[:, None]
+    expected = torch.stack([pooled[0], pooled[1:3].sum(0)])
+    assert_same_with_gradient(compile_(layer)(x, INDEX, indptr), expected, x)
