@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from idxc.codegen.kernel import Node
 from idxc.codegen.text import packaged_text
+from idxc.dialects.elementwise import COMBINERS
 from idxc.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
 
 # Half types are held as their bits, and i1 as a byte that is 0 or 1.
@@ -47,7 +48,6 @@ _ON_INTEGERS = {
     "not": "~{0}",
 }
 _ON_ANY = {"neg": "-{0}", "select": "{0} ? {1} : {2}"}
-_COMBINERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
 
 def scalars_header() -> str:
@@ -111,4 +111,4 @@ def expression(node: Node, arguments: Sequence[str], dtypes: Sequence[DType]) ->
 
 def combine(kind: str, dtype: DType, earlier: str, later: str) -> str:
     """One step of a reduction."""
-    return later if kind == "last" else operation(_COMBINERS[kind], dtype, [earlier, later])
+    return later if kind == "last" else operation(COMBINERS[kind], dtype, [earlier, later])

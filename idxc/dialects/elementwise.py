@@ -139,3 +139,5 @@ ELEMENTWISE: dict[str, type[ElementwiseOp]] = {
     "select": SelectOp,
     "cast": CastOp,
 }
+# The op that makes one step of each kind of reduction.
+COMBINERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}

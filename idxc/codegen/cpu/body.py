@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from idxc.codegen import c_family
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.cpu.layout import Layout
-from idxc.codegen.cpu.schedule import LANES, static_width
+from idxc.codegen.cpu.schedule import LANES, LINE, static_width
 from idxc.codegen.kernel import Store
 from idxc.codegen.text import Writer
 from idxc.dialects.elementwise import ELEMENTWISE
+from idxc.dtypes import BOOL, F32
 
 # With more arithmetic than this, a loop that gathers is split so that the arithmetic vectorises.
 MAX_SCALAR_COST = 4
@@ -30,6 +31,7 @@ class Sink:
     axes: frozenset[int]
     statement: str
     lanes_of: int | None = None  # the reduction whose lanes it adds to
+    streamed: Store | None = None  # the store, if it writes whole runs that can bypass the caches
 
 
 class Body:
@@ -88,7 +90,9 @@ class Body:
                 self._compute(n)
 
     def define(self, n: int, text: str) -> None:
-        self.code.line(f"const {C_TYPES[self.kernel.nodes[n].dtype]} v{n} = {text};")
+        # A byte among floats would stop the loop from vectorising; a _Bool becomes a mask.
+        dtype = self.kernel.nodes[n].dtype
+        self.code.line(f"const {'_Bool' if dtype == BOOL else C_TYPES[dtype]} v{n} = {text};")
         self.known.add(n)
 
     def _compute(self, n: int) -> None:
@@ -100,6 +104,9 @@ class Body:
             text = "end - begin"
         elif node.op == "load":
             text = f"b{node.number}[{self.layout.offset(node.number, arguments)}]"
+        elif node.op == "cast" and self.kernel.nodes[node.arguments[0]].dtype == BOOL:
+            one = c_family.cast("1.0f", F32, node.dtype)
+            text = f"{arguments[0]} ? {one} : 0"
         elif node.op == "check":
             index, bound = arguments
             text = f"{index} + ({index} < 0 ? {bound} : 0)" if node.text else index
@@ -116,7 +123,47 @@ class Body:
         needs = (*store.coordinates, store.value)
         offset = self.layout.offset(store.buffer, [f"v{n}" for n in store.coordinates])
         axes = store.axes.union(*(self.axes[n] for n in needs))
+        if self.can_stream(store):
+            return Sink(
+                needs,
+                axes,
+                f"to{store.buffer}[l * step{store.buffer}] = v{store.value};",
+                streamed=store,
+            )
         return Sink(needs, axes, f"b{store.buffer}[{offset}] = v{store.value};")
+
+    def can_stream(self, store: Store) -> bool:
+        if not self.features or self.layout.schedule.bundled:
+            return False
+        vector, at = self.features[-1], store.coordinates
+        size = (self.kernel.widths[vector] or LINE) * self.kernel.buffers[
+            store.buffer
+        ].dtype.itemsize
+        is_run = at[-1:] == (vector,) and not any(vector in self.axes[n] for n in at[:-1])
+        fills_lines = size % LINE == 0 or size >= 16 * LINE
+        return is_run and (fills_lines or self.layout.schedule.tile is not None)
+
+    @contextmanager
+    def _streaming(self, sinks: Sequence[Sink], start: str, count: str) -> Iterator[None]:
+        """When a launch writes more than the caches hold, each run is made in a small buffer and
+        then written past them, which saves reading the old contents.
+        """
+        stores = [sink.streamed for sink in sinks if sink.streamed]
+        room = self.layout.schedule.tile or static_width(self.kernel, self.layout.schedule)
+        for store in stores:
+            b, ctype = store.buffer, C_TYPES[self.kernel.buffers[store.buffer].dtype]
+            offset = self.layout.offset(b, [*(f"v{n}" for n in store.coordinates[:-1]), start])
+            self.code.line(
+                f"_Alignas(64) {ctype} run{b}[{room}];",
+                f"const int64_t step{b} = s{b}_{len(store.coordinates) - 1};",
+                f"{ctype} *const row{b} = b{b} + {offset};",
+                f"{ctype} *const to{b} = streams && step{b} == 1 ? run{b} : row{b};",
+            )
+        yield
+        for b in (store.buffer for store in stores):
+            self.code.line(
+                f"if (to{b} == run{b}) idx_stream(row{b}, run{b}, {count} * sizeof *run{b});"
+            )
 
     def accumulation(self, n: int, variable: str, in_lanes: bool = False) -> Sink:
         """One step of the reduction `n`. A product is added with a single rounding."""
@@ -173,6 +220,12 @@ class Body:
         """Where the vectorised feature loop starts, and how long it is."""
         return ("start", "count") if self.layout.schedule.tile else ("0", f"n{self.features[-1]}")
 
+    def _position(self, start: str) -> str:
+        """A bundle is always full: past the end it repeats the last row."""
+        if self.layout.schedule.bundled:
+            return f"idx_min({start} + l, n{self.layout.vector} - 1)"
+        return "l" if start == "0" else f"{start} + l"
+
     def _lane_count(self) -> int:
         width = self.kernel.widths[self.features[-1]] if self.features else None
         return LANES if width is None else min(LANES, 1 << (width - 1).bit_length())
@@ -218,7 +271,7 @@ class Body:
         for n in nodes:
             self.code.line(f"{C_TYPES[self.kernel.nodes[n].dtype]} staged{n}[{room}];")
         with self.scope(f"for (int64_t l = 0; l < {count}; ++l)"):
-            self.define(vector, f"{start} + l")
+            self.define(vector, self._position(start))
             self._define_ready(nodes)
             self.code.line(*(f"staged{n}[l] = v{n};" for n in nodes))
         self.arrays.update({n: f"staged{n}[l]" for n in nodes})
@@ -247,14 +300,15 @@ class Body:
 
         def loop(variable: str, length: object, place: str = "") -> None:
             header = self._simd(variable, length)
-            # A loop that can fail part-way cannot be a vector loop.
-            with self.scope(header.split("\n")[1] if self._checks(sinks) else header):
+            # A loop that can fail part-way cannot be a vector loop, and a bundle is too strided.
+            is_scalar = self._checks(sinks) or self.layout.schedule.bundled
+            with self.scope(header.split("\n")[1] if is_scalar else header):
                 self.code.line(*[f"const int64_t l = {place} + lane;"] * bool(place))
-                self.define(vector, f"{start} + l")
+                self.define(vector, self._position(start))
                 self.hoist(sinks)
                 self.code.line(*(sink.statement for sink in sinks))
 
-        with self.scope():
+        with self.scope(), self._streaming(sinks, start, count):
             self._stage_gathers(sinks, start, count)
             if all(sink.lanes_of is None for sink in sinks):
                 loop("l", count)

@@ -92,7 +92,8 @@ class Layout:
             for outer, inner, times in self._static_merges()
         ]
         if self.kernel.has_plan:
-            tests.append("call->plan->position_bytes == sizeof(idx_position)")
+            fits = "call->plan->position_bytes == sizeof(idx_position)"
+            tests.append(f"({fits} || !call->plan->offsets)" if self.schedule.unsorted else fits)
         return "\n    && ".join(tests) or "1"
 
     def write_sizes(self, code: Writer) -> None:

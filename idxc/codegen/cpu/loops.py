@@ -1,289 +1,38 @@
-"""The loop skeletons: one for kernels with no entry axis, and one that reduces entries."""
+"""Writes one kernel: the functions that measure, run and finish it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
-from idxc.codegen import c_family
-from idxc.codegen.c_family import C_TYPES
-from idxc.codegen.cpu.body import Body, Sink
 from idxc.codegen.cpu.layout import Layout
-from idxc.codegen.cpu.prefetch import write_prefetches
-from idxc.codegen.cpu.schedule import LANES, LOOK_AHEAD, static_width
+from idxc.codegen.cpu.reduction import Reduction
+from idxc.codegen.cpu.rows import Map
+from idxc.codegen.cpu.unsorted import measure_unsorted, run_unsorted
 from idxc.codegen.text import Writer
-from idxc.dialects.elementwise import ELEMENTWISE
-
-TILES = -1  # stands for the tiles of the last feature axis in a list of axes
 
 
 def write_kernel(code: Writer, layout: Layout) -> None:
-    kernel, name = layout.kernel, layout.name
+    kernel, name, unsorted = layout.kernel, layout.name, layout.schedule.unsorted
     pairs = enumerate(zip(kernel.roles, kernel.widths, strict=True))
     axes = ", ".join(f"v{n}: {role} {width or ''}".rstrip() for n, (role, width) in pairs)
     code.line(f"/* Axes: {axes or 'none'}.\n   Schedule: {layout.schedule}. */")
     layout.write_macros(code)
-    loops = _Map(code, layout) if layout.entry is None else _Reduction(code, layout)
+    loops = Map(code, layout) if layout.entry is None else Reduction(code, layout)
     with code.braces(f"\nstatic int {name}_measure(idx_call *call)"):
         layout.write_sizes(code)
         loops.measure()
+        if isinstance(loops, Reduction) and unsorted:
+            measure_unsorted(loops)
         code.line(f"return !call->work || ({layout.holds()});")
+    if isinstance(loops, Reduction) and unsorted:
+        with loops.function("run_unsorted"):
+            run_unsorted(loops)
     with loops.function("run"):
+        if unsorted:
+            with code.braces("if (!call->plan->offsets)"):
+                code.line(f"{name}_run_unsorted(call, part, parts);", "return;")
         loops.run()
     finish = "0"
-    if isinstance(loops, _Reduction) and loops.is_chunked:
+    if isinstance(loops, Reduction) and loops.is_chunked:
         finish = f"{name}_finish"
         with loops.function("finish"):
             loops.finish()
     code.line(f"\nstatic const idx_kernel {name} = {{{name}_measure, {name}_run, {finish}}};\n")
-
-
-class _Loops:
-    def __init__(self, code: Writer, layout: Layout) -> None:
-        self.code, self.layout = code, layout
-        self.kernel, self.schedule = layout.kernel, layout.schedule
-        self.body = Body(code, layout)
-        self.stores = [self.body.store(store) for store in self.kernel.stores]
-        by_features = (n for n in self.kernel.reductions if not self.kernel.is_over_entries(n))
-        self.lanes = self.body.lane_sinks(by_features)
-
-    @contextmanager
-    def function(self, name: str) -> Iterator[None]:
-        parameters = "const idx_call *call, int64_t part, int64_t parts"
-        with self.body.scope(f"\nstatic void {self.layout.name}_{name}({parameters})"):
-            self.layout.write_sizes(self.code)
-            self.layout.write_buffers(self.code)
-            yield
-
-    def row_work(self) -> str:
-        """Roughly the instructions for one row or entry, which decides how threads share them."""
-        nodes, vector = self.kernel.nodes, self.layout.vector
-        inner = [node for node in nodes if vector is None or vector in node.axes]
-        cost = 1 + sum(ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 1 for node in inner)
-        if not self.schedule.features:
-            return str(cost)
-        width = " * ".join(f"n{axis}" for axis in self.schedule.features)
-        width = f"idx_min({width}, {self.schedule.tile})" if self.schedule.tile else width
-        is_scalar = any(node.op == "check" for node in inner)
-        return f"(4 + {cost} * idx_ceil_div({width}, {2 if is_scalar else LANES}))"
-
-    def decode(self, row: str, axes: list[int]) -> None:
-        """Define the positions of `axes`, from their row-major number."""
-        extents = ["tiles" if axis == TILES else f"n{axis}" for axis in axes]
-        for depth, axis in enumerate(axes):
-            inside = " * ".join(extents[depth + 1 :])
-            position = f"{row} / ({inside})" if inside else row
-            position += f" % {extents[depth]}" if depth else ""
-            if axis != TILES:
-                self.body.define(axis, position)
-                continue
-            tile, extent = self.schedule.tile, f"n{self.layout.vector}"
-            self.code.line(f"const int64_t start = {position} * {tile};")
-            self.code.line(f"const int64_t count = idx_min({extent} - start, {tile});")
-
-    def tiles(self) -> list[int]:
-        return [TILES] * (self.schedule.tile is not None)
-
-
-class _Map(_Loops):
-    def measure(self) -> None:
-        self.code.line(f"call->work = rows * {self.row_work()};")
-
-    def run(self) -> None:
-        code, body, rows = self.code, self.body, list(self.schedule.rows)
-        sinks = self.lanes + self.stores
-        body.hoist(sinks)
-        code.line("const int64_t last = idx_share(rows, part + 1, parts);")
-        header = "for (int64_t row = idx_share(rows, part, parts); row < last;"
-        if not rows:
-            with body.scope(f"{header} ++row)"):
-                self.decode("row", self.tiles())
-                body.run(sinks)
-            return
-        axis = rows.pop()
-        with body.scope(f"{header})"):
-            self.decode(f"row / n{axis}", rows + self.tiles())
-            code.line(f"const int64_t from = row % n{axis};")
-            code.line(f"const int64_t to = idx_min(n{axis}, from + last - row);")
-            body.hoist(sinks)
-            body.stage_checks(sinks)
-            with body.scope(f"for (int64_t v{axis} = from; v{axis} < to; ++v{axis})", axis):
-                write_prefetches(body, axis, f"idx_min(v{axis} + {LOOK_AHEAD}, n{axis} - 1)")
-                body.run(sinks)
-            code.line("row += to - from;")
-
-
-class _Reduction(_Loops):
-    """Threads share places: a segment has one for each of its entries, and one for itself. A chunk
-    goes to whoever has its first place. A dense axis is the one segment of a trivial plan.
-    """
-
-    def __init__(self, code: Writer, layout: Layout) -> None:
-        super().__init__(code, layout)
-        kernel, body = self.kernel, self.body
-        assert layout.entry is not None
-        self.entry, self.chunk = layout.entry, self.schedule.chunk
-        self.entries = f"n{self.entry}"
-        self.segment = self.entry - 1 if kernel.has_plan else None
-        self.segments = "1" if self.segment is None else f"n{self.segment}"
-        self.sums = [n for n in kernel.reductions if kernel.is_over_entries(n)]
-        self.width = static_width(kernel, self.schedule)
-        self.in_lanes = layout.vector == self.entry
-        self.steps = self.lanes + [sink for sink in self.stores if self.entry in sink.axes]
-        if self.in_lanes:
-            self.steps += body.lane_sinks(self.sums)
-        else:
-            self.steps += [body.accumulation(n, self._sum(n)) for n in self.sums]
-        self.epilogue = [sink for sink in self.stores if self.entry not in sink.axes]
-        self.is_chunked = bool(self.steps)
-
-    def _is_row(self, n: int) -> bool:
-        return bool(self.body.axes[n] & set(self.schedule.features))
-
-    def _sum(self, n: int) -> str:
-        return f"sum{n}[{self.body.feature_position()}]" if self._is_row(n) else f"sum{n}"
-
-    def _partial(self, n: int) -> str:
-        """Where a chunk's result for reduction `n` is kept."""
-        ctype = C_TYPES[self.kernel.nodes[n].dtype]
-        start = f"({ctype} *)(partial + {self._bytes(self.sums[: self.sums.index(n)])})"
-        return f"({start})[{self.body.feature_position() if self._is_row(n) else 0}]"
-
-    def _bytes(self, sums: list[int]) -> int:
-        sizes = (self.kernel.nodes[n].dtype.itemsize * self.width ** self._is_row(n) for n in sums)
-        return sum(-(-size // 8) * 8 for size in sizes)
-
-    def _assign(self, values: dict[int, tuple[str, str]]) -> None:
-        """Write `left = right` for each reduction, over all its features."""
-        statements = {n: f"{left} = {right};" for n, (left, right) in values.items()}
-        self.body.run([Sink((), self.body.axes[n], text) for n, text in statements.items()])
-
-    def _start_sums(self) -> None:
-        for n in self.sums:
-            ctype = C_TYPES[self.kernel.nodes[n].dtype]
-            row = f"_Alignas(64) {ctype} sum{n}[{self.width}];"
-            self.code.line(row if self._is_row(n) else f"{ctype} sum{n};")
-        self._assign({n: (self._sum(n), self.body.identity(n)) for n in self.sums})
-
-    def _write_epilogue(self) -> None:
-        self.body.arrays.update({n: self._sum(n) for n in self.sums})
-        self.body.run(self.epilogue)
-
-    def _write_slots(self) -> None:
-        self.code.line(f"const int64_t stretches = idx_ceil_div({self.entries}, {self.chunk});")
-
-    def _find_partial(self) -> None:
-        slot = f"row * 2 * stretches + idx_slot(low, begin, {self.chunk})"
-        self.code.line(f"char *partial = call->partials + ({slot}) * {self._bytes(self.sums)};")
-
-    def _write_plan(self) -> None:
-        self._write_slots()
-        if self.segment is not None:
-            for name in ("order", "offsets"):
-                address = f"(const idx_position *)call->plan->{name}"
-                self.code.line(f"const idx_position *restrict {name} = {address};")
-
-    def _write_bounds(self) -> None:
-        if self.segment is None:
-            self.code.line(f"const int64_t begin = 0, end = {self.entries};")
-        else:
-            self.body.define(self.segment, "s")
-            self.code.line("const int64_t begin = offsets[s], end = offsets[s + 1];")
-
-    def _segment_at(self, weight: int, place: str) -> str:
-        is_dense = self.segment is None
-        return "0" if is_dense else f"idx_find_segment(offsets, {self.segments}, {weight}, {place})"
-
-    def measure(self) -> None:
-        places = f"{self.entries} / {LANES}" if self.in_lanes else self.entries
-        places = f"({places} + {self.segments})" if self.is_chunked else self.segments
-        self.code.line(f"call->work = rows * {places} * {self.row_work()};")
-        if self.is_chunked:
-            self._write_slots()
-            longest = self.entries if self.segment is None else "call->plan->longest"
-            size = f"rows * 2 * stretches * {self._bytes(self.sums)} + 1"
-            self.code.line(f"if (rows && {longest} > {self.chunk}) call->partial_bytes = {size};")
-
-    def run(self) -> None:
-        code, body = self.code, self.body
-        self._write_plan()
-        body.hoist(self.steps + self.epilogue)
-        code.line(
-            f"const int64_t places = {self.entries} + {self.segments};",
-            "const int64_t first = idx_share(rows * places, part, parts);",
-            "const int64_t last = idx_share(rows * places, part + 1, parts);",
-        )
-        with ExitStack() as loops:
-            rows = "for (int64_t row = first / places; row * places < last; ++row)"
-            loops.enter_context(body.scope(rows))
-            self.decode("row", list(self.schedule.rows) + self.tiles())
-            body.hoist(self.steps + self.epilogue)
-            code.line("const int64_t from = first - row * places, to = last - row * places;")
-            segments = f"for (int64_t s = {self._segment_at(1, 'from')}; s < {self.segments}; ++s)"
-            loops.enter_context(body.scope(segments))
-            self._write_bounds()
-            code.line("if (begin + s >= to) break;")
-            if self.is_chunked:
-                self._write_chunks()
-            else:
-                code.line("if (begin + s < from) continue;")
-                self._write_epilogue()
-
-    def _write_chunks(self) -> None:
-        code, body, chunk = self.code, self.body, self.chunk
-        code.line("int64_t low = begin;")
-        with code.braces("if (IDX_RARELY(begin + s < from))"):
-            code.line(f"low += idx_ceil_div(from - s - begin, {chunk}) * {chunk};")
-            code.line("if (low >= end || low + s >= to) continue;")
-        body.hoist(self.steps)
-        with body.scope("for (;;)"):
-            code.line(f"const int64_t high = idx_min(end, low + {chunk});")
-            self._start_sums()
-            self._write_entries()
-            with body.scope(f"if (!IDX_RARELY(end - begin > {chunk}))"):
-                self._write_epilogue()
-                code.line("break;")
-            self._find_partial()
-            self._assign({n: (self._partial(n), self._sum(n)) for n in self.sums})
-            code.line("low = high;", "if (low >= end || low + s >= to) break;")
-
-    def _write_entries(self) -> None:
-        body = self.body
-        if self.in_lanes:
-            body.start_lanes(self.sums)
-            body.vector_loop(self.steps, "low", "(high - low)")
-            self._assign({n: (self._sum(n), body.fold_lanes(n)) for n in self.sums})
-            return
-        with body.scope("for (int64_t place = low; place < high; ++place)"):
-            if self.segment is None:
-                body.define(self.entry, "place")
-                near = f"idx_min(place + {LOOK_AHEAD}, {self.entries} - 1)"
-                write_prefetches(body, self.entry, near)
-            else:
-                body.define(self.entry, "order[place]")
-                near, far = (f"(int64_t)order[place + {k * LOOK_AHEAD}]" for k in (1, 2))
-                write_prefetches(body, self.entry, near, far)
-            body.run(self.steps)
-
-    def finish(self) -> None:
-        """A long segment is finished by whoever has the first stretch that starts inside it."""
-        code, body, chunk = self.code, self.body, self.chunk
-        self._write_plan()
-        code.line("const int64_t last = idx_share(rows * stretches, part + 1, parts);")
-        with body.scope(
-            "for (int64_t k = idx_share(rows * stretches, part, parts); k < last; ++k)"
-        ):
-            code.line(f"const int64_t row = k / stretches, mark = k % stretches * {chunk};")
-            code.line(f"const int64_t s __attribute__((unused)) = {self._segment_at(0, 'mark')};")
-            self._write_bounds()
-            code.line(f"if (end - begin <= {chunk} || mark - begin >= {chunk}) continue;")
-            self.decode("row", list(self.schedule.rows) + self.tiles())
-            self._start_sums()
-            with body.scope(f"for (int64_t low = begin; low < end; low += {chunk})"):
-                self._find_partial()
-                nodes, steps = self.kernel.nodes, {}
-                for n in self.sums:
-                    pair = self._sum(n), self._partial(n)
-                    steps[n] = pair[0], c_family.combine(nodes[n].text, nodes[n].dtype, *pair)
-                self._assign(steps)
-            self._write_epilogue()

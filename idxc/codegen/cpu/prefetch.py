@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from idxc.codegen import c_family
 from idxc.codegen.cpu.body import Body
+from idxc.codegen.cpu.schedule import LINE, MAX_PREFETCHED_BYTES, row_bytes
 from idxc.codegen.kernel import Node
-
-LINE = 64
-MAX_BYTES = 512  # of a row; the hardware follows on from there
-DYNAMIC_BYTES = 128
 
 
 def write_prefetches(body: Body, axis: int, near: str, far: str | None = None) -> None:
@@ -18,8 +13,8 @@ def write_prefetches(body: Body, axis: int, near: str, far: str | None = None) -
     fetched that early, since the rows' addresses may need them.
     """
     kernel, lines = body.kernel, list[str]()
-    for node in kernel.nodes:
-        if node.op != "load" or axis not in body.axes[kernel.nodes.index(node)]:
+    for node, axes in zip(kernel.nodes, body.axes, strict=True):
+        if node.op != "load" or axis not in axes or body.layout.schedule.bundled:
             continue
         is_indexed = any(kernel.nodes[n].op == "check" for n in kernel.cone(node.arguments))
         if not is_indexed and far is None:
@@ -29,7 +24,7 @@ def write_prefetches(body: Body, axis: int, near: str, far: str | None = None) -
         if node.guard is None and None not in at:
             offset = body.layout.offset(node.number, [text for text in at if text])
             size = _row_bytes(body, node)
-            lines += [f"IDX_PREFETCH(b{node.number}, {offset}, {b});" for b in range(0, size, LINE)]
+            lines += [f"idx_prefetch(b{node.number}, {offset}, {size});"] * (size > 0)
     body.code.line(*dict.fromkeys(lines))
 
 
@@ -37,10 +32,9 @@ def _row_bytes(body: Body, load: Node) -> int:
     walked = [axis for axis in body.features if axis in load.axes]
     if any(body.kernel.unit_dimension(load.arguments, axis) is None for axis in walked):
         return 0
-    if walked and body.layout.schedule.tile:
-        return DYNAMIC_BYTES
-    width = math.prod(body.kernel.widths[axis] or 1 for axis in walked)
-    return min(width * load.dtype.itemsize, MAX_BYTES)
+    size = row_bytes(body.kernel, load)
+    # Rows that do not fill whole lines start anywhere in one, and so may reach into one more.
+    return min(size + (LINE - 1) * (size > LINE // 4 and size % LINE != 0), MAX_PREFETCHED_BYTES)
 
 
 def _ahead(body: Body, n: int, axis: int, position: str) -> str | None:

@@ -1,10 +1,9 @@
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define IDX_INLINE static inline __attribute__((always_inline, unused))
 #define IDX_RARELY(condition) __builtin_expect(!!(condition), 0)
-#define IDX_PREFETCH(base, offset, bytes) \
-    __builtin_prefetch((const void *)((uintptr_t)(base) + (offset) * sizeof *(base) + (bytes)))
 
 /* Places in a plan. The runtime builds again with int64_t for more than 2^31 of anything. */
 #ifndef IDX_POSITION

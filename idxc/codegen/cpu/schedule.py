@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from idxc.codegen.kernel import Fused
+from idxc.codegen.kernel import Fused, Node
 
 # These three fix the order of every sum, and so the bits of every result.
 LANES = 16
@@ -14,7 +14,12 @@ DENSE_CHUNK = 256
 
 REDUCTION_TILE = 1024  # a row's sums stay in the first-level cache
 MAP_TILE = 4096
-LOOK_AHEAD = 8  # entries; a plan's order is padded for twice this
+LINE = 64
+ROW_BUNDLE = 4
+BYTES_IN_FLIGHT = 6144  # how much is prefetched ahead
+MAX_LOOK_AHEAD = 32  # entries; a plan's order is padded for twice this
+MAX_PREFETCHED_BYTES = 512  # of a row; the hardware follows on from there
+MAX_UNSORTED_BYTES = 32  # of a row's sums
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ class Schedule:
     tile: int | None  # the last feature axis is cut into tiles, if its size is not compiled in
     merged: tuple[int, ...]  # axes that join the last one where the strides allow
     chunk: int | None  # entries are reduced this many at a time
+    look_ahead: int  # how many entries or rows ahead to prefetch
+    # Rows with no features walk the plan a few at a time: the last outer axis stands in for one.
+    bundled: bool = False
+    unsorted: bool = False  # the kernel can also do without the sort
 
     def __str__(self) -> str:
         return ", ".join(f"{name} = {value}" for name, value in vars(self).items() if value)
@@ -42,11 +51,45 @@ def choose_schedule(kernel: Fused) -> Schedule:
         is_static = False  # narrow rows that follow one another are best taken as one long row
     elif is_static:
         merged = tuple(axis for axis in merged if axis in features)
+    ahead, entries_at_once = _look_ahead(kernel), chunk if has_entries else None
+    if kernel.has_plan and outer and not features and not _works_per_entry(kernel):
+        return Schedule(outer[:-1], outer[-1:], ROW_BUNDLE, (), chunk, ahead, bundled=True)
     if is_static:
-        return Schedule(outer, features, None, merged, chunk if has_entries else None)
+        unsorted = _can_skip_sort(kernel)
+        return Schedule(outer, features, None, merged, entries_at_once, ahead, unsorted=unsorted)
     tile = REDUCTION_TILE if has_entries else MAP_TILE
-    rows = outer + features[:-1]
-    return Schedule(rows, features[-1:], tile, merged, chunk if has_entries else None)
+    return Schedule(outer + features[:-1], features[-1:], tile, merged, entries_at_once, ahead)
+
+
+def row_bytes(kernel: Fused, node: Node) -> int:
+    """The size of a node over its feature axes, with a guess for one that is not compiled in."""
+    features = (axis for axis in kernel.axes_of("feature") if axis in node.axes)
+    return node.dtype.itemsize * math.prod(kernel.widths[axis] or 64 for axis in features)
+
+
+def _look_ahead(kernel: Fused) -> int:
+    moving = (kernel.axes_of("entry") or kernel.axes_of("outer"))[-1:]
+    loads = (n for n in kernel.nodes if n.op == "load" and n.axes.issuperset(moving))
+    size = sum(min(row_bytes(kernel, load), MAX_PREFETCHED_BYTES) for load in loads)
+    return max(4, min(MAX_LOOK_AHEAD, BYTES_IN_FLIGHT // max(size, 1)))
+
+
+def _works_per_entry(kernel: Fused) -> bool:
+    """Whether anything but the reductions over entries happens for each entry."""
+    [entry] = kernel.axes_of("entry")
+    in_order = all(map(kernel.is_over_entries, kernel.reductions))
+    terms = kernel.cone(kernel.nodes[n].arguments[0] for n in kernel.reductions)
+    needs_size = any(kernel.nodes[n].op == "segment_size" for n in terms)
+    return not in_order or needs_size or any(entry in store.axes for store in kernel.stores)
+
+
+def _can_skip_sort(kernel: Fused) -> bool:
+    """Narrow rows are quicker to add up where they lie than to sort."""
+    if not kernel.has_plan or kernel.axes_of("outer") or _works_per_entry(kernel):
+        return False
+    width = math.prod(width or 1 for width in kernel.widths)
+    sums = sum(kernel.nodes[n].dtype.itemsize for n in kernel.reductions)
+    return width * sums <= MAX_UNSORTED_BYTES
 
 
 def accesses(kernel: Fused) -> list[tuple[int, tuple[int, ...]]]:

@@ -4,8 +4,13 @@
 enum { IDX_DONE, IDX_BAD_INDEX, IDX_OTHER_LAYOUT, IDX_NO_MEMORY };
 enum { IDX_MIN_TASK_WORK = 16384, IDX_TASKS_PER_THREAD = 8 };
 
+/* `order` and `offsets` are addresses. With no offsets nothing is sorted, and `order` is the index. */
 typedef struct {
-    int64_t order, offsets, longest, position_bytes; /* the first two are addresses */
+    int64_t order, offsets;
+    union {
+        struct { int64_t longest, position_bytes; };
+        struct { int64_t wraps, index_bytes; };
+    };
 } idx_plan;
 
 typedef struct {
@@ -15,7 +20,8 @@ typedef struct {
 typedef struct idx_call idx_call;
 
 typedef struct {
-    /* Sets `work` and `partial_bytes`. Returns 0 if the layout is not the one compiled for. */
+    /* Sets the work, and the bytes of output and of partial sums. Returns 0 if the layout is not
+       the one compiled for. */
     int (*measure)(idx_call *call);
     void (*run)(const idx_call *call, int64_t part, int64_t parts);
     /* Combines the chunks of long sums, once every part has run. */
@@ -31,7 +37,8 @@ struct idx_call {
     const idx_kernel *kernel;
     const int64_t *pointers, *numbers;
     const idx_plan *plan;
-    int64_t member, work, partial_bytes, first_task, tasks;
+    int64_t member, work, output_bytes, partial_bytes, most_tasks, first_task, tasks;
+    int threads, streams;
     char *partials;
     idx_error *error;
 };
@@ -43,7 +50,7 @@ const idx_error *idx_last_error(void) { return &idx_last; }
 static __attribute__((cold, noinline, unused)) void idx_fail(const idx_call *call, int64_t origin,
                                                              int64_t value, int64_t bound) {
 #pragma omp critical(idx_failure)
-    if (!call->error->failed) *call->error = (idx_error){1, call->member, origin, value, bound};
+    if (!call->error->failed) *call->error = (idx_error){IDX_BAD_INDEX, call->member, origin, value, bound};
 }
 
 IDX_INLINE int64_t idx_min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -76,6 +83,7 @@ static void idx_run_task(const idx_call *call, int64_t task, int finishing) {
     while (task >= call->first_task + call->tasks) ++call;
     if (!finishing) call->kernel->run(call, task - call->first_task, call->tasks);
     else if (call->partial_bytes) call->kernel->finish(call, task - call->first_task, call->tasks);
+    if (call->streams) idx_end_streaming();
 }
 
 static __attribute__((noinline)) int idx_run_members(const idx_member *members, int count,
@@ -83,14 +91,16 @@ static __attribute__((noinline)) int idx_run_members(const idx_member *members, 
     const int threads = (int)arguments[0];
     idx_error error = {0};
     idx_call calls[count];
-    int64_t work = 0, tasks = 0, partial_bytes = 0;
+    int64_t work = 0, tasks = 0, output_bytes = 0, partial_bytes = 0;
     for (int m = 0; m < count; ++m) {
         calls[m] = (idx_call){.kernel = members[m].kernel, .member = m, .error = &error,
+                              .threads = threads, .most_tasks = INT64_MAX,
                               .pointers = arguments + members[m].first_pointer,
                               .numbers = arguments + members[m].first_number,
                               .plan = (const idx_plan *)(arguments + members[m].first_plan)};
         if (!calls[m].kernel->measure(&calls[m])) return IDX_OTHER_LAYOUT;
         work += calls[m].work;
+        output_bytes += calls[m].output_bytes;
         partial_bytes += idx_ceil_div(calls[m].partial_bytes, 64) * 64;
     }
     char *const partials = partial_bytes ? aligned_alloc(64, partial_bytes) : 0;
@@ -100,7 +110,8 @@ static __attribute__((noinline)) int idx_run_members(const idx_member *members, 
     if (task_work < IDX_MIN_TASK_WORK) task_work = IDX_MIN_TASK_WORK;
     for (int64_t m = 0, used = 0; m < count; ++m) {
         calls[m].first_task = tasks;
-        tasks += calls[m].tasks = idx_ceil_div(calls[m].work, task_work);
+        tasks += calls[m].tasks = idx_min(idx_ceil_div(calls[m].work, task_work), calls[m].most_tasks);
+        calls[m].streams = idx_outgrows_cache(output_bytes, threads);
         calls[m].partials = partials ? partials + used : 0;
         used += idx_ceil_div(calls[m].partial_bytes, 64) * 64;
     }
@@ -115,5 +126,5 @@ static __attribute__((noinline)) int idx_run_members(const idx_member *members, 
     free(partials);
     if (!error.failed) return IDX_DONE;
     idx_last = error;
-    return IDX_BAD_INDEX;
+    return (int)error.failed;
 }

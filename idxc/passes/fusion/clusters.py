@@ -88,6 +88,7 @@ class Unit:
     reads: Reads
     row_reads: Reads  # of a scatter's base, which joins after the reduction
     ops: int
+    needs_lanes: bool = False  # too much arithmetic to do one element at a time
 
 
 @dataclass(eq=False)
@@ -109,7 +110,10 @@ class Cluster:
         is_map = unit.level == Level.POINT and not unit.domain.is_atomic
         for level in (Level.ROW, Level.HEAD):
             if is_map and read == {level}:
-                return self.domain, level
+                entries = self.domain.entries
+                features = self.domain.shape[entries.first_feature :] if entries else ()
+                is_scalar = level == Level.HEAD or not features
+                return None if is_scalar and unit.needs_lanes else (self.domain, level)
         domain = self.domain.joined(unit.domain)
         if domain and read <= {Level.POINT} and row_read <= {Level.ROW}:
             return domain, unit.level
@@ -195,7 +199,9 @@ def _unit_of(op: Operation, storage: Storage) -> Unit:
     space = op.updates if isinstance(op, ScatterOp) and is_atomic else value
     domain = Domain(squeezed(shape_of(space)), is_atomic=is_atomic)
     ops = 1 + sum(storage.work(operand).ops for operand in op.operands)
-    return Unit(value, domain, Level.POINT, _reads(op.operands, is_pointwise(op), storage), {}, ops)
+    cost = sum(work.cost for work in storage.parts.get(value, {}).values())
+    reads = _reads(op.operands, is_pointwise(op), storage)
+    return Unit(value, domain, Level.POINT, reads, {}, ops, cost > storage.max_scalar_cost)
 
 
 def _reads(values: Iterable[SSAValue], pointwise: bool, storage: Storage) -> Reads:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp, ExtentOp, IotaOp
+from idxc.dialects.elementwise import COMBINERS, CastOp, ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.indexing import CheckIndexOp, GatherOp, IndexedOp, ScatterOp
 from idxc.dialects.kernels import LoadOp
 from idxc.dialects.shapes import (
@@ -23,7 +23,6 @@ from idxc.passes.fusion.scalars import Coordinates, Linear, Scalars
 from idxc.sizes import Dim, product
 
 Guard = SSAValue | None
-COMBINERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 _NEVER_ROUND = {"neg", "abs", "maximum", "minimum", "select", "floor"}
 
 

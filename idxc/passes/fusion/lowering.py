@@ -8,14 +8,14 @@ from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import erase_dead_ops
-from idxc.dialects.elementwise import ConstantOp
+from idxc.dialects.elementwise import COMBINERS, ConstantOp
 from idxc.dialects.indexing import CheckIndexOp, PlanOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import Axis, FusedOp, ReduceOp, SegmentSizeOp, StoreOp, is_static_width
 from idxc.dialects.shapes import DenseReduceOp
 from idxc.dialects.types import dtype_of, plan_type_of, shape_of
 from idxc.dtypes import I64
 from idxc.passes.fusion.clusters import Cluster, Level
-from idxc.passes.fusion.elements import COMBINERS, Elements
+from idxc.passes.fusion.elements import Elements
 from idxc.passes.fusion.materialise import Storage
 from idxc.passes.fusion.scalars import Coordinates, Linear, Scalars, SplitAxis
 from idxc.sizes import Dim, product

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from idxc.targets import Target
 GATHER_COST = 2
 MAX_BROADCAST_COST = 8  # beyond it a value is cheaper to compute at its own, smaller shape
 MAX_GATHERED_COST = 4  # rows are gathered many times over
+MAX_SCALAR_COST = 12
 MAX_SHARED_COST = 24
 MAX_SHARED_LOADS = 3
 NARROW_ROW = 16  # elements; a value for each entry that is no wider is cheap to keep
@@ -57,6 +59,8 @@ class Work(NamedTuple):
 @dataclass
 class Storage:
     in_memory: set[SSAValue]
+    # What arithmetic may be left where it has no features to vectorise over. Waves do not mind.
+    max_scalar_cost: float
     roots: set[SSAValue] = field(default_factory=set)  # those that a new kernel must compute
     kept: set[Operation] = field(default_factory=set)  # ops that outlive the pass
     # What recomputing a value takes, by the op or tensor that each part is due to.
@@ -126,7 +130,9 @@ def is_pointwise(op: Operation) -> bool:
 
 
 def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -> Storage:
-    storage = Storage(set(block.args))
+    storage = Storage(
+        set(block.args), math.inf if target.architecture.wave_width > 1 else MAX_SCALAR_COST
+    )
     for op in list(block.ops):
         if isinstance(op, _INLINED) or (isinstance(op, ScatterOp) and op.has_one_entry):
             _store_reread_operand(op, storage)
@@ -137,6 +143,9 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
         elif isinstance(op, DenseReduceOp | SegmentReduceOp) or (
             isinstance(op, ScatterOp) and not needs_plan(op, target)
         ):
+            if isinstance(op, SegmentReduceOp) and not squeezed(op.shape[op.axis + 1 :]):
+                if storage.work(op.updates).cost > storage.max_scalar_cost:
+                    storage.store(op.updates)
             storage.store(op.result)
         else:
             storage.keep(op)

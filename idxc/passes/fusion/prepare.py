@@ -9,6 +9,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from idxc.dialects.builder import Builder, erase_dead_ops
+from idxc.dialects.elementwise import COMBINERS
 from idxc.dialects.indexing import ScatterOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp, ReshapeOp, ViewOp, WindowOp
@@ -16,6 +17,8 @@ from idxc.dialects.types import is_tensor, shape_of
 from idxc.passes.scatter_to_segments import needs_plan
 from idxc.sizes import Dim, is_never_negative
 from idxc.targets import Target, atomic_accumulator
+
+MAX_UNROLLED = 4
 
 
 def prepare(block: Block, target: Target) -> set[SSAValue]:
@@ -73,6 +76,10 @@ def _split_reduction(op: DenseReduceOp) -> None:
     if not axes:
         Rewriter.replace_op(op, [], [build.reshape(op.source, op.shape)])
         return
+    width = shape[axes[-1]]
+    if axes == real[-1:] != real and isinstance(width, int) and 0 < width <= MAX_UNROLLED:
+        Rewriter.replace_op(op, [], [_unrolled(op, axes[-1], width)])
+        return
     inner = trailing_axes(shape, axes) or axes[-1:]
     if real[-1] not in axes or inner == axes:
         return
@@ -80,8 +87,19 @@ def _split_reduction(op: DenseReduceOp) -> None:
     partial = build.reduce(op.kind, build.cast(op.source, op.dtype.computed), inner)
     whole = build.reduce(op.kind, partial, rest)
     Rewriter.replace_op(op, [], [build.cast(whole, op.dtype)])
-    assert isinstance(whole.owner, DenseReduceOp)
-    _split_reduction(whole.owner)
+    for half in (partial.owner, whole.owner):
+        assert isinstance(half, DenseReduceOp)
+        _split_reduction(half)
+
+
+def _unrolled(op: DenseReduceOp, axis: int, width: int) -> SSAValue:
+    """So few terms are better spelt out, which leaves the rows to fill the vector lanes."""
+    build = Builder.before(op)
+    source = build.cast(op.source, op.dtype.computed)
+    total, *terms = (build.reshape(build.slice(source, axis, k, 1), op.shape) for k in range(width))
+    for term in terms:
+        total = build.apply(COMBINERS[op.kind], total, term)
+    return build.cast(total, op.dtype)
 
 
 def _give_accumulator(op: ScatterOp) -> SSAValue:

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from idxc.artifact import Kernel, Launch, MakePlans, PlanRequest, Program
+from idxc.artifact import Function, Kernel, Launch, MakePlans, PlanRequest, PlanSlot, Program
 from idxc.errors import ArgumentError, IndexRangeError
 from idxc.runtime.cpu import gemm, plans
-from idxc.runtime.cpu.plans import Plan
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
-from idxc.runtime.driver import Launcher, Planner
+from idxc.runtime.driver import Launcher, Plan, Planner
 
 _BAD_INDEX, _OTHER_LAYOUT, _NO_MEMORY = 1, 2, 3
 _ANY_STRIDE = -1
@@ -27,6 +26,8 @@ _address = Tensor.data_ptr
 
 class CpuDriver:
     def __init__(self, program: Program) -> None:
+        kernels = {kernel.name: kernel for kernel in program.kernels}
+        self._optional = {id(r): r for f in program.functions for r in _optional_sorts(f, kernels)}
         steps = (step for function in program.functions for step in function.steps)
         self._sorts = any(isinstance(step, MakePlans) for step in steps)
 
@@ -50,10 +51,24 @@ class CpuDriver:
         return _FusedLauncher(kernel, launch).launch
 
     def planner(self, requests: Sequence[PlanRequest]) -> Planner:
-        return plans.Planner(requests).plan
+        return plans.Planner(requests, [id(request) in self._optional for request in requests]).plan
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
         return plans.segment_ids(offsets, count, origin)
+
+
+def _optional_sorts(function: Function, kernels: dict[str, Kernel]) -> list[PlanRequest]:
+    """The requests whose plans go only to kernels that can do without the sort."""
+    needed = {slot.plan for slot in function.results if isinstance(slot, PlanSlot)}
+    requests: list[PlanRequest] = []
+    for step in function.steps:
+        if isinstance(step, MakePlans):
+            requests += step.requests
+        elif isinstance(step, Launch):
+            unsorted = kernels[step.kernel].details.get("unsorted", ())
+            users = (m.plan for n, m in enumerate(step.members) if n not in unsorted)
+            needed.update(plan for plan in users if plan is not None)
+    return [request for request in requests if request.plan not in needed]
 
 
 class _FusedLauncher:
@@ -93,6 +108,9 @@ class _FusedLauncher:
             last_error = self._variant(tuple(defines)).idx_last_error
             last_error.restype = ctypes.POINTER(ctypes.c_int64)
             member, origin, value, bound = last_error()[1:5]
+            if origin < 0:  # the index of a plan that was left unsorted
+                planned = sum(other.plan is not None for other in self.members[:member])
+                raise IndexRangeError.of(used[planned].origin, value, bound)
             raise IndexRangeError.of(self.members[member].origins[origin], value, bound)
         if status == _NO_MEMORY:
             raise MemoryError("idxc could not allocate room for partial sums")

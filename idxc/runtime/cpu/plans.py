@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ WIDE = "IDX_POSITION=int64_t"
 MAX_NARROW = 2**31 - 1024  # entries or segments that int32 can count
 # After this many new indices in a row, a call site is taken to see a stream of them.
 STREAM = 3
+# Without a sort every thread reads the whole index, so with more threads the sort is quicker.
+MAX_UNSORTED_THREADS = 4
 
 _TYPES = {torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
 _PADDING = 64
@@ -72,22 +75,39 @@ class Plan:
         return plan
 
 
+class Unsorted:
+    """Stands in for a plan where the kernels add narrow rows up in place, to the same bits."""
+
+    wide = False
+
+    def __init__(self, index: Tensor, request: PlanRequest) -> None:
+        self.index = index if index.element_size() >= 4 else index.int()
+        self.origin = request.origin
+        self.words = _pack_words(self.index.data_ptr(), 0, request.wrap, self.index.element_size())
+
+    def widened(self) -> Unsorted:
+        return self
+
+
 class Planner:
     """One place in a program that needs plans."""
 
-    def __init__(self, requests: Sequence[PlanRequest]) -> None:
-        self.requests = requests
+    def __init__(self, requests: Sequence[PlanRequest], optional: Sequence[bool]) -> None:
+        self.requests, self.optional = requests, optional
         self.misses = [0] * len(requests)
         self.latest: list[Key | None] = [None] * len(requests)
 
-    def plan(self, indices: tuple[Tensor, ...], counts: tuple[int, ...]) -> list[Plan]:
+    def plan(self, indices: tuple[Tensor, ...], counts: tuple[int, ...]) -> list[Any]:
         threads, fingerprint = thread_count(), library().idx_fingerprint
-        plans: list[Plan] = []
+        plans: list[Any] = []
         jobs: dict[bool, list[tuple[int, Tensor, Key | None]]] = {}
         for number, request in enumerate(self.requests):
             index, segments = indices[number].contiguous(), counts[number]
             address, kind, entries = index.data_ptr(), _TYPES[index.dtype], index.numel()
             wide, key = entries > MAX_NARROW or segments > MAX_NARROW, None
+            if self.optional[number] and threads <= MAX_UNSORTED_THREADS and not wide:
+                plans.append(Unsorted(index, request))
+                continue
             if request.cached:
                 key = (entries, segments, fingerprint(address, kind, entries))
                 plan = CACHE.find(key)

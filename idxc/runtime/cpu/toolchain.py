@@ -32,6 +32,7 @@ _OPTIONAL = (
     ("-mprefer-vector-width=512",) if _X86 else (),
     ("-fno-math-errno",),
     ("-fno-trapping-math",),
+    ("-fno-tree-loop-distribute-patterns",),  # or a row in registers becomes a call to memset
 )
 _PROBE = """
 #include <math.h>

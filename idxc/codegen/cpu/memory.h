@@ -1,0 +1,52 @@
+/* Hints to the memory system. None of them changes a result. */
+
+/* The address is worked out as an integer, since an unchecked index may put it anywhere. */
+#define idx_prefetch(base, offset, bytes)                                                 \
+    _Pragma("GCC unroll 8") for (int line = 0; line < (bytes); line += 64)                \
+        __builtin_prefetch((const void *)((uintptr_t)(base) + (offset) * sizeof *(base) + line))
+
+/* Output this large has pushed its own start out of the caches before anyone reads it. The size
+   that the system reports is no guide: it counts cache that other cores and machines are using. */
+IDX_INLINE int idx_outgrows_cache(int64_t bytes, int64_t threads) {
+    return bytes >= 12 << 20 && bytes >= threads * (3 << 20);
+}
+
+/* In assembly, because including immintrin.h would double the time of every build. */
+#if defined(__AVX512F__)
+typedef float idx_beat __attribute__((vector_size(64)));
+#elif defined(__AVX__)
+typedef float idx_beat __attribute__((vector_size(32)));
+#endif
+
+IDX_INLINE void idx_stream_lines(char *to, const char *from, size_t bytes) {
+#if defined(__AVX__) && !defined(__SANITIZE_ADDRESS__)
+    for (size_t done = 0; done < bytes; done += sizeof(idx_beat)) {
+        idx_beat beat;
+        memcpy(&beat, from + done, sizeof beat);
+        __asm__("vmovntps %1, %0" : "=m"(*(idx_beat *)(to + done)) : "v"(beat));
+    }
+#else
+    memcpy(to, from, bytes);
+#endif
+}
+
+static __attribute__((noinline, unused)) void idx_stream_ragged(char *to, const char *from,
+                                                                size_t bytes) {
+    /* A short run shares most of its lines with its neighbours, and is best left to the cache. */
+    const size_t head = bytes < 1024 ? bytes : -(uintptr_t)to % 64, lines = (bytes - head) / 64 * 64;
+    memcpy(to, from, head);
+    idx_stream_lines(to + head, from + head, lines);
+    memcpy(to + head + lines, from + head + lines, bytes - head - lines);
+}
+
+/* Copies to memory, past the caches. */
+IDX_INLINE void idx_stream(void *to, const void *from, size_t bytes) {
+    if (((uintptr_t)to | bytes) % 64) idx_stream_ragged(to, from, bytes);
+    else idx_stream_lines(to, from, bytes);
+}
+
+IDX_INLINE void idx_end_streaming(void) {
+#ifdef __AVX__
+    __asm__ volatile("sfence" ::: "memory");
+#endif
+}

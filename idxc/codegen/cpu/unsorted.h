@@ -1,0 +1,66 @@
+/* For kernels that run with no sort. */
+
+enum { IDX_PICKS = 1024 };
+
+/* Of a block of entries, those in one thread's segments. Both are counted from their first. */
+typedef struct {
+    _Alignas(64) uint32_t cell[IDX_PICKS + 16], entry[IDX_PICKS + 16];
+} idx_picks;
+
+static void idx_free(const void *variable) { free(*(void *const *)variable); }
+
+#define IDX_FREED_ON_RETURN __attribute__((cleanup(idx_free)))
+
+static void *idx_cells(const idx_call *call, int64_t count, size_t size) {
+    void *cells = aligned_alloc(64, (count * size / 64 + 1) * 64);
+    if (!cells) {
+#pragma omp critical(idx_failure)
+        call->error->failed = IDX_NO_MEMORY;
+    }
+    return cells;
+}
+
+#define IDX_READ_INDEX(type)                                                         \
+    for (int k = 0; k < count; ++k) {                                                \
+        const int64_t value = ((const type *)call->plan->order)[from + k];           \
+        const int64_t segment = value + (value < 0 ? lift : 0);                      \
+        bad |= (uint64_t)segment >= (uint64_t)segments;                              \
+        picks->cell[k] = (uint32_t)(segment - first), picks->entry[k] = (uint32_t)k; \
+    }
+
+/* Returns how many were picked, or -1 for a bad index. No branch depends on who owns an entry. */
+static __attribute__((noinline)) int idx_pick(const idx_call *call, int64_t from, int64_t to,
+                                              int64_t segments, int64_t first, int64_t owned,
+                                              idx_picks *restrict picks) {
+    const int count = (int)(to - from), is_wide = call->plan->index_bytes == 8;
+    const int64_t lift = call->plan->wraps ? segments : 0;
+    int64_t bad = 0;
+    if (is_wide) IDX_READ_INDEX(int64_t) else IDX_READ_INDEX(int32_t)
+    for (int64_t e = from; bad && e < to; ++e) {
+        const int64_t value = is_wide ? ((const int64_t *)call->plan->order)[e]
+                                      : ((const int32_t *)call->plan->order)[e];
+        if (value < -lift || value >= segments) return idx_fail(call, -1, value, segments), -1;
+    }
+    if (owned == segments) return count;
+    int picked = 0, k = 0;
+#ifdef __AVX512F__
+    typedef uint32_t words __attribute__((vector_size(64)));
+    const words limit = (words){0} + (uint32_t)owned;
+    for (; k + 16 <= count; k += 16) {
+        words cell = *(const words *)(picks->cell + k), entry = *(const words *)(picks->entry + k);
+        unsigned mask;
+        __asm__("vpcmpud $1, %3, %0, %%k1\n vpcompressd %0, %0 %{%%k1%}\n"
+                "vpcompressd %1, %1 %{%%k1%}\n kmovw %%k1, %2"
+                : "+v"(cell), "+v"(entry), "=r"(mask) : "v"(limit) : "k1");
+        memcpy(picks->cell + picked, &cell, 64);
+        memcpy(picks->entry + picked, &entry, 64);
+        picked += __builtin_popcount(mask);
+    }
+#endif
+    for (; k < count; ++k) {
+        const uint32_t cell = picks->cell[k];
+        picks->cell[picked] = cell, picks->entry[picked] = (uint32_t)k;
+        picked += cell < (uint32_t)owned;
+    }
+    return picked;
+}
