@@ -20,7 +20,7 @@ from idxc.dialects import make_context
 from idxc.dialects.fields import defined_value
 from idxc.dialects.types import DimsAttr
 from idxc.errors import InvalidModuleError
-from idxc.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_OPS
+from idxc.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_OPS, MAX_RANK
 from idxc.passes import name_sizes
 from idxc.verifier import InvalidOpError, verify_type
 
@@ -34,7 +34,10 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _COMMENT_OR_STRING = r'//[^\n]*+|"(?:[^"\\\n]++|\\.)*+"?'
-_BRACKETS = re.compile(_COMMENT_OR_STRING + r"|->|(?P<open>[(\[{<])|(?P<close>[)\]}>])")
+_LONG_SHAPE = rf"<(?:\s*+[\d?]++\s*+x){{{MAX_RANK + 1}}}"
+_BRACKETS = re.compile(
+    rf"{_COMMENT_OR_STRING}|->|(?P<rank>{_LONG_SHAPE})|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])"
+)
 _OP_NAMES = re.compile(r"//[^\n]*+|(?<![#!\w.])((?:idx|func)\.)")
 # Attributes that no idx op takes, and that a few characters can make enormous.
 _FOREIGN_ATTRIBUTES = {"dense", "dense_resource", "sparse", "opaque", "affine_map", "affine_set"}
@@ -114,6 +117,8 @@ def _check_limits(text: str, name: str) -> None:
         raise _located(text, name, match.start(), f"more ops than the limit of {MAX_OPS:,}")
     depth = 0
     for match in _BRACKETS.finditer(text):
+        if match.lastgroup == "rank":
+            raise _located(text, name, match.start(), f"the rank is above the limit of {MAX_RANK}")
         depth = max(0, depth + (match.lastgroup == "open") - (match.lastgroup == "close"))
         if depth > MAX_NESTING:
             complaint = f"brackets nest deeper than the limit of {MAX_NESTING}"

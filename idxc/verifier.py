@@ -15,8 +15,9 @@ from xdsl.utils.exceptions import VerifyException
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import returned
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, shape_of
+from idxc.dtypes import I64
 from idxc.errors import InvalidModuleError
-from idxc.limits import MAX_ELEMENTS, MAX_RANK
+from idxc.limits import MAX_ELEMENTS, MAX_FACTORS, MAX_RANK
 from idxc.sizes import Dim, Size, is_never_negative, names_in
 
 
@@ -34,6 +35,8 @@ def blaming(op: Operation) -> Iterator[None]:
         yield
     except (VerifyException, ValueError) as error:  # size arithmetic raises ValueError
         raise InvalidOpError(op, str(error).partition("\n")[0]) from None
+    except RecursionError:
+        raise InvalidOpError(op, "a size holds too many divisions, one inside another") from None
 
 
 def dims_of(attribute: Attribute) -> tuple[Dim, ...]:
@@ -47,8 +50,22 @@ def sizes_used(op: Operation) -> list[Dim]:
     return [dim for attribute in attributes for dim in dims_of(attribute)]
 
 
+def degree(dim: Dim) -> int:
+    """The most factors in any one term."""
+    return 0 if isinstance(dim, int) else max(len(factors) for factors, _ in dim.terms)
+
+
+def verify_size(dim: Dim) -> None:
+    numbers = [dim] if isinstance(dim, int) else [number for _, number in dim.terms]
+    if not all(I64.lowest <= number <= I64.highest for number in numbers):
+        raise ValueError("a number in a size does not fit in 64 bits")
+    if degree(dim) > MAX_FACTORS:
+        raise ValueError(f"a size is a product of more names than the limit of {MAX_FACTORS}")
+
+
 def verify_type(kind: Attribute) -> None:
     for dim in dims_of(kind):
+        verify_size(dim)
         if is_never_negative(-dim - 1):
             raise VerifyException(f"the size {dim} is negative")
         if isinstance(dim, int) and dim > MAX_ELEMENTS:
@@ -111,6 +128,8 @@ def _verify_member(op: Operation, function: FuncOp) -> None:
         raise VerifyException("a function holds only idx ops, and one func.return at its end")
     for kind in op.result_types:
         verify_type(kind)
+    for dim in sizes_used(op):
+        verify_size(dim)
     op.verify_structure()
 
 

@@ -30,11 +30,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("IDXC_TRACEBACK"):
             raise
         report(describe(error, getattr(options, "input", None)))
-        return 1 if isinstance(error, IdxcError | OSError | MemoryError) else 3
+        return 1 if isinstance(error, IdxcError | OSError) or _is_out_of_memory(error) else 3
 
 
 def report(message: str) -> None:
-    print(message, file=sys.stderr)
+    """A module's own strings may be in it, and must not reach a terminal as control codes."""
+    print("".join(c if c.isprintable() or c == "\n" else "?" for c in message), file=sys.stderr)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Torch's allocators raise a plain RuntimeError."""
+    signs = ("allocate memory", "out of memory", "size calculation overflowed")
+    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return said or isinstance(error, MemoryError)
 
 
 def describe(error: Exception, source: str | None) -> str:
@@ -43,8 +51,10 @@ def describe(error: Exception, source: str | None) -> str:
     if isinstance(error, InvalidModuleError) and ": error: " in text:
         return text
     where = "idxc" if source is None or source in text else "<stdin>" if source == "-" else source
-    if isinstance(error, MemoryError):
-        return f"{where}: error: out of memory {text}".rstrip()
+    if _is_out_of_memory(error):
+        return f"{where}: error: out of memory" + "".join(
+            f" ({line})" for line in text.splitlines()[:1]
+        )
     if isinstance(error, IdxcError | OSError):
         return f"{where}: error: {text}"
     return (

@@ -39,6 +39,7 @@ from idxc.verifier import (
     dims_of,
     sizes_used,
     verify_names,
+    verify_size,
     verify_structure,
     verify_type,
 )
@@ -65,9 +66,9 @@ class _Solver:
         self.ages[name] = len(self.ages)
         return Size.named(name)
 
-    def is_open(self, dim: Size) -> bool:
-        """Whether this resolved size is an unknown that no argument will give a value."""
-        return dim.name in self.ages and dim.name not in self.in_arguments
+    def open_in(self, dim: Dim) -> list[str]:
+        """The unknowns of a resolved size to which no argument will give a value."""
+        return [n for n in names_in(dim) if n in self.ages and n not in self.in_arguments]
 
     def resolve(self, dim: Dim) -> Dim:
         start = dim
@@ -88,6 +89,7 @@ class _Solver:
             for name in sorted(choices, key=self.ages.__getitem__, reverse=True):
                 value = _solve(equation, name)
                 if value is not None:
+                    verify_size(value)
                     self.solved[name] = value
                     equations += self.waiting.pop(name, [])
                     break
@@ -176,10 +178,11 @@ def _gather_equations(
     """Returns the ops that break a constraint whatever their sizes are."""
     malformed: set[Operation] = set()
     for op in ops:
-        try:
-            op.check(solver.equate)
-        except (VerifyException, ValueError):
-            malformed.add(op)
+        with blaming(op):
+            try:
+                op.check(solver.equate)
+            except VerifyException:
+                malformed.add(op)
     for value, kind in zip(returned(function).operands, outputs, strict=False):
         with suppress(VerifyException, ValueError):
             for declared, found in zip(shape_of(kind), shape_of(value), strict=True):
@@ -200,14 +203,12 @@ def _settle_the_rest(ops: list[IdxOp], solver: _Solver) -> list[ReshapeOp]:
                     elif isinstance(coordinate.owner, CheckIndexOp):
                         solver.equate(dim, coordinate.owner.bound)
             elif isinstance(op, ReshapeOp):
-                shape = [solver.resolve(dim) for dim in op.shape]
-                dynamic = [dim for dim in shape if isinstance(dim, Size)]
-                width = product(dim for dim in shape if isinstance(dim, int))
-                elements = solver.resolve(product(shape_of(op.source)))
-                is_open = len(dynamic) == 1 and solver.is_open(dynamic[0])
-                if is_open and not any(solver.is_open(Size.named(n)) for n in names_in(elements)):
-                    solver.equate(dynamic[0], elements // width)
-                    divided.append(op)
+                want, have = (solver.resolve(product(shape_of(v))) for v in (op.result, op.source))
+                if len(names := solver.open_in(want)) == 1 and not solver.open_in(have):
+                    width = exact_quotient(want, unknown := Size.named(names[0]))
+                    if isinstance(width, int):
+                        solver.equate(unknown, have // width)
+                        divided.append(op)
     return divided
 
 

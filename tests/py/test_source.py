@@ -175,6 +175,15 @@ def of_rank(rank):
     return f"func.func @f(%x: tensor<{'1x' * rank}f32>) {{ func.return }}"
 
 
+SQUARES = "func.func @f(%x0: tensor<?xf32>) {{ {} return }}".format(
+    "".join(
+        f'%y{k} = idx.bmm %x{k}, %x{k} "a,b->ab" : tensor<?x?xf32>\n'
+        f"%x{k + 1} = idx.reshape %y{k} : tensor<?xf32>\n"
+        for k in range(40)
+    )
+)
+
+
 def test_the_limits_hold(tmp_path):
     parse_module(of_rank(limits.MAX_RANK))
     with open(tmp_path / "huge.mlir", "wb") as file:
@@ -182,7 +191,10 @@ def test_the_limits_hold(tmp_path):
     with pytest.raises(InvalidModuleError, match="larger than the limit of 64 MiB"):
         read_module(tmp_path / "huge.mlir")
     for text, complaint in [
-        (of_rank(limits.MAX_RANK + 1), "rank 33 is above the limit of 32"),
+        (of_rank(limits.MAX_RANK + 1), "rank is above the limit of 32"),
+        (of_rank(100_000), "rank is above the limit of 32"),
+        (SQUARES, "product of more names than the limit of 64"),
+        ('!t = !idx.size<"N*99999999999999999999">', "does not fit in 64 bits"),
         ("module {" * 5000, "nest deeper than the limit of 32"),
         ("func.func @f(%x: " + "tuple<" * 5000, "nest deeper than the limit of 32"),
         ("%c = idx.constant 0 : tensor<i8>\n" * (limits.MAX_OPS + 1), "limit of 100,000"),
