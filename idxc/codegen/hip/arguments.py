@@ -5,7 +5,7 @@ from __future__ import annotations
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.kernel import Fused
 
-_MASK_BITS = 63
+_MASK_BITS = 62
 
 
 class PackedAccesses:
@@ -76,12 +76,14 @@ class Arguments:
         return [source for _, source in self._declared.values()]
 
     def declarations(self) -> list[str]:
-        lines = [
-            f"const i64 {name} = words[{word}];"
-            if kind == "i64"
-            else f"const auto {name} = ({kind})words[{word}];"
-            for word, (name, (kind, _)) in enumerate(self._declared.items())
-        ]
+        lines = []
+        for word, (name, (kind, (source, _))) in enumerate(self._declared.items()):
+            if source == "buffer":
+                lines.append(f"{kind} const {name} = ({kind})words[{word}];")
+            elif source in ("plan", "scratch"):
+                lines.append(f"const i64 {name} = words[{word}];")
+            else:
+                lines.append(f"const i64 {name} = idx_number(words[{word}]);")
         if "order" in self._declared:
             [segment] = self._fused.axes_of("segment")
             lines.append(f"const Plan plan = {{order, keys, offsets, size{segment}}};")

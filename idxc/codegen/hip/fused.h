@@ -7,7 +7,15 @@
 #endif
 #define IDX_PACKED(k) (!((uint64_t)(IDX_UNPACKED) >> (k) & 1))
 
+// Addresses always have 64 bits. Unless the host sets this, every size, stride and thread number
+// fits in 32, and saying so makes a step of an address one instruction instead of four.
+#ifndef IDX_WIDE_NUMBERS
+#define IDX_WIDE_NUMBERS 0
+#endif
+IDX_INLINE i64 idx_number(i64 value) { return IDX_WIDE_NUMBERS ? value : (uint32_t)value; }
+
 #define IDX_THREADS 256
+IDX_INLINE i64 idx_thread(i64 block) { return idx_number(block * IDX_THREADS + threadIdx.x); }
 
 // The words begin with these. A directory follows, with a word for each task, and then the tasks.
 enum { IDX_ERRORS, IDX_SCRATCH, IDX_BLOCKS, IDX_TASKS, IDX_DIRECTORY };
@@ -27,10 +35,21 @@ IDX_INLINE Task idx_find_task(const i64* header, i64 block) {
 
 // Takes the fastest digit off a number.
 IDX_INLINE i64 idx_take(i64& number, i64 base) {
-    const uint64_t rest = (uint64_t)number / (uint64_t)base;
-    const i64 digit = number - rest * base;
+    const i64 rest = IDX_WIDE_NUMBERS ? (uint64_t)number / base : (uint32_t)number / (uint32_t)base;
+    const i64 digit = idx_number(number - rest * base);
     number = rest;
     return digit;
+}
+
+// Division of positions and sizes, which are never negative unless the numbers are wide.
+IDX_INLINE i64 idx_position_floordiv(i64 a, i64 b) {
+    if (IDX_WIDE_NUMBERS) return idx_floordiv(a, b);
+    return (b ? (uint32_t)a : 0) / (b ? (uint32_t)b : 1);
+}
+
+IDX_INLINE i64 idx_position_rem(i64 a, i64 b) {
+    if (IDX_WIDE_NUMBERS) return idx_rem(a, b);
+    return (b ? (uint32_t)a : 0) % (b ? (uint32_t)b : 1);
 }
 
 // Whether an index is in range. One that is not becomes 0, and is reported to the host, which
@@ -39,7 +58,7 @@ IDX_INLINE bool idx_check(i64& checked, i64 index, i64 bound, bool wrap, bool wa
                           const i64* header, i64 site) {
     const i64 wrapped = wrap && index < 0 ? index + bound : index;
     const bool is_inside = (uint64_t)wrapped < (uint64_t)bound;
-    checked = wanted && is_inside ? wrapped : 0;
+    checked = idx_number(wanted && is_inside ? wrapped : 0);
     if (__builtin_expect(wanted && !is_inside, 0)) {
         i64* errors = (i64*)header[IDX_ERRORS];
         idx_write(errors + site, index);

@@ -9,7 +9,7 @@ from idxc.codegen.hip.schedule import THREADS, Part, Runs, Team, roots_of
 from idxc.codegen.hip.scope import Scope, Value
 from idxc.codegen.kernel import Fused, Store
 
-_THREAD = "i64 thread = {} * IDX_THREADS + threadIdx.x;"
+_THREAD = "i64 thread = idx_thread({});"
 
 
 def _digits(scope: Scope, axis: int) -> str:
@@ -93,6 +93,12 @@ def _write_stores(scope: Scope, stores: Sequence[Store]) -> None:
         scope.store(store)
 
 
+def _early_loads(fused: Fused, stores: Sequence[Store]) -> list[int]:
+    """The loads of these stores that wait for no reduction."""
+    loads = (n for n in fused.cone(roots_of(stores)) if fused.nodes[n].op == "load")
+    return [n for n in loads if set(fused.reductions).isdisjoint(fused.cone([n]))]
+
+
 def partial_fields(fused: Fused, part: Part) -> list[tuple[int, int]]:
     """Each entry reduction with its length, largest first, so that a `Partial` has no holes."""
     assert part.runs
@@ -133,7 +139,7 @@ class Reduction:
         if self.is_planned:
             split = arguments.derived("split")
             out.line(f"const bool is_window = block < {split};  // hot chunks go first")
-            out.line(_THREAD.format(f"(is_window ? block : block - {split})"))
+            out.line(_THREAD.format(f"is_window ? block : block - {split}"))
             self._write_place(
                 f"(is_window ? slots : {arguments.plan()}.segments)",
                 "is_window ? idx_hot_chunk(plan, item, CHUNK) : idx_short_segment(plan, item, CHUNK)",
@@ -164,7 +170,7 @@ class Reduction:
         if self.is_planned:
             split = arguments.derived("split")
             out.line(f"const bool is_team = block < {split};")
-            out.line(_THREAD.format(f"(is_team ? block : block - {split})"))
+            out.line(_THREAD.format(f"is_team ? block : block - {split}"))
             items = "(is_team ? slots / IDX_FEW : slots)"
             run = f"idx_hot_segment({arguments.plan()}, item, CHUNK, is_team)"
         else:
@@ -240,21 +246,23 @@ class Reduction:
         }
         in_team = team.reductions if team else ()
         operands = [n for reduction in (*totals, *in_team) for n in scope.operands_of(reduction)]
-        vector = " * V" * is_vector
-        first, step = (
-            (f" + strand{vector}", f" * strands{vector}") if self.runs.has_strands else ("", vector)
-        )
+        operands += _early_loads(scope.fused, self.per_entry)
+        first, step = "0", " * V" * is_vector
+        if self.runs.has_strands:
+            first, step = f"strand{step}", f" * strands{step}"
         with out.braces("if (run.begin < run.end)"):
             around = scope.inner()
             around.compute(operands, except_along=[entry])
-            header = f"for (i64 at = run.begin{first}; at < run.end; at += U{step})"
-            out.line("#pragma unroll 1")
-            with out.braces(header):
+            out.line("const int length = run.end - run.begin;", "#pragma unroll 1")
+            with out.braces(f"for (int at = {first}; at < length; at += U{step})"):
                 body, dims = around.inner(), "u" + "v" * is_vector
                 position = f"at + u{step}{' + v' * is_vector}"
-                live = body.limit([entry], "in_run", dims, f"{position} < run.end")
+                live = body.limit([entry], "in_run", dims, f"{position} < length")
+                position = f"run.begin + {position}"
                 if self.is_planned:
                     position = f"idx_plan_at(plan.order, {position}, {live})"
+                else:
+                    position = f"idx_number({position})"
                 body.values[entry] = body.define(body.axis_name(entry), "i64", dims, position)
                 body.compute(operands)
                 for n, total in totals.items():

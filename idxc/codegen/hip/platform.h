@@ -35,12 +35,14 @@ typedef int64_t i64;
 
 // A kernel has one argument: 64-bit words, which hold addresses and numbers.
 template <int COUNT> struct Words { i64 at[COUNT]; };
-#define IDX_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 
 #if defined(__CUDACC__)
+// Without the second bound, ptxas saves registers by waiting for each load before it issues the next.
+#define IDX_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define IDX_WORDS(count) const __grid_constant__ Words<count>
 #define IDX_SHUFFLE_XOR(team, value, distance) __shfl_xor_sync((uint32_t)(team), value, distance)
 #elif defined(__HIP__)
+#define IDX_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 #define IDX_WORDS(count) const Words<count>
 #define IDX_SHUFFLE_XOR(team, value, distance) ((void)(team), __shfl_xor(value, distance, IDX_WAVE))
 #endif

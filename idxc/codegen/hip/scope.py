@@ -108,9 +108,15 @@ class Scope:
 
     def compute(self, roots: Iterable[int], except_along: Iterable[int] = ()) -> None:
         """With `except_along`, only what can be hoisted out of a loop over those axes."""
-        excluded = frozenset(except_along)
+        excluded, nodes = frozenset(except_along), self.fused.nodes
+        # A thread stalls at the first use of a load, so all that can be issued go before that.
+        waits: dict[int, int] = {}
         for n in self.fused.cone(roots):
-            if n not in self.values and excluded.isdisjoint(self.fused.nodes[n].axes):
+            inputs = () if nodes[n].op == "reduce" else nodes[n].inputs
+            before = (waits[m] + (nodes[m].op == "load") for m in inputs)
+            waits[n] = max(before, default=0)
+        for n in sorted(waits, key=waits.__getitem__):
+            if n not in self.values and excluded.isdisjoint(nodes[n].axes):
                 self.values[n] = self._node(n)
 
     def _node(self, n: int) -> Value:
@@ -130,9 +136,21 @@ class Scope:
             case "reduce":
                 return self._reduce_alone(n)
         inputs = [self.values[argument] for argument in node.arguments]
+        if node.op in ("floordiv", "rem") and self._is_position(n):
+            text = "idx_position_{}({}, {})".format(node.op, *inputs)
+            return self.define(name, kind, dims_of(inputs), text)
         dtypes = [self.fused.nodes[argument].dtype for argument in node.arguments]
         text = expression(node, list(map(str, inputs)), dtypes)
         return self.define(name, kind, dims_of(inputs), text)
+
+    def _is_position(self, n: int) -> bool:
+        """Whether a node fits in 32 unsigned bits whenever the kernel's numbers do."""
+        node = self.fused.nodes[n]
+        if node.op in ("floordiv", "rem"):
+            return all(map(self._is_position, node.arguments))
+        if node.op == "constant":
+            return 0 <= node.value < 1 << 32
+        return node.op in ("axis", "size", "check", "segment_size")
 
     def _masks(self, axes: Iterable[int], inputs: Iterable[int]) -> list[Value]:
         passed = [Value(f"ok{n}", self.values[n].dims) for n in checks_behind(self.fused, inputs)]

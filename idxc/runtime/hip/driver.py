@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from idxc.artifact import Kernel, Launch, Program
-from idxc.errors import ArtifactError
+from idxc.errors import ArgumentError, ArtifactError, ToolchainError
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu import GpuDriver, nearest_architecture
 from idxc.runtime.hip import gemm, modules
@@ -28,10 +28,17 @@ class HipDriver(GpuDriver):
         self._check_offsets = Entry(CHECKS, "idx_check_offsets", THREADS, words=5)
 
     def check_device(self, device: torch.device) -> None:
-        if modules.find_platform().device_type != device.type:
-            raise ArtifactError(
+        missing = ""
+        try:
+            wanted = modules.find_platform().device_type
+        except ToolchainError as error:
+            if device.type == "cuda":
+                raise
+            wanted, missing = "cuda", f" ({error})"
+        if device.type != wanted:
+            raise ArgumentError(
                 f"this program was compiled for the hip target, but the tensors are on {device}: "
-                "move them to the GPU, or compile it with --target cpu"
+                f"compile it with --target cpu, or move them to a GPU{missing}"
             )
         if device.type == "cuda":
             card = nearest_architecture(device)
@@ -48,8 +55,8 @@ class HipDriver(GpuDriver):
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         """Fill the disk cache for the current device. The compilers run outside the GIL."""
         sources = {kernel.source for kernel in kernels if kernel.kind == "fused"}
-        if len(sources) > 1 and torch.cuda.is_initialized():
-            platform = modules.find_platform()
+        platform = modules.find_platform()
+        if len(sources) > 1 and platform.device_type == "cuda":
             architecture = platform.architecture(torch.device("cuda", platform.current_device()))
             with ThreadPoolExecutor() as pool:
                 list(

@@ -23,7 +23,9 @@ _HEADER_WORDS = 4  # IDX_DIRECTORY
 _KEPT_LAYOUTS = 64
 # The numbers that the host works out for each task.
 _DERIVED = ("site", "scratch", "split", "strands")
-_WIDE_PLANS = 1 << 63  # beside the bits of IDX_UNPACKED, in the number of a variant
+# A variant of a kernel is numbered by the bits of IDX_UNPACKED, and these.
+_WIDE_NUMBERS, _WIDE_PLANS = 1 << 62, 1 << 63
+_NARROW_LIMIT = 1 << 32
 _address = Tensor.data_ptr
 
 
@@ -43,7 +45,7 @@ class _Task:
 @dataclass(frozen=True)
 class _Layout:
     offsets: list[tuple[int, int]]  # each tensor whose view starts later, and by how many bytes
-    unpacked: int  # the accesses that strides rule out
+    variant: int  # as far as the numbers decide it
     alignments: list[tuple[int, int, int]]  # a tensor, the bits that must be 0, and the access's
     scratch_bytes: int
     launches: list[tuple[_Table, int, tuple[int, ...]]]  # each with its blocks and its numbers
@@ -74,7 +76,11 @@ class _Table:
         self.entries: dict[int, Entry] = {}
 
     def add_entry(self, variant: int) -> Entry:
-        defines = {"IDX_UNPACKED": variant % _WIDE_PLANS, "IDX_WIDE_PLANS": variant // _WIDE_PLANS}
+        defines = {
+            "IDX_UNPACKED": variant % _WIDE_NUMBERS,
+            "IDX_WIDE_NUMBERS": int(variant & _WIDE_NUMBERS != 0),
+            "IDX_WIDE_PLANS": int(variant & _WIDE_PLANS != 0),
+        }
         defines = {name: value for name, value in defines.items() if value}
         source, capacity = self._kernel.source, self._kernel.details["capacities"][self.name]
         self.entries[variant] = Entry(source, self.name, THREADS, self._length, defines, capacity)
@@ -133,7 +139,7 @@ class FusedLauncher:
         addresses = list(map(_address, tensors))
         for tensor, offset in layout.offsets:
             addresses[tensor] += offset
-        variant = layout.unpacked
+        variant = layout.variant
         for tensor, low_bits, bit in layout.alignments:
             if addresses[tensor] & low_bits:
                 variant |= bit
@@ -159,7 +165,8 @@ class FusedLauncher:
         self, device: torch.device, tensors: Sequence[Tensor], numbers: tuple[int, ...]
     ) -> _Layout:
         errors, site = self._sites.on(device)
-        unpacked, alignments, scratch_bytes = 0, set(), 0
+        alignments, scratch_bytes = set(), 0
+        variant = 0 if min(numbers) >= 0 and max(numbers) < _NARROW_LIMIT else _WIDE_NUMBERS
         grids, scratches = [], []
         for task in self._tasks:
             own = numbers[task.numbers]
@@ -170,7 +177,7 @@ class FusedLauncher:
             for bit, buffer, dimension, alignment in task.part.packed if main.blocks else ():
                 strides = list(own[slice(*task.strides[buffer])])
                 if strides.pop(dimension) != 1 or any(stride % alignment for stride in strides):
-                    unpacked |= 1 << bit
+                    variant |= 1 << bit
                 tensor = task.tensors + buffer
                 alignments.add((tensor, alignment * tensors[tensor].itemsize - 1, 1 << bit))
 
@@ -182,6 +189,8 @@ class FusedLauncher:
                 directory.append(blocks << 32 | label)
                 derived += [site + 2 * task.checks, scratches[n], grid.split, grid.strands]
                 blocks += grid.blocks
+            if blocks * THREADS >= _NARROW_LIMIT:
+                variant |= _WIDE_NUMBERS
             if blocks:
                 launches.append(
                     (table, blocks, (errors, blocks, len(directory), *directory, *derived))
@@ -190,7 +199,7 @@ class FusedLauncher:
         offsets = [(t, numbers[n] * tensors[t].itemsize) for t, n in self._offsets]
         if len(self._layouts) >= _KEPT_LAYOUTS:
             self._layouts.clear()
-        layout = _Layout(offsets, unpacked, list(alignments), scratch_bytes, launches)
+        layout = _Layout(offsets, variant, list(alignments), scratch_bytes, launches)
         self._layouts[device, numbers] = layout
         return layout
 

@@ -108,7 +108,7 @@ class Entry:
         defines: Mapping[str, int] | None = None,
         capacity: int = 0,
     ) -> None:
-        self._source, self._name, self._threads = source, name, threads
+        self._source, self.name, self._threads = source, name, threads
         self._defines = dict(defines or {})
         self._pack: Callable[..., bytes] = Struct(f"={words}q{8 * max(0, capacity - words)}x").pack
         self._functions: dict[int | None, int] = {}
@@ -122,7 +122,7 @@ class Entry:
                 return self(device, blocks, words)
         function = self._functions.get(index)
         if function is None:
-            function = platform.load(self._source, self._defines, self._name, device)
+            function = platform.load(self._source, self._defines, self.name, device)
             self._functions[index] = function
         height = -(-blocks // MAX_GRID_WIDTH)
         grid = (-(-blocks // height), height, 1, self._threads, 1, 1)
@@ -131,4 +131,4 @@ class Entry:
         if platform.launch(function, *grid, 0, stream, argument, None):
             platform.bind_context(device)
             if status := platform.launch(function, *grid, 0, stream, argument, None):
-                raise platform.error(f"launching {self._name}", status)
+                raise platform.error(f"launching {self.name}", status)

@@ -52,9 +52,9 @@ class _Compiler:
 
     def build(self, source, architecture, defines):
         defines = dict(defines)
-        chosen = [defines.pop(name, 0) for name in ("IDX_UNPACKED", "IDX_WIDE_PLANS")]
+        chosen = [defines.pop(f"IDX_{n}", 0) for n in ("UNPACKED", "WIDE_NUMBERS", "WIDE_PLANS")]
         path = _build(source, [*_KERNEL_FLAGS, *(f"-D{name}={v}" for name, v in defines.items())])
-        return "{} {} {}".format(*chosen, path).encode()
+        return "{} {} {} {}".format(*chosen, path).encode()
 
 
 class Emulator(modules.Platform):

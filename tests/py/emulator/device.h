@@ -9,7 +9,7 @@ extern "C" {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 // Run-time choices here, so that one build serves them all.
 extern int emulator_wave;
-extern unsigned long long emulator_unpacked, emulator_wide_plans;
+extern unsigned long long emulator_unpacked, emulator_wide_numbers, emulator_wide_plans;
 void __syncthreads();
 unsigned long long emulator_shuffle_xor(unsigned long long team, unsigned long long bits, int distance);
 void emulator_note_atomic();
@@ -26,13 +26,14 @@ double pow(double, double), fma(double, double, double);
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another
 #define __builtin_assume(fact)
 
 #define IDX_WAVE emulator_wave
 #define IDX_UNPACKED emulator_unpacked
+#define IDX_WIDE_NUMBERS emulator_wide_numbers
 #define IDX_WIDE_PLANS emulator_wide_plans
+#define IDX_KERNEL(threads) extern "C" void
 #define IDX_WORDS(count) const Words<count>&
 #define IDX_SHUFFLE_XOR shuffle_xor
 

@@ -18,7 +18,7 @@ typedef unsigned long long Bits;
 extern "C" {
 Index threadIdx, blockIdx, blockDim, gridDim;
 int emulator_wave = 32, emulator_reversed;
-Bits emulator_unpacked, emulator_wide_plans, emulator_launches, emulator_atomics;
+Bits emulator_unpacked, emulator_wide_numbers, emulator_wide_plans, emulator_launches, emulator_atomics;
 }
 
 namespace {
@@ -50,8 +50,8 @@ void make(Context* context, char* stack, void (*function)()) {
 #endif
 
 struct Thread { State state; Context* fiber; Bits team, sent, received; int distance; };
-struct Function { void (*run)(const void*); Bits unpacked, wide_plans; };
-struct Module { void* library; Bits unpacked, wide_plans; };
+struct Module { void* library; Bits unpacked, wide_numbers, wide_plans; };
+struct Function { void (*run)(const void*); const Module* module; };
 
 Thread threads[MAX_THREADS];
 Context scheduler, *idle[MAX_THREADS];
@@ -158,19 +158,19 @@ int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &scheduler
 int cuCtxSetCurrent(void* context) { return has_context = context == &scheduler, SUCCESS; }
 int cuGetErrorString(int, const char** text) { return *text = failure, SUCCESS; }
 
-// The image is the library's path, after the two macros that are run-time choices here.
+// The image is the library's path, after the three macros that are run-time choices here.
 int cuModuleLoadData(Module** module, const char* image) {
     if (!has_context) return INVALID_CONTEXT;
     Module found;
     int length;
-    sscanf(image, "%llu %llu %n", &found.unpacked, &found.wide_plans, &length);
+    sscanf(image, "%llu %llu %llu %n", &found.unpacked, &found.wide_numbers, &found.wide_plans, &length);
     if (!(found.library = dlopen(image + length, RTLD_NOW))) return failure = dlerror(), INVALID_IMAGE;
     *module = (Module*)memcpy(malloc(sizeof found), &found, sizeof found);
     return SUCCESS;
 }
 
 int cuModuleGetFunction(Function** handle, const Module* module, const char* name) {
-    const Function found = {(void (*)(const void*))dlsym(module->library, name), module->unpacked, module->wide_plans};
+    const Function found = {(void (*)(const void*))dlsym(module->library, name), module};
     if (!found.run) return failure = dlerror(), NOT_FOUND;
     *handle = (Function*)memcpy(malloc(sizeof found), &found, sizeof found);
     return SUCCESS;
@@ -185,7 +185,10 @@ int cuLaunchKernel(const Function* launched, unsigned grid_x, unsigned grid_y, u
     const bool is_block = block_x && block_x <= MAX_THREADS && block_y == 1 && block_z == 1;
     if (!is_grid || !is_block || shared_bytes || stream || extra) return INVALID_VALUE;
     function = launched, argument = arguments[0];
-    emulator_unpacked = launched->unpacked, emulator_wide_plans = launched->wide_plans;
+    emulator_unpacked = launched->module->unpacked;
+    emulator_wide_plans = launched->module->wide_plans;
+    // No test can afford sizes that need the wide code, so it rides along with the wide waves.
+    emulator_wide_numbers = launched->module->wide_numbers || emulator_wave == 64;
     gridDim = {grid_x, grid_y, 1}, blockDim = {block_x, 1, 1};
     ++emulator_launches;
     const Bits blocks = (Bits)grid_x * grid_y;
