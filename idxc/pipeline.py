@@ -16,6 +16,7 @@ from idxc.targets import Target
 
 # Each pass is the function `run(module, target)` in the file of its name under `idxc/passes`.
 TENSOR_PASSES = (
+    "require-sizes",
     "simplify",
     "index-gemm",
     "fold-permutes",

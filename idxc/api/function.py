@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from torch import is_grad_enabled
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from xdsl.dialects.builtin import ModuleOp
@@ -17,7 +18,7 @@ from idxc.api.in_place import InPlaceModule, can_be_overwritten
 from idxc.api.module import CompiledModule
 from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.runtime.autograd import is_traced, is_transformed, outside_dynamo
+from idxc.runtime.autograd import Run, is_traced, is_transformed, outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
 from idxc.targets import find_target
@@ -65,12 +66,12 @@ class Specialization:
         self.trace, function = trace, next(functions(trace.module))
         options: dict[str, Any] = {"device": trace.device, "underivable": trace.underivable}
         self.module = CompiledModule(function, target=target, atomics=atomics, **options)
-        self.run = self.module.call
+        self.run_for = self.module.run_for
         if trace.mutated:
             first = len(self.module.interface.influences) - len(trace.mutated)
             self._in_place = InPlaceModule(function, target=target, atomics=atomics, **options)
             self._in_place.places = dict(enumerate(trace.mutated, first))
-            self.run = self._run_mutating
+            self.run_for = self._mutating_run_for
 
     @cached_property
     def _needed_later(self) -> list[int]:
@@ -82,15 +83,16 @@ class Specialization:
             read = ()
         return [position for position in self.trace.mutated if position in read]
 
-    def _run_mutating(self, *arguments: Any) -> tuple[Any, ...]:
-        copied: Sequence[int] = ()
-        is_recorded = self.module.needs_gradient(arguments)
-        if is_transformed():
-            copied = self.trace.mutated
-        elif is_recorded and self._needed_later:
-            copied = self._needed_later
-        elif all([can_be_overwritten(arguments[i], is_recorded) for i in self.trace.mutated]):
-            return self._in_place.run_for(arguments, is_recorded)(*arguments)
+    def _mutating_run_for(self, arguments: tuple[Any, ...], grad: bool) -> Run:
+        is_recorded = grad and self.module.needs_gradient(arguments)
+        if is_recorded and self._needed_later:
+            return partial(self.call_on_copies, self._needed_later)
+        for position in self.trace.mutated:
+            if not can_be_overwritten(arguments[position], is_recorded):
+                return self.module.run_for(arguments, grad)
+        return self._in_place.run_for(arguments, grad)
+
+    def call_on_copies(self, copied: Sequence[int], *arguments: Any) -> tuple[Any, ...]:
         return self.module.call(*[a.clone() if i in copied else a for i, a in enumerate(arguments)])
 
 
@@ -122,13 +124,18 @@ class CompiledFunction:
             return outside_dynamo(self, *args, **kwargs)
         if _len_torch_dispatch_stack() and is_traced():
             return self._function(*args, **kwargs)
-        for known in self._specializations:
-            trace = known.trace
-            arguments = trace.bind(args, kwargs)
-            if arguments is not None:
-                return trace.finish(known.run(*arguments), arguments)
+        if not is_transformed():
+            for known in self._specializations:
+                trace = known.trace
+                if (arguments := trace.bind(args, kwargs)) is not None:
+                    run = known.run_for(arguments, is_grad_enabled())
+                    return trace.finish(run(*arguments), arguments)
         known, arguments = self.specialize(args, kwargs)
-        return known.trace.finish(known.run(*arguments), arguments)
+        if is_transformed():
+            results = known.call_on_copies(known.trace.mutated, *arguments)
+        else:
+            results = known.run_for(arguments, is_grad_enabled())(*arguments)
+        return known.trace.finish(results, arguments)
 
     def wrapped_in(self, wrap: Callable[[Any], Callable[..., Any]]) -> CompiledFunction:
         return CompiledFunction(wrap(self._function), self._target, self._atomics)

@@ -78,7 +78,12 @@ class CompiledModule(Differentiable):
         if underivable:  # the IR may have lost a path, and the error must not be lost with it
             floats = frozenset(float_positions(function.args))
             found = tuple(floats if is_float(r) else frozenset() for r in results_of(function))
-        super().__init__(Interface(function.sym_name.data, kinds, found), device)
+        super().__init__(
+            Interface(
+                function.sym_name.data, kinds, tuple(map(is_tensor, results_of(function))), found
+            ),
+            device,
+        )
         self.function, self.underivable = function, underivable
         self._target, self._atomics = target, atomics
         has_products = any(getattr(op, "kind", None) == "mul" for op in body_of(function))

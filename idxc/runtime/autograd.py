@@ -8,10 +8,9 @@ therefore be differentiated in its turn.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -31,9 +30,11 @@ from idxc.errors import ArgumentError, UnsupportedError
 Run: TypeAlias = Callable[..., tuple[Any, ...]]
 Positions: TypeAlias = tuple[int, ...]
 
-# Asking the engine which gradients it will use takes tens of microseconds, which a backward on
-# fewer elements than this cannot win back.
+# Asking the engine whether it will use a gradient can take tens of microseconds, which a backward
+# on fewer elements than this, for each of its gradients, cannot win back.
 WORTH_ASKING = 1 << 15
+# True in a plain `backward()`, and false where `autograd.grad` names the gradients that it wants.
+_uses_all_gradients = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Interface:
 
     name: str
     is_tensor: tuple[bool, ...]  # for each argument
+    gives_tensor: tuple[bool, ...]  # for each result
     influences: tuple[
         frozenset[int], ...
     ]  # for each result, the arguments that it has gradients for
@@ -88,7 +90,13 @@ class Differentiable(ABC):
         self._device = device or torch.device("cpu")
         is_tensor = interface.is_tensor
         self._first_tensor = is_tensor.index(True) if device is None and any(is_tensor) else None
-        self._runs: dict[tuple[Any, ...], Run] = {}
+        device_key = "" if self._first_tensor is None else f"a[{self._first_tensor:d}].device, "
+        needs = "".join(f"grad and a[{i:d}].requires_grad, " for i in self.inputs)
+        self._key = eval(
+            f"lambda a, grad: ({device_key}{needs}is_fixed())",
+            {"is_fixed": _get_deterministic_algorithms},
+        )
+        self._runs: dict[Hashable, Run] = {}
 
     @abstractmethod
     def primal(self, device: torch.device) -> Run: ...
@@ -135,23 +143,21 @@ class Differentiable(ABC):
         return results
 
     def needs_gradient(self, arguments: Sequence[Any]) -> bool:
-        return is_grad_enabled() and any(arguments[i].requires_grad for i in self.inputs)
+        return is_grad_enabled() and True in [arguments[i].requires_grad for i in self.inputs]
 
     def run_for(self, arguments: tuple[Any, ...], grad: bool) -> Run:
         """What to call on these arguments, outside any transform."""
-        first = self._first_tensor
         try:
-            device = self._device if first is None else arguments[first].device
-            inputs = tuple([i for i in self.inputs if arguments[i].requires_grad]) if grad else ()
-        except (AttributeError, IndexError):
-            self.check_arguments(arguments)
-            raise
-        key = (device, _get_deterministic_algorithms(), inputs)
-        run = self._runs.get(key)
-        if run is None:
-            self.check_arguments(arguments)
-            run = self._runs[key] = _record(self, device, inputs) if inputs else self.primal(device)
-        return run
+            return self._runs[self._key(arguments, grad)]
+        except (LookupError, AttributeError):
+            pass
+        self.check_arguments(arguments)
+        device = (
+            self._device if self._first_tensor is None else arguments[self._first_tensor].device
+        )
+        inputs = tuple(i for i in self.inputs if grad and arguments[i].requires_grad)
+        run = _Recording(self, device, inputs).build() if inputs else self.primal(device)
+        return self._runs.setdefault(self._key(arguments, grad), run)
 
     def check_arguments(self, arguments: Sequence[Any]) -> None:
         name, is_tensor = self.interface.name, self.interface.is_tensor
@@ -181,15 +187,9 @@ def outside_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     return function(*args, **kwargs)
 
 
-def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
-def _placer(positions: Positions, count: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Spreads values, followed by one `None`, over `count` places."""
-    return _picker([positions.index(k) if k in positions else len(positions) for k in range(count)])
+def _spread(values: Sequence[Any], positions: Positions, count: int) -> tuple[Any, ...]:
+    """`values` at these positions, and None at the others."""
+    return tuple(map(dict(zip(positions, values, strict=True)).get, range(count)))
 
 
 def _refusing(function: Differentiable, device: torch.device, reason: str) -> Split:
@@ -198,88 +198,134 @@ def _refusing(function: Differentiable, device: torch.device, reason: str) -> Sp
     def backward(inputs: Positions, outputs: Positions) -> Run:
         raise UnsupportedError(reason)
 
-    return Split(function.primal(device), (), (), backward)
+    return Split(function.primal(device), function.interface.gives_tensor, (), backward)
 
 
-def _record(function: Differentiable, device: torch.device, inputs: Positions) -> Run:
-    """A call that autograd records. All that can be worked out ahead of it is."""
-    try:
-        split, residuals = function.split(device, inputs), function.residuals(inputs)
-    except UnsupportedError as error:
-        split, residuals = _refusing(function, device, str(error)), Residuals()
-    interface, run_forward = function.interface, split.forward
-    count, outputs = len(interface.influences), interface.outputs_of(inputs)
-    is_tensor = interface.is_tensor + split.is_tensor
-    kept = sorted({*split.saved, *residuals.arguments}, key=lambda k: (not is_tensor[k], k))
-    pick_tensors = _picker([k for k in kept if is_tensor[k]])
-    pick_others = _picker([k for k in kept if not is_tensor[k]])
-    pick_saved = _picker([kept.index(k) for k in split.saved])
-    pick_residuals = _picker([kept.index(k) for k in residuals.arguments])
-    constants = [k for k in range(count) if k not in outputs]
-    has_choice, has_sizes, overwritten = len(inputs) > 1, bool(residuals.extents), split.overwritten
+class _Recording:
+    """The `autograd.Function` of an ordinary call.
 
-    @cache
-    def variant(wanted: Positions, present: Positions) -> tuple[Run, Callable[..., Any]]:
-        wanted = tuple(i for i in interface.inputs_of(present) if i in wanted)
-        run = split.backward(wanted, present) if wanted else lambda *arguments: ()
-        return run, _placer(wanted, len(interface.is_tensor))
+    On small tensors its Python is most of the time, so the usual path is straight-line code. Values
+    are named by their position among the arguments and the forward's results.
+    """
 
-    class Compiled(Function):
-        @staticmethod
-        def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
-            results = run_forward(*arguments)
-            if overwritten:
-                ctx.mark_dirty(*[results[k] for k in overwritten])
-            values = arguments + results
-            ctx.save_for_backward(*pick_tensors(values))
-            ctx.others = pick_others(values), residuals.sizes(arguments) if has_sizes else ()
-            ctx.set_materialize_grads(False)
-            if constants:
-                ctx.mark_non_differentiable(
-                    *[results[k] for k in constants if isinstance(results[k], Tensor)]
-                )
-            return results[:count]
+    def __init__(self, function: Differentiable, device: torch.device, inputs: Positions) -> None:
+        try:
+            self.split, self.residuals = function.split(device, inputs), function.residuals(inputs)
+        except UnsupportedError as error:
+            self.split, self.residuals = _refusing(function, device, str(error)), Residuals()
+        self.function, self.interface, self.inputs = function, function.interface, inputs
+        self.outputs = self.interface.outputs_of(inputs)
+        self.is_tensor = self.interface.is_tensor + self.split.is_tensor
+        kept = sorted({*self.split.saved, *self.residuals.arguments})
+        self.tensors = [k for k in kept if self.is_tensor[k]]
+        self.others = [k for k in kept if not self.is_tensor[k]]
+        self.worth_asking = WORTH_ASKING * len(inputs)
+        self.backward_for = cache(self.split.backward)
+        self.scope: dict[str, Any] = {
+            **{f.__name__: f for f in (is_grad_enabled, is_transformed, is_legacy_batchedtensor)},
+            "uses_all_gradients": _uses_all_gradients,
+            "run_forward": self.split.forward,
+            "run_backward": self._first_backward,
+            "unusual": self._unusual_backward,
+        }
 
-        @staticmethod
-        def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-            tensors, (others, sizes) = ctx.saved_tensors, ctx.others
-            present, given, is_plain = outputs, [], not is_grad_enabled()
-            for k in outputs:
-                if (cotangent := cotangents[k]) is None or cotangent._is_zerotensor():
-                    present = tuple(other for other in present if other != k)
-                else:
-                    given.append(cotangent)
-                    is_plain = is_plain and not is_legacy_batchedtensor(cotangent)
-            wanted = inputs
-            if has_choice and sum(map(Tensor.numel, (*tensors, *given))) >= WORTH_ASKING:
-                wanted = _used_by_engine(ctx, interface, inputs)
-            if is_plain and not is_transformed():
-                run, place = variant(wanted, present)
-                gradients: tuple[Any, ...] = place(
-                    (*run(*pick_saved(tensors + others), *given), None)
-                )
-                return gradients
-            values = (*pick_residuals(tensors + others), *sizes, *given)
-            return _pull(function, residuals, wanted, present, values)
+    def build(self) -> Run:
+        exec(compile(self._forward() + self._backward(), "<idxc autograd>", "exec"), self.scope)
+        methods = {name: staticmethod(self.scope[name]) for name in ("forward", "backward")}
+        made: Any = type("Compiled", (Function,), methods)
+        # These skip two layers of torch's Python, whose checks `Differentiable.call` has made.
+        made._backward_cls.apply = self.scope["backward"]
+        apply: Run = super(Function, made).apply
+        return apply
 
-    # `Function.apply` only looks for transforms, as `call` has done, and then comes here.
-    apply: Run = super(Function, Compiled).apply
-    return apply
+    def _forward(self) -> str:
+        first, count = len(self.interface.is_tensor), len(self.interface.influences)
+        arguments, results = _names("v", range(first)), range(first, first + count)
+        constants = [k for k in results if k - first not in self.outputs and self.is_tensor[k]]
+        dirty = [first + k for k in self.split.overwritten]
+        sizes = "".join(f"v{k}.shape[{axis}], " for k, axis in self.residuals.extents)
+        return _function(
+            f"forward(ctx, {arguments})",
+            f"({_names('v', range(first, len(self.is_tensor)))}) = run_forward({arguments})",
+            f"ctx.to_save = ({_names('v', self.tensors)})" if self.tensors else "",
+            f"ctx.others = ({_names('v', self.others)}{sizes})" if self.others or sizes else "",
+            f"ctx.mark_dirty({_names('v', dirty)})" if dirty else "",
+            f"ctx.mark_non_differentiable({_names('v', constants)})" if constants else "",
+            "ctx.materialize_grads = False",
+            f"return ({_names('v', results)})",
+        )
+
+    def _backward(self) -> str:
+        tensors, cotangents = _names("v", self.tensors), _names("g", self.outputs)
+        everything = _names("g", range(len(self.interface.influences)))
+        sizes = "_, " * len(self.residuals.extents)
+        doubts = ["is_grad_enabled() or is_transformed()"]
+        for g in (f"g{k}" for k in self.outputs):
+            doubts.append(f"{g} is None or {g}._is_zerotensor() or is_legacy_batchedtensor({g})")
+        if len(self.inputs) > 1:
+            read = [*(f"v{k}" for k in self.tensors), *(f"g{k}" for k in self.outputs)]
+            work = f"sum(({''.join(f'{name}.numel(), ' for name in read)}))"
+            doubts.append(f"{work} >= {self.worth_asking} and not uses_all_gradients()")
+        count = len(self.interface.is_tensor)
+        gradients = "".join(f"d{k}, " if k in self.inputs else "None, " for k in range(count))
+        saved = _names("v", self.split.saved)
+        return _function(
+            f"backward(ctx, {everything})",
+            f"({tensors}) = ctx.saved_tensors" if tensors else "",
+            f"if {' or '.join(doubts)}: return unusual(ctx, ({tensors}), ({everything}))",
+            f"({_names('v', self.others)}{sizes}) = ctx.others" if self.others or sizes else "",
+            f"({_names('d', self.inputs)}) = run_backward({saved}{cotangents})",
+            f"return ({gradients})",
+        )
+
+    def _first_backward(self, *arguments: Any) -> tuple[Any, ...]:
+        run = self.scope["run_backward"] = self.backward_for(self.inputs, self.outputs)
+        return run(*arguments)
+
+    def _unusual_backward(
+        self, ctx: Any, tensors: Sequence[Tensor], cotangents: Sequence[Any]
+    ) -> tuple[Tensor | None, ...]:
+        others = getattr(ctx, "others", ())
+        values = dict(zip(self.tensors + self.others, (*tensors, *others), strict=False))
+        present = tuple(k for k in self.outputs if _is_present(cotangents[k]))
+        given, wanted = [cotangents[k] for k in present], self.inputs
+        if len(wanted) > 1 and sum(t.numel() for t in (*tensors, *given)) >= self.worth_asking:
+            wanted = _used_by_engine(ctx, self.interface, wanted)
+        if is_grad_enabled() or is_transformed() or any(map(is_legacy_batchedtensor, given)):
+            residuals = [*map(values.get, self.residuals.arguments), *others[len(self.others) :]]
+            return _pull(self.function, self.residuals, wanted, present, [*residuals, *given])
+        wanted = tuple(i for i in self.interface.inputs_of(present) if i in wanted)
+        saved = map(values.get, self.split.saved)
+        gradients = self.backward_for(wanted, present)(*saved, *given) if wanted else ()
+        return _spread(gradients, wanted, len(self.interface.is_tensor))
+
+
+def _names(prefix: str, positions: Iterable[int]) -> str:
+    return "".join(f"{prefix}{position:d}, " for position in positions)
+
+
+def _function(header: str, *lines: str) -> str:
+    return f"def {header}:\n" + "".join(f"    {line}\n" for line in lines if line)
+
+
+def _is_present(cotangent: Tensor | None) -> bool:
+    return cotangent is not None and not cotangent._is_zerotensor()
 
 
 def _used_by_engine(ctx: Any, interface: Interface, inputs: Positions) -> Positions:
     """Those inputs whose gradients lead to what `autograd.grad` was asked for."""
-    if torch.autograd._is_checkpoint_valid():  # a plain `backward()`, which uses them all
+    if _uses_all_gradients():
         return inputs
-    nodes = ctx.next_functions
-
-    def is_used(position: int) -> bool:
+    nodes, unused, refusals = ctx.next_functions, [], 0
+    for position in inputs:
         try:
-            return torch._C._will_engine_execute_node(nodes[sum(interface.is_tensor[:position])][0])
-        except RuntimeError:  # how torch answers for a leaf that was asked for
-            return True
-
-    return tuple(filter(is_used, inputs))
+            node = nodes[sum(interface.is_tensor[:position])][0]
+            unused += [position] * (not torch._C._will_engine_execute_node(node))
+        except RuntimeError:  # the slow way in which torch answers for a leaf that was asked for
+            refusals += 1
+            if refusals > len(unused) + 1:
+                break
+    return tuple(position for position in inputs if position not in unused)
 
 
 def _pull(
@@ -292,7 +338,7 @@ def _pull(
     """A gradient, or None, for each argument, by a call that can itself be differentiated."""
     inputs = tuple(i for i in function.interface.inputs_of(present) if i in wanted)
     gradients = _call(function.pullback(residuals, inputs, present), values) if inputs else ()
-    return _placer(inputs, len(function.interface.is_tensor))((*gradients, None))
+    return _spread(gradients, inputs, len(function.interface.is_tensor))
 
 
 def _stored(arguments: Sequence[Any]) -> list[Any]:
@@ -369,7 +415,7 @@ class Transformed(Function):
         outputs = function.interface.outputs_of(function.inputs)
         values = [*Transformed.arguments(ctx), *(tangents[i] for i in inputs)]
         pushed = _call(function.pushforward(inputs, outputs), values) if outputs else ()
-        return _placer(outputs, len(function.interface.influences))((*pushed, None))
+        return _spread(pushed, outputs, len(function.interface.influences))
 
     @staticmethod
     def vmap(

@@ -138,7 +138,12 @@ class LoadedFunction(_Final):
             _floats(function.results),
         )
         influences = [inputs if k in outputs else frozenset() for k in range(len(function.results))]
-        super().__init__(Interface(name, _kinds(function.arguments), tuple(influences)), runs[name])
+        super().__init__(
+            Interface(
+                name, _kinds(function.arguments), _kinds(function.results), tuple(influences)
+            ),
+            runs[name],
+        )
         self._functions, self._host = {f.name: f for f in program.functions}, runs
         self._gradient = next((g for g in program.gradients if g.function == name), None)
         self._jvp = next((jvp for jvp in program.jvps if jvp.function == name), None)
@@ -171,7 +176,9 @@ class LoadedFunction(_Final):
         run = _partial(self._functions[jvp.name], self._host[jvp.name], jvp.inputs, inputs, kept)
         kinds = self.interface.is_tensor + (True,) * len(inputs)
         sources = frozenset(self.inputs) | frozenset(range(len(kinds) - len(inputs), len(kinds)))
-        return _Final(Interface(jvp.name, kinds, (sources,) * len(outputs)), run).call
+        return _Final(
+            Interface(jvp.name, kinds, (True,) * len(outputs), (sources,) * len(outputs)), run
+        ).call
 
 
 def _kinds(slots: Sequence[Slot]) -> tuple[bool, ...]:

@@ -153,7 +153,7 @@ def test_each_set_of_arguments_that_require_a_gradient():
 @on_interpreter
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_a_gradient_for_only_one_of_two_large_arguments(create_graph):
-    x, w = (torch.randn(40_000, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    x, w = (torch.randn(70_000, dtype=torch.float64, requires_grad=True) for _ in range(2))
     compiled = idxc.compile(lambda x, n, w: (x * w).sum() * n)
     for scaled in (False, True):  # a leaf is asked for, and then what lies behind a node
         total = compiled(x * 1 if scaled else x, 2, w)
