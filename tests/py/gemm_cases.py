@@ -71,16 +71,20 @@ def kernel_of(case, target):
     return Kernel("gemm", "gemm", "", source.text, source.details)
 
 
+def numbers_of(case, views):
+    sizes = [case.sizes[letter] for letter in dict.fromkeys("".join(case.letters))]
+    return (*(n for view in views for n in (view.storage_offset(), *view.stride())), *sizes)
+
+
 def launch(case, buffers, views, index=None, target="cpu"):
     kernel, driver = kernel_of(case, target), None
     if target != "cpu":
         program = Program(target, find_target(target).architecture.name, True, (), (kernel,))
         driver = import_module(f"idxc.runtime.{target}").make_driver(program)
     make_launcher = import_module(f"idxc.runtime.{target}.gemm").make_launcher
-    numbers = [n for view in views for n in (view.storage_offset(), *view.stride())]
-    numbers += [case.sizes[letter] for letter in dict.fromkeys("".join(case.letters))]
+    numbers = numbers_of(case, views)
     plans = (plan_of(index, case.sizes[case.pairing[1]], target),) if case.pairing else ()
-    make_launcher(driver, kernel, Launch(kernel.name, ()))(tuple(buffers), tuple(numbers), plans)
+    make_launcher(driver, kernel, Launch(kernel.name, ()))(tuple(buffers), numbers, plans)
 
 
 def expected(case, lhs, rhs, index):

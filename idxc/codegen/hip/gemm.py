@@ -19,5 +19,5 @@ def emit_gemm(gemm: Gemm, target: Target) -> Source:
     )
     out.line(f"IDX_DEVICE Real widen(Element x) {{ return {widened}; }}")
     out.line(f"IDX_DEVICE Element narrow(Real x) {{ return {narrowed}; }}")
-    out.line(f"#define RANK {role_rank(gemm)}  // the axes of each role", "", header("gemm"))
+    out.line(f"enum {{ RANK = {role_rank(gemm)} }};  // the axes of each role", "", header("gemm"))
     return Source(out.text(), gemm_details(gemm))

@@ -135,7 +135,8 @@ $parameters
     b += role_offsets(batch, True, order, False, $b_batch)
     b += role_offsets(n, True, order, False, $b_n)
     sums = tl.zeros((TILE_M, TILE_N, TILE_BATCH), $computed)
-    for k in range(0, depth):
+    for step in range(0, depth):
+        k = tl.cast(step, tl.int64)
         x = tl.load(a + role_offsets(k, True, order, False, $a_k), mask=in_a, other=0)
         y = tl.load(b + role_offsets(k, True, order, False, $b_k), mask=in_b, other=0)
         x, y = tl.broadcast($wide_x, $wide_y)

@@ -58,6 +58,8 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
 
 
 def _has_tf32(conditions: Conditions) -> bool:
+    if conditions.device.type == "cpu":  # the interpreter takes the option, and ignores it
+        return True
     architecture = nearest_architecture(conditions.device)
     return architecture.vendor == "nvidia" or architecture.name == "gfx942"
 
