@@ -132,7 +132,7 @@ class _Carver:
         return needed
 
     def _take_final_reshapes(self) -> None:
-        """A dense view that is a result's only use becomes the result: there is no alias to keep."""
+        """A dense view that is a result's only use becomes the result, as nothing aliases it."""
         for node in self.source.nodes:
             if node not in self.needed or self.roles.of(node) is not Role.VIEW:
                 continue

@@ -39,12 +39,15 @@ class Ownership:
     left: dict[Node, str] = field(default_factory=dict)  # indexing ops and GEMMs, with the reason
 
     def leaves_work(self, graph: Graph) -> bool:
-        """Whether the rest holds anything for which Inductor would generate code."""
+        """Whether Inductor could do better on the rest than one ATen call for each op."""
+        roles = self.roles
+        rest = {node for node in graph.nodes if node not in self.taken}
+        fusible = {node for node in rest if roles.of(node) in FUSIBLE}
         return any(
-            node not in self.taken and self.roles.of(node) not in (Role.INERT, *FREE)
-            for node in graph.nodes
-            if packet_of(node) is not aten.copy_
-        )
+            roles.of(node) is Role.FOREIGN or not fusible.isdisjoint(roles.consumers(node))
+            for node in rest
+            if roles.of(node) in (Role.FOREIGN, *FUSIBLE) and packet_of(node) is not aten.copy_
+        ) or any(DECOMPOSED in node.meta for node in fusible)
 
 
 def choose_ownership(graph: Graph) -> Ownership:

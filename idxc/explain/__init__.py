@@ -40,4 +40,4 @@ def explain_module(
     module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
 ) -> Explanation:
     """What `idxc compile` does with a module, which is left as it is."""
-    return Explanation((Graph("module", describe_module(module, target, grad, jvp)),))
+    return Explanation((Graph(describe_module(module, target, grad, jvp)),))

@@ -13,7 +13,7 @@ from idxc.dialects.builder import functions, returned
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckIndexOp, PlanOp
-from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, ReduceOp, StoreOp
+from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, ReduceOp, SegmentSizeOp, StoreOp
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
 from idxc.explain.report import Function, Kernel, Loop, Plan, Value
@@ -167,7 +167,9 @@ def _contents(op: FusedOp) -> Iterator[str]:
             computed.update(inner.operands)
     entry = op.positions("entry")
     for inner in op.body.ops:
-        if isinstance(inner, CheckIndexOp) or indices.intersection(inner.operands):
+        if isinstance(inner, SegmentSizeOp):
+            yield "count"
+        elif isinstance(inner, CheckIndexOp) or indices.intersection(inner.operands):
             if isinstance(inner, LoadOp):
                 yield "gather"
             elif isinstance(inner, StoreOp):

@@ -73,8 +73,9 @@ class LeftOp:
 
 @dataclass(frozen=True)
 class Graph:
-    title: str
     functions: tuple[Function, ...]
+    number: int = 1  # which of Dynamo's graphs
+    direction: str = "forward"
     left: tuple[LeftOp, ...] = ()
     rest: str | None = None  # what runs the other ops; None for a module, which has none
     rest_ops: tuple[str, ...] = ()
@@ -127,13 +128,14 @@ class Explanation:
         )
 
     def _plans_across_functions(self) -> list[str]:
-        users: dict[tuple[str, Dim], list[str]] = {}
+        users: dict[tuple[int, str, Dim], list[str]] = {}
         for graph in self.graphs:
             for function in graph.functions if graph.rest else ():
                 for plan in function.plans:
                     if plan.origin == "cached" and not plan.index.startswith("%"):
-                        users.setdefault((plan.index, plan.segments), []).append(function.name)
-        return [f"  {index}: {', '.join(by)}" for (index, _), by in users.items() if len(by) > 1]
+                        key = graph.number, plan.index, plan.segments
+                        users.setdefault(key, []).append(function.name)
+        return [f"  {index}: {', '.join(by)}" for (_, index, _), by in users.items() if len(by) > 1]
 
 
 _PLAN_ORIGINS = {
@@ -146,7 +148,7 @@ _PLAN_ORIGINS = {
 def _graph_lines(graph: Graph) -> Iterator[str]:
     inset = "  " if graph.rest else ""
     if graph.rest:
-        yield graph.title
+        yield f"graph {graph.number}, {graph.direction}"
     for function in graph.functions:
         yield from (inset + line for line in _function_lines(function))
     for op in graph.left:

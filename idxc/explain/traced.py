@@ -42,7 +42,7 @@ def explain_call(
         survey = _Survey(traced, parsed)
         survey.run(inputs)
         number = next(graph_numbers)
-        names = _input_names(traced, survey.found[0][1].source, number)
+        names = _input_names(traced, survey.found[0][1].source)
         for direction, carved, rest in survey.found:
             functions = tuple(
                 _describe(region, f"region {next(region_numbers)}", names)
@@ -50,7 +50,7 @@ def explain_call(
             )
             left = tuple(LeftOp(str(n.target), r, source_line(n)) for n, r in carved.left.items())
             others = _op_names([n for n in carved.graph.nodes if n not in carved.calls])
-            graphs.append(Graph(f"graph {number}, {direction}", functions, left, rest, others))
+            graphs.append(Graph(functions, number, direction, left, rest, others))
         return traced.forward
 
     earlier = len(graph_break_reasons)
@@ -83,7 +83,7 @@ class _Survey(Compilation):
         return boxed(list)  # never called: Dynamo's own graph runs instead
 
 
-def _input_names(traced: GraphModule, forward: GraphModule, number: int) -> dict[str, str]:
+def _input_names(traced: GraphModule, forward: GraphModule) -> dict[str, str]:
     """The user's names for the inputs that AOTAutograd has numbered."""
     theirs, ours = (module.graph.find_nodes(op="placeholder") for module in (traced, forward))
     if len(theirs) != len(ours):
@@ -96,7 +96,7 @@ def _describe(region: Region, name: str, names: Mapping[str, str]) -> Function:
     module: ModuleOp = parse_module(region.compiled.text)
     arguments = [names.get(node.name, node.name) for node in region.inputs if tensors_of(node)]
     (function,) = describe_module(module, region.compiled.target, argument_names=arguments)
-    # The importer drops the copies that torch makes before a GEMM, so the module does not show them.
+    # The module does not show the copies that torch makes before a GEMM.
     copies = [n for n in region.nodes if role_of(n) is Role.COPY and n not in region.outputs]
     sizes = [value_of(node).numel() * value_of(node).itemsize for node in copies]
     unfused = function.unfused_bytes + sum(size for size in sizes if isinstance(size, int))
