@@ -44,7 +44,6 @@ def backends():
             DEVICE,
             load_waiting,
             session,
-            max_entries=1000,
             skip="" if find_spec("triton") else "Triton is not installed",
         )
         for schedule in ("sorted", "atomic")

@@ -48,6 +48,7 @@ class Body:
     masks: dict[int, Value] = field(default_factory=dict)  # of the axes that can overrun
     active: Value | None = None  # the rows that the current phase is for
     is_inside: dict[int, Value] = field(default_factory=dict)  # for each check
+    unreported: list[str] = field(default_factory=list)
 
     def let(self, name: str, text: str, dimensions: Iterable[int] = ()) -> Value:
         self.out.line(f"{name} = {text}")
@@ -55,13 +56,11 @@ class Body:
 
     def shape_of(self, dimensions: Dimensions) -> str:
         lengths = (length if n in dimensions else "1" for n, length in enumerate(self.shape))
-        return f"[{', '.join(lengths)}]"
+        return f"block({', '.join(lengths)})"
 
     def arange(self, dimension: int) -> str:
-        places = (":" if n == dimension else "None" for n in range(len(self.shape)))
-        return f"tl.arange(0, {self.shape[dimension]})" + f"[{', '.join(places)}]" * (
-            len(self.shape) > 1
-        )
+        length, rank = self.shape[dimension], len(self.shape)
+        return f"along({length}, {dimension}, {rank})" if rank > 1 else f"tl.arange(0, {length})"
 
     def spread(self, value: Value, dimensions: Dimensions) -> str:
         if dimensions <= value.dimensions:
@@ -70,13 +69,15 @@ class Body:
 
     def mask(
         self,
-        axes: Iterable[int],
+        axes: frozenset[int],
         inputs: Sequence[int],
         guard: int | None = None,
         stored: Value | None = None,
     ) -> Value:
         """Where an access may run: inside its axes, and behind no failed check."""
-        masks = [self.masks[axis] for axis in sorted(axes) if axis in self.masks]
+        roles = {self.fused.roles[axis] for axis in axes}
+        implied = self.fused.axes_of("segment") if "entry" in roles else ()
+        masks = [self.masks[a] for a in sorted(axes) if a in self.masks and a not in implied]
         masks += [self.is_inside[check] for check in checks_behind(self.fused, inputs)]
         masks += [] if guard is None else [self.values[guard]]
         used = [*masks, *(self.values[n] for n in inputs), *([stored] if stored else [])]
@@ -151,12 +152,17 @@ class Body:
         if node.guard is not None:
             guard = self.values[node.guard]
             text, dimensions = f"tl.where({guard.text}, {text}, 0)", spanned([index, guard])
-        site, wrap = f"site + {2 * node.number}", bool(node.text)
-        always = scalars.constant(1, BOOL)
-        call = f"check_index({text}, {bound.text}, {live.text or always}, errors, {site}, {wrap})"
-        self.out.line(f"v{n}, v{n}_ok = {call}")
+        self.out.line(f"v{n}, v{n}_ok = check_index({text}, {bound.text}, {bool(node.text)})")
         self.is_inside[n] = Value(f"v{n}_ok", dimensions)
+        is_bad = f"{live.text} & " * bool(live.text) + f"(v{n}_ok == 0)"
+        site = f"site + {2 * node.number}"
+        self.unreported.append(f"report(errors, {site}, {text}, {bound.text}, {is_bad})")
         return Value(f"v{n}", dimensions)
+
+    def report(self) -> None:
+        """Comes after a phase's work, since no load can move above a store."""
+        self.out.line(*self.unreported)
+        self.unreported.clear()
 
     def _reduce_features(self, name: str, node: Node) -> Value:
         value, wide = self.values[node.arguments[0]], scalars.accumulator_type(node.dtype)

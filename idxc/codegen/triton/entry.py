@@ -13,7 +13,7 @@ from itertools import accumulate, groupby
 from operator import mul
 from typing import Any
 
-from idxc.codegen.gpu_schedule import vector_length, walked_dimensions
+from idxc.codegen.gpu_schedule import vector_length
 from idxc.codegen.kernel import Fused, Source
 from idxc.codegen.text import Writer
 from idxc.codegen.triton.helpers import helper_source, names_in
@@ -109,7 +109,7 @@ def _write_kernel(out: Writer, name: str, stem: str, served: list[_Served]) -> N
 
 def _describe(member: Member) -> dict[str, Any]:
     """What the driver needs to size the grid and the scratch, and to specialise the strides."""
-    fused, walked = member.fused, sorted(walked_dimensions(member.fused))
+    fused = member.fused
     widths = [width for axis in reversed(member.features) if (width := fused.widths[axis])]
     return {
         **json.loads(json.dumps(asdict(member.schedule))),
@@ -124,7 +124,7 @@ def _describe(member: Member) -> dict[str, Any]:
             [accumulator_type(fused.nodes[n].dtype).name, member.partial_axes(n)]
             for n in member.partials
         ],
-        "walked": [list(pair) for pair in walked] if member.features else [],
+        "walked": [list(pair) for pair in member.walked],
         "vector": vector_length(fused),
         "dense_strides": sorted({0, 1, *accumulate(widths, mul)}),
         "adds_floats_atomically": any(

@@ -16,15 +16,21 @@ def _definitions() -> dict[str, str]:
     lines, found = text.splitlines(), {}
     for statement in ast.parse(text).body:
         match statement:
-            case ast.FunctionDef(name=name, decorator_list=[decorator]):
-                found[name] = "\n".join(lines[decorator.lineno - 1 : statement.end_lineno])
+            case ast.FunctionDef(name=name, decorator_list=[first, *_]):
+                start = first.lineno - 1
             case ast.Assign(targets=[ast.Name(id=name)]):
-                found[name] = lines[statement.lineno - 1]
+                start = statement.lineno - 1
+            case _:
+                continue
+        while lines[start - 1].startswith("#"):
+            start -= 1
+        found[name] = "\n".join(lines[start : statement.end_lineno])
     return found
 
 
 def names_in(text: str) -> set[str]:
-    return set(re.findall(r"\b[A-Za-z_]\w*", text))
+    code = re.sub(r'""".*?"""|#[^\n]*', "", text, flags=re.DOTALL)
+    return set(re.findall(r"\b[A-Za-z_]\w*", code))
 
 
 def helper_source(names: Iterable[str]) -> str:

@@ -5,6 +5,30 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Among dimensions that are equally contiguous, Triton gives threads to the last. Older versions
+# start from the first, so there every block is held in reverse.
+MIRRORED = tl.constexpr(triton.__version__.startswith("3.6."))
+
+
+@triton.constexpr_function
+def dim(number):
+    return -1 - number if MIRRORED else number
+
+
+@triton.constexpr_function
+def block(*lengths):
+    return lengths[::-1] if MIRRORED else lengths
+
+
+@triton.jit
+def along(LENGTH: tl.constexpr, DIMENSION: tl.constexpr, RANK: tl.constexpr):
+    """0, 1, 2, ... along one dimension of a block."""
+    positions = tl.arange(0, LENGTH)
+    for _ in tl.static_range(DIMENSION):
+        positions = tl.expand_dims(positions, dim(0))
+    for _ in tl.static_range(RANK - 1 - DIMENSION):
+        positions = tl.expand_dims(positions, dim(-1))
+    return positions
 
 
 @triton.jit
@@ -38,18 +62,21 @@ def remainder(a, b):
 
 
 @triton.jit
-def check_index(index, bound, live, errors, site, WRAP: tl.constexpr):
-    """The position, and whether it is in range. A bad index is reported with plain stores."""
-    position = index
+def check_index(index, bound, WRAP: tl.constexpr):
+    """The position, and whether it is in range."""
     if WRAP:
-        position = tl.where(index < 0, index + bound, index)
-    is_inside = position.to(tl.uint64) < bound.to(tl.uint64)
-    is_bad = live & (is_inside == 0)
+        index = tl.where(index < 0, index + bound, index)
+    is_inside = index.to(tl.uint64) < bound.to(tl.uint64)
+    return tl.where(is_inside, index, 0), is_inside
+
+
+@triton.jit
+def report(errors, site, value, bound, is_bad):
+    """Plain stores: whichever thread wins, the host reads a true report."""
     words, is_bad = tl.broadcast(errors, is_bad)
-    tl.store(words + site, index, mask=is_bad)
+    tl.store(words + site, value, mask=is_bad)
     tl.store(words + site + 1, bound + 1, mask=is_bad)
     tl.store(words, 1, mask=is_bad)
-    return tl.where(is_inside, position, 0), is_inside
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from textwrap import wrap
 
-from idxc.codegen.gpu_schedule import Phases, fused_product
+from idxc.codegen.gpu_schedule import Phases, fused_product, walked_dimensions
 from idxc.codegen.kernel import Fused
 from idxc.codegen.text import Writer
 from idxc.codegen.triton import scalars
@@ -29,6 +29,9 @@ class Member:
         self.fused, self.schedule, self.phases = fused, schedule, Phases.of(fused)
         self.outer, self.features = fused.axes_of("outer"), fused.axes_of("feature")
         self.has_checks = any(node.op == "check" for node in fused.nodes)
+        # Where each element has an index of its own, vectors would only be taken apart again.
+        is_scattered = any(n.op == "check" and len(fused.roles) - 1 in n.axes for n in fused.nodes)
+        self.walked = sorted(walked_dimensions(fused)) if self.features and not is_scattered else []
         self.partials = self.phases.reductions if schedule.fix_up_lanes else ()
         # Axes that some store skips, so that it must run even if they are empty.
         every = frozenset(range(len(fused.roles)))
@@ -74,9 +77,11 @@ class _Function:
         self.lanes = schedule.fix_up_lanes if is_fix_up else schedule.lanes
         self.entry = roles.index("entry") if "entry" in roles else -1
         self.segment = roles.index("segment") if "segment" in roles else -1
-        shape = [str(self.lanes)] * bool(self.lanes)
-        self.rows = frozenset({len(shape)} if self.lanes or member.outer else ())
-        shape += ["ROWS"] * bool(self.rows)
+        shape = [str(self.lanes)] * bool(self.lanes) + ["ROWS"] * bool(self.lanes or member.outer)
+        if schedule.spreads_lanes:
+            shape.reverse()
+        self.lane = int(schedule.spreads_lanes)
+        self.rows = frozenset(n for n, length in enumerate(shape) if length == "ROWS")
         last = str(schedule.tiles[0].width) if self.fused.widths[-1:] != (None,) else "WIDTH"
         self.blocks = dict(zip(member.features, [*map(str, schedule.blocks), last], strict=False))
         dimension_of = {}
@@ -167,7 +172,7 @@ class _Function:
         body, features = self.body, self.member.features
         if self.rows:
             self._place_rows()
-        elif len(features) == 1 and self.fused.widths[-1] is None:
+        elif self.fused.widths == (None,) and self.member.walked:
             # Its length is a count, of which nothing is known: a mask would forbid vectors.
             with self.out.indented(f"if (program + 1) * WIDTH <= n{features[0]}:"):
                 mask = body.masks.pop(features[0])
@@ -217,12 +222,12 @@ class _Function:
         for n in self.phases.reductions:
             node = self.fused.nodes[n]
             dimensions = spanned(body.values[axis] for axis in self.member.partial_axes(n))
-            dimensions |= {0, *self.rows}
+            dimensions |= {self.lane, *self.rows}
             identity = scalars.literal(node.dtype.identity(node.text))
             wide = scalars.type_name(scalars.accumulator_type(node.dtype))
             start = f"tl.full({body.shape_of(dimensions)}, {identity}, {wide})"
             accumulators[n] = body.let(f"acc{n}", start, dimensions)
-        body.let("lane", body.arange(0))
+        body.let("lane", body.arange(self.lane))
         return accumulators
 
     def _accumulate(self, n: int, term: str, updated: str = "") -> None:
@@ -239,9 +244,9 @@ class _Function:
         for n, accumulator in accumulators.items():
             node, text = self.fused.nodes[n], accumulator.text
             wide = scalars.accumulator_type(node.dtype)
-            folded = scalars.fold(node.text, text, 0, wide) if self.lanes > 1 else text
+            folded = scalars.fold(node.text, text, self.lane, wide) if self.lanes > 1 else text
             total = self.totals[n] = self.body.let(
-                f"total{n}", folded, accumulator.dimensions - {0}
+                f"total{n}", folded, accumulator.dimensions - {self.lane}
             )
             self.body.values[n] = Value(
                 scalars.cast(total.text, wide, node.dtype), total.dimensions
@@ -256,6 +261,7 @@ class _Function:
             if "load" in prologue and "check" not in prologue:
                 body.active = body.let("has_entries", "count > 0", self.rows)
             body.compute(phases.prologue)
+            body.report()
             body.active = None
             longest = "1" if self.schedule.kind == "last" else "tl.max(count)"
             with out.indented(f"for step in range(0, {longest}, {self.lanes}):"):
@@ -263,14 +269,22 @@ class _Function:
         self._fold_lanes(accumulators)
 
     def _write_step(self, accumulators: dict[int, Value]) -> None:
-        body, nodes, dimensions = self.body, self.fused.nodes, {0, *self.rows}
+        body, nodes, dimensions = self.body, self.fused.nodes, {self.lane, *self.rows}
         body.let("item", "step + lane")
-        body.masks[self.entry] = body.let("item_ok", "item < count", dimensions)
+        item_ok = body.let("item_ok", "item < count", dimensions)
         entry = "start + item"
+        body.masks[self.entry] = item_ok
+        if not self.schedule.spreads_lanes:
+            # Spare lanes repeat the row's last entry. With a mask for each lane, the assembler runs
+            # short of predicates and waits for one lane's loads before it starts the next's.
+            entry = "start + tl.minimum(item, count - 1)"
+            body.masks[self.entry] = body.let("busy", "step < count", self.rows)
         if self.fused.has_plan:
-            entry = "tl.load(order + start + item, mask=item_ok, other=0).to(tl.int64)"
+            mask = body.masks[self.entry].text
+            entry = f"tl.load(order + {entry}, mask={mask}, other=0).to(tl.int64)"
         body.values[self.entry] = body.let("entry", entry, dimensions)
         body.compute(self.phases.per_entry)
+        body.masks[self.entry] = item_ok
         for store in self.phases.entry_stores:
             body.store(store)
         for n, accumulator in accumulators.items():
@@ -280,6 +294,7 @@ class _Function:
                 updated = f"tl.fma({', '.join(texts)}, {accumulator.text})"
             term = body.values[nodes[n].arguments[0]].text
             self._accumulate(n, scalars.cast(term, dtype, scalars.accumulator_type(dtype)), updated)
+        body.report()
 
     def _partial(self, n: int, mask: Value) -> tuple[str, str]:
         """The address and the mask of a reduction's partial result in `slot`."""
@@ -295,6 +310,7 @@ class _Function:
         self.body.compute(self.phases.epilogue)
         for store in self.phases.final_stores:
             self.body.store(store)
+        self.body.report()
 
     def write_fix_up(self) -> None:
         body, out = self.body, self.out

@@ -89,6 +89,6 @@ def combine(kind: str, total: str, term: str, dtype: DType) -> str:
 def fold(kind: str, text: str, dimension: int, dtype: DType) -> str:
     """Reduce one dimension of a block to length 1."""
     if kind == "add" or (kind in ("max", "min") and not dtype.is_float):
-        return f"tl.{'sum' if kind == 'add' else kind}({text}, {dimension}, keep_dims=True)"
+        return f"tl.{'sum' if kind == 'add' else kind}({text}, dim({dimension}), keep_dims=True)"
     helper = {"max": "max_over", "min": "min_over", "mul": "product_over", "last": "only_over"}
-    return f"{helper[kind]}({text}, {dimension})"
+    return f"{helper[kind]}({text}, dim({dimension}))"

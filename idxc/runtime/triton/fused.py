@@ -169,4 +169,5 @@ class FusedLauncher:
             numbers += [*own_numbers, number()]
         constants = [constant(length) for shape in shapes for length in shape]
         parameters = (*pointers, pointer(I64), *numbers, *constants)
-        return Variant(self._kernel.source, details["name"], parameters, details["threads"])
+        name, threads = details["name"], details["threads"]
+        return Variant(self._kernel.source, name, parameters, threads, spends_registers=True)

@@ -72,9 +72,8 @@ class Function:
             (b, self.buffer_of.index(b) + dimension) for b, dimension in details["walked"]
         ]
         self.has_rows = self.kind != "map" or bool(self.outer)
-        self.has_runtime_width = bool(self.features) and self.widths[-1] is None
         # A kernel with no other axis has code of its own for whole blocks.
-        self.needs_whole_vectors = self.has_runtime_width and len(roles) > 1
+        self.needs_whole_vectors = bool(self.walked) and self.widths[-1] is None and len(roles) > 1
 
     def _vectors(self, strides: Sequence[int | None]) -> dict[int, int]:
         """For each buffer that is read in vectors, the elements that its strides must hold."""

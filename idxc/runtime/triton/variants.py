@@ -18,6 +18,7 @@ from idxc.runtime.cache import cached_file
 # Takes the count of programs, and an int for each parameter; those of constants are ignored.
 Run: TypeAlias = Callable[[int, Sequence[int]], None]
 
+_REGISTERS = 1 << 16  # of one multiprocessor
 _ELEMENTS = {"f16": "fp16", "f32": "fp32", "f64": "fp64", "i1": "i8", "ui8": "u8"}
 
 
@@ -46,6 +47,8 @@ class Variant(NamedTuple):
     parameters: Sequence[Parameter]
     threads: int = 128
     stages: int = 1
+    # Left to itself, NVIDIA's assembler saves registers by waiting for each load before the next.
+    spends_registers: bool = False
 
 
 @cache
@@ -85,4 +88,6 @@ def compile_variant(variant: Variant, target: Any) -> Any:
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,
     }
+    if variant.spends_registers and target.backend == "cuda":
+        options["maxnreg"] = min(255, _REGISTERS // variant.threads)
     return triton.compile(source, target=target, options=options)
