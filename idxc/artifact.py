@@ -60,9 +60,10 @@ class Require:
 
 @dataclass(frozen=True)
 class Allocate:
-    """Make a contiguous buffer."""
+    """Make a contiguous buffer. It may be `spare`, which the next launch is done with in time."""
 
     tensor: TensorSlot
+    spare: int | None = None
 
 
 @dataclass(frozen=True)

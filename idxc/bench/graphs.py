@@ -23,7 +23,7 @@ def power_law_graph(nodes: int, edges: int) -> Graph:
 
 
 def citation_graph(nodes: int = 19_717, edges: int = 88_648) -> Graph:
-    """Undirected, with a few hubs and no isolated node, sorted by source; by default Pubmed's size."""
+    """Undirected, with a few hubs, and sorted by source. By default it has the size of Pubmed."""
     citing, cited = torch.arange(edges // 2) % nodes, zipf(nodes, edges // 2, 0.5)
     src, order = torch.cat([citing, cited]).sort(stable=True)
     return src, torch.cat([cited, citing])[order], nodes

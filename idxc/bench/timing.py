@@ -55,7 +55,7 @@ def time_in_turns(
 
 
 def peak_bytes(call: Callable[[], object]) -> int:
-    """The most CPU memory that torch's allocator holds during a call, beyond what it held before."""
+    """The most CPU memory that torch's allocator holds in a call, beyond what it held before."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
     assert profiler.profiler is not None

@@ -29,10 +29,17 @@ class Workload:
     specialists: dict[str, Callable[..., Any]] = field(default_factory=dict)
     # The arithmetic of a step, where that bounds it rather than memory does.
     flops: int = 0
+    is_linear: bool = True  # so the gradient need not read the trained inputs
+    unread_bytes: int = 0  # of rows that no index names
+    kind: str = ""  # how other libraries' versions are found
 
 
 def param(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(*shape).to(dtype).requires_grad_()
+
+
+def unread(table: Tensor, index: Tensor) -> int:
+    return (len(table) - len(index.unique())) * table[0].nbytes
 
 
 # --- indexing ---------------------------------------------------------------
@@ -43,6 +50,7 @@ def getindex_rows() -> Workload:
         lambda x, i: x[i, :, :],
         (param(8192, 1, 32), torch.randperm(8192)),
         specialists={"index_select": lambda x, i: x.index_select(0, i)},
+        kind="rows",
     )
 
 
@@ -51,6 +59,7 @@ def getindex_columns() -> Workload:
         lambda x, i: x[:, :, i],
         (param(32, 1, 8192), torch.randperm(8192)),
         specialists={"gather": lambda x, i: x.gather(2, i.expand(32, 1, -1))},
+        kind="columns",
     )
 
 
@@ -62,25 +71,32 @@ def getindex_duplicates() -> Workload:
             "index_select": lambda x, i: x.index_select(0, i),
             "embedding": lambda x, i: F.embedding(i, x),
         },
+        kind="rows",
     )
 
 
 def embedding(dtype: torch.dtype) -> Workload:
     tokens = zipf(30_522, 16_384).view(32, 512)
+    table = param(30_522, 256, dtype=dtype)
     return Workload(
         lambda w, t: F.embedding(t, w),
-        (param(30_522, 256, dtype=dtype), tokens),
+        (table, tokens),
         fresh_indices=True,
+        kind="rows",
+        unread_bytes=unread(table, tokens),
     )
 
 
 def embedding_bag() -> Workload:
     ids = zipf(100_000, 4096 * 32).view(4096, 32)
+    table = param(100_000, 64)
     return Workload(
         lambda w, i: w[i].sum(1),
-        (param(100_000, 64), ids),
+        (table, ids),
         fresh_indices=True,
         specialists={"embedding_bag": lambda w, i: F.embedding_bag(i, w, mode="sum")},
+        kind="bag",
+        unread_bytes=unread(table, ids),
     )
 
 
@@ -91,6 +107,8 @@ def group_index_select() -> Workload:
         lambda ts, ii: [t.index_select(0, i) for t, i in zip(ts, ii, strict=True)],
         (tables, ids),
         fresh_indices=True,
+        kind="group_index_select",
+        unread_bytes=sum(map(unread, tables, ids)),
     )
 
 
@@ -122,7 +140,7 @@ def gcn(graph: Callable[[], Graph], fresh: bool = False) -> Workload:
                 return backward @ grad
 
         specialists["prebuilt_csr"] = lambda x, *_: PrebuiltCsr.apply(x)
-    return Workload(propagate, (param(nodes, 64), weight, src, dst), fresh, specialists)
+    return Workload(propagate, (param(nodes, 64), weight, src, dst), fresh, specialists, kind="gcn")
 
 
 def gat(graph: Callable[[], Graph]) -> Workload:
@@ -138,7 +156,12 @@ def gat(graph: Callable[[], Graph]) -> Workload:
         weight = weight / (torch.zeros_like(left).index_add(0, dst, weight)[dst] + 1e-16)
         return torch.zeros_like(x).index_add(0, dst, x[src] * weight.unsqueeze(-1))
 
-    return Workload(attend, (param(nodes, 8, 16), param(nodes, 8), param(nodes, 8), src, dst))
+    return Workload(
+        attend,
+        (param(nodes, 8, 16), param(nodes, 8), param(nodes, 8), src, dst),
+        is_linear=False,
+        kind="gat",
+    )
 
 
 def neighbour_max(graph: Callable[[], Graph]) -> Workload:
@@ -149,12 +172,17 @@ def neighbour_max(graph: Callable[[], Graph]) -> Workload:
         where = dst.view(-1, 1).expand_as(messages)
         return torch.zeros_like(x).scatter_reduce(0, where, messages, "amax", include_self=False)
 
-    return Workload(pool, (param(nodes, 64), src, dst))
+    return Workload(pool, (param(nodes, 64), src, dst), is_linear=False)
 
 
 def edge_dot(graph: Callable[[], Graph]) -> Workload:
     src, dst, nodes = graph()
-    return Workload(lambda x, s, d: (x[s] * x[d]).sum(-1), (param(nodes, 128), src, dst))
+    return Workload(
+        lambda x, s, d: (x[s] * x[d]).sum(-1),
+        (param(nodes, 128), src, dst),
+        is_linear=False,
+        kind="edge_dot",
+    )
 
 
 def moe_combine() -> Workload:
@@ -164,7 +192,13 @@ def moe_combine() -> Workload:
     def combine(y: Tensor, gate: Tensor, token_of: Tensor) -> Tensor:
         return y.new_zeros(tokens, width).index_add(0, token_of, y * gate.unsqueeze(1))
 
-    return Workload(combine, (param(2 * tokens, width), param(2 * tokens), token_of), True)
+    return Workload(
+        combine,
+        (param(2 * tokens, width), param(2 * tokens), token_of),
+        True,
+        is_linear=False,
+        kind="combine",
+    )
 
 
 # --- permuted batched GEMM ---------------------------------------------------
@@ -175,6 +209,7 @@ def permuted_bmm(order: tuple[int, ...]) -> Workload:
         lambda a, b: torch.bmm(a.permute(order), b.permute(order)),
         (param(128, 128, 128), param(128, 128, 128)),
         flops=6 * 128**4,
+        is_linear=False,
     )
 
 
@@ -183,6 +218,7 @@ def attention_scores() -> Workload:
         lambda q, k: torch.einsum("bqhd,bkhd->bhqk", q, k),
         (param(32, 64, 12, 64), param(32, 64, 12, 64)),
         flops=6 * 32 * 12 * 64**3,
+        is_linear=False,
     )
 
 
@@ -192,6 +228,8 @@ def typed_linear() -> Workload:
         (param(16_384, 32), param(46, 32, 32), zipf(46, 16_384)),
         specialists={"sorted_loop": _typed_linear_by_sorting},
         flops=6 * 16_384 * 32 * 32,
+        is_linear=False,
+        kind="typed_linear",
     )
 
 

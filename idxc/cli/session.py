@@ -31,7 +31,7 @@ class Session:
         self.jvp = next((link for link in program.jvps if link.function == name), None)
         self.file = inputs or "--inputs"
         self.arrays = load_arrays(inputs) if inputs else {}  # those not yet used
-        self.device = _device_for(program)
+        self.device = device_for(program)
         arguments = take_arguments(self.function.arguments, self.arrays, self.file)
         self.arguments = [a.to(self.device) if isinstance(a, Tensor) else a for a in arguments]
         self.functions = load_functions(program)
@@ -102,7 +102,14 @@ class Session:
         return seeds
 
 
-def _device_for(program: Program) -> torch.device:
+def architecture_at_hand() -> str | None:
+    """That of torch's current GPU, if there is one."""
+    from idxc.runtime.gpu import nearest_architecture
+
+    return nearest_architecture(torch.device("cuda")).name if torch.cuda.is_available() else None
+
+
+def device_for(program: Program) -> torch.device:
     """With no GPU this is the CPU all the same: the driver then says what is missing."""
     is_interpreted = program.target == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     on_gpu = program.target != "cpu" and not is_interpreted and torch.cuda.is_available()

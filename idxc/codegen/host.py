@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 
 from xdsl.dialects.builtin import ModuleOp
@@ -16,6 +17,7 @@ from idxc import artifact
 from idxc.artifact import PlanSlot, SizeSlot, TensorSlot, View
 from idxc.codegen import views
 from idxc.codegen.kernel import Call, Fused, Gemm, describe_fused, describe_gemm
+from idxc.codegen.reuse import overwritable
 from idxc.dialects.builder import functions, returned
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
@@ -65,6 +67,7 @@ class _Host:
         self.steps: list[artifact.Step] = []
         self.views: dict[SSAValue, View] = {}
         self.plans: dict[SSAValue, int] = {}
+        self.slots: dict[int | None, TensorSlot] = {}  # buffers that were allocated here
         self.buffers = itertools.count()
         self.required: set[object] = set()
         # A kernel's result that is returned through reshapes is allocated in the returned shape.
@@ -114,7 +117,7 @@ class _Host:
                 message = f"the shape {format_shape(shape)} has a negative size"
                 self.steps.append(artifact.Require(dim, message))
 
-    def _destination(self, value: SSAValue) -> View:
+    def _destination(self, value: SSAValue, spares: Sequence[SSAValue] = ()) -> View:
         """Where `value` is written: its place in a concatenation, or else a buffer of its own."""
         if value in self.views:
             return self.views[value]
@@ -126,7 +129,17 @@ class _Host:
             start = total(lengths[:position])
             self.views[value] = views.window(joined, user.axis, start, lengths[position])
         else:
-            self.steps.append(artifact.Allocate(self._fresh(value)))
+            slot = self._fresh(value)
+            fitting = (
+                self.views[old].buffer
+                for old in spares
+                if self.slots.get(self.views[old].buffer)
+                == replace(slot, buffer=self.views[old].buffer)
+            )
+            spare = next(fitting, None)
+            self.slots.pop(spare, None)
+            self.slots[slot.buffer] = slot
+            self.steps.append(artifact.Allocate(slot, spare))
         return self.views[value]
 
     def _lower(self, op: Operation) -> None:
@@ -174,14 +187,16 @@ class _Host:
         self.steps.append(artifact.MakePlans((*earlier, request)))
 
     def _launch_fused(self, members: Sequence[FusedOp], results: Sequence[SSAValue]) -> None:
-        outer = iter(results)
+        # The lanes of a wave may read an element again after another has written it.
+        outer, in_order = iter(results), self.library.target.architecture.wave_width == 1
         for member in members:
             self._require_sizes(tuple(axis.extent for axis in member.axes))
             for number, inner in enumerate(member.results):
                 result = next(outer)
                 if member.into:
                     self._take_over(member.into[number], result)
-                self.views[inner] = self._destination(result)
+                spares = overwritable(member, number) if in_order else []
+                self.views[inner] = self._destination(result, spares)
         self._launch([describe_fused(member) for member in members])
 
     def _take_over(self, start: SSAValue, result: SSAValue) -> None:

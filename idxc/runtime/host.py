@@ -20,13 +20,13 @@ from idxc.sizes import Dim, Size, names_in, render
 HostFunction = Callable[..., tuple[Any, ...]]
 
 
-def load_functions(program: Program) -> dict[str, HostFunction]:
+def load_functions(program: Program, driver: Driver | None = None) -> dict[str, HostFunction]:
     """Each function takes tensors, ints and plans, returns a tuple, and knows nothing of autograd.
 
     `out` may hold, for each result, a contiguous destination or None. `scratch` is a dict in which
     the other buffers are kept from one call to the next.
     """
-    driver = driver_for(program)
+    driver = driver or driver_for(program)
     kernels = {kernel.name: kernel for kernel in program.kernels}
     return {f.name: _HostCode(f, kernels, driver).build() for f in program.functions}
 
@@ -166,10 +166,12 @@ class _HostCode:
                 return f"out and out[{position}]"
         return ""
 
-    def _allocate(self, slot: TensorSlot) -> None:
+    def _allocate(self, slot: TensorSlot, spare: int | None) -> None:
         name, shape = self._variable(slot), self._sizes(slot.shape)
         dtype = self._constant(getattr(torch, slot.dtype.torch_name))
         fresh = f"empty({shape[1:-3] or '()'}, dtype={dtype}, device=device)"
+        if spare is not None:
+            fresh = f"(t{spare:d} if scratch is None else {fresh})"
         if given := self._out(slot):
             self.lines += [f"{name} = {given}", f"if {name} is None: {name} = {fresh}"]
         else:
@@ -181,8 +183,8 @@ class _HostCode:
         match step:
             case artifact.Require(margin, message):
                 add(f"if {self._size(margin)} < 0: signature.fail(args, {self._constant(message)})")
-            case artifact.Allocate(slot):
-                self._allocate(slot)
+            case artifact.Allocate(slot, spare):
+                self._allocate(slot, spare)
             case artifact.Reshape(slot, source):
                 shape = self._sizes(slot.shape)
                 add(f"{self._variable(slot)} = {self._tensor(source)}.detach().reshape({shape})")

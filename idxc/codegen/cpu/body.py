@@ -130,7 +130,9 @@ class Body:
                 f"to{store.buffer}[l * step{store.buffer}] = v{store.value};",
                 streamed=store,
             )
-        return Sink(needs, axes, f"b{store.buffer}[{offset}] = v{store.value};")
+        # A bundle's repeats of the last row must not be stored: a result may replace its input.
+        guard = f"if (start + l < n{self.layout.vector}) " * self.layout.schedule.bundled
+        return Sink(needs, axes, f"{guard}b{store.buffer}[{offset}] = v{store.value};")
 
     def can_stream(self, store: Store) -> bool:
         if not self.features or self.layout.schedule.bundled:

@@ -127,7 +127,7 @@ class Layout:
         for number, buffer in enumerate(self.kernel.buffers):
             pointer = f"{'' if buffer.is_written else 'const '}{C_TYPES[buffer.dtype]} *"
             start = f"({pointer})call->pointers[{number}] + numbers[{self._starts[number]}]"
-            code.line(f"{pointer}restrict b{number} = {start};")
+            code.line(f"{pointer}b{number} = {start};")
             strides = []
             for dimension in range(buffer.rank):
                 stride = f"numbers[{self._stride(number, dimension)}]"

@@ -34,7 +34,10 @@ def _row_bytes(body: Body, load: Node) -> int:
         return 0
     size = row_bytes(body.kernel, load)
     # Rows that do not fill whole lines start anywhere in one, and so may reach into one more.
-    return min(size + (LINE - 1) * (size > LINE // 4 and size % LINE != 0), MAX_PREFETCHED_BYTES)
+    return min(
+        size + (LINE - 1) * (size > LINE // 4 and size % LINE != 0 != LINE % size),
+        MAX_PREFETCHED_BYTES,
+    )
 
 
 def _ahead(body: Body, n: int, axis: int, position: str) -> str | None:

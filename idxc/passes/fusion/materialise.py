@@ -143,9 +143,12 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
         elif isinstance(op, DenseReduceOp | SegmentReduceOp) or (
             isinstance(op, ScatterOp) and not needs_plan(op, target)
         ):
-            if isinstance(op, SegmentReduceOp) and not squeezed(op.shape[op.axis + 1 :]):
-                if storage.work(op.updates).cost > storage.max_scalar_cost:
-                    storage.store(op.updates)
+            if (
+                isinstance(op, SegmentReduceOp)
+                and not squeezed(op.shape[op.axis + 1 :])
+                and storage.work(op.updates).cost > storage.max_scalar_cost
+            ):
+                storage.store(op.updates)
             storage.store(op.result)
         else:
             storage.keep(op)

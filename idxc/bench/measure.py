@@ -1,0 +1,118 @@
+"""Measures one workload: its result, its time beside the peers', its floor and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from idxc.backend import compile_graph
+from idxc.bench.peers import Step, extra_peers
+from idxc.bench.timing import copy_bandwidth, peak_bytes, time_in_turns
+from idxc.bench.workloads import Workload
+from idxc.errors import IdxcError
+
+OURS = "idxc"
+SERIAL = "inductor_1_thread"  # on one thread Inductor needs no atomics, and often beats itself
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+
+
+@dataclass(frozen=True)
+class Result:
+    milliseconds: dict[str, float]
+    floor: float  # milliseconds
+    peak_bytes: dict[str, int]
+    by_threads: dict[int, float]  # idxc's milliseconds
+
+    @property
+    def fastest_peer(self) -> str:
+        return min((name for name in self.milliseconds if name != OURS), key=self.milliseconds.get)  # type: ignore[arg-type]
+
+    @property
+    def speed_up(self) -> float:
+        return self.milliseconds[self.fastest_peer] / self.milliseconds[OURS]
+
+    @property
+    def from_floor(self) -> float:
+        return self.milliseconds[OURS] / self.floor
+
+
+def step(fn: Callable[..., Any], cotangents: list[Tensor], *args: Any) -> list[Tensor]:
+    """The results, and the gradient of every input that requires one."""
+    outputs = tree_leaves(fn(*args))
+    inputs = [t for t in tree_leaves(args) if t.requires_grad]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, cotangents)]
+
+
+def next_args(work: Workload) -> Any:
+    """The same inputs, with the indices rotated into new tensors where the workload says so."""
+    if not work.fresh_indices:
+        return work.args
+    shift = int(torch.randint(1, 1000, ()))
+    return tree_map_only(Tensor, lambda t: t if t.is_floating_point() else t.roll(shift), work.args)
+
+
+def _to_float64(t: Tensor) -> Tensor:
+    return t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+
+
+def relative_error(work: Workload, contender: Step, cotangents: list[Tensor]) -> float:
+    args = next_args(work)
+    wide = tree_map_only(Tensor, _to_float64, args)
+    wanted = step(work.fn, [c.double() for c in cotangents], *wide)
+    pairs = zip(contender(*args), wanted, strict=True)
+    errors = [(got.detach() - want.detach()).norm() / want.detach().norm() for got, want in pairs]
+    return float(torch.stack(errors).max())
+
+
+def bytes_moved(work: Workload, cotangents: list[Tensor]) -> int:
+    """Each input read and each result written; then each cotangent and each input that the
+    gradient needs read, and each gradient written. Rows that no index names are not read.
+    """
+    inputs = tree_leaves(work.args)
+    trained = sum(t.nbytes for t in inputs if t.requires_grad)
+    constant = sum(t.nbytes for t in inputs if not t.requires_grad)
+    reads = (trained - work.unread_bytes) * (1 if work.is_linear else 2) + 2 * constant
+    return int(reads + 2 * sum(c.nbytes for c in cotangents) + trained)
+
+
+def measure(work: Workload, seconds: float, thread_counts: list[int], flop_rate: float) -> Result:
+    torch._dynamo.reset()
+    threads = torch.get_num_threads()
+    cotangents = [torch.randn_like(output) for output in tree_leaves(work.fn(*work.args))]
+    functions = {"eager": work.fn, "inductor": torch.compile(work.fn), **work.specialists}
+    if threads > 1:
+        functions[SERIAL] = functions["inductor"]
+    functions[OURS] = torch.compile(work.fn, backend=compile_graph, fullgraph=True)
+    contenders: dict[str, Step] = {k: partial(step, fn, cotangents) for k, fn in functions.items()}
+    extras = extra_peers(work, cotangents)
+    contenders.update(extras)
+    for name in (OURS, OURS, *extras):  # the second call is the one that may reuse a plan
+        error = relative_error(work, contenders[name], cotangents)
+        # A peer need only compute the same thing: it may well round more often.
+        if not error < TOLERANCE[cotangents[0].dtype] * (1 if name == OURS else 100):
+            raise IdxcError(f"{name} gave a wrong result: relative error {error:.1e}")
+
+    def arguments_on(counts: dict[str, int], name: str) -> tuple[Any, ...]:
+        torch.set_num_threads(counts.get(name, threads))
+        return tuple(next_args(work))
+
+    times = time_in_turns(contenders, seconds, partial(arguments_on, {SERIAL: 1}))
+    sweep = {str(count): count for count in thread_counts}
+    ours = dict.fromkeys(sweep, contenders[OURS])
+    swept = time_in_turns(ours, seconds / 4, partial(arguments_on, sweep))
+    torch.set_num_threads(threads)
+    moved = bytes_moved(work, cotangents)
+    floor = max(moved / copy_bandwidth(moved), work.flops / flop_rate)
+    memory = {k: peak_bytes(partial(contenders[k], *next_args(work))) for k in ("eager", OURS)}
+    return Result(
+        {name: 1e3 * time for name, time in times.items()},
+        1e3 * floor,
+        memory,
+        {sweep[name]: 1e3 * time for name, time in swept.items()},
+    )
