@@ -13,13 +13,19 @@ from typing import BinaryIO
 from idxc.errors import IdxcError
 
 
+def _is_stream(path: str | os.PathLike[str]) -> bool:
+    """A pipe or a device cannot be replaced, nor can a file that the shell has opened."""
+    is_inherited = os.fspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/"))
+    return is_inherited or (os.path.exists(path) and not os.path.isfile(path))
+
+
 @contextmanager
 def writing_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
     final = Path(os.path.realpath(path))  # write through a link, and leave it a link
     staged = final.parent / f".idxc-{secrets.token_hex(8)}.tmp"
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout, or a pipe
+        if _is_stream(path):
             with open(path, "wb") as file:
                 yield file
             return

@@ -126,11 +126,18 @@ def _is_generated(path: Path) -> bool:
     return False
 
 
+def _readable(manifest: dict[str, Any]) -> str:
+    """Each record starts a line. (`indent` is far slower, and gives every number a line.)"""
+    return json.dumps(manifest).replace('{"is": ', '\n{"is": ') + "\n"
+
+
 def _replace_contents(program: Program, folder: Path) -> None:
     path = folder / MANIFEST
     previous = _read(path, MAX_MANIFEST_BYTES) if path.exists() else ""
-    if previous.strip() and '"generator": "idxc' not in previous:
-        raise ArtifactError(f"{path} is not idxc's, or is damaged: move it, or write elsewhere")
+    # A manifest that was damaged beyond recognition still has its kernels beside it.
+    is_foreign = previous.strip() and '"generator": "idxc' not in previous
+    if is_foreign and not any(map(_is_generated, folder.iterdir())):
+        raise ArtifactError(f"{path} is not idxc's: move it, or write to another folder")
     files = {kernel_file(kernel): kernel.source for kernel in program.kernels}
     listed = tuple(replace(kernel, source=kernel_file(kernel)) for kernel in program.kernels)
     encoded = encode(replace(program, kernels=listed))
@@ -144,7 +151,7 @@ def _replace_contents(program: Program, folder: Path) -> None:
     try:
         for name, source in files.items():
             write_atomically(folder / name, source)
-        write_atomically(path, json.dumps(manifest) + "\n")
+        write_atomically(path, _readable(manifest))
     except BaseException:
         for file in added:
             file.unlink(missing_ok=True)

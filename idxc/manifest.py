@@ -131,6 +131,12 @@ def _check_program(program: Program) -> None:
     _require(0 < len(functions) == len(program.functions), "its functions are missing or repeated")
     for function in program.functions:
         _check_function(function, kernels)
+    check_derivatives(program)
+
+
+def check_derivatives(program: Program) -> None:
+    """The functions that stand as derivatives fit those that they are derived from."""
+    functions = {function.name: function for function in program.functions}
     links: list[Gradient | Jvp] = [*program.gradients, *program.jvps]
     for link in links:
         for name in (part for part in _parts(link) if isinstance(part, str)):
@@ -144,6 +150,16 @@ def _check_program(program: Program) -> None:
         count = len(forward.arguments) + len(forward.results)
         fits = all(0 <= position < count for position in gradient.saved)
         _require(fits, f"the gradient of {gradient.function!r} saves a value that does not exist")
+        primal, backward = functions[gradient.function], functions[gradient.backward]
+        fits = len(backward.arguments) == len(gradient.saved) + len(gradient.outputs)
+        fits &= len(backward.results) == len(gradient.inputs)
+        fits &= len(forward.results) >= len(primal.results)
+        _require(fits, f"the gradient of {primal.name!r} has the wrong arguments or results")
+    for jvp in program.jvps:
+        primal, derived = functions[jvp.function], functions[jvp.name]
+        fits = len(derived.arguments) == len(primal.arguments) + len(jvp.inputs)
+        fits &= len(derived.results) == len(primal.results) + len(jvp.outputs)
+        _require(fits, f"the JVP of {primal.name!r} has the wrong arguments or results")
 
 
 def _check_function(function: Function, kernels: set[str]) -> None:
@@ -182,6 +198,8 @@ def _check_function(function: Function, kernels: set[str]) -> None:
         sizes.update(part.name for part in _parts(slot) if isinstance(part, Size))
     use(function.arguments)
     for step in function.steps:
+        if isinstance(step, Allocate) and step.spare is not None:
+            _require(step.spare in buffers, f"buffer {step.spare} is reused before it is made")
         if isinstance(step, Allocate | Reshape | SegmentIds):
             define(step.tensor)
         elif isinstance(step, MakePlans):

@@ -8,13 +8,16 @@ from pathlib import Path
 from idxc.artifact import Program
 from idxc.cli.arguments import target_of
 from idxc.folder import write_program
+from idxc.manifest import check_derivatives
 from idxc.pipeline import compile_module
 from idxc.source import read_module
 
 
 def compile_input(options: Namespace) -> Program:
     target = target_of(options)
-    return compile_module(read_module(options.input), target, grad=options.grad, jvp=options.jvp)
+    program = compile_module(read_module(options.input), target, grad=options.grad, jvp=options.jvp)
+    check_derivatives(program)  # a module may bring its own, as `idxc opt` prints them
+    return program
 
 
 def main(options: Namespace) -> int:

@@ -26,7 +26,7 @@ def main(options: Namespace) -> int:
     if session.arrays:
         unused = ", ".join(repr(name[:40]) for name in list(session.arrays)[:20])
         warnings.warn(f"these arrays of {options.inputs} were not used: {unused}", stacklevel=1)
-    session.deliver(options.output)
+    session.deliver("/dev/stdout" if options.output == "-" else options.output)
     return 0
 
 
@@ -37,6 +37,10 @@ def _program(options: Namespace) -> Program:
     if not os.path.isdir(source):
         from idxc.cli.compile import compile_input
 
+        if options.target not in (None, "cpu") and options.arch is None:
+            from idxc.cli.session import architecture_at_hand
+
+            options.arch = architecture_at_hand()
         return compile_input(options)
     program = read_program(source)
     conflicts = {

@@ -16,6 +16,7 @@ import torch
 import idxc
 from idxc.arrays import load_arrays, save_arrays
 from idxc.cli import main
+from idxc.pipeline import LOWERING
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COMMANDS = ["compile", "opt", "run", "import", "explain", "bench", "doctor"]
@@ -174,6 +175,30 @@ def test_run_gives_results_gradients_and_tangents(succeed, fail):
     assert "compiled without --target hip" in fail("run plain --target hip --inputs in.npz")
 
 
+@pytest.mark.parametrize("last", ["differentiate", "cache-plans", "split-gradient", "group"])
+def test_compiling_resumes_from_any_pass(last, succeed, fail):
+    passes = ["differentiate", *LOWERING]
+    succeed(f"opt gcn.mlir -p {','.join(passes[: passes.index(last) + 1])} -o part.mlir")
+    np.savez("seeded.npz", **INPUTS, cotangent0=COTANGENT)
+    succeed("run part.mlir --inputs seeded.npz -o out.npz")
+    out, pullback = torch.func.vjp(gcn, *exact(X, INPUTS["arg3"]))
+    grad0, grad3 = pullback(*exact(COTANGENT))
+    assert_saved(out0=out, grad0=grad0, grad3=grad3)
+    text = Path("part.mlir").read_text()
+    Path("part.mlir").write_text(text.replace("idx.inputs = [0", "idx.inputs = [9"))
+    assert "part.mlir: error" in fail("compile part.mlir")
+
+
+def test_an_output_may_be_a_link_or_a_stream(succeed):
+    Path("link").symlink_to("real")
+    Path("real").touch(mode=0o600)
+    succeed("opt gcn.mlir -o link")
+    assert Path("link").is_symlink() and Path("real").stat().st_mode & 0o777 == 0o600
+    with open("held", "w+") as held:
+        succeed(f"opt gcn.mlir -o /dev/fd/{held.fileno()}")
+        assert held.read() == Path("real").read_text() != ""
+
+
 def test_run_takes_sizes_bfloat16_and_any_byte_order(succeed):
     Path("m.mlir").write_text("""
 func.func @unused() { func.return }
@@ -210,6 +235,25 @@ def test_a_bad_input_is_named(change, complaints, fail):
     message = fail("run gcn.mlir --grad --inputs in.npz -o out.npz")
     assert all(complaint in message for complaint in complaints), message
     assert not Path("out.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("size", "value", "complaint"),
+    [
+        ("N-5", 3, "the size N-5 is negative"),
+        ("N*N*N*N", 2**16, "is above 2^60"),
+        ("N", 2**58, "out of memory"),
+        ("N", -1, "-1"),
+    ],
+)
+def test_an_impossible_size_is_an_error(size, value, complaint, fail):
+    Path("m.mlir").write_text(f"""
+func.func @f(%n: !idx.size<"N">) -> tensor<?xf32> {{
+  %ones = idx.constant 1.0 : tensor<?xf32, #idx.dims<"{size}">>
+  func.return %ones : tensor<?xf32>
+}}""")
+    np.savez("in.npz", arg0=value)
+    assert complaint in fail("run m.mlir --inputs in.npz")
 
 
 class LeavesATrace:
@@ -288,7 +332,7 @@ def test_import_then_run(succeed):
 def test_explain_and_bench(succeed):
     assert "kernel" in succeed("explain gcn.mlir --grad").out
     assert succeed("explain gcn.mlir --dot").out.startswith("digraph")
-    assert "kernel" in succeed("bench gcn.mlir --size N=6 --size E=20 --seconds 0.01").out
+    assert "fused_" in succeed("bench gcn.mlir --size N=6 --size E=20 --seconds 0.01").out
 
 
 def test_doctor_reports_everything_and_gives_remedies(succeed, monkeypatch, capsys):

@@ -121,11 +121,14 @@ DAMAGE = {
 
 @pytest.mark.parametrize("pattern", ["manifest.json", "*.c"])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_named(damage, pattern, written):
+def test_a_damaged_file_is_named_and_writing_again_mends_it(damage, pattern, gcn, written):
     path = next(path for path in sorted(written.glob(pattern)) if " 64" in path.read_text())
     DAMAGE[damage](path)
     with pytest.raises(ArtifactError, match=path.name):
         read_program(written)
+    if not path.is_dir():
+        write_program(gcn, written)
+        assert read_program(written) == gcn
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,46 @@ def test_threads_are_numbered_rightly_beside_torchs(compiler, monkeypatch):
     assert load_library(THREADS).mask(3) == (0b111 if find_toolchain().has_openmp else 1)
 
 
+NETWORK = """
+!x = tensor<?x24xf32, #idx.dims<"N">>
+!m = tensor<?x24xf32>
+func.func @f(%x: !x, %src: tensor<?xi64>, %dst: tensor<?xi32>, %w: tensor<?x24x24xf32>) -> !x {
+  %rows = idx.gather %x[%src] axis 0 : !m
+  %bent = idx.tanh %rows : !m
+  %sums = idx.scatter_add %x[%dst], %bent axis 0 : !x
+  %y = idx.bmm %sums, %w "nk,nkf->nf" : !x
+  func.return %y : !x
+}"""
+
+
+@pytest.mark.parametrize("compiler", ["clang", "no OpenMP"])
+def test_the_whole_product_works_with_another_compiler(
+    compiler, logged_compiler, tmp_path, monkeypatch
+):
+    import numpy as np
+    import torch
+
+    if compiler == "no OpenMP":
+        logged_compiler("-fopenmp")
+    elif shutil.which(compiler):
+        monkeypatch.setenv("CC", compiler)
+    else:
+        pytest.skip(f"{compiler} is not installed")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    x, w = torch.randn(500, 24), torch.randn(500, 24, 24)
+    src, dst = torch.randint(500, (2, 100_000))  # enough for every thread to get some
+    np.savez("in.npz", arg0=x, arg1=src, arg2=dst.int(), arg3=w)
+    command = [sys.executable, "-m", "idxc", "run", "-", "--inputs", "in.npz", "-o", "out.npz"]
+    process = subprocess.run(command, input=NETWORK, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert process.stderr.count("has no OpenMP") == (not find_toolchain().has_openmp)
+    sums = x.double().index_add(0, dst, x.double()[src].tanh())
+    wanted = torch.einsum("nk,nkf->nf", sums, w.double())
+    np.testing.assert_allclose(np.load("out.npz")["out0"], wanted, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("variable", "value", "complaint"),
     [
