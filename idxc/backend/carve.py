@@ -8,8 +8,8 @@ cycle. Views, constants and gathered values are repeated in each region that nee
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from operator import attrgetter, getitem
 
 import torch
@@ -91,38 +91,41 @@ class _Carver:
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
         self.waiting: dict[Node, None] = {}
+        self.enqueued: set[Node] = set()
+        self.final_views: set[Node] = set()
         self.needed = self._needed_by_rest()
         self._take_final_reshapes()
 
     def run(self) -> Graph:
         for node in self.source.nodes:
             if node in self.taken:
-                if node is producer_of(node):
-                    self.waiting.update(dict.fromkeys(self._with_results(node)))
+                self._enqueue(node)
             elif not self.roles.is_free(node):
                 if _writes(node):
-                    # What was gathered from the old values cannot be gathered again.
-                    self.recomputed -= self.waiting.keys() | self._skipped(node)
-                    self._flush()
+                    self._materialise_recomputed()
                 self._copy(node)
         return self.graph
 
-    def _skipped(self, before: Node) -> set[Node]:
-        """Puts back among the waiting the recomputed nodes that are not in memory."""
-        limit = self.position[before]
-        found = {n for n in self.recomputed if self.position[n] < limit and n not in self.copies}
-        found = {n for n in found if any(self.position[u] > limit for u in self.roles.consumers(n))}
-        self.waiting.update(dict.fromkeys(sorted(found, key=self.position.__getitem__)))
-        return found
+    def _enqueue(self, node: Node) -> None:
+        """Together with its several results, or with the view that stands for its one result."""
+        if node in self.enqueued:
+            return
+        self.enqueued.add(node)
+        self.waiting[node] = None
+        for user in node.users:
+            if user.target is getitem or user in self.final_views:
+                self.taken.add(user)
+                self._enqueue(user)
+
+    def _materialise_recomputed(self) -> None:
+        """What has been gathered from an input cannot be gathered again once that is written."""
+        earlier = self.recomputed & self.enqueued
+        self.recomputed -= earlier
+        self.waiting.update(dict.fromkeys(sorted(earlier, key=self.position.__getitem__)))
+        self._flush()
 
     def _is_repeatable(self, node: Node) -> bool:
         return node not in self.taken and self.roles.is_free(node)
-
-    def _with_results(self, node: Node) -> list[Node]:
-        if isinstance(value_of(node), Tensor):
-            return [node]
-        self.taken.update(node.users)
-        return [node, *node.users]
 
     def _needed_by_rest(self) -> set[Node]:
         needed: set[Node] = set()
@@ -146,51 +149,61 @@ class _Carver:
                 and memory_order(value) is not None
             ):
                 self.taken.add(node)
+                self.final_views.add(node)
                 self.needed.remove(source)
 
     def _copy(self, node: Node) -> Node:
         """The node in the new graph, made now if it has been put off."""
         if node not in self.copies:
             if node in self.taken:
-                self.waiting.update(dict.fromkeys(self._final_views(node)))
                 self._flush()
             else:
                 self.copies[node] = self.graph.node_copy(node, self._copy)
         return self.copies[node]
 
-    def _final_views(self, node: Node) -> Iterable[Node]:
-        while len(node.users) == 1 and (user := next(iter(node.users))) in self.taken:
-            if self.roles.of(user) is not Role.VIEW:
-                break
-            node = user
-            yield node
-
     def _flush(self) -> None:
+        self._enqueue_ready_consumers()
         waiting, self.waiting = self.waiting, {}
-        for node in list(waiting):
-            waiting.update(dict.fromkeys(self._final_views(node)))
+
+        @cache
+        def runs_later(node: Node) -> bool:
+            """Whether a later region will compute this node."""
+            if node not in self.enqueued:
+                return True
+            is_repeated = node in self.recomputed and node not in self.needed
+            return is_repeated and any(map(runs_later, self.roles.consumers(node)))
+
         by_device: dict[torch.device, list[Node]] = {}
         for node in waiting:
-            if self._escapes(node, waiting):
+            if not isinstance(value_of(node), Tensor) or node in self.copies:
+                continue
+            if node in self.needed or (
+                node not in self.recomputed
+                and self.final_views.isdisjoint(node.users)
+                and any(map(runs_later, self.roles.consumers(node)))
+            ):
                 by_device.setdefault(value_of(node).device, []).append(node)
         for outputs in by_device.values():
             self._emit_region(outputs)
 
-    def _escapes(self, node: Node, waiting: dict[Node, None]) -> bool:
-        if not isinstance(value_of(node), Tensor) or node in self.copies:
-            return False
-        if node in self.needed:
-            return True
-        if node in self.recomputed or any(True for _ in self._final_views(node)):
-            return False
-        return any(self._runs_later(user, waiting) for user in self.roles.consumers(node))
+    def _enqueue_ready_consumers(self) -> None:
+        """A value's only consumer joins its region if it could run now, and so may fuse with it."""
 
-    def _runs_later(self, node: Node, waiting: dict[Node, None]) -> bool:
-        """Whether a later region will compute this node."""
-        if node not in waiting:
-            return True
-        is_kept = node not in self.recomputed or node in self.needed
-        return not is_kept and any(self._runs_later(u, waiting) for u in self.roles.consumers(node))
+        @cache
+        def can_be_made(node: Node) -> bool:
+            can_repeat = node in self.recomputed or self._is_repeatable(node)
+            return can_repeat and all(map(is_available, node.all_input_nodes))
+
+        def is_available(node: Node) -> bool:
+            return node in self.copies or node in self.enqueued or can_be_made(node)
+
+        pending = [node for node in self.waiting if node not in self.recomputed]
+        while pending:
+            match self.roles.consumers(pending.pop()):
+                case [user] if user in self.taken and user not in self.enqueued:
+                    if all(map(is_available, user.all_input_nodes)):
+                        self._enqueue(user)
+                        pending.append(user)
 
     def _emit_region(self, outputs: list[Node]) -> None:
         members, inputs, pending = set(outputs), set[Node](), list(outputs)

@@ -84,7 +84,7 @@ def _take_consumers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
             operands = [roles.base(operand) for operand in widest_operands(node)]
             sources = [value for value in operands if value in growing]
             if not sources:
-                if role is Role.COPY and operands[0] in taken and roles.obstacle(node) is None:
+                if operands and operands[0] in taken and _is_result_layout(node, roles):
                     taken.add(node)
                 continue
             if roles.obstacle(node) is not None:
@@ -106,6 +106,14 @@ def _take_consumers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
         ):
             growing.add(node)
     return per_entry
+
+
+def _is_result_layout(node: Node, roles: Roles) -> bool:
+    """Whether the op before it can write this value directly: a copy, or a sum of products."""
+    source = roles.base(reads(node)[0])
+    is_sum = packet_of(node) is aten.sum and roles.of(source) is Role.GEMM
+    folds = roles.of(node) is Role.COPY or (is_sum and roles.consumers(source) == [node])
+    return folds and roles.obstacle(node) is None
 
 
 def _take_producers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:

@@ -188,6 +188,18 @@ def test_attention_copies_nothing_and_its_gradients_suit_their_inputs():
     assert not names & {"aten::clone", "aten::copy_", "aten::bmm"}
 
 
+def test_a_gemm_writes_its_final_layout_whatever_runs_in_between():
+    def fn(a, b, w):
+        product = torch.bmm(a, b)
+        dense = torch.bmm(b, a)[0] @ w
+        return dense, product.transpose(0, 1).contiguous()
+
+    args = torch.randn(2, 3, 4), torch.randn(2, 4, 3), torch.randn(4, 4)
+    check(compiled(fn), fn, *args)
+    explanation = idxc.explain(fn, *args)
+    assert [kernel.name[:4] for kernel in explanation.kernels] == ["gemm", "gemm"]
+
+
 def test_gathered_weights_are_never_made():
     def typed(x, w, kind):
         return torch.bmm(x.unsqueeze(1), w[kind]).squeeze(1)
