@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from torch import is_grad_enabled
+from torch import is_grad_enabled, nn
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from xdsl.dialects.builtin import ModuleOp
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # Each call tries the traces in turn, so a function that keeps making new ones forgets the oldest.
 MAX_TRACES = 64
+# A width is compiled in until the function has been traced with this many sets of shapes.
+SPECIALIZED_SHAPES = 2
 
 
 def compile(
@@ -56,7 +58,8 @@ def compile(
             "idxc.compile takes a function, an nn.Module or the path of an .mlir file, "
             f"not a {type(function).__name__}"
         )
-    return CompiledFunction(function, target, atomics)
+    compiled = CompiledFunction(function, target, atomics)
+    return CompiledModel(function, compiled) if isinstance(function, nn.Module) else compiled
 
 
 class Specialization:
@@ -97,21 +100,18 @@ class Specialization:
 
 
 class CompiledFunction:
-    """Attributes that it lacks, such as a model's `parameters`, are those of what was compiled."""
+    """A Python function, and its traces so far."""
 
     def __init__(self, function: Callable[..., Any], target: str | None, atomics: bool) -> None:
         update_wrapper(self, function, updated=())
         self._function, self._target, self._atomics = function, target, atomics
-        self._specializations: tuple[Specialization, ...] = ()  # the newest first
+        self._specializations: tuple[
+            Specialization, ...
+        ] = ()  # the oldest, and so the most special, first
         self._tracing = threading.RLock()
 
     def __repr__(self) -> str:
         return f"idxc.compile({self._function!r})"
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_function" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._function, name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -150,7 +150,9 @@ class CompiledFunction:
                     return known, arguments
             from idxc.frontend.tracing import trace
 
-            earlier = [known.trace for known in reversed(self._specializations)]
+            earlier = [known.trace for known in self._specializations]
+            if len({tuple(t.shapes.items()) for t in earlier}) < SPECIALIZED_SHAPES:
+                earlier = []
             traced = trace(self._function, args, kwargs, earlier=earlier)
             known = Specialization(traced, self._target, self._atomics)
             arguments = traced.bind(args, kwargs)
@@ -159,5 +161,24 @@ class CompiledFunction:
                     f"{self!r} changes Python state that it also reads, such as a counter: "
                     "keep that state in a tensor, or change it outside the function"
                 )
-            self._specializations = (known, *self._specializations[: MAX_TRACES - 1])
+            self._specializations = (*self._specializations[1 - MAX_TRACES :], known)
             return known, arguments
+
+
+class CompiledModel(nn.Module):
+    """Stands in for a model, whose parameters, buffers and children it has by the same names."""
+
+    def __init__(self, model: nn.Module, compiled: CompiledFunction) -> None:
+        super().__init__()
+        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+        vars(self).update({name: vars(model)[name] for name in shared}, _idxc_model=model)
+        self.forward, self.training = compiled, model.training
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattr__(name)
+        return getattr(self._idxc_model, name)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = vars(self)["_idxc_model"].train(mode).training
+        return self

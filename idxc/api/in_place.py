@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import OpResult, SSAValue
 
 from idxc.api.module import CompiledModule
 from idxc.autodiff.functions import results_of
+from idxc.codegen.reuse import is_last_read_before
 from idxc.dialects.indexing import CheckIndexOp
-from idxc.dialects.kernels import FusedOp, LoadOp, StoreOp
+from idxc.dialects.kernels import FusedOp, GroupOp, StoreOp
 from idxc.runtime.arguments import Unchecked
 from idxc.runtime.autograd import Positions, Run
 from idxc.targets import Target
@@ -57,22 +58,12 @@ class InPlaceModule(CompiledModule):
 
 
 def _can_share(result: SSAValue, argument: SSAValue) -> bool:
-    """Whether the argument's last reads are each of the very element that is then stored."""
     kernel = result.owner
+    if isinstance(result, OpResult) and isinstance(kernel, GroupOp):
+        kernel = [member for member in kernel.members for _ in member.results][result.index]
     if not isinstance(kernel, FusedOp) or len(kernel.results) > 1 or kernel.into:
         return False
     if any(isinstance(op, CheckIndexOp) for op in kernel.body.ops):
         return False  # a bad index must leave the input as it was
-    block = kernel.parent_block()
-    assert block is not None
     store = next(op for op in kernel.body.ops if isinstance(op, StoreOp))
-
-    def is_harmless(user: Operation) -> bool:
-        if not isinstance(user, LoadOp):
-            return False
-        if user.kernel is kernel:
-            return user.coordinates == store.coordinates
-        launch = block.find_ancestor_op_in_block(user)
-        return launch is not None and launch.is_before_in_block(kernel)
-
-    return all(is_harmless(use.operation) for use in argument.uses)
+    return is_last_read_before(argument, store)

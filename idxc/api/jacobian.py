@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from idxc.api.function import CompiledFunction
+from idxc.api.function import CompiledFunction, CompiledModel
 from idxc.api.module import CompiledModule
 from idxc.autodiff.columns import columns_function
 from idxc.autodiff.functions import dims_of, is_float, results_of
@@ -22,8 +22,9 @@ from idxc.runtime.autograd import Differentiable, is_transformed
 from idxc.runtime.load import Functions
 from idxc.sizes import format_shape, substitute
 
-# Wide enough to share a chunk's launches and primal work, and narrow enough to stay in registers.
-DEFAULT_CHUNK = 64
+# On a CPU, wide enough to share a chunk's primal work and narrow enough to stay in registers. A GPU
+# needs more work for each launch.
+CPU_CHUNK, GPU_CHUNK = 64, 1024
 
 
 def jacobian(
@@ -41,7 +42,8 @@ def jacobian(
     if not isinstance(x, Tensor) or not x.is_floating_point():
         got = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise ArgumentError(f"jacobian: x must be a floating-point tensor, not {got}")
-    width = min(_checked_chunk(chunk), max(x.numel(), 1))
+    default = CPU_CHUNK if x.is_cpu else GPU_CHUNK
+    width = min(default if chunk is None else _checked_chunk(chunk), max(x.numel(), 1))
     module, arguments, finish = _bind(fn, x)
     columns = module.remember(("columns", width), lambda: _Columns(module, width))
     if out is not None:
@@ -55,8 +57,6 @@ def jacobian(
 
 
 def _checked_chunk(chunk: Any) -> int:
-    if chunk is None:
-        return DEFAULT_CHUNK
     if isinstance(chunk, bool) or not hasattr(chunk, "__index__") or index(chunk) < 1:
         raise ArgumentError(f"jacobian: chunk must be an integer of at least 1, but is {chunk!r}")
     return index(chunk)
@@ -69,6 +69,7 @@ def _row_major(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 @lru_cache(maxsize=32)
 def _compiled(fn: Callable[..., Any]) -> CompiledFunction:
+    fn = fn.forward if isinstance(fn, CompiledModel) else fn
     if isinstance(fn, CompiledFunction):
         return fn.wrapped_in(_row_major)
     return CompiledFunction(_row_major(fn), None, True)

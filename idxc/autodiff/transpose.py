@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 
 from xdsl.ir import Operation, SSAValue
@@ -31,12 +32,47 @@ def pull_cotangents(
     cotangents: dict[SSAValue, SSAValue],
 ) -> None:
     """Extend `cotangents` from the results of `ops` back over their `linear` operands."""
+    windows: dict[SSAValue, list[tuple[shapes.SliceOp, SSAValue]]] = defaultdict(list)
     for op in reversed(ops):
+        _add_windows(b, cotangents, windows.pop(op.results[0], []))
         cotangent = cotangents.get(op.results[0])
-        if cotangent is not None:
-            for position, operand in enumerate(op.operands):
-                if operand in linear:
-                    accumulate(b, cotangents, operand, _transpose(b, op, position, cotangent))
+        if cotangent is None:
+            continue
+        if isinstance(op, shapes.SliceOp):
+            windows[op.source].append((op, cotangent))
+            continue
+        for position, operand in enumerate(op.operands):
+            if operand in linear:
+                accumulate(b, cotangents, operand, _transpose(b, op, position, cotangent))
+    for remaining in windows.values():
+        _add_windows(b, cotangents, remaining)
+
+
+def _add_windows(
+    b: Builder,
+    cotangents: dict[SSAValue, SSAValue],
+    windows: Sequence[tuple[shapes.SliceOp, SSAValue]],
+) -> None:
+    """Transpose all the slices of one value. Those that lie side by side are concatenated, where
+    padding each would cost the whole tensor for every slice.
+    """
+    chains: list[list[tuple[shapes.SliceOp, SSAValue]]] = []
+    for op, g in windows:  # from the last slice that was taken to the first
+        chain = next((chain for chain in chains if _adjoins(op, chain[0][0])), None)
+        if chain is None:
+            chains.append([(op, g)])
+        else:
+            chain.insert(0, (op, g))
+    for chain in chains:
+        first = chain[0][0]
+        joined, zeros = b.concat([g for _, g in chain], first.axis), b.full_like(first.source, 0)
+        padded = b.update_slice(zeros, joined, first.axis, first.start, first.step)
+        accumulate(b, cotangents, first.source, padded)
+
+
+def _adjoins(left: shapes.SliceOp, right: shapes.SliceOp) -> bool:
+    is_alike = left.axis == right.axis and left.step == right.step == 1
+    return is_alike and left.start + left.shape[left.axis] == right.start
 
 
 # The cotangent of operand `k` of an op on `inputs`, given the cotangent `g` of its result.
@@ -65,8 +101,6 @@ def _transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValu
             return b.reduce("add", g, op.axes)
         case shapes.SumOp():
             return b.broadcast(g, shape, op.axes)
-        case shapes.SliceOp():
-            return b.update_slice(b.full_like(operand, 0), g, op.axis, op.start, op.step)
         case shapes.UpdateSliceOp() if position == 0:
             return b.update_slice(g, b.full_like(op.update, 0), op.axis, op.start, op.step)
         case shapes.UpdateSliceOp():

@@ -81,6 +81,20 @@ func.func @stopped(%x: tensor<3xf32>, %w: tensor<3xf32>) -> tensor<3xf32> {
 
 // -----
 
+// Slices that lie side by side transpose into one concatenation.
+// CHECK-LABEL: func.func @halves_vjp(
+// CHECK-NOT:     idx.update_slice
+// CHECK:         %[[DX:.*]] = idx.concat
+// CHECK-NEXT:    return %y, %[[DX]]
+func.func @halves(%x: tensor<3x4xf32>) -> tensor<3x2xf32> {
+  %left = idx.slice %x axis 1 start 0 : tensor<3x2xf32>
+  %right = idx.slice %x axis 1 start 2 : tensor<3x2xf32>
+  %y = idx.mul %left, %right : tensor<3x2xf32>
+  return %y : tensor<3x2xf32>
+}
+
+// -----
+
 // A function of integers has no derivative.
 // CHECK-LABEL: func.func @counts(
 // CHECK-NOT:   func.func

@@ -165,6 +165,12 @@ RULES = [
         lambda b, x: b.broadcast(x, [3, 2, 2], [0, 2]),
         lambda x: x[None, :, None].expand(3, 2, 2),
     ),
+    Rule(
+        "slices_side_by_side",
+        ((5,),),
+        lambda b, x: b.concat([b.slice(x, 0, *w) for w in ((1, 1), (0, 2), (2, 1), (3, 1))], 0),
+        lambda x: x[[1, 0, 1, 2, 3]],
+    ),
     Rule("slice", ((2, 4),), lambda b, x: b.slice(x, 1, 1, 2, 2), lambda x: x[:, 1::2]),
     Rule(
         "update_slice",

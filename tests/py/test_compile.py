@@ -56,14 +56,14 @@ def built(monkeypatch):
 
 
 @on_interpreter
-def test_row_counts_never_rebuild_and_widths_only_until_they_change(built):
+def test_row_counts_never_rebuild_and_widths_only_until_they_keep_changing(built):
     compiled = idxc.compile(lambda x, i: x[i].exp())
     counts = []
-    for rows, width in ((5, 4), (9, 4), (7, 4), (7, 6), (3, 10), (8, 12)):
+    for rows, width in ((5, 4), (9, 4), (7, 6), (7, 8), (3, 10), (8, 12)):
         x, i = torch.randn(rows, width), torch.randint(rows, (2 * rows,))
         assert_close(compiled(x, i), x[i].exp())
         counts.append(len(built))
-    assert counts == [1, 1, 1, 2, 2, 2]
+    assert counts == [1, 1, 2, 3, 3, 3]
 
 
 @on_interpreter
@@ -102,6 +102,17 @@ def test_a_model_trains_and_its_parameters_are_read_afresh():
     model[1].bias = torch.nn.Parameter(torch.ones(1))
     assert_close(compiled(INDEX), model(INDEX))
     assert_close(copy.deepcopy(compiled)(INDEX), model(INDEX))
+
+
+@on_interpreter
+def test_a_compiled_model_stands_in_for_the_model():
+    model = torch.nn.BatchNorm1d(2)
+    twin, x = copy.deepcopy(model), torch.randn(5, 2, dtype=torch.float64)
+    parents = [torch.nn.Sequential(child).double() for child in (idxc.compile(model), twin)]
+    for mode in (True, False):
+        assert_close(*(parent.train(mode)(x) for parent in parents))
+    assert_close(*(parent.state_dict() for parent in parents))
+    assert not model.training and parents[0][0].num_features == 2
 
 
 @on_interpreter

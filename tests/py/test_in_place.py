@@ -90,11 +90,16 @@ def test_a_bad_index_leaves_the_input_as_it_was():
     assert_close(x, inputs()[0])
 
 
+def add_window(x, v):
+    x[:, 10:61] += v
+    return x
+
+
 def read(x, v):
     return x[1, :]
 
 
-@pytest.mark.parametrize("f", [read, assign, accumulate], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("f", [read, assign, add_window], ids=lambda f: f.__name__)
 def test_one_kernel_in_each_direction(f, monkeypatch):
     work, launch = [], _FusedLauncher.launch
     monkeypatch.setattr(_FusedLauncher, "launch", lambda *a: work.append("kernel") or launch(*a))
@@ -106,6 +111,7 @@ def test_one_kernel_in_each_direction(f, monkeypatch):
             return op(*args, **(kwargs or {}))
 
     leaf, v = inputs(needs_gradient=True)
+    v = v[:51] if f is add_window else v
     x, cotangent, compiled = leaf + 0, torch.ones(100 if f is read else (2, 100)), idxc.compile(f)
     with Watch():
         result = compiled(x, v)
