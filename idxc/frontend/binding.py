@@ -32,7 +32,7 @@ def expression(value: Any) -> str:
 class Binder:
     """The source of `bind(args, kwargs)`."""
 
-    def __init__(self, captures: Captures, stand_ins: StandIns) -> None:
+    def __init__(self, captures: Captures, stand_ins: StandIns, device: torch.device) -> None:
         self.captures, self.hold = captures, captures.hold
         self.lines: list[str] = []
         self.variables: dict[Place, str] = {}
@@ -43,7 +43,19 @@ class Binder:
             elif place.test and not _is_held(place):
                 self._test(place.test.replace("{}", self._read(place)))
         for stand_in in stand_ins.all:
-            self._bind_tensor(stand_in)
+            if id(stand_in.real) in stand_ins.recorder.constants:
+                self.tensors[stand_in] = self.hold(stand_in.real.to(device))
+            else:
+                self._bind_tensor(stand_in)
+        # Whether a write gives its target a history depends on these flags too.
+        has_float_write = any(
+            s.value.has_history and s.real.is_floating_point() for s in stand_ins.all
+        )
+        for stand_in, name in self.tensors.items():
+            if (
+                stand_ins.reads_requires_grad or has_float_write
+            ) and stand_in.real.is_floating_point():
+                self._test(f"{name}.requires_grad is {stand_in.real.requires_grad}")
         for stand_in in stand_ins.all:
             for size in stand_in.sizes:
                 if isinstance(size, torch.SymInt) and size.node.expr != size.node._expr:

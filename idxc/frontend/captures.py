@@ -55,6 +55,7 @@ class Captures:
         self.scope: dict[str, Any] = {"np": np}
         self.places: list[Place] = []
         self.tensors: dict[int, list[Place]] = {}
+        self.globals: list[dict[str, Any]] = []  # of the user's functions
         self._containers: dict[int, Any] = {}
         self._names = set(_ENTRY_POINTS)
         self._first: dict[int, Place] = {}
@@ -165,6 +166,7 @@ class Captures:
         self._names |= names
         if is_user_file(code.co_filename):
             self._containers[id(scope)] = scope
+            self.globals.append(scope)
             for name in sorted(names & scope.keys()):
                 if not name.startswith("__") and not _is_library(scope[name]):
                     self._add(None, scope[name], f"{self.hold(scope)}[{name!r}]")

@@ -148,7 +148,9 @@ class Emitter:
         inputs = [n.meta["val"] for n in node.all_input_nodes if is_tensor_node(n)]
         for tensor in inputs + present:
             _check_tensor(tensor)
-        if len({tensor.device for tensor in inputs[not rule.reads_first :] + present}) > 1:
+        # A whole program has its arguments on one device, and its constants on none.
+        devices = {tensor.device for tensor in inputs[not rule.reads_first :] + present}
+        if len(devices) > 1 and not self.differentiable:
             raise UnsupportedError("its tensors are on different devices")
         if rule.emit is None:
             return self._decompose(node, origin)

@@ -39,13 +39,11 @@ __all__ = [
 ]
 
 # Ops of these classes that have no rule. They are known so that they are never left in silence.
+_MASKED = set(overloads("masked_select masked_scatter masked_scatter_backward"))
 _WITHOUT_RULE = {
-    **dict.fromkeys(
-        overloads("masked_select masked_scatter masked_scatter_backward"), OpClass.INDEXING
-    ),
+    **dict.fromkeys(_MASKED, OpClass.INDEXING),
     **dict.fromkeys(overloads("bmm.dtype baddbmm.dtype"), OpClass.BATCHED_GEMM),
 }
-_MASKED = set(overloads("masked_select masked_scatter masked_scatter_backward"))
 _ADVANCED = set(
     overloads("index.Tensor _unsafe_index.Tensor index_put _index_put_impl _unsafe_index_put")
 )
@@ -140,20 +138,32 @@ def import_subgraph(
 
     sizes = SizeSources(emitter.symbols)
     for number, node in enumerate(inputs):
-        fake = node.meta.get("val")
-        if isinstance(fake, torch.SymInt):
-            sizes.learn(fake, f"i{number}")
-        for axis, size in enumerate(fake.shape if isinstance(fake, torch.Tensor) else ()):
-            sizes.learn(size, f"i{number}.shape[{axis}]")
+        for size, access in _sizes_of(node):
+            sizes.learn(size, f"i{number}{access}")
 
     def add_input(symbol: Any) -> str | None:
-        for node in outputs[0].graph.nodes:
-            fake = node.meta.get("val")
-            if isinstance(fake, torch.SymInt) and fake.node.expr == symbol:
-                inputs.append(node)
-                return f"i{len(inputs) - 1}"
+        holders = [
+            (node, access)
+            for node in outputs[0].graph.nodes
+            for size, access in _sizes_of(node)
+            if size.node.expr == symbol and node not in nodes
+        ]
+        # A number is cheaper to pass than a tensor, if it is there in time.
+        early = [(node, access) for node, access in holders if not access and node < nodes[0]]
+        for node, access in early or holders:
+            inputs.append(node)
+            return f"i{len(inputs) - 1}{access}"
         return None
 
     arguments += [sizes.source(size, add_input) for size in names]
     returned = tuple(permuted_source(f"r{k}", inverse(order)) for k, order in enumerate(orders))
     return Imported(function, tuple(inputs), Adapter(len(inputs), tuple(arguments), returned))
+
+
+def _sizes_of(node: Node) -> list[tuple[torch.SymInt, str]]:
+    """The symbolic sizes that the node's value holds, and the Python that reads each from it."""
+    fake = node.meta.get("val")
+    sizes = [(fake, "")]
+    if isinstance(fake, torch.Tensor):
+        sizes = [(size, f".shape[{axis}]") for axis, size in enumerate(fake.shape)]
+    return [(size, access) for size, access in sizes if isinstance(size, torch.SymInt)]

@@ -14,6 +14,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from idxc.dialects.shapes import replaced
 from idxc.dtypes import BOOL, I64
@@ -123,7 +124,7 @@ class MaskingEmitter(Emitter):
         valid, size = chosen.flatten(), fake.shape[axis]
         if isinstance(size, int):  # The mask is empty.
             return Term.full(self.builder, 0, self.symbols.shape(fake), dtype_for(fake.dtype))
-        if not size.node.expr.is_Symbol or size.node.hint is not None:
+        if size.node.expr not in free_unbacked_symbols(size):
             raise UnsupportedError("it needs a boolean mask to select a certain number")
         self._remember(size, valid, (mask, chosen.shape))
         self.symbols.aliases[size.node.expr] = valid.shape[0]
@@ -237,11 +238,13 @@ class MaskingEmitter(Emitter):
             indices = zip(arguments[1], fakes[1], strict=True)
             arguments[1] = [index and self._fill(index, fake, 0) for index, fake in indices]
             index_fake = fakes[1][axes[0]]
-        elif op is aten.embedding.default:
+        elif op is aten.embedding.default and not fakes[3]:
             axes, arguments[1] = [0], self._fill(arguments[1], fakes[1], 0)
         elif op in _ADDS | _SCATTERS or op in (aten.index_select.default, aten.gather.default):
             axes, index_fake = [fakes[1] % fakes[0].dim()], fakes[2]
             arguments[2] = self._fill(arguments[2], index_fake, 0)
+            if not op._opname.startswith("index_"):
+                self._check_aligned(axes[0], *fakes[:4])
         else:
             raise _refuse("it works along")
         if set(axes) & self.masked_axes(fakes[0]).keys():
@@ -258,6 +261,14 @@ class MaskingEmitter(Emitter):
                 raise _refuse("it writes through several indices along")
             return self._with_spare_row(emit, axes[0], index_fake, is_listed, "fill" in op._opname)
         return emit
+
+    def _check_aligned(self, axis: int, table: Any, _: int, index: Any, source: Any) -> None:
+        """An index of elements meets its table and its source by position."""
+        masked = self.masked_axes(index)
+        others = {a: size for a, size in masked.items() if a != axis}
+        fits_source = not torch.is_tensor(source) or self.masked_axes(source) == masked
+        if self.masked_axes(table) != others or not fits_source:
+            raise _refuse("it depends on the positions along")
 
     def _with_spare_row(self, emit: Any, axis: int, fake: Any, listed: bool, wraps: bool) -> Any:
         def scatter(call: Call, base: Term, *rest: Any) -> Term:

@@ -24,7 +24,7 @@ from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -102,6 +102,7 @@ class Recorder(TorchDispatchMode):
         self.graph = Graph()
         self.lift, self.max_runs = lift, max_runs
         self.values: dict[int, Value] = {}
+        self.constants: set[int] = set()  # the lifted tensors that the function itself made
         self.stack_trace = ""
         self.fixed_trace: str | None = None  # set while a graph, rather than source, is run
         self.custom_function: Node | None = None
@@ -205,6 +206,8 @@ class Recorder(TorchDispatchMode):
             return expanded
         is_tracked = torch.is_grad_enabled() or not self.is_differentiable
         self._locate(is_tracked)
+        if self.is_differentiable:
+            _equate_index_sizes(op, args)
         if torch.Tag.inplace_view in op.tags:
             return self._change_view(op, args, kwargs)
         if op._schema.is_mutable:
@@ -229,8 +232,11 @@ class Recorder(TorchDispatchMode):
 
     def _expand(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs the op as the ops that it is made of, if that is how it is to be recorded."""
-        if op in _BATCH_NORMS or op is aten.native_dropout.default:
-            self._updates_statistics = op in _BATCH_NORMS
+        if op is aten.native_dropout.default:
+            with self:
+                return _dropout(*args, **kwargs)
+        if op in _BATCH_NORMS:
+            self._updates_statistics = True
             try:
                 with self:
                     return _decomposition(op)(*args, **kwargs)
@@ -245,6 +251,7 @@ class Recorder(TorchDispatchMode):
         with _disable_current_modes():
             runs = runs_of(real, self.max_runs)
         if runs is None:
+            self.constants.add(id(real))
             with self:
                 return self.lift(real).clone()
         fake: torch.Tensor = aten.lift_fresh.default(real)
@@ -335,7 +342,9 @@ class Recorder(TorchDispatchMode):
             new = self._piece(node, number) if len(targets) > 1 else node
             value = self.value_of(target)
             if len(shape) != target.dim() or not statically_known_true(sym_eq(shape, target.shape)):
-                if value.parent or value.node.op == "placeholder":
+                # Torch hands out what a factory makes as a detached alias.
+                is_view = value.parent is not None and not _is_detached(value)
+                if is_view or value.root.node.op == "placeholder":
                     raise UnsupportedError(f"{op} changes the shape of a tensor in place")
                 self._bind(target, new)
                 continue
@@ -352,6 +361,35 @@ class Recorder(TorchDispatchMode):
         layouts = [(*t.shape, *t.stride(), t.storage_offset()) for t in (a, b)]
         is_related = first.root is second.root and first.stops == second.stops
         return is_related and statically_known_true(sym_eq(*layouts))
+
+
+def _equate_index_sizes(op: OpOverload, args: Sequence[Any]) -> None:
+    """An index may be shorter than its source, so torch does not equate their sizes.
+
+    Comparing them leaves a guard, and where they are equal spares the module a slice.
+    """
+    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    index, source = named.get("index"), named.get("src", named.get("source"))
+    if not isinstance(index, torch.Tensor) or "dim" not in named or not index.dim():
+        return
+    pairs = []
+    if op._opname.startswith("index_"):
+        pairs = [(index, 0, source, named["dim"])]
+    elif index.dim() == args[0].dim():
+        axes = range(index.dim())
+        pairs = [(index, a, args[0], a) for a in axes if a != named["dim"] % index.dim()]
+        pairs += [(index, a, source, a) for a in axes]
+    for first, a, second, b in pairs:
+        if isinstance(second, torch.Tensor) and -second.dim() <= b < second.dim():
+            guard_or_false(first.shape[a] == second.shape[b])
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Draws its mask as eager does on the CPU, so that one seed gives both the same."""
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.empty_like(x).bernoulli_(1 - p)
+    return x * kept * (1 / (1 - p) if p < 1 else 0), kept.bool()
 
 
 def _is_detached(value: Value) -> bool:

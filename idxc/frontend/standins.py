@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
@@ -66,6 +67,30 @@ def static_policy(key: str, tensor: torch.Tensor, is_argument: bool) -> Sequence
     return ()
 
 
+def _select_scalars(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """Applies the scalar tensors in `tensor[index]`, whose values torch would ask for."""
+
+    def is_scalar(item: Any) -> bool:
+        is_index = isinstance(item, FakeTensor) and item.dtype in (torch.int32, torch.int64)
+        return is_index and item.dim() == 0
+
+    def axes_taken(item: Any) -> int:
+        if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
+            return item.dim()
+        return not (item is None or item is ... or isinstance(item, bool))
+
+    items = index if type(index) is tuple else (index,)
+    if not any(map(is_scalar, items)):
+        return tensor, index
+    axis, elided = 0, tensor.dim() - sum(map(axes_taken, items))
+    for item in items:
+        if is_scalar(item):
+            tensor = tensor.select(axis, item.item())
+        else:
+            axis += elided if item is ... else axes_taken(item)
+    return tensor, tuple(item for item in items if not is_scalar(item)) or ...
+
+
 class StandIns(TorchFunctionMode):
     """Replaces each real tensor that reaches torch, however the function got hold of it."""
 
@@ -75,6 +100,7 @@ class StandIns(TorchFunctionMode):
         self.fake_mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
         self.recorder = Recorder(self.fake_of, max_runs)
         self.captures, self.policy, self.as_given = captures, policy, as_given
+        self.reads_requires_grad = False
         self.all: list[StandIn] = []
         self.by_id: dict[int, StandIn] = {}
 
@@ -86,7 +112,13 @@ class StandIns(TorchFunctionMode):
             raise UnsupportedError("assigning to .data cannot be traced: use copy_()")
         if name in ("numpy", "__array__", "data_ptr"):
             raise UnsupportedError(f"{name}() reads a tensor's memory, which cannot be traced")
+        if name == "__get__" and getattr(func.__self__, "__name__", "") == "requires_grad":
+            self.reads_requires_grad = True
+        if name == "backward":
+            raise UnsupportedError("backward() cannot be traced: return torch.autograd.grad(...)")
         args, kwargs = tree_map_only(torch.Tensor, self.fake_of, (args, kwargs or {}))
+        if name in ("__getitem__", "__setitem__"):
+            args = (*_select_scalars(*args[:2]), *args[2:])
         return func(*args, **kwargs)
 
     def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -106,7 +138,7 @@ class StandIns(TorchFunctionMode):
         key = re.sub(r"held\d+", "", place.path) if place else ""
         with (
             torch._C.DisableTorchFunction(),
-            torch._C._DisableFuncTorch(),
+            temporarily_clear_interpreter_stack(),
             _disable_current_modes(),
             torch.enable_grad(),
         ):

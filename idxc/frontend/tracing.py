@@ -119,6 +119,7 @@ def recording(stand_ins: StandIns) -> Iterator[Callable[[Callable[[], Any]], Any
             temporarily_clear_interpreter_stack(),
             torch.inference_mode(False),
             torch.enable_grad(),
+            _symbolic_len(stand_ins.captures.globals),
             sdpa_kernel(SDPBackend.MATH),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.forward_ad._set_fwd_grad_enabled(True),
@@ -147,6 +148,23 @@ def recording(stand_ins: StandIns) -> Iterator[Callable[[Callable[[], Any]], Any
             f"the function reads the tensor {rebound[0]} and binds another in its place, which"
             " later calls would not see: update it in place, with copy_()"
         )
+
+
+def _len(sized: Any) -> Any:
+    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.dim() else len(sized)
+
+
+@contextmanager
+def _symbolic_len(scopes: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """Python's `len` makes a plain int, which would fix the size. The user's code gets another."""
+    shadowed = {id(scope): scope for scope in scopes if "len" not in scope}.values()
+    for scope in shadowed:
+        scope["len"] = _len
+    try:
+        yield
+    finally:
+        for scope in shadowed:
+            scope.pop("len", None)
 
 
 def _where(error: BaseException) -> str:
@@ -178,14 +196,15 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Polic
     function, sizes = emitter.finish("main", results)
 
     # The search is made again, since the trace itself may have changed Python values.
-    binder = Binder(Captures(fn, args, kwargs), stand_ins)
+    device = _device(stand_ins, [node for node, _ in outputs.results])
+    binder = Binder(Captures(fn, args, kwargs), stand_ins, device)
     extras = [*map(binder.draw, draws), *(expression(emitter.size_named(n)) for n in sizes)]
     custom = recorder.custom_function
     return Trace(
         module=ModuleOp([function]),
         bind=binder.function(orders, extras),
         finish=outputs.finisher(returned, written),
-        device=_device(inputs, [node for node, _ in outputs.results]),
+        device=device,
         underivable=custom
         and f"the torch.autograd.Function at {source_line(custom)} has a backward of its own",
         mutated=tuple(map(inputs.index, written)),
@@ -197,7 +216,8 @@ def _order_of(stand_in: StandIn) -> Sequence[int]:
     return sorted(stand_in.order) if stand_in.value.is_written else stand_in.order
 
 
-def _device(inputs: Sequence[StandIn], outputs: Sequence[Node]) -> torch.device:
+def _device(stand_ins: StandIns, outputs: Sequence[Node]) -> torch.device:
+    inputs = [s for s in stand_ins.all if id(s.real) not in stand_ins.recorder.constants]
     devices = {s.real.device for s in inputs} | {node.meta["val"].device for node in outputs}
     if len(devices) > 1:
         raise ArgumentError(f"the tensors are on several devices: {sorted(map(str, devices))}")
@@ -260,5 +280,7 @@ class _Outputs:
             unseen = "" if stand_in.value.has_history else ".detach()"
             # A kernel that wrote in place returns the argument itself.
             lines.append(f"    if results[{number}] is not {target}:")
-            lines.append(f"        {target}{unseen}.copy_(results[{number}]{unseen})")
+            copy = f"{target}{unseen}.copy_(results[{number}]{unseen})"
+            is_constant = not unseen and not stand_in.value.fake.requires_grad
+            lines.append(f"        {'with torch.no_grad(): ' * is_constant}{copy}")
         return define("\n".join([*lines, f"    return {returned}"]), "finish", self.scope)

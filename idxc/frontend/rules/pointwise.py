@@ -23,7 +23,7 @@ ELEMENTWISE = OpClass.ELEMENTWISE
 INFINITY = float("inf")
 
 exp, log, log1p, sqrt, tanh, sigmoid, erf, floor, magnitude = (
-    partial(apply, name) for name in "exp log log1p sqrt tanh sigmoid erf floor abs".split()
+    partial(apply, name) for name in ["exp", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "floor", "abs"]
 )
 
 
@@ -96,7 +96,7 @@ for _name in ("and", "or", "xor"):
     )
 formula("logical_not bitwise_not prims::bitwise_not", partial(apply, "not"))
 
-for _name in "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf".split():
+for _name in ["neg", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]:
     formula(f"{_name} prims::{_name}", partial(apply, _name))
 
 

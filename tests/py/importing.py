@@ -1,0 +1,84 @@
+"""Runs torch functions through the importer and the interpreter, which needs no C compiler."""
+
+import torch
+from harness import call_interpreter
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from idxc.autodiff.derive import vjp_function
+from idxc.autodiff.functions import float_positions, results_of
+from idxc.dialects.builder import functions
+from idxc.frontend.tracing import trace
+
+
+class _Interpreted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, *arguments):
+        ctx.function = function
+        ctx.arguments = [a.clone() if torch.is_tensor(a) else a for a in arguments]
+        return tuple(result.clone() for result in call_interpreter(function, *arguments))
+
+    @staticmethod
+    def backward(ctx, *cotangents):
+        function = ctx.function
+        inputs, outputs = float_positions(function.args), float_positions(results_of(function))
+        derived = vjp_function(function, "vjp", inputs, outputs)
+        results = call_interpreter(derived, *ctx.arguments, *(cotangents[k] for k in outputs))
+        gradients = dict(zip(inputs, results[-len(inputs) :], strict=True))
+        return None, *map(gradients.get, range(len(ctx.arguments)))
+
+
+class Interpreted:
+    """As `idxc.compile`, with first derivatives only."""
+
+    def __init__(self, fn):
+        self.fn, self.traces = fn, []
+
+    def __call__(self, *args, **kwargs):
+        for traced in self.traces:
+            if (arguments := traced.bind(args, kwargs)) is not None:
+                break
+        else:
+            traced = trace(self.fn, args, kwargs, earlier=self.traces)
+            traced.module.verify()
+            self.traces.append(traced)
+            arguments = traced.bind(args, kwargs)
+        results = _Interpreted.apply(next(functions(traced.module)), *arguments)
+        return traced.finish(results, arguments)
+
+
+def copy_inputs(inputs, dtype=None):
+    """Fresh leaves with the same strides, with floats in `dtype`."""
+
+    def copy(tensor):
+        fresh = torch.empty(0, dtype=tensor.dtype).set_(
+            tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+        fresh = fresh.to(dtype) if dtype and fresh.is_floating_point() else fresh
+        return fresh.requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, copy, inputs)
+
+
+def with_gradients(results, inputs):
+    """The results, then the gradient of a fixed weighting of them for each input that has one."""
+    outputs = [r for r in tree_leaves(results) if torch.is_tensor(r) and r.requires_grad]
+    leaves = [t for t in tree_leaves(inputs) if torch.is_tensor(t) and t.requires_grad]
+    gradients = [torch.zeros_like(leaf) for leaf in leaves]
+    if outputs and leaves:
+        # Eighths are exact in every float type.
+        seeds = [
+            ((torch.arange(o.numel()) * 5 % 13 - 4) / 8).to(o.dtype).view(o.shape) for o in outputs
+        ]
+        gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+    return results, list(gradients)
+
+
+def assert_same_as_eager(fn, *args, compiled=None):
+    """Results, gradients and writes to the inputs."""
+    found = []
+    for function in (compiled or Interpreted(fn), fn):
+        leaves = copy_inputs(args)
+        inputs = tree_map_only(torch.Tensor, lambda t: t.clone() if t.requires_grad else t, leaves)
+        tensors = [t for t in tree_leaves(inputs) if torch.is_tensor(t)]
+        found.append(with_gradients((function(*inputs), tensors), leaves))
+    torch.testing.assert_close(*found, equal_nan=True)
