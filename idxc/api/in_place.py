@@ -24,7 +24,7 @@ def can_be_overwritten(tensor: Tensor, is_recorded: bool) -> bool:
     """Whatever autograd has special rules for is left to `copy_`, which knows them."""
     if tensor.requires_grad and is_grad_enabled() and (tensor.is_leaf or not is_recorded):
         return False
-    return tensor.is_contiguous() and not (tensor.is_inference() or tensor._is_view())
+    return tensor.is_contiguous() and not (tensor._is_view() or tensor.is_inference())
 
 
 class InPlaceModule(CompiledModule):

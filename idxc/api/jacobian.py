@@ -18,7 +18,7 @@ from idxc.autodiff.functions import dims_of, is_float, results_of
 from idxc.dialects.types import dtype_of
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.runtime.arguments import overlap
-from idxc.runtime.autograd import Differentiable, is_transformed
+from idxc.runtime.autograd import Differentiable, is_traced, is_transformed, outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.sizes import format_shape, substitute
 
@@ -39,9 +39,15 @@ def jacobian(
     `chunk` columns are computed at once. With `out` the result is written there, outside autograd,
     and a repeated call allocates nothing. With `return_value` it is the pair `(jacobian, fn(x))`.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return outside_dynamo(jacobian, fn, x, chunk, out, return_value)
     if not isinstance(x, Tensor) or not x.is_floating_point():
         got = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise ArgumentError(f"jacobian: x must be a floating-point tensor, not {got}")
+    if is_traced():
+        raise UnsupportedError(
+            "idxc.jacobian cannot be traced: inside a compiled function use torch.func.jacfwd"
+        )
     default = CPU_CHUNK if x.is_cpu else GPU_CHUNK
     width = min(default if chunk is None else _checked_chunk(chunk), max(x.numel(), 1))
     module, arguments, finish = _bind(fn, x)

@@ -50,6 +50,13 @@ def _span(tensor: Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size())
 
 
+def _in_memory(tensor: Tensor) -> Tensor:
+    """Torch has zeros that own no memory, and views whose sign is only a flag."""
+    if tensor._is_zerotensor():
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    return tensor.detach().resolve_neg() if tensor.is_neg() else tensor
+
+
 def overlap(first: Tensor, second: Tensor) -> bool:
     a, b = _span(first), _span(second)
     return max(a.start, b.start) < min(a.stop, b.stop)
@@ -97,6 +104,13 @@ class Signature:
             wanted = format_shape(declared) + (f" with {known}" if known else "")
             raise self._error(f"{what} must have shape {wanted}, but has {format_shape(found)}")
 
+    def settle(self, args: Sequence[Any]) -> list[Any]:
+        """The arguments, with lazy negations and zeros written out; or else their fault."""
+        settled = [_in_memory(value) if isinstance(value, Tensor) else value for value in args]
+        if all(new is old for new, old in zip(settled, args, strict=True)):
+            self.reject(args)
+        return settled
+
     def reject(self, args: Sequence[Any]) -> NoReturn:
         slots = self.function.arguments
         if len(args) != len(slots):
@@ -133,7 +147,7 @@ class Signature:
             if complaint := _kind_complaint(tensor, slot):
                 raise self._error(f"out {number} {complaint}")
             self._check_shape(f"out {number}", tensor, slot, sizes)
-            if not tensor.is_contiguous() or tensor.device != self.device:
+            if not tensor.is_contiguous() or tensor.is_neg() or tensor.device != self.device:
                 raise self._error(f"out {number} must be contiguous, and on {self.device}")
             if any(overlap(tensor, other) for other in taken):
                 raise self._error(f"out {number} overlaps an argument or another destination")

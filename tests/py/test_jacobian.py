@@ -83,6 +83,7 @@ def test_several_results_keep_their_structure():
         ({"x": torch.arange(7)}, "floating-point tensor, not torch.int64"),
         ({"fn": lambda x: x.long()}, "must return floating-point"),
         ({"fn": lambda x: x.mul_(2)}, "in place"),
+        ({"fn": lambda x: idxc.jacobian(coupled, x)}, "use torch.func.jacfwd"),
         ({"fn": 3}, "must be a function"),
     ],
 )
