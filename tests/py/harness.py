@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from idxc.errors import IndexRangeError
 from idxc.pipeline import compile_module, run_passes
 from idxc.reference import interpret
 from idxc.runtime.host import load_functions
-from idxc.targets import Target
+from idxc.targets import DEFAULT_ARCHITECTURES, Target
 
 VARIANTS = [(case, grad) for case in CASES for grad in (False, True) if case.grad or not grad]
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -30,7 +29,7 @@ TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, to
 
 @dataclass(frozen=True, repr=False)
 class Backend:
-    """One way to run compiled programs. Each `backend_<name>.py` lists its own in `backends()`."""
+    """One way to run compiled programs. `backend_<target>.py` lists them in `backends()`."""
 
     name: str
     target: Target
@@ -47,10 +46,8 @@ class Backend:
 
 
 def find_backends():
-    files = sorted(Path(__file__).parent.glob("backend_*.py"))
-    names = [file.stem.removeprefix("backend_") for file in files]
-    if chosen := os.environ.get("IDXC_TEST_BACKENDS"):
-        names = chosen.split(",")
+    chosen = os.environ.get("IDXC_TEST_BACKENDS")
+    names = chosen.split(",") if chosen else DEFAULT_ARCHITECTURES
     return [backend for name in names for backend in import_module(f"backend_{name}").backends()]
 
 
