@@ -44,6 +44,9 @@ def backends():
             DEVICE,
             load_waiting,
             session,
+            # A case's gradient includes its forward pass. Long segments matter to the sort.
+            is_quick=lambda case, grad: grad == case.grad,
+            max_entries=10**9 if HAS_CARD or schedule == "sorted" else 1000,
             skip="" if find_spec("triton") else "Triton is not installed",
         )
         for schedule in ("sorted", "atomic")

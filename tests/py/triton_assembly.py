@@ -1,24 +1,29 @@
 """Builds Triton kernels ahead of time, and reads their assembly. It must not be interpreted."""
 
+import os
+import pickle
 import re
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from unittest.mock import patch
 
 from idxc.runtime.triton import driver, geometry
 from idxc.runtime.triton.variants import compile_variant
+from idxc.targets import GPUS
 
 
 @contextmanager
-def recording():
+def recording(launches=None):
     """Calls on CPU tensors launch nothing, and list the variants that a card would be given."""
     variants = []
 
     def record(variant, device):
         variants.append(variant)
-        return lambda programs, arguments: None
+        return lambda *launch: launches is None or launches.append((variant, *launch))
 
     with (
         patch.object(driver, "_build", record),
@@ -87,3 +92,20 @@ def _read_amd(kernel):
         atomics=re.findall(r"\b(?:global|buffer|flat)_atomic_\w+|\bds_(?:add|cmpst)\w+", text),
         fused_multiply_adds=len(re.findall(r"\bv_(?:pk_|dual_)?fmac?_f(?:32|64)", text)),
     )
+
+
+def assemble_apart(jobs, directory):
+    """The assembly of each variant and architecture's name, from a process of its own."""
+    path = Path(directory, "jobs.pickle")
+    path.write_bytes(pickle.dumps(jobs))
+    environment = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(Path(directory, "cache"))
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"
+    subprocess.run([sys.executable, __file__, path], env=environment, check=True)
+    return [Assembly(**fields) for fields in pickle.loads(path.read_bytes())]
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    found = [assemble(variant, GPUS[name]) for variant, name in pickle.loads(path.read_bytes())]
+    path.write_bytes(pickle.dumps(list(map(asdict, found))))

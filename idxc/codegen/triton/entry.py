@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from operator import mul
 from typing import Any
 
@@ -95,7 +95,7 @@ def _write_kernel(out: Writer, name: str, stem: str, served: list[_Served]) -> N
             end = own(members[-1], "end")
             with out.indented(f"if (program >= {start}) & (program < {end}):"):
                 chosen = [start, *(own(members[0], parameter) for parameter in names)]
-                for before, member in zip(members, members[1:], strict=False):
+                for before, member in pairwise(members):
                     out.line(f"is_later = program >= {own(before, 'end')}")
                     later = [own(before, "end"), *(own(member, parameter) for parameter in names)]
                     targets = [f"own{n}_{parameter}" for parameter in ("start", *names)]

@@ -11,7 +11,7 @@ _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
-# Triton's own exp, log and the rest trade accuracy for speed; libdevice's are those that torch uses.
+# Triton's own exp, log and the rest trade accuracy for speed; torch uses libdevice's.
 _LIBDEVICE = ("pow", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf")
 _COMBINERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 

@@ -53,6 +53,10 @@ def _floor(count: int) -> int:
     return 1 << (max(count, 1).bit_length() - 1)
 
 
+def _padded(count: int, block: int) -> int:
+    return count + -count % block
+
+
 def _reduced_axes(fused: Fused) -> range:
     firsts = [fused.nodes[n].number for n in fused.reductions if not fused.is_over_entries(n)]
     return range(min(firsts, default=len(fused.roles)), len(fused.roles))
@@ -77,7 +81,7 @@ def wanted_threads(fused: Fused) -> int:
 
 
 def _static_blocks(fused: Fused, budget: int) -> list[int]:
-    """A reduced axis is held whole. Another is cut to fit, and to pad by at most a quarter."""
+    """A reduced axis is held whole. Another is cut to fit, and where that saves much padding."""
     blocks: list[int] = []
     reduced = _reduced_axes(fused)
     for axis in reversed(fused.axes_of("feature")):
@@ -85,7 +89,8 @@ def _static_blocks(fused: Fused, budget: int) -> list[int]:
         block = _ceiling(width)
         if axis not in reduced:
             block = min(block, _floor(budget // prod(blocks)))
-            while block * prod(blocks) > 32 and -width % block > width // 4:
+            tightest = _padded(width, min(block, _floor(32 // prod(blocks))))
+            while 4 * _padded(width, block) > 5 * tightest:
                 block //= 2
         blocks.insert(0, block)
     return blocks

@@ -22,7 +22,7 @@ def build(variant: Variant, device: torch.device) -> Run:
             launch = kernel.run  # which loads it onto the current device
     except Exception as error:
         raise ToolchainError(
-            f"Triton {triton.__version__} could not build {variant.function} for {device}: {error}\n"
+            f"Triton {triton.__version__} could not build {variant.function}: {error}\n"
             'It needs a C compiler (CC) and Python\'s headers; the target "hip" needs neither.'
         ) from error
     index, current_device = device.index, torch._C._cuda_getDevice

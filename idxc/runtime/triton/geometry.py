@@ -11,8 +11,8 @@ from idxc.runtime.triton.variants import Parameter, constant, number, pointer
 
 # A dense row is cut into at most this many chunks, so that its fix-up stays short.
 MAX_CHUNKS = 4096
-# The interpreter pays for each program, so it takes rows together until a block has this many
-# elements. Rows are independent, so the results are the same.
+# The interpreter pays for each program, so its blocks grow to this many elements, along axes
+# that are not reduced. The results are the same.
 INTERPRETED_ELEMENTS = 1 << 15
 
 
@@ -71,7 +71,6 @@ class Function:
         self.walked = [
             (b, self.buffer_of.index(b) + dimension) for b, dimension in details["walked"]
         ]
-        self.has_rows = self.kind != "map" or bool(self.outer)
         # A kernel with no other axis has code of its own for whole blocks.
         self.needs_whole_vectors = bool(self.walked) and self.widths[-1] is None and len(roles) > 1
 
@@ -149,11 +148,14 @@ class Function:
             widest = max([work.extents[-1] for work in works])
             tile = next((other for other in narrow if other["width"] >= widest), tile)
         rows, width = tile["fix_up_rows" if is_fix_up else "rows"], tile["width"]
-        if is_interpreted and self.has_rows:
+        if is_interpreted:
             lanes = self.details["fix_up_lanes" if is_fix_up else "lanes"] or 1
-            room = INTERPRETED_ELEMENTS // (lanes * width * prod(self.details["blocks"]))
+            room = INTERPRETED_ELEMENTS // (lanes * prod(self.details["blocks"]))
             most = max([work.fix_up_rows if is_fix_up else work.rows for work in works])
-            while rows < min(room, most):
+            if self.features and self.widths[-1] is None:
+                while width < min(room // rows, max([work.extents[-1] for work in works])):
+                    width *= 2
+            while rows < min(room // width, most):
                 rows *= 2
         return Shape(rows, width)
 
