@@ -1,4 +1,4 @@
-"""The timings of `make gpu-check`: wall-clock medians, each call waited for, contenders in turns."""
+"""The timings of `make gpu-check`: wall-clock medians of calls that are each waited for."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ LIBRARIES = Path(__file__).parents[2] / ".toolchains/rtc/lib"
 
 
 def installed(name):
-    """The path of one of the toolchain's libraries. Without it the test is skipped, except in CI."""
+    """The path of a library of the toolchain. Without it the test is skipped, except in CI."""
     if found := sorted(LIBRARIES.glob(name + "*")):
         return str(found[0])
     reason = f"no {name}: `make hiprtc` installs it, given micromamba"
@@ -77,12 +77,37 @@ def assemble(source, architecture, defines=None):
         return Assembly(subprocess.check_output(command, text=True))
 
 
-def _code_section(elf):
-    table, _, _, _, _, entry_size, count = struct.unpack_from("<QIHHHHH", elf, 0x28)
-    headers = (struct.unpack_from("<IIQQQQ", elf, table + n * entry_size) for n in range(count))
-    is_executable = 4
-    [(start, size)] = [(at, size) for _, _, flags, _, at, size in headers if flags & is_executable]
-    return elf[start : start + size]
+def _joined(sources):
+    """One file with each source in a namespace, since every compiler is slow to start."""
+    renamed = (
+        re.sub(r"(IDX_KERNEL\(\w+\) idx_\w+)", rf"\1_{n}", text) for n, text in enumerate(sources)
+    )
+    return "".join(f"namespace file{n} {{\n{text}}}\n" for n, text in enumerate(renamed))
+
+
+def assemble_together(sources, architecture):
+    """An `Assembly` for each of these fused kernels, from one build."""
+    whole, texts = assemble(_joined(sources), architecture).text, [""] * len(sources)
+    _, *pieces = re.split(r"^idx_\w+_(\d+):$", whole, flags=re.M)
+    for number, text in zip(pieces[::2], pieces[1::2], strict=True):
+        texts[int(number)] += text
+    assert all(texts)
+    return list(map(Assembly, texts))
+
+
+def _functions_in(elf):
+    """The name and the code of each."""
+    table, *_, entry_size, count = struct.unpack_from("<QIHHHHH", elf, 0x28)
+    sections = [struct.unpack_from("<IIQQQQI", elf, table + n * entry_size) for n in range(count)]
+    symbol_table = function = 2
+    [(*_, start, length, strings)] = [section for section in sections if section[1] == symbol_table]
+    for name, kind, _, section, address, size in struct.iter_unpack(
+        "<IBBHQQ", elf[start : start + length]
+    ):
+        if kind & 15 == function:
+            name += sections[strings][4]
+            at = address - sections[section][3] + sections[section][4]
+            yield elf[name : elf.index(0, name)].decode(), elf[at : at + size]
 
 
 def _read_amd(binary, architecture):
@@ -93,31 +118,26 @@ def _read_amd(binary, architecture):
     llvm.LLVMCreateDisasmCPU.restype = ctypes.c_void_p
     names = (b"amdgcn-amd-amdhsa", architecture.encode())
     context = ctypes.c_void_p(llvm.LLVMCreateDisasmCPU(*names, None, 0, None, None))
-    code, line, lines, at = _code_section(binary), ctypes.create_string_buffer(256), [], 0
-    size = ctypes.c_size_t
-    while piece := code[at : at + 32]:
-        length = llvm.LLVMDisasmInstruction(
-            context, piece, size(len(piece)), size(0), line, size(256)
-        )
-        lines.append(line.value.decode() if length else "padding")
-        at += length or 4
+    line, lines, size = ctypes.create_string_buffer(256), [], ctypes.c_size_t
+    for name, code in _functions_in(binary):
+        lines.append(f"{name}:")
+        at = 0
+        while piece := code[at : at + 32]:
+            read = llvm.LLVMDisasmInstruction(
+                context, piece, size(len(piece)), size(0), line, size(256)
+            )
+            assert read, f"{name} does not disassemble"
+            lines.append(line.value.decode())
+            at += read
     llvm.LLVMDisasmDispose(context)
     return "\n".join(lines)
 
 
 def build_with_nvcc(sources, directory):
-    """All in one run, each in a namespace of its own, since nvcc is slow to start."""
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not installed")
-    pieces = [
-        f"namespace file{n} {{\n"
-        + re.sub(r"(IDX_KERNEL\(\w+\) idx_\w+)", rf"\1_{n}", source)
-        + "}\n"
-        for n, source in enumerate(sources)
-    ]
     path = directory / "kernels.hip"
-    path.write_text("".join(pieces) if len(sources) > 1 else sources[0])
+    path.write_text(_joined(sources) if len(sources) > 1 else sources[0])
     command = ["nvcc", "-x", "cu", "-std=c++17", "-arch=sm_90", "-cubin", path.name]
     done = subprocess.run(command, cwd=directory, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:4000]
-    return done.stderr

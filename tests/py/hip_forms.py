@@ -14,8 +14,8 @@ from idxc.codegen.host import generate
 from idxc.dtypes import DTYPES
 from idxc.source import parse_module
 
-# Around each multiple of a chunk, and around the length from which a team does the fix-up.
-SEGMENT_LENGTHS = [0, 1, 3, 4, 5, 15, 16, 17, 31, 32, 33, 47, 48, 0, 63, 64, 65, 271, 272, 273]
+# Around each multiple of a chunk.
+SEGMENT_LENGTHS = [0, 1, 3, 4, 5, 15, 16, 17, 31, 32, 33, 47, 48, 0, 63, 64, 65, 150]
 _TENSOR = re.compile(r"(\w+)\[([A-Z0-9,]*)\]")
 
 
@@ -80,9 +80,10 @@ def compile_form(form, target):
 
 
 _PLANNED = '%s: segment "N", %e: entry "E"'
+_TEAM_LENGTHS = [1039, 1, 1040, 2047]  # around the length from which a team does the fix-up
 _LENGTHS = tuple(
     {"lengths": lengths, "B": 2}
-    for lengths in (SEGMENT_LENGTHS, SEGMENT_LENGTHS[::-1], [0, 0], [32], [1, 9000, 2])
+    for lengths in (SEGMENT_LENGTHS, SEGMENT_LENGTHS[::-1], [0, 0], [32], _TEAM_LENGTHS)
 )
 
 
@@ -149,6 +150,10 @@ def _feature_reductions(heads, width):
     )
 
 
+def _dense(*lengths, long):
+    return ({"B": 1, "E": long}, *({"B": 2, "E": length} for length in lengths))
+
+
 def _column_sums(name, width, trials):
     extent = width if isinstance(width, int) else f'"{width}"'
     return Form(
@@ -166,15 +171,15 @@ def _column_sums(name, width, trials):
 
 
 FORMS = [
-    _hot_rows(1, _LENGTHS),
-    _hot_rows(20, (*_LENGTHS[:4], {"lengths": [2, 4500], "B": 1})),
+    _hot_rows(1, (*_LENGTHS, {"lengths": [3, 35_000], "B": 1})),
+    _hot_rows(20, (*_LENGTHS[1:], {"lengths": [2, 4500], "B": 1})),
     _sums_and_dots(3, 12),  # spare lanes
     _sums_and_dots(1, 384),  # longer vectors, so that one team holds the row
     _sums_and_dots(2, 35),  # too many vectors for that
     _feature_reductions(3, 7),
     _feature_reductions(8, 512),
-    _column_sums("narrow_columns", 3, tuple({"B": 2, "E": e} for e in (0, 9, 1024, 9001))),
-    _column_sums("wide_columns", 40, tuple({"B": 2, "E": e} for e in (0, 127, 128, 1100))),
+    _column_sums("narrow_columns", 3, _dense(0, 9, 1024, long=33_300)),
+    _column_sums("wide_columns", 40, _dense(0, 127, 128, long=4200)),
     _column_sums(
         "columns_of_any_width", "W", tuple({"B": 2, "E": 130, "W": w} for w in (0, 1, 7, 12))
     ),
@@ -194,7 +199,7 @@ FORMS = [
         (
             *({"B": 3, "E": e} for e in (0, 1, 37, 1000, 4099)),
             {"B": 0, "E": 5},
-            {"B": 1, "E": 36001},
+            {"B": 1, "E": 135_001},
         ),
     ),
     Form(
@@ -205,7 +210,7 @@ FORMS = [
         """%v = idx.load %x[%b, %e] : i16
         %last = idx.reduce last %v over %e : i16
         idx.store %last to 0[%b]""",
-        tuple({"B": 5, "E": e} for e in (0, 3, 200, 1200)),
+        tuple({"B": 5, "E": e} for e in (0, 3, 4200, 200)),
     ),
     Form(
         "a_plan_and_no_reduction",

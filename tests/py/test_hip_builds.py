@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from cases import CASES
 from harness import VARIANTS, compile_case
-from hip_assembly import assemble, build_with_nvcc, compiler_for
+from hip_assembly import assemble, assemble_together, build_with_nvcc, compiler_for
 from hip_forms import FORMS, compile_form
 
 from idxc.errors import ToolchainError
@@ -23,7 +23,7 @@ def kernels_of(name, target, grad=False):
 
 
 def all_kernels(gpu):
-    """Each distinct kernel of the shared suite and of the forms, with whether it may use atomics."""
+    """Each distinct kernel of the shared suite and the forms, and whether it may use atomics."""
     found = {}
     for target in (Target("hip", gpu, atomics=False), Target("hip", gpu)):
         programs = [compile_case(case, target, grad) for case, grad in VARIANTS]
@@ -38,7 +38,7 @@ def promises_vectors(kernel):
     return "V = 4," in kernel.source and any(
         alignment == 4 and f"float* const in{buffer} " in kernel.source
         for part in kernel.details.get("parts", ())[:1]
-        for _, buffer, _, alignment in part["packed"]
+        for _, buffer, alignment, *_ in part["packed"]
     )
 
 
@@ -125,8 +125,13 @@ def test_nvcc_builds_a_file_as_it_stands(tmp_path):
 @each_architecture
 def test_every_kernel_builds(gpu):
     assert not assemble(CHECKS, gpu).atomics
-    for kernel, may_use_atomics in all_kernels(gpu):
-        assembly = assemble(kernel.source, gpu)
+    kernels = all_kernels(gpu)
+    fused = [kernel.source for kernel, _ in kernels if kernel.kind == "fused"]
+    assemblies = {}
+    for batch in (fused[first : first + 25] for first in range(0, len(fused), 25)):
+        assemblies.update(zip(batch, assemble_together(batch, gpu), strict=True))
+    for kernel, may_use_atomics in kernels:
+        assembly = assemblies.get(kernel.source) or assemble(kernel.source, gpu)
         assert may_use_atomics or not assembly.atomics, kernel.source
         assert not any("cmpswap" in atomic or "CAS" in atomic for atomic in assembly.atomics)
         assert USES_STACK.search(kernel.source) or not assembly.stack_accesses, kernel.source

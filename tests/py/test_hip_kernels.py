@@ -36,8 +36,8 @@ def test_form(form):
     for trial in form.trials:
         arguments = form.inputs(trial)
         expected = form.expected(arguments)
-        is_small = all(argument.numel() < 20_000 for argument in arguments)
-        layouts = (shifted, transposed) if is_small and trial is form.trials[-1] else ()
+        is_small = all(argument.numel() < 50_000 for argument in arguments)
+        layouts = (shifted, transposed) if is_small else ()
         for layout in (torch.clone, *layouts):
             results = run(list(map(layout, arguments)))
             for result, wanted in zip(results, expected, strict=True):
@@ -45,7 +45,7 @@ def test_form(form):
                 torch.testing.assert_close(result.cpu(), wanted, rtol=0, atol=0, msg=label)
 
 
-@pytest.mark.parametrize("length", [30, 100, 700])
+@pytest.mark.parametrize("length", [30, 100, 1100])
 def test_a_segments_bits_depend_on_nothing_but_its_entries(length):
     run = Runner.running(compile_case(case_named("add_width_100"), SORTED.target, True), SORTED)
     values = torch.randn(length, 100, generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""The HIP runtime: launches, on the emulator or on a card, and the errors of a machine with none."""
+"""The HIP runtime: launches, on the emulator or a card, and the errors of a machine with none."""
 
 import ctypes
 import os

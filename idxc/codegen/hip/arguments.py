@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.kernel import Fused
 
@@ -23,8 +25,7 @@ class Arguments:
     def __init__(self, fused: Fused, accesses: PackedAccesses) -> None:
         self._fused, self._accesses = fused, accesses
         self._declared: dict[str, tuple[str, tuple[str, int]]] = {}
-        # Each packed access: its bit, buffer, dimension of stride 1, and alignment in elements.
-        self.packed: set[tuple[int, int, int, int]] = set()
+        self.packed: set[tuple[int, ...]] = set()  # as `idxc.runtime.hip.geometry.Part` has them
 
     def _word(self, name: str, source: str, number: int = 0, kind: str = "i64") -> str:
         self._declared.setdefault(name, (kind, (source, number)))
@@ -66,9 +67,12 @@ class Arguments:
         self.size(*self._fused.axes_of("segment"))
         return "plan"
 
-    def is_packed(self, buffer: int, dimension: int, alignment: int) -> str:
-        bit = self._accesses.bit((self._fused, buffer, dimension, alignment))
-        self.packed.add((bit, buffer, dimension, alignment))
+    def is_packed(self, buffer: int, alignment: int, walked: int, others: Iterable[int]) -> str:
+        """A test that the stride of `walked` is 1, and that no other breaks the alignment."""
+        strides = (self._first_number(buffer) + 1 + dimension for dimension in (walked, *others))
+        access = (buffer, alignment, *strides)
+        bit = self._accesses.bit((self._fused, access))
+        self.packed.add((bit, *access))
         return f"IDX_PACKED({bit})"
 
     @property

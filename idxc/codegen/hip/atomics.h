@@ -1,17 +1,18 @@
 // ---- The schedule with atomics ----
 
-#if defined(__AMDGCN__)
-// The plain atomicAdd is a compare-and-swap loop on floats.
+#if defined(__CUDACC__)
+#define IDX_ADD(T, type, constraint)                                                   \
+    IDX_INLINE void idx_add(T* at, T value) {                                          \
+        asm volatile("red.global.add." type " [%0], %1;" :: "l"(at), constraint(value)); \
+    }
+IDX_ADD(float, "f32", "f") IDX_ADD(double, "f64", "d")
+IDX_ADD(int32_t, "s32", "r") IDX_ADD(int64_t, "u64", "l")
+#else
+// On floats the plain atomicAdd is a compare-and-swap loop.
 IDX_INLINE void idx_add(float* at, float value) { unsafeAtomicAdd(at, value); }
 IDX_INLINE void idx_add(double* at, double value) { unsafeAtomicAdd(at, value); }
 IDX_INLINE void idx_add(int32_t* at, int32_t value) { atomicAdd(at, value); }
-IDX_INLINE void idx_add(i64* at, i64 value) { atomicAdd((uint64_t*)at, (uint64_t)value); }
-#else
-template <class T> IDX_DEVICE void idx_add(T* at, T value) {
-    __builtin_assume(__isGlobal(at));
-    atomicAdd(at, value);
-}
-IDX_INLINE void idx_add(i64* at, i64 value) { idx_add((uint64_t*)at, (uint64_t)value); }
+IDX_INLINE void idx_add(int64_t* at, int64_t value) { atomicAdd((uint64_t*)at, (uint64_t)value); }
 #endif
 
 template <int N, class T> IDX_DEVICE void idx_add_pack(T* at, Pack<T, N> pack) {

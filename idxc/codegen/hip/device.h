@@ -59,12 +59,21 @@ template <class T> IDX_DEVICE T idx_read(const T* at) {
 template <class T> IDX_DEVICE void idx_write(T* at, T value) {
     *IDX_GLOBAL(T, at) = *(typename Native<T>::Type*)&value;
 }
-#else
+#elif defined(__CUDACC__)
 template <class T> IDX_DEVICE T idx_read(const T* at) { return __ldg(at); }
-template <class T> IDX_DEVICE void idx_write(T* at, T value) {
-    __builtin_assume(__isGlobal(at));
-    *at = value;
-}
+// In PTX, since assuming __isGlobal(at) makes NVRTC 13.0 fail on some stores of bytes.
+#define IDX_WRITE(T, instruction, ...) \
+    IDX_INLINE void idx_write(T* at, T x) { asm volatile("st.global" instruction :: "l"(at), __VA_ARGS__); }
+IDX_WRITE(int8_t, ".b8 [%0], %1;", "r"((int)x)) IDX_WRITE(uint8_t, ".b8 [%0], %1;", "r"((int)x))
+IDX_WRITE(int16_t, ".b16 [%0], %1;", "h"(x)) IDX_WRITE(uint16_t, ".b16 [%0], %1;", "h"(x))
+IDX_WRITE(int32_t, ".b32 [%0], %1;", "r"(x)) IDX_WRITE(uint32_t, ".b32 [%0], %1;", "r"(x))
+IDX_WRITE(float, ".f32 [%0], %1;", "f"(x)) IDX_WRITE(double, ".f64 [%0], %1;", "d"(x))
+IDX_WRITE(int64_t, ".b64 [%0], %1;", "l"(x))
+IDX_WRITE(uint2, ".v2.b32 [%0], {%1, %2};", "r"(x.x), "r"(x.y))
+IDX_WRITE(uint4, ".v4.b32 [%0], {%1, %2, %3, %4};", "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w))
+#else
+template <class T> IDX_DEVICE T idx_read(const T* at) { return *at; }
+template <class T> IDX_DEVICE void idx_write(T* at, T value) { *at = value; }
 #endif
 
 template <class T> IDX_DEVICE T idx_read_if(bool wanted, const T* at) {

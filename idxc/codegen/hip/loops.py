@@ -140,10 +140,9 @@ class Reduction:
             split = arguments.derived("split")
             out.line(f"const bool is_window = block < {split};  // hot chunks go first")
             out.line(_THREAD.format(f"is_window ? block : block - {split}"))
-            self._write_place(
-                f"(is_window ? slots : {arguments.plan()}.segments)",
-                "is_window ? idx_hot_chunk(plan, item, CHUNK) : idx_short_segment(plan, item, CHUNK)",
-            )
+            hot, short = "idx_hot_chunk(plan, item, CHUNK)", "idx_short_segment(plan, item, CHUNK)"
+            items = f"(is_window ? slots : {arguments.plan()}.segments)"
+            self._write_place(items, f"is_window ? {hot} : {short}")
         else:
             out.line(_THREAD.format("block"))
             if self.runs.has_strands:
@@ -285,9 +284,10 @@ class Reduction:
 
     def _write_partial_loop(self, totals: dict[int, Value]) -> None:
         scope, out = self.scope, self.out
-        with out.braces("for (i64 at = strand; at < run.chunks; at += U * strands)"):
-            live = scope.define("in_run", "bool", "u", "at + u * strands < run.chunks")
-            chunk = scope.define("chunk", "i64", "u", f"{live} ? at + u * strands : at")
+        out.line("const int chunks = run.chunks;", "#pragma unroll 1")
+        with out.braces("for (int at = strand; at < chunks; at += U * strands)"):
+            live = scope.define("in_run", "bool", "u", "at + u * strands < chunks")
+            chunk = scope.define("chunk", "uint32_t", "u", f"{live} ? at + u * strands : at")
             for n, total in totals.items():
                 kind = C_TYPES[scope.fused.nodes[n].dtype]
                 partial = scope.declare(f"x{n}_partial", kind, "u" + total.dims)

@@ -201,18 +201,16 @@ class Scope:
         if walked is None:
             return None
         step = self.arguments.stride(buffer, walked)
+        others = [d for d, n in enumerate(coordinates) if d != walked and not self._is_zero(n)]
         alignment = min(self.part.vector, VECTOR_BYTES // self.fused.buffers[buffer].dtype.itemsize)
         if "v" in dims_of(masks) or self._divisor(coordinates[walked]) % alignment:
             wanted = self.define(f"{name}_wanted", "bool", dims, all_of(masks))
             how, scale = f"{step}, {wanted.whole}", step
         else:
-            is_packed = self.arguments.is_packed(buffer, walked, alignment)
+            is_packed = self.arguments.is_packed(buffer, alignment, walked, others)
             how, scale = f"{step}, {is_packed}, {all_of(masks)}", f"({is_packed} ? 1 : {step})"
-        terms = [
-            f"{self.values[n].first} * {scale if d == walked else self.arguments.stride(buffer, d)}"
-            for d, n in enumerate(coordinates)
-            if not self._is_zero(n)
-        ]
+        scales = {d: self.arguments.stride(buffer, d) for d in others} | {walked: scale}
+        terms = [f"{self.values[coordinates[d]].first} * {scales[d]}" for d in scales]
         return " + ".join([self.arguments.buffer(buffer), *terms]), how
 
     def _divisor(self, n: int) -> int:

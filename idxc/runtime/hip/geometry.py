@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 MAIN, FIX_UP = "idx_main", "idx_fix_up"
 THREADS = 256  # IDX_THREADS
-_FEW = 16  # IDX_FEW
+_FEW = 64  # IDX_FEW
 _MAX_STRANDS = 32
 
 
@@ -20,11 +20,12 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """What the emitter says of one. Sizes are positions among its member's numbers."""
+    """What the emitter says of one. Sizes and strides are positions among its member's numbers."""
 
     static_threads: int
     axes: Sequence[Sequence[int]]  # each other axis: its size, and the elements to a thread
-    packed: Sequence[Sequence[int]]  # each access: its bit, buffer, dimension and alignment
+    # Each access: its bit, buffer and alignment in elements, the stride that must be 1, and others.
+    packed: Sequence[Sequence[int]]
     words: dict[str, Sequence[Sequence[Any]]]  # for each entry point, where each word comes from
     # The rest is for a reduction over entries.
     entries: int | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from operator import itemgetter
 
 import torch
@@ -39,7 +39,6 @@ class _Task:
     numbers: slice
     plan: int
     checks: int
-    strides: tuple[tuple[int, int], ...]  # the bounds of each view's, among its member's numbers
 
 
 @dataclass(frozen=True)
@@ -95,32 +94,20 @@ class FusedLauncher:
         self._sites = index_sites(origins)
         self._layouts: dict[tuple[object, ...], _Layout] = {}
 
-        lengths = [1 + len(view.strides) for member in members for view in member.views]
         tensors = [0, *accumulate(len(member.views) for member in members)]
         numbers = [0, *accumulate(len(member.numbers) for member in members)]
         plans = [0, *accumulate(int(member.plan is not None) for member in members)]
         checks = [0, *accumulate(len(member.origins) for member in members)]
-        starts = [
-            [0, *accumulate(lengths[tensors[m] : tensors[m + 1]])] for m in range(len(members))
-        ]
         # Where each view's offset is among the numbers, unless it is always 0.
         self._offsets = [
-            (tensors[m] + n, numbers[m] + starts[m][n])
+            (tensors[m] + n, numbers[m] + sum(1 + len(v.strides) for v in member.views[:n]))
             for m, member in enumerate(members)
             for n, view in enumerate(member.views)
             if view.offset != 0
         ]
         parts = [Part(**part) for part in details["parts"]]
         self._tasks = [
-            _Task(
-                n,
-                parts[n],
-                tensors[m],
-                slice(numbers[m], numbers[m + 1]),
-                plans[m],
-                checks[m],
-                tuple((first + 1, end) for first, end in pairwise(starts[m])),
-            )
+            _Task(n, parts[n], tensors[m], slice(*numbers[m : m + 2]), plans[m], checks[m])
             for m, n in details["tasks"]
         ]
         self._tables = [
@@ -174,9 +161,8 @@ class FusedLauncher:
             grids.append({MAIN: main, FIX_UP: fix_up})
             scratches.append(scratch_bytes)
             scratch_bytes += -(-scratch // 16) * 16
-            for bit, buffer, dimension, alignment in task.part.packed if main.blocks else ():
-                strides = list(own[slice(*task.strides[buffer])])
-                if strides.pop(dimension) != 1 or any(stride % alignment for stride in strides):
+            for bit, buffer, alignment, walked, *others in task.part.packed if main.blocks else ():
+                if own[walked] != 1 or any(own[stride] % alignment for stride in others):
                     variant |= 1 << bit
                 tensor = task.tensors + buffer
                 alignments.add((tensor, alignment * tensors[tensor].itemsize - 1, 1 << bit))

@@ -31,7 +31,8 @@ class Platform:
         self._prefix = "hip" if self._is_amd else "cu"
         self.launch = library["hipModuleLaunchKernel" if self._is_amd else "cuLaunchKernel"]
         self.launch.argtypes = (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_char_p), c_void_p)
-        self._modules: dict[object, c_void_p] = {}  # never unloaded: a CUDA graph may hold them
+        # Never unloaded, since a CUDA graph may hold one. A lazy driver may read the image later.
+        self._modules: dict[object, tuple[c_void_p, bytes]] = {}
         self._lock = threading.Lock()
 
     def current_device(self) -> int | None:
@@ -52,13 +53,11 @@ class Platform:
         self.bind_context(device)
         with self._lock:
             if key not in self._modules:
-                image, module = (
-                    self.compiler.build(source, self.architecture(device), defines),
-                    c_void_p(),
-                )
+                image = self.compiler.build(source, self.architecture(device), defines)
+                module = c_void_p()
                 self._call("ModuleLoadData", byref(module), image)
-                self._modules[key] = module
-        self._call("ModuleGetFunction", byref(function), self._modules[key], name.encode())
+                self._modules[key] = (module, image)
+        self._call("ModuleGetFunction", byref(function), self._modules[key][0], name.encode())
         return function.value or 0
 
     def bind_context(self, device: torch.device) -> None:

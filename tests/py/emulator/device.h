@@ -27,7 +27,7 @@ double pow(double, double), fma(double, double, double);
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static  // blocks run one after another
-#define __builtin_assume(fact)
+#define unsafeAtomicAdd atomicAdd
 
 #define IDX_WAVE emulator_wave
 #define IDX_UNPACKED emulator_unpacked
@@ -43,8 +43,6 @@ template <class T> T shuffle_xor(unsigned long long team, T value, int distance)
     word.bits = emulator_shuffle_xor(team, word.bits, distance);
     return word.value;
 }
-
-template <class T> T __ldg(const T* at) { return *at; }
 
 template <class T> void atomicAdd(T* at, T value) {
     emulator_note_atomic();
