@@ -16,6 +16,8 @@ from idxc.frontend.signature import define, permuted_source
 from idxc.frontend.standins import StandIn, StandIns
 from idxc.frontend.symbols import SYMBOLIC, python_source
 
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 def autocast_state() -> tuple[Any, ...]:
     return tuple(
@@ -157,7 +159,7 @@ def check_apart(written: int, *tensors: torch.Tensor) -> None:
     """A trace takes its tensors to be separate, so a write to one would not show in another."""
     for number, target in enumerate(tensors[:written]):
         for other in tensors[number + 1 :]:
-            if torch._C._is_alias_of(target, other) and _overlap(target, other):
+            if _is_alias(target, other) and _overlap(target, other):
                 raise UnsupportedError(
                     "the function writes to a tensor that shares memory with another of its"
                     " tensors: pass a clone of one"
@@ -183,7 +185,7 @@ def rebuild_source(result: Any, leaf: Callable[[Any], str], hold: Callable[[Any]
             return leaf(item)
         if type(item) in (list, tuple, torch.Size):
             items = "".join(f"{source(part)}, " for part in item)
-            return {list: "[{}]", tuple: "({})"}.get(type(item), "torch.Size([{}])").format(items)
+            return f"{hold(type(item))}([{items}])" if type(item) is not list else f"[{items}]"
         if type(item) is dict:
             return "{" + "".join(f"{hold(k)}: {source(v)}, " for k, v in item.items()) + "}"
         leaves, spec = tree_flatten(item)

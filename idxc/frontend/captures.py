@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from idxc.errors import UnsupportedError
-from idxc.frontend.recorder import is_user_file
+from idxc.frontend.locations import is_user_file
 
 MAX_PLACES = 200_000
 _VALUES = (int, float, complex, str, bytes, range, slice, np.generic, torch.device, frozenset)
@@ -111,7 +111,8 @@ class Captures:
             return f"{kind} and {{}} != {{}}"
         if isinstance(value, list | tuple) and value:  # 1 == 1.0, but they promote differently
             kind += f" and [*map(type, {{}})] == {self.hold([*map(type, value)])}"
-        return f"{kind} and {{}} == {self.hold(value.copy() if isinstance(value, list | set) else value)}"
+        kept = value.copy() if isinstance(value, list | set) else value
+        return f"{kind} and {{}} == {self.hold(kept)}"
 
     def _visit_compound(self, place: Place) -> None:
         value = place.value
@@ -180,8 +181,8 @@ class Captures:
             wanted = wanted | {name for name, item in own.items() if torch.is_tensor(item)}
             if isinstance(value, torch.nn.Module):
                 wanted = wanted | {*_MODULE_HOOKS, *(n for n in _MODULE_STATE if own[n] != {})}
-        classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
-        classes = [kind for kind in classes if kind not in (object, torch.nn.Module)]
+        ancestors = value.__mro__ if isinstance(value, type) else type(value).__mro__
+        classes = [kind for kind in ancestors if kind not in (object, torch.nn.Module)]
         known = own.keys() | {name for kind in classes for name in vars(kind)}
         for name in sorted(wanted & known - place.names_seen):
             definitions = [vars(kind)[name] for kind in classes if name in vars(kind)]

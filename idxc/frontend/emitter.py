@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -21,21 +19,13 @@ from idxc.dialects.builder import Builder, erase_dead_ops
 from idxc.dialects.types import SizeType, tensor_type
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
 from idxc.frontend.constants import emit_runs
-from idxc.frontend.recorder import constant, decompose, is_user_file, keep_gradient, with_defaults
+from idxc.frontend.locations import source_line
+from idxc.frontend.recorder import constant, decompose, keep_gradient, with_defaults
 from idxc.frontend.rules.registry import RULES, Call
 from idxc.frontend.signature import inverse, unbound_names
 from idxc.frontend.symbols import SYMBOLIC, Symbols, dtype_for
 from idxc.frontend.terms import Term, with_gradient_of
 from idxc.sizes import Size
-
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-
-
-def source_line(node: Node) -> str:
-    """The innermost line of the user's own that led to the node, such as "model.py:12"."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    file, line = ([f for f in frames if is_user_file(f[0])] or frames or [("", "")])[-1]
-    return file and f"{PurePath(file).name}:{line}"
 
 
 def describe(node: Node) -> str:

@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.captures import Captures
 from idxc.frontend.constants import emit_runs, runs_of
-from idxc.frontend.emitter import describe, source_line
+from idxc.frontend.emitter import describe
 from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import DRAWS, MAX_CONSTANT_RUNS, Recorder
 from idxc.frontend.standins import Policy, StandIns, row_policy
@@ -68,8 +68,7 @@ def export(model: Any, example_inputs: Any = None) -> Exported:
         example_inputs, kwargs = (), example_inputs
     args = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
     attempt = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
-    exported: Exported = with_static_fallback(attempt, row_policy([], dynamic=False))
-    return exported
+    return with_static_fallback(attempt, row_policy([], dynamic=False))
 
 
 def _state_names(program: ExportedProgram) -> list[str]:
@@ -120,10 +119,7 @@ def _export(
     if not outputs and not any(stand_in.value.is_written for stand_in in stand_ins.all):
         raise ArgumentError("the model returns no tensor")
     if custom := recorder.custom_function:
-        raise UnsupportedError(
-            f"cannot import the torch.autograd.Function at {source_line(custom)}: a module cannot"
-            " hold its backward"
-        )
+        raise UnsupportedError(f"cannot import {custom}: a module cannot hold its backward")
     for node in recorder.graph.nodes:
         if node.target in DRAWS:
             hint = "it draws random numbers (for dropout, call model.eval() first)"

@@ -11,13 +11,16 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._sympy.functions import FloorDiv
 from xdsl.dialects.func import FuncOp
 
 from idxc.errors import IdxcError, UnsupportedError
-from idxc.frontend.emitter import Emitter, is_tensor_node, schema_arguments, source_line
+from idxc.frontend.emitter import Emitter, is_tensor_node, schema_arguments
+from idxc.frontend.locations import source_line
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.signature import (
     Adapter,
+    MissingSizeError,
     SizeSources,
     inverse,
     memory_order,
@@ -75,7 +78,7 @@ def data_inputs(node: Node) -> list[Node]:
     rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
     arguments = schema_arguments(node)[not rule.reads_first :] if rule else [node.args, node.kwargs]
     found: dict[Node, None] = {}
-    map_arg(arguments, lambda n: found.setdefault(n))
+    map_arg(tuple(arguments), lambda n: found.setdefault(n))
     return [n for n in found if isinstance(n.meta.get("val"), torch.Tensor | list | tuple)]
 
 
@@ -121,7 +124,22 @@ def import_subgraph(
     nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], name: str = "main"
 ) -> Imported:
     """`nodes` are in order. Tensors cross the function's edge with their axes in memory order."""
-    emitter, inputs, arguments = Emitter(differentiable=False), list(inputs), []
+    try:
+        return _import(nodes, list(inputs), outputs, name, [])
+    except MissingSizeError:
+        # The graph has sizes such as n // 2 or b * l, but not their parts.
+        sizes = [size.node.expr for node in inputs for size, _ in _sizes_of(node)]
+        parts = [sorted(size.atoms(FloorDiv), key=str) or [size] for size in sizes]
+        whole = [p for ps in parts for p in ps if not p.free_symbols <= set(sizes)]
+        return _import(nodes, list(inputs), outputs, name, whole)
+
+
+def _import(
+    nodes: Sequence[Node], inputs: list[Node], outputs: Sequence[Node], name: str, whole: list[Any]
+) -> Imported:
+    emitter, arguments = Emitter(differentiable=False), []
+    for size in whole:
+        emitter.symbols.name(size)
     for number, node in enumerate(inputs):
         if is_tensor_node(node):
             order = memory_order(node.meta["val"])

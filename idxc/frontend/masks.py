@@ -22,7 +22,7 @@ from idxc.errors import UnsupportedError
 from idxc.frontend.emitter import Emitter, fake_value, is_tensor_node, schema_arguments
 from idxc.frontend.rules.registry import RULES, Call, OpClass, overloads
 from idxc.frontend.symbols import dtype_for
-from idxc.frontend.terms import Term, apply, concat, where
+from idxc.frontend.terms import Term, apply, common_shape, concat, where
 from idxc.sizes import product
 
 aten = torch.ops.aten
@@ -61,11 +61,16 @@ class MaskingEmitter(Emitter):
         super().__init__(differentiable=True)
         # For each size that a mask gave: which rows are real, and what that was made from.
         self.masks: dict[sympy.Expr, tuple[Term, Any]] = {}
+        self._repeats: dict[sympy.Expr, sympy.Expr] = {}  # from masks that were computed twice
+
+    def _size(self, size: Any) -> sympy.Expr:
+        return size.node.expr.xreplace(self._repeats)
 
     def masked_axes(self, fake: Any) -> dict[int, sympy.Expr]:
         if not isinstance(fake, torch.Tensor):
             return {}
-        sizes = {a: n.node.expr for a, n in enumerate(fake.shape) if isinstance(n, torch.SymInt)}
+        shape: Sequence[Any] = fake.shape
+        sizes = {a: self._size(n) for a, n in enumerate(shape) if isinstance(n, torch.SymInt)}
         return {a: n for a, n in sizes.items() if n.free_symbols & self.symbols.aliases.keys()}
 
     def _fill(self, term: Term, fake: Any, value: float) -> Term:
@@ -78,7 +83,7 @@ class MaskingEmitter(Emitter):
         return term
 
     def _remember(self, size: Any, valid: Term, source: Any) -> None:
-        known = self.masks.setdefault(size.node.expr, (valid, source))
+        known = self.masks.setdefault(self._size(size), (valid, source))
         if not _same(known[1], source):
             raise UnsupportedError("it needs two different boolean masks to select equally many")
 
@@ -86,7 +91,7 @@ class MaskingEmitter(Emitter):
         fake = node.meta["val"]
         if node.target is operator.getitem:
             return super().evaluate(node, origin)
-        result = self._select(node, origin)
+        result: Any = self._select(node)
         if result is None:
             tensors = [n.meta["val"] for n in node.all_input_nodes if is_tensor_node(n)]
             outputs = list(fake) if isinstance(fake, list | tuple) else [fake]
@@ -100,11 +105,11 @@ class MaskingEmitter(Emitter):
             filled = term and self._fill(term, value, 1)
             return filled if is_float and kind is not OpClass.VIEW else term
 
-        kind = RULES[node.target].kind if node.target in RULES else None  # type: ignore[index]
+        kind = RULES[node.target].kind if node.target in RULES else None
         is_many = isinstance(fake, list | tuple)
         return list(map(settled, result, fake)) if is_many else settled(result, fake)
 
-    def _select(self, node: Node, origin: str) -> Term | None:
+    def _select(self, node: Node) -> Term | None:
         """The result of an op that applies a mask, and None for any other op."""
         fake, axis = node.meta["val"], 0
         if node.target is aten.nonzero.default:
@@ -116,16 +121,20 @@ class MaskingEmitter(Emitter):
         else:
             return None
         assert isinstance(mask, Node)
-        table, chosen = self.read([node.args[0], mask])
+        table: Term = self.read(node.args[0])
+        chosen: Term = self.read(mask)
         chosen = self._fill(chosen.to(BOOL), mask.meta["val"], 0)
         if node.target is aten.masked_select.default:
-            table = where(chosen, table, table)
-            chosen = chosen.expand(table.shape)
+            shape = common_shape([table, chosen])
+            table, chosen = table.expand(shape), chosen.expand(shape)
         valid, size = chosen.flatten(), fake.shape[axis]
         if isinstance(size, int):  # The mask is empty.
             return Term.full(self.builder, 0, self.symbols.shape(fake), dtype_for(fake.dtype))
         if size.node.expr not in free_unbacked_symbols(size):
             raise UnsupportedError("it needs a boolean mask to select a certain number")
+        for known, (_, source) in self.masks.items():
+            if size.node.expr not in self.masks and _same(source, (mask, chosen.shape)):
+                self._repeats[size.node.expr] = known
         self._remember(size, valid, (mask, chosen.shape))
         self.symbols.aliases[size.node.expr] = valid.shape[0]
         self.symbols.items[size.node.expr] = valid.to(I64).reduce("add", [0])
@@ -146,9 +155,9 @@ class MaskingEmitter(Emitter):
         named = dict(zip((a.name for a in op._schema.arguments), fakes, strict=True))
         emit = rule.emit
         if op in (aten.cat.default, torch.ops.prims.cat.default):
-            self._join(*fakes, arguments[0], outputs[0])
+            self._join(fakes[0], fakes[1], arguments[0], outputs[0])
         elif rule.kind is OpClass.INDEXING:
-            emit = self._index(node, arguments, fakes, origin)
+            emit = self._index(node, arguments, fakes)
         elif op in _PRODUCTS:
             for position in (0, 1) if len(arguments) == 2 else (1, 2):
                 arguments[position] = self._fill(arguments[position], fakes[position], 0)
@@ -225,7 +234,7 @@ class MaskingEmitter(Emitter):
             if leading[0] != leading[1]:
                 raise _refuse("it rearranges")
 
-    def _index(self, node: Node, arguments: list[Any], fakes: list[Any], origin: str) -> Any:
+    def _index(self, node: Node, arguments: list[Any], fakes: list[Any]) -> Any:
         """Gives the rule to use, having made the indices of masked rows harmless."""
         op: Any = node.target
         emit = RULES[op].emit
@@ -235,8 +244,8 @@ class MaskingEmitter(Emitter):
             return self._put(node, fakes)
         if is_listed:
             axes = [axis for axis, index in enumerate(fakes[1]) if index is not None]
-            indices = zip(arguments[1], fakes[1], strict=True)
-            arguments[1] = [index and self._fill(index, fake, 0) for index, fake in indices]
+            pairs = zip(arguments[1], fakes[1], strict=True)
+            arguments[1] = [index and self._fill(index, fake, 0) for index, fake in pairs]
             index_fake = fakes[1][axes[0]]
         elif op is aten.embedding.default and not fakes[3]:
             axes, arguments[1] = [0], self._fill(arguments[1], fakes[1], 0)
@@ -316,8 +325,8 @@ def _same(a: Any, b: Any, depth: int = 12) -> bool:
         return True
     if isinstance(a, Node) and isinstance(b, Node):
         is_pure = isinstance(a.target, torch._ops.OpOverload) and a.target in RULES
-        parts = [(n.args, list(n.kwargs.items())) for n in (a, b)]
-        return is_pure and depth > 0 and a.target is b.target and _same(*parts, depth - 1)
+        first, second = ((n.args, list(n.kwargs.items())) for n in (a, b))
+        return is_pure and depth > 0 and a.target is b.target and _same(first, second, depth - 1)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(_same(x, y, depth) for x, y in zip(a, b, strict=True))
     return type(a) is type(b) and str(a) == str(b)

@@ -20,7 +20,7 @@ class ProgramEmitter(MaskingEmitter):
         for node in graph.nodes:
             if node.target is aten._local_scalar_dense.default:
                 self._bind_item(node)
-            elif node not in self.values and node.meta["val"] is not None:
+            elif node not in self.values:
                 self.emit(node)
 
     def _bind_item(self, node: Node) -> None:

@@ -9,12 +9,9 @@ from __future__ import annotations
 
 import operator
 import sys
-import sysconfig
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -27,23 +24,17 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
 from idxc.frontend.constants import runs_of
+from idxc.frontend.locations import at_line, blamed
 from idxc.frontend.mutation import out_names, pure_twin, undo_view, writes_first
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 
 aten = torch.ops.aten
 MAX_CONSTANT_RUNS = 256
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(torch.__file__).parent),
-    str(Path(__file__).parent.parent) + "/",
-    "<frozen",
-    "<eval_with_key",
-    "<idxc",
-)
 _CUSTOM_APPLY = torch.autograd.Function.apply.__code__
 # These write to running statistics, though not all of their schemas say so.
 _BATCH_NORMS = set(overloads("native_batch_norm _native_batch_norm_legit"))
@@ -55,11 +46,6 @@ DRAWS = set(
         rand.generator randn.generator randint.generator randint.low_generator randperm.generator
     """)
 )
-
-
-@cache
-def is_user_file(name: str) -> bool:
-    return not name.startswith(_LIBRARIES) and "-packages/" not in name
 
 
 def constant(runs: Any) -> None:
@@ -105,7 +91,7 @@ class Recorder(TorchDispatchMode):
         self.constants: set[int] = set()  # the lifted tensors that the function itself made
         self.stack_trace = ""
         self.fixed_trace: str | None = None  # set while a graph, rather than source, is run
-        self.custom_function: Node | None = None
+        self.custom_function: str | None = None  # names one that ran, if any did
         self.is_differentiable = True
         self._updates_statistics = False
 
@@ -261,18 +247,16 @@ class Recorder(TorchDispatchMode):
         return fake
 
     def _locate(self, is_tracked: bool) -> None:
-        frame: FrameType | None = sys._getframe(1)
-        is_custom, self.stack_trace = False, self.fixed_trace or ""
-        while frame and not (self.stack_trace and is_tracked):
-            file = frame.f_code.co_filename
-            if not self.stack_trace and is_user_file(file):
-                self.stack_trace = f'File "{file}", line {frame.f_lineno}'
+        frames = []
+        for frame, line in traceback.walk_stack(sys._getframe(1)):
             if frame.f_code is run_recorded.__code__:
                 break
-            is_custom |= frame.f_code is _CUSTOM_APPLY
-            frame = frame.f_back
-        if is_custom and not is_tracked and self.custom_function is None:
-            self.custom_function = self._add(constant, [], {}, None)
+            frames.append((frame.f_code, line))
+        places = [(code.co_filename, line) for code, line in reversed(frames)]
+        file, line = blamed(places) or ("", 0)
+        self.stack_trace = self.fixed_trace or (file and f'File "{file}", line {line}')
+        if not is_tracked and any(code is _CUSTOM_APPLY for code, _ in frames):
+            self.custom_function = f"the torch.autograd.Function{at_line(places)}"
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any, fake: Any, is_tracked: bool) -> Node:
         def operand(argument: Any) -> Any:
@@ -435,7 +419,7 @@ def decompose(node: Node) -> tuple[Graph, dict[Node, Node], Any]:
 
     def run() -> Any:
         results = function(*args, **kwargs)
-        return map_aggregate(results, lambda r: r if r is None else recorder.node_of(r))
+        return tree_map_only(torch.Tensor, recorder.node_of, results)
 
     try:
         with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():

@@ -65,7 +65,7 @@ def define(source: str, name: str, scope: Mapping[str, Any]) -> Callable[..., An
 
 @dataclass(frozen=True)
 class Adapter:
-    """Python expressions: the arguments in terms of inputs `i0...`, the outputs of results `r0...`."""
+    """Python for the arguments, from inputs `i0...`, and for the outputs, from results `r0...`."""
 
     input_count: int
     arguments: tuple[str, ...]
@@ -96,6 +96,10 @@ def unbound_names(block: Block) -> list[str]:
     return [name for name in names_in(*set(dims)) if Size.named(name) not in bare]
 
 
+class MissingSizeError(UnsupportedError):
+    """No value at hand gives a size that the function needs."""
+
+
 class SizeSources:
     """Finds a Python expression for each size name, from sizes whose expressions are known."""
 
@@ -121,7 +125,7 @@ class SizeSources:
             )
         found = found or ask(expr)
         if found is None:
-            raise UnsupportedError(f"no input gives the size {expr}")
+            raise MissingSizeError(f"no input gives the size {expr}")
         self.sources[name] = found
         return found
 

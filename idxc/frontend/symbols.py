@@ -49,7 +49,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 def python_source(expr: sympy.Basic, spell: Callable[[sympy.Symbol], str]) -> str:
     """A Python expression, which may use `math` and `torch`."""
     printer = PythonPrinter()
-    printer._print_Symbol = spell  # type: ignore[method-assign, assignment]
+    printer._print_Symbol = spell
     return str(printer.doprint(expr))
 
 
@@ -75,12 +75,18 @@ class Symbols:
             return 1
         return self.polynomial(value.node.expr)
 
+    def name(self, expr: sympy.Expr) -> Size:
+        """From now on the expression is a name, whatever it is made of."""
+        return Size.named(self.names.setdefault(expr, f"N{len(self.names)}"))
+
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.dim, tensor.shape))
 
     def polynomial(self, expr: sympy.Expr) -> Dim:
         if expr.is_Integer:
             return int(expr)
+        if expr in self.names:
+            return Size.named(self.names[expr])
         if expr in self.aliases:
             return self.aliases[expr]
         if expr.free_symbols & self.items.keys() - self.aliases.keys():
@@ -94,7 +100,7 @@ class Symbols:
             if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
                 a, b = map(self.polynomial, expr.args)
                 return a // b if kind.endswith("Div") else a - b * (a // b)
-        return Size.named(self.names.setdefault(expr, f"N{len(self.names)}"))
+        return self.name(expr)
 
     def operand(self, value: Any) -> Operand:
         """A symbolic number: a size where it is one, and otherwise a term of rank 0."""

@@ -90,7 +90,7 @@ class Term:
         return Term.full(self.builder, value, self.shape, dtype or self.dtype)
 
     def over(self, axes: Sequence[int]) -> SSAValue:
-        """The elements along `axes`, in that order, which include all that the term varies along."""
+        """The elements along `axes`, in that order. They include all that it varies along."""
         shape, maker = [self.shape[axis] for axis in axes], self.core.owner
         if tuple(axes) == self.axes:
             return self.core

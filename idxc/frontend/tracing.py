@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import logging
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -28,12 +26,14 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc.errors import ArgumentError, IdxcError, IndexRangeError, UnsupportedError
 from idxc.frontend.binding import Binder, expression, rebuild_source
 from idxc.frontend.captures import Captures
-from idxc.frontend.emitter import source_line
+from idxc.frontend.locations import at_line, frames_of, is_user_file
 from idxc.frontend.program import ProgramEmitter
-from idxc.frontend.recorder import DRAWS, is_user_file, run_recorded
+from idxc.frontend.recorder import DRAWS, run_recorded
 from idxc.frontend.signature import define, inverse, memory_order, permuted_source
 from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
 from idxc.frontend.symbols import SYMBOLIC, python_source
+
+Result = TypeVar("Result")
 
 # Larger constants are arguments, which cost nothing in a kernel.
 _MAX_INLINE_RUNS = 4
@@ -84,7 +84,7 @@ def trace(
     return with_static_fallback(lambda chosen: _trace(fn, *call, chosen), policy)
 
 
-def with_static_fallback(attempt: Callable[[Policy], Any], policy: Policy) -> Any:
+def with_static_fallback(attempt: Callable[[Policy], Result], policy: Policy) -> Result:
     """Some code, and some of torch's ops, work only on plain sizes."""
     try:
         return attempt(policy)
@@ -135,7 +135,7 @@ def recording(stand_ins: StandIns) -> Iterator[Callable[[Callable[[], Any]], Any
     except IdxcError as error:
         raise type(error)(f"{error}{_where(error)}") from None
     except (RuntimeError, AssertionError, IndexError, ValueError) as error:
-        if is_user_file(traceback.extract_tb(error.__traceback__)[-1].filename):
+        if is_user_file(frames_of(error)[-1][0]):
             raise
         kind = IndexRangeError if isinstance(error, IndexError) else RejectedByTorchError
         raise kind(f"{error}{_where(error)}") from error
@@ -168,8 +168,7 @@ def _symbolic_len(scopes: Sequence[dict[str, Any]]) -> Iterator[None]:
 
 
 def _where(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
-    return f" at {PurePath(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    return at_line(frames_of(error))
 
 
 def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Trace:
@@ -205,8 +204,7 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Polic
         bind=binder.function(orders, extras),
         finish=outputs.finisher(returned, written),
         device=device,
-        underivable=custom
-        and f"the torch.autograd.Function at {source_line(custom)} has a backward of its own",
+        underivable=custom and f"{custom} has a backward of its own",
         mutated=tuple(map(inputs.index, written)),
         shapes={stand_in.key: tuple(stand_in.real.shape) for stand_in in inputs},
     )

@@ -107,7 +107,7 @@ def test_a_module_follows_its_mode_layers_buffers_and_hooks():
         lambda m: setattr(m[2], "p", 0.25),
         lambda m: m.eval(),
         lambda m: m.append(nn.Tanh()),
-        lambda m: m[0].register_forward_hook(lambda _, __, y: y + 1),
+        lambda m: m[0].register_forward_hook(lambda _, __, out: out + 1),
     ):
         found = []
         for call, module in ((f, model), (twin, twin)):
@@ -167,7 +167,6 @@ def _assign(x, v):
 
 
 def _through_views(x, v):
-    first, second = x.t().unsqueeze(0)[0].split(2)
     earlier = x.view(-1)[::3]
     x.diagonal().add_(v)
     x.permute(1, 0)[1:].select(1, 2).mul_(3)

@@ -22,9 +22,9 @@ from idxc.sizes import Size
 ELEMENTWISE = OpClass.ELEMENTWISE
 INFINITY = float("inf")
 
-exp, log, log1p, sqrt, tanh, sigmoid, erf, floor, magnitude = (
-    partial(apply, name) for name in ["exp", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "floor", "abs"]
-)
+exp, log, log1p, sqrt = (partial(apply, name) for name in ("exp", "log", "log1p", "sqrt"))
+tanh, sigmoid, erf = (partial(apply, name) for name in ("tanh", "sigmoid", "erf"))
+floor, magnitude = partial(apply, "floor"), partial(apply, "abs")
 
 
 def _is_operand(argument: Any) -> bool:
@@ -32,7 +32,7 @@ def _is_operand(argument: Any) -> bool:
 
 
 def formula(names: str, function: Callable[..., Term]) -> None:
-    """Registers a function of terms: every tensor and number comes in the result's computed type."""
+    """Registers a function that gets each tensor and number in the result's computed type."""
 
     def emit(call: Call, *arguments: Any) -> Term:
         dtype = call.dtype.computed
@@ -96,7 +96,7 @@ for _name in ("and", "or", "xor"):
     )
 formula("logical_not bitwise_not prims::bitwise_not", partial(apply, "not"))
 
-for _name in ["neg", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]:
+for _name in "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf".split():  # noqa: SIM905
     formula(f"{_name} prims::{_name}", partial(apply, _name))
 
 
@@ -267,7 +267,7 @@ def _sinh(x: Term) -> Term:
     return (apply("expm1", x) - apply("expm1", -x)) * 0.5
 
 
-for _names, _function in {
+_FORMULAS: dict[str, Callable[..., Term]] = {
     "abs prims::abs": lambda x: x if x.dtype == BOOL else magnitude(x),
     "rsub.Tensor rsub.Scalar": lambda a, b, alpha: b - a * alpha,
     "prims::div": lambda a, b: _divide(a, b, None if a.dtype.is_float else "trunc"),
@@ -319,5 +319,6 @@ for _names, _function in {
     "mish": lambda x: x * tanh(_softplus(x, x.filled(1), x.filled(40))),
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, x.filled(1), 1 / alpha),
-}.items():
+}
+for _names, _function in _FORMULAS.items():
     formula(_names, _function)

@@ -115,7 +115,7 @@ class Selection:
         return any(self.frame[axis] == 0 for axis in self.entry_axes)
 
     def counts(self, table: Shape) -> Term:
-        """How often each element is selected. It is computed once for each row, not each element."""
+        """How often each element is selected. It is computed by rows where it can be."""
         builder = next(iter(self.indices.values())).builder
         zeros, ones = Term.full(builder, 0, table, I64), Term.full(builder, 1, self.frame, I64)
         return self.scatter("add", zeros, ones)
