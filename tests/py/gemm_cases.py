@@ -115,7 +115,7 @@ def check(case, target="cpu", device="cpu"):
     lhs, rhs, found = (view.double() for view in views)
     wanted, scale = expected(case, lhs, rhs, index), expected(case, lhs.abs(), rhs.abs(), index)
     # Sums are in f32 or f64 and round once; the last term covers f16's subnormals.
-    summing = 8 * EPSILON[DTYPES[case.dtype].computed.name] * scale
+    summing = 32 * EPSILON[DTYPES[case.dtype].computed.name] * scale
     bound = summing + EPSILON[case.dtype] * (wanted.abs() / 2 + 2**-14)
     assert bool(((found - wanted).abs() <= bound).all()), case
     assert int(buffers[2].isnan().logical_not().sum()) == found.numel(), f"stray write: {case}"

@@ -9,7 +9,7 @@ typedef struct {
   const void *lines[MOST_LINES + 1];
 } Lookahead;
 
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void *address) { __builtin_prefetch(address); }
 
 INLINE i64 spacing(Offsets offsets) { return offsets.count > 1 ? llabs(offsets.at[1] - offsets.at[0]) : INT64_MAX; }
 

@@ -12,11 +12,13 @@ int omp_get_thread_num(void);
 #define MOST_ROWS 960
 #define B_BLOCK_BYTES (VECTOR_BYTES * 6144)  // stays in L2, which is larger beside wider vectors
 #define CACHED_BYTES (2 << 20)  // a problem this small is likely to be in a cache already
+#define NEAR_BYTES 65536  // a block that spans no more is read where it lies
+#define TINY_ELEMENTS 1024  // matrices this small go in groups, to share the cost of a block
 #define GROUP_BYTES (1 << 20)
 #define SHORTEST_CHUNK 1024  // of k, where a sum is shared between tasks
 #define MOST_CHUNKS 64
 #define PARTIAL_BYTES (4 << 20)
-#define WORK_PER_THREAD 4096  // in multiply-adds of whole vectors
+#define WORK_PER_THREAD 16384  // in multiply-adds of whole vectors
 
 INLINE i64 even_part(i64 whole, i64 parts, i64 unit) { return round_up(most(parts_of(whole, parts), 1), unit); }
 
@@ -91,6 +93,7 @@ static Blocking block_tiles(const Problem *problem) {
   const i64 a_step = inner_stride(&roles[K], A), b_step = inner_stride(&roles[K], B);
   const double elements = (double)m * k + (double)k * n + (double)m * n;
   const bool is_large = roles[BATCH].size * elements * sizeof(element) > CACHED_BYTES;
+  if (elements < TINY_ELEMENTS && roles[BATCH].size > 1) cut.group = LINE_BYTES / REAL_BYTES;
   // With few rows there is no arithmetic to hide behind, so B is read in long runs, a few at a time.
   const bool streams_b = is_large && m <= 16 && is_uniform(&roles[K]) && inner_stride(&roles[N], B) == 1 &&
                          n > 2 * TILE_WIDTH && problem->paired == NO_ROLE;
@@ -98,7 +101,7 @@ static Blocking block_tiles(const Problem *problem) {
   cut.depth = problem->paired == K ? deepest / 2 : even_part(k, most(parts_of(k, deepest), 1), LANES);
 
   const bool reads_k = !IS_HALF && is_uniform(&roles[K]);
-  const i64 near = 16384 / REAL_BYTES / cut.depth;  // a step that keeps the block inside L1
+  const i64 near = NEAR_BYTES / REAL_BYTES / cut.depth;
   cut.packs[A] = !reads_k || across[A] || (a_step > most(near, 4) && (m > TILE_ROWS || n > TILE_WIDTH));
   if (K_PER_REAL > 1 && is_uniform(&roles[K]) && a_step == 1 && k % 2 == 0) cut.packs[A] = false;
   cut.may_read_b = reads_k && is_uniform(&roles[N]) && inner_stride(&roles[N], B) == 1 && n % LANES == 0;
@@ -117,7 +120,7 @@ static Blocking block_tiles(const Problem *problem) {
 
   const bool waits_for_memory = (double)m * n * k < 8 * elements;
   for (int tensor = A; tensor <= C; tensor++)
-    cut.lists[tensor] = is_large && cut.group == 1 && elements >= 1024 && !(waits_for_memory && is_sequential(problem, tensor));
+    cut.lists[tensor] = is_large && cut.group == 1 && !(waits_for_memory && is_sequential(problem, tensor));
   if (streams_b) cut.lists[B] = cut.may_read_b = false, cut.packs[B] = true, cut.b_ahead = cut.depth / 2 * b_step;
 
   const i64 width = round_up(least(cut.columns, n), LANES), strip = least(STRIP_ROWS, round_up(m, LANES));
@@ -174,11 +177,16 @@ static void share_out(const Problem *problem, Schedule *schedule, i64 threads) {
   const i64 segments = problem->paired == K ? problem->segments : problem->paired == M || !schedule->chunk_count;
   schedule->segment_span = even_part(segments, 8 * wanted, 1);
   schedule->segment_tasks = parts_of(segments, schedule->segment_span);
-  const i64 others = schedule->batch_tasks * (schedule->segment_tasks + schedule->chunk_count);
+  i64 longest = 1;  // a hot segment leaves fewer tasks worth counting
+  for (i64 segment = 0; problem->paired != M && segment < problem->segments; segment++)
+    longest = most(longest, segment_start(problem, segment + 1) - segment_start(problem, segment));
+  const i64 sums = problem->paired == M ? 1 : parts_of(roles[K].size, least(longest, schedule->chunk_length));
+  const i64 others = schedule->batch_tasks * most(sums, 1);
   for (;;) {
     schedule->row_tasks = parts_of(m, cut->rows), schedule->column_tasks = parts_of(n, cut->columns);
     const i64 tasks = others * schedule->row_tasks * schedule->column_tasks;
-    if (schedule->by_lanes || tasks >= wanted || (tasks % threads == 0 && problem->paired == NO_ROLE)) return;
+    const bool is_even = problem->paired == NO_ROLE && 8 * tasks >= 7 * round_up(tasks, threads);
+    if (schedule->by_lanes || tasks >= wanted || is_even) return;
     if (cut->columns > TILE_WIDTH && cut->columns >= cut->rows)
       cut->columns = least(cut->columns - TILE_WIDTH, even_part(n, schedule->column_tasks + 1, TILE_WIDTH));
     else if (cut->rows > 4 * TILE_ROWS)
@@ -286,7 +294,7 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
   const Role *roles = problem.roles;
   const double depth = roles[K].size + 4.0 * (problem.paired == K ? problem.segments : 1);
   const double work = depth * roles[BATCH].size * (roles[M].size + 4) * parts_of(roles[N].size, LANES);
-  if (work < (double)threads * WORK_PER_THREAD) threads = 1;
+  const i64 busy = work < (double)threads * WORK_PER_THREAD ? most((i64)(work / WORK_PER_THREAD), 1) : threads;
 
   Schedule schedule;
   const bool by_dots = roles[K].size >= 2 * LANES && prefers_dots(&problem);
@@ -294,7 +302,7 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
   schedule.multiply = by_dots ? multiply_dots : multiply_block;
   schedule.cut = (by_dots ? block_dots : schedule.by_lanes ? block_lanes : block_tiles)(&problem);
   cut_sums(&problem, &schedule);
-  share_out(&problem, &schedule, threads);
+  share_out(&problem, &schedule, busy);
   const Blocking *cut = &schedule.cut;
   const i64 tasks = schedule.batch_tasks * schedule.row_tasks * schedule.column_tasks *
                     (schedule.chunk_count + schedule.segment_tasks);
@@ -303,7 +311,7 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
   i64 worker_bytes = round_up(sizeof(Worker), LINE_BYTES);
   for (int tensor = A; tensor <= C; tensor++)
     worker_bytes += cut->packs[tensor] * cut->group * cut->matrix_stride[tensor] * REAL_BYTES;
-  const i64 workers = least(threads, most(tasks, joins));
+  const i64 workers = least(busy, most(tasks, joins));
   char *memory = malloc(LINE_BYTES + workers * worker_bytes + schedule.chunk_count * schedule.partial_size * REAL_BYTES);
   if (!memory) return 1;
   char *aligned = memory + (-(uintptr_t)memory & (LINE_BYTES - 1));
