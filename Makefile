@@ -26,7 +26,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
+bench: $(VENV)/.bench
 	$(BIN)/python -m idxc.bench $(BENCH_FLAGS)
 
 install-check: $(READY)
@@ -38,6 +38,10 @@ clean:
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[test]'
+	touch $@
+
+$(VENV)/.bench: $(READY)
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[bench]'
 	touch $@
 
 include hip.mk

@@ -1,18 +1,19 @@
-"""Times reading and compiling generated modules, to show how the time grows with the op count.
+"""Times `idxc compile` on generated modules, to show how the time grows with the op count.
 
-    python scripts/compile_time.py [--grad] [--target cpu] [--shapes layers,tables] 1000 10000
+    python scripts/compile_time.py 1000 10000 [--shapes layers,tables] [compile's flags]
 
-The figures are seconds of CPU time, from the text to the written folder.
+The figures are seconds of CPU time. The first includes importing the compiler.
 """
 
 import argparse
+import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
 
-from idxc import pipeline
-from idxc.folder import write_program
-from idxc.source import parse_module
-from idxc.targets import find_target
+from idxc import cli
 
 TYPES = """
 !x = tensor<?x16xf32, #idx.dims<"N">>
@@ -71,19 +72,18 @@ SHAPES = {shape.__name__: shape for shape in (chain, layers, tables, functions)}
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("counts", nargs="+", type=int)
-    parser.add_argument("--grad", action="store_true")
-    parser.add_argument("--target", default="cpu")
     parser.add_argument("--shapes", default=",".join(SHAPES))
-    options = parser.parse_args()
+    options, flags = parser.parse_known_args()
     for shape in options.shapes.split(","):
         for count in options.counts:
-            text, start = TYPES + SHAPES[shape](count), time.process_time()
-            module, read = parse_module(text), time.process_time()
-            program = pipeline.compile_module(module, find_target(options.target), options.grad)
-            with tempfile.TemporaryDirectory() as directory:
-                write_program(program, directory)
-            total = time.process_time() - start
-            print(f"{shape:10}{count:7} ops {total:7.2f} s, of which reading {read - start:.2f} s")
+            with tempfile.TemporaryDirectory() as scratch, redirect_stdout(StringIO()):
+                module = Path(scratch, "module.mlir")
+                module.write_text(TYPES + SHAPES[shape](count))
+                start = time.process_time()
+                if cli.main(["compile", str(module), "-o", scratch, *flags]):
+                    sys.exit(1)
+                seconds = time.process_time() - start
+            print(f"{shape:10}{count:7} ops {seconds:7.2f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import warnings
@@ -15,6 +16,9 @@ from idxc.errors import IdxcError, InvalidModuleError
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for bad input, 2 for bad usage, 3 for a fault in idxc."""
     options = make_parser().parse_args(argv)
+    # Imports and passes make millions of objects that live long, and little cyclic garbage.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report(f"idxc: warning: {message}")
@@ -31,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         report(describe(error, getattr(options, "input", None)))
         return 1 if isinstance(error, IdxcError | OSError) or _is_out_of_memory(error) else 3
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def report(message: str) -> None:
