@@ -20,6 +20,7 @@ _Monomial: TypeAlias = "tuple[str | _Quotient, ...]"
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 MAX_TEXT = 2000
 MAX_TERMS = 512
+_QUOTIENT = "(({})//({}))"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class _Quotient:
     divisor: Dim
 
     def __str__(self) -> str:
-        return _render_factor(self, str)
+        return _render_factor(self, str, _QUOTIENT)
 
 
 @dataclass(frozen=True, repr=False)
@@ -177,17 +178,17 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     return total(k * product(map(value_of, monomial)) for monomial, k in dim.terms)
 
 
-def _render_factor(factor: str | _Quotient, spell: Callable[[str], str]) -> str:
+def _render_factor(factor: str | _Quotient, spell: Callable[[str], str], quotient: str) -> str:
     if isinstance(factor, str):
         return spell(factor)
-    return f"(({render(factor.dividend, spell)})//({render(factor.divisor, spell)}))"
+    return quotient.format(*(render(d, spell, quotient) for d in (factor.dividend, factor.divisor)))
 
 
-def render(dim: Dim, spell: Callable[[str], str]) -> str:
+def render(dim: Dim, spell: Callable[[str], str], quotient: str = _QUOTIENT) -> str:
     """A Python expression for `dim`, with each name written as `spell` says."""
     text = ""
     for monomial, k in _terms(dim):
-        factors = [_render_factor(factor, spell) for factor in monomial]
+        factors = [_render_factor(factor, spell, quotient) for factor in monomial]
         if abs(k) != 1 or not factors:
             factors.insert(0, str(abs(k)))
         text += ("-" if k < 0 else "+" if text else "") + "*".join(factors)

@@ -70,11 +70,12 @@ class Signature:
     def __init__(self, function: Function, driver: Driver, kernels: Sequence[Kernel]) -> None:
         self.function, self.driver, self.kernels = function, driver, kernels
         self.device: torch.device | None = None  # the last that the driver accepted
+        self.is_cpu = False
 
     def accept(self, device: torch.device) -> None:
         self.driver.check_device(device)
         self.driver.prepare(self.kernels)
-        self.device = device
+        self.device, self.is_cpu = device, device.type == "cpu"
 
     def default(self) -> torch.device:
         """Where a function with no tensor argument runs."""

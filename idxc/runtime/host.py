@@ -15,7 +15,7 @@ from idxc.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlo
 from idxc.errors import ArtifactError
 from idxc.runtime import arguments
 from idxc.runtime.driver import Driver, driver_for
-from idxc.sizes import Dim, Size, names_in, render
+from idxc.sizes import Dim, Size, dense_strides, names_in, render
 
 HostFunction = Callable[..., tuple[Any, ...]]
 
@@ -58,9 +58,11 @@ class _HostCode:
         self.wholes: set[View] = set()  # views that are just the tensor in a variable
         used = dict.fromkeys(s.kernel for s in function.steps if isinstance(s, artifact.Launch))
         self.scope: dict[str, Any] = {
-            "Tensor": torch.Tensor,
             "strided": torch.strided,
             "empty": torch.empty,
+            "empty_cpu": torch._C._dynamo.guards._empty_strided_cpu,
+            "is_overridden": torch._C._is_torch_function_mode_enabled,
+            "quotient": lambda dividend, divisor: dividend // divisor if divisor else 0,
             "signature": arguments.Signature(function, driver, [kernels[name] for name in used]),
             "segment_ids": driver.segment_ids,
         }
@@ -91,7 +93,7 @@ class _HostCode:
         for name in names_in(dim):
             if name not in self.variables:
                 raise ArtifactError(f"{self.function.name}: no argument gives the size {name}")
-        return render(dim, self.variables.__getitem__)
+        return render(dim, self.variables.__getitem__, "quotient({}, {})")
 
     def _sizes(self, dims: Iterable[Dim]) -> str:
         return _tuple(map(self._size, dims))
@@ -111,7 +113,7 @@ class _HostCode:
         return f"{_tuple(map(self._declare, strides))} = t{slot.buffer:d}.stride()"
 
     def _bind_arguments(self) -> None:
-        """Any doubt about the arguments goes to `Signature.reject`, which finds the words."""
+        """Any doubt about the arguments goes to `Signature.settle`, which mends or names it."""
         slots = self.function.arguments
         names = [
             f"a{n}" if isinstance(slot, SizeSlot) else self._variable(slot)
@@ -128,6 +130,8 @@ class _HostCode:
                 reads += [f"{_tuple(own)} = {name}.shape", self._read_strides(slot)]
                 dtype = self._constant(getattr(torch, slot.dtype.torch_name))
                 doubts.append(f"{name}.dtype is not {dtype} or {name}.layout is not strided")
+                if slot.dtype.is_float:  # these hold other values than their memory does
+                    doubts.append(f"{name}.is_neg() or {name}._is_zerotensor()")
                 extents += zip(own, slot.shape, strict=True)
             elif isinstance(slot, PlanSlot):
                 extents += [(f"{name}.entries", slot.entries), (f"{name}.segments", slot.segments)]
@@ -146,10 +150,11 @@ class _HostCode:
             *(f"    {line}" for line in reads),
             f"    doubt = any({_tuple(doubts)})" if len(doubts) > 200 else
             f"    doubt = {' or '.join(doubts) or 'False'}",
-            "except (ValueError, TypeError, AttributeError, RuntimeError, ZeroDivisionError):",
+            "except (ValueError, TypeError, AttributeError, RuntimeError):",
             "    doubt = True",
-            "if doubt: signature.reject(args)",
+            "if doubt: return run(*signature.settle(args), out=out, scratch=scratch)",
             "if device != signature.device: signature.accept(device)",
+            "quick = signature.is_cpu and not is_overridden()",
         ]  # fmt: skip
 
     def _tensor(self, view: View) -> str:
@@ -170,6 +175,9 @@ class _HostCode:
         name, shape = self._variable(slot), self._sizes(slot.shape)
         dtype = self._constant(getattr(torch, slot.dtype.torch_name))
         fresh = f"empty({shape[1:-3] or '()'}, dtype={dtype}, device=device)"
+        # Inductor's allocator is twice as quick, and never fills a buffer as deterministic mode does.
+        strides = self._sizes(dense_strides(slot.shape))
+        fresh = f"(empty_cpu({shape}, {strides}, {dtype}) if quick else {fresh})"
         if spare is not None:
             fresh = f"(t{spare:d} if scratch is None else {fresh})"
         if given := self._out(slot):

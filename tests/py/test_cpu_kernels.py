@@ -85,7 +85,7 @@ def test_a_result_may_replace_a_temporary():
 
 
 def test_f32_functions_are_within_a_few_roundings():
-    names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid"]
+    names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]
     run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F32))
     every_size = torch.arange(-(2**31), 2**31, 4099).int().view(torch.float32)
     corners = torch.tensor(

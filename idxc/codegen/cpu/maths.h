@@ -12,9 +12,6 @@
 #define idx_abs_f32 __builtin_fabsf
 #define idx_floor_f32 __builtin_floorf
 #define idx_sqrt_f32 __builtin_sqrtf
-#define idx_sin_f32 __builtin_sinf
-#define idx_cos_f32 __builtin_cosf
-#define idx_erf_f32 __builtin_erff
 #define idx_pow_f32 __builtin_powf
 #define idx_abs_f64 __builtin_fabs
 #define idx_floor_f64 __builtin_floor
@@ -98,4 +95,60 @@ IDX_INLINE float idx_log_f32(float x) {
 IDX_INLINE float idx_log1p_f32(float x) {
     float u = 1.0f + x, corrected = idx_log_f32(u) * (x / (u - 1.0f));
     return (u == 1.0f) | (x == __builtin_inff()) ? x : corrected;
+}
+
+IDX_INLINE double idx_fraction(double x) { return x - __builtin_rint(x); }
+
+/* x / 2 pi, less the nearest integer. The constant comes in pieces of 29 bits, so that each product
+   is exact, and there are enough of them for the largest float. */
+IDX_INLINE double idx_turns(double x) {
+    double turns = idx_fraction(x * 0x1.45f306dp-3);
+    turns += idx_fraction(x * 0x1.9391054p-32);
+    turns += idx_fraction(x * 0x1.4fe13abp-61);
+    turns += idx_fraction(x * 0x1.d1f534dp-90);
+    turns += idx_fraction(x * 0x1.b81b6c5p-119);
+    turns += idx_fraction(x * 0x1.5993c4p-150);
+    return idx_fraction(turns);
+}
+
+/* Taylor's series for the sine of at most a quarter turn. */
+IDX_INLINE float idx_sin_of_turns(double turns) {
+    float x = (float)(turns * 6.283185307179586), z = x * x;
+    float p = 1.60590438e-10f;
+    p = idx_fma_f32(z, p, -2.50521084e-08f);
+    p = idx_fma_f32(z, p, 2.75573192e-06f);
+    p = idx_fma_f32(z, p, -0.000198412698f);
+    p = idx_fma_f32(z, p, 0.00833333333f);
+    p = idx_fma_f32(z, p, -0.166666667f);
+    return idx_fma_f32(x * z, p, x);
+}
+
+IDX_INLINE float idx_sin_f32(float x) {
+    double turns = idx_turns(x), mirrored = __builtin_copysign(0.5, turns) - turns;
+    float sine = idx_sin_of_turns(idx_abs_f64(turns) > 0.25 ? mirrored : turns);
+    return x == 0.0f ? x : sine;
+}
+
+IDX_INLINE float idx_cos_f32(float x) { return idx_sin_of_turns(0.25 - idx_abs_f64(idx_turns(x))); }
+
+/* Least-squares fits: of erf(x) / x in x^2 below 1, and of log(erfc(x)) in x - 1 from 1 to 4. */
+IDX_INLINE float idx_erf_f32(float x) {
+    float size = idx_abs_f32(x), z = x * x, t = (size > 4.0f ? 4.0f : size) - 1.0f;
+    float near = 7.88249711e-05f;
+    near = idx_fma_f32(z, near, -0.000801885499f);
+    near = idx_fma_f32(z, near, 0.00518931194f);
+    near = idx_fma_f32(z, near, -0.0268543288f);
+    near = idx_fma_f32(z, near, 0.112835975f);
+    near = idx_fma_f32(z, near, -0.376126269f);
+    near = idx_fma_f32(z, near, 1.12837917f);
+    float far = 0.000154331755f;
+    far = idx_fma_f32(t, far, -0.00171417514f);
+    far = idx_fma_f32(t, far, 0.00975009884f);
+    far = idx_fma_f32(t, far, -0.0414249225f);
+    far = idx_fma_f32(t, far, -0.843135298f);
+    far = idx_fma_f32(t, far, -2.63896555f);
+    far = idx_fma_f32(t, far, -1.84960553f);
+    near *= x;
+    far = __builtin_copysignf(1.0f - idx_exp_f32(far), x);
+    return size < 1.0f ? near : far;
 }

@@ -28,6 +28,7 @@ def lower(cluster: Cluster, storage: Storage) -> FusedOp:
         try:
             return kernel.build()
         except SplitAxis as split:
+            kernel.scalars.block.drop_all_references()  # or its loads would still count as uses
             axis, at = kernel.factor_of[split.position]
             factors[axis][at : at + 1] = [factors[axis][at] // split.inner, split.inner]
 

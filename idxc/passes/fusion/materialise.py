@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -96,7 +97,7 @@ class Storage:
         for value in inputs_of(op):
             if is_tensor(value):
                 self.store(value)
-                while isinstance(value.owner, ViewOp):
+                while isinstance(value.owner, ViewOp) and value.owner not in self.kept:
                     self.kept.add(value.owner)
                     value = value.owner.source
 
@@ -140,6 +141,8 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
             if op.result in private or _is_worth_storing(op.result, storage):
                 storage.store(op.result)
                 storage.parts[op.result] = _parts(op, storage)
+            if storage.work(op.result).ops > MAX_INLINED_OPS:
+                storage.keep(op)  # a long chain of views, which the host can follow instead
         elif isinstance(op, DenseReduceOp | SegmentReduceOp) or (
             isinstance(op, ScatterOp) and not needs_plan(op, target)
         ):
@@ -196,7 +199,7 @@ def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
         return True
     if isinstance(op, ConcatOp) and len(op.pieces) > MAX_INLINED_PIECES:
         return True
-    if len({use.operation for use in value.uses}) < 2:
+    if len({use.operation for use in islice(value.uses, 4)}) < 2:
         return False
     if not work.gathers:
         return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
