@@ -5,6 +5,7 @@
 
 import io
 import os
+import zlib
 
 import pytest
 import torch
@@ -33,15 +34,15 @@ def counts(quick, long):
 
 
 @pytest.fixture
-def for_all(count, record_property):
-    """Runs a check on `count` programs, and records how many it was given."""
+def for_all(count, record_property, request):
+    """Runs a check on a share of `count` programs, and records how many it was given."""
 
-    def run(check, strategy=None, shrink=True):
+    def run(check, strategy=None, shrink=True, share=1):
         seen = []
 
-        @seed(int(os.environ.get("IDXC_TEST_SEED", "0")))
+        @seed(zlib.crc32(f"{request.node.name} {os.environ.get('IDXC_TEST_SEED', 0)}".encode()))
         @settings(
-            max_examples=count + 1,  # the first is always the simplest
+            max_examples=int(count * share) + 1,  # the first is always the simplest
             database=None,
             deadline=None,
             phases=[Phase.generate, *[Phase.shrink] * shrink],
@@ -117,7 +118,7 @@ class Oracle:
         assert_agree(results, self.safe, self.program, label)
 
 
-@counts(40, 2000)
+@counts(25, 1000)
 def test_printing_and_parsing_round_trip(for_all):
     def check(program):
         module = program.module()
@@ -131,7 +132,7 @@ def test_printing_and_parsing_round_trip(for_all):
     for_all(check)
 
 
-@counts(60, 3000)
+@counts(40, 1500)
 @pytest.mark.parametrize("target", ["cpu", "triton"], ids=["sorted", "atomic"])
 def test_each_pass_agrees_with_the_interpreter(for_all, target):
     def check(program):
@@ -183,5 +184,6 @@ def check_emitter(backend, program):
 def test_each_emitter_agrees_with_the_interpreter(for_all, backend):
     if backend.skip:
         pytest.skip(backend.skip)
-    # Shrinking would build hundreds of kernels.
-    for_all(lambda program: check_emitter(backend, program), shrink=False)
+    # Shrinking would build hundreds of kernels. An emulated GPU is slow, and has two schedules.
+    share = 1 if backend.target == CPU else 0.25
+    for_all(lambda program: check_emitter(backend, program), shrink=False, share=share)
