@@ -19,7 +19,7 @@ from idxc.errors import (
 )
 
 if TYPE_CHECKING:
-    from idxc import scatter
+    import idxc.scatter as scatter
     from idxc.api.function import compile
     from idxc.api.jacobian import jacobian
     from idxc.explain import explain

@@ -27,7 +27,7 @@ from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.terms import Term
 from idxc.runtime.autograd import Transformed
-from idxc.sizes import Dim, Size, format_shape, render, substitute
+from idxc.sizes import Dim, Size, render, substitute
 
 if TYPE_CHECKING:
     from idxc.api.module import CompiledModule
@@ -82,37 +82,30 @@ def _run(handle: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     return list(_MODULES[handle].run_for(tuple(arguments), grad=False)(*arguments))
 
 
-_LIBRARY.impl("call_module", _run, "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake("idxc::call_module", lib=_LIBRARY)
 def _fake(handle: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     module = _MODULES[handle]
     arguments = _in_order(module, tensors, sizes)
     bound = module.sizes_in(arguments)
 
-    def evaluate(dims: Sequence[Dim]) -> list[Any]:
-        return [
-            eval(render(dim, lambda name: f"bound[{name!r}]"), {"bound": bound}) for dim in dims
-        ]
+    def described(value: SSAValue) -> tuple[list[Any], torch.dtype]:
+        """By Python's arithmetic, since the sizes may be torch's symbols."""
+        sources = (render(dim, lambda name: f"bound[{name!r}]") for dim in shape_of(value))
+        shape = [eval(source, {"bound": bound}) for source in sources]
+        return shape, getattr(torch, dtype_of(value).torch_name)
 
     for declared, given in zip(module.function.args, arguments, strict=True):
-        if isinstance(given, Tensor):
-            shape, dtype = shape_of(declared), getattr(torch, dtype_of(declared).torch_name)
-            if (given.dim(), given.dtype) != (len(shape), dtype) or [*given.shape] != evaluate(
-                shape
-            ):
-                raise ArgumentError(
-                    f"{module.interface.name}: argument {declared.index} must be "
-                    f"{format_shape(shape)} of {dtype}, but is {[*given.shape]} of {given.dtype}"
-                )
+        if isinstance(given, Tensor) and ([*given.shape], given.dtype) != described(declared):
+            raise ArgumentError(
+                f"{module.interface.name}: argument {declared.index} must be {declared.type}, "
+                f"but is {[*given.shape]} of {given.dtype}"
+            )
     device = tensors[0].device if tensors else None
-    return [
-        torch.empty(
-            evaluate(shape_of(r)), dtype=getattr(torch, dtype_of(r).torch_name), device=device
-        )
-        for r in results_of(module.function)
-    ]
+    results = map(described, results_of(module.function))
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
+
+
+_LIBRARY.impl("call_module", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("idxc::call_module", _fake, lib=_LIBRARY)
 
 
 def _renamed(kind: Attribute, bound: Mapping[str, Dim]) -> Attribute:

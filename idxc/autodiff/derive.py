@@ -7,6 +7,7 @@ Each takes the function's arguments and then seeds, and gives its results and th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -16,14 +17,22 @@ from idxc.autodiff.jvp import push_tangents
 from idxc.autodiff.transpose import accumulate, pull_cotangents
 from idxc.dialects.builder import Builder, build_function, erase_dead_ops
 
-# From a builder, copies of a function's ops, arguments and results, and the seeds, to derivatives.
-_Derive = Callable[
-    [Builder, list[Operation], Sequence[SSAValue], Sequence[SSAValue], Sequence[SSAValue]],
-    list[SSAValue],
-]
+
+class _Copy(NamedTuple):
+    """A function's ops, arguments and results inside its derivative, and that one's seeds."""
+
+    ops: list[Operation]
+    arguments: Sequence[SSAValue]
+    results: Sequence[SSAValue]
+    seeds: Sequence[SSAValue]
 
 
-def _extend(function: FuncOp, name: str, seeded: Sequence[SSAValue], derive: _Derive) -> FuncOp:
+def _extend(
+    function: FuncOp,
+    name: str,
+    seeded: Sequence[SSAValue],
+    derive: Callable[[Builder, _Copy], list[SSAValue]],
+) -> FuncOp:
     count = len(function.args)
 
     def body(b: Builder, *arguments: SSAValue) -> list[SSAValue]:
@@ -33,7 +42,7 @@ def _extend(function: FuncOp, name: str, seeded: Sequence[SSAValue], derive: _De
         copy_ops(b, live_ops(function, results_of(function)), copies)
         results = [copies[result] for result in results_of(function)]
         ops = list(b.point.block.ops)
-        return [*results, *derive(b, ops, arguments[:count], results, arguments[count:])]
+        return [*results, *derive(b, _Copy(ops, arguments[:count], results, arguments[count:]))]
 
     derived = build_function(name, [value.type for value in (*function.args, *seeded)], body)
     erase_dead_ops(derived.body.block)
@@ -49,13 +58,8 @@ def jvp_function(
 ) -> FuncOp:
     """From tangents of the arguments at `inputs` to tangents of the results at `outputs`."""
 
-    def derive(
-        b: Builder,
-        ops: list[Operation],
-        arguments: Sequence[SSAValue],
-        results: Sequence[SSAValue],
-        seeds: Sequence[SSAValue],
-    ) -> list[SSAValue]:
+    def derive(b: Builder, copy: _Copy) -> list[SSAValue]:
+        ops, arguments, results, seeds = copy
         tangents = {arguments[i]: seed for i, seed in zip(inputs, seeds, strict=True)}
         push_tangents(b, ops, tangents, further)
         return [_or_zeros(b, tangents.get(results[i]), results[i]) for i in outputs]
@@ -68,13 +72,8 @@ def vjp_function(
 ) -> FuncOp:
     """From cotangents of the results at `outputs` to gradients of the arguments at `inputs`."""
 
-    def derive(
-        b: Builder,
-        ops: list[Operation],
-        arguments: Sequence[SSAValue],
-        results: Sequence[SSAValue],
-        seeds: Sequence[SSAValue],
-    ) -> list[SSAValue]:
+    def derive(b: Builder, copy: _Copy) -> list[SSAValue]:
+        ops, arguments, results, seeds = copy
         # Tangents that no one supplies: the ops on them die once they have been transposed.
         unknowns = Block(arg_types=[arguments[i].type for i in inputs]).args
         tangents: dict[SSAValue, SSAValue] = {

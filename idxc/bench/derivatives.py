@@ -6,7 +6,7 @@ python -m idxc.bench.derivatives [forces] [jacobian] [rows] [call]
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from timeit import timeit
 from typing import Any
@@ -151,13 +151,18 @@ def call() -> None:
 BENCHMARKS: dict[str, Job] = {"forces": forces, "jacobian": jacobian, "rows": rows, "call": call}
 
 
-def main(names: Sequence[str] = ()) -> None:
-    if unknown := [name for name in names if name not in BENCHMARKS]:
-        raise SystemExit(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
+def run_named(benchmarks: Mapping[str, Job], names: Sequence[str]) -> None:
+    """With no names, all of them."""
+    if unknown := [name for name in names if name not in benchmarks]:
+        raise SystemExit(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(benchmarks)}")
     torch.manual_seed(0)
     keep_freed_memory()
-    for name in names or BENCHMARKS:
-        BENCHMARKS[name]()
+    for name in names or benchmarks:
+        benchmarks[name]()
+
+
+def main(names: Sequence[str] = ()) -> None:
+    run_named(BENCHMARKS, names)
 
 
 if __name__ == "__main__":

@@ -235,7 +235,7 @@ class _Recording:
         made: Any = type("Compiled", (Function,), methods)
         # These skip two layers of torch's Python, whose checks `Differentiable.call` has made.
         made._backward_cls.apply = self.scope["backward"]
-        apply: Run = super(Function, made).apply
+        apply: Run = super(Function, made).apply  # type: ignore[misc]
         return apply
 
     def _forward(self) -> str:
@@ -261,7 +261,7 @@ class _Recording:
         sizes = "_, " * len(self.residuals.extents)
         doubts = ["is_grad_enabled() or is_transformed()"]
         for g in (f"g{k}" for k in self.outputs):
-            doubts.append(f"{g} is None or {g}._is_zerotensor() or is_legacy_batchedtensor({g})")
+            doubts.append(f"{g} is None or is_legacy_batchedtensor({g})")
         if len(self.inputs) > 1:
             read = [*(f"v{k}" for k in self.tensors), *(f"g{k}" for k in self.outputs)]
             work = f"sum(({''.join(f'{name}.numel(), ' for name in read)}))"
@@ -287,7 +287,7 @@ class _Recording:
     ) -> tuple[Tensor | None, ...]:
         others = getattr(ctx, "others", ())
         values = dict(zip(self.tensors + self.others, (*tensors, *others), strict=False))
-        present = tuple(k for k in self.outputs if _is_present(cotangents[k]))
+        present = tuple(k for k in self.outputs if cotangents[k] is not None)
         given, wanted = [cotangents[k] for k in present], self.inputs
         if len(wanted) > 1 and sum(t.numel() for t in (*tensors, *given)) >= self.worth_asking:
             wanted = _used_by_engine(ctx, self.interface, wanted)
@@ -306,10 +306,6 @@ def _names(prefix: str, positions: Iterable[int]) -> str:
 
 def _function(header: str, *lines: str) -> str:
     return f"def {header}:\n" + "".join(f"    {line}\n" for line in lines if line)
-
-
-def _is_present(cotangent: Tensor | None) -> bool:
-    return cotangent is not None and not cotangent._is_zerotensor()
 
 
 def _used_by_engine(ctx: Any, interface: Interface, inputs: Positions) -> Positions:
@@ -341,19 +337,9 @@ def _pull(
     return _spread(gradients, inputs, len(function.interface.is_tensor))
 
 
-def _stored(arguments: Sequence[Any]) -> list[Any]:
-    """Autograd has zeros that own no memory, which a kernel could not read."""
-    return [
-        torch.zeros((), dtype=a.dtype, device=a.device).expand(a.shape)
-        if isinstance(a, Tensor) and a._is_zerotensor()
-        else a
-        for a in arguments
-    ]
-
-
 def _call(run: Run, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Call on what autograd hands over, which under `is_grads_batched` has a hidden axis."""
-    arguments = _stored(unwrap_dead_wrappers(tuple(arguments)))
+    arguments = unwrap_dead_wrappers(tuple(arguments))
     hidden = [isinstance(a, Tensor) and is_legacy_batchedtensor(a) for a in arguments]
     if not any(hidden):
         return run(*arguments)
@@ -372,7 +358,7 @@ class Transformed(Function):
 
     @staticmethod
     def forward(function: Differentiable, *arguments: Any) -> tuple[Any, ...]:
-        return function.run_for(arguments, grad=False)(*_stored(arguments))
+        return function.run_for(arguments, grad=False)(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

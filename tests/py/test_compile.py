@@ -250,6 +250,23 @@ def test_compiled_functions_inline_when_traced(built):
     assert_close(*(torch.autograd.grad(y.sum(), inputs[2]) for y in (found, expected)))
 
 
+@on_interpreter
+def test_the_scatter_library_inlines(built):
+    def attend(x, i):
+        return idxc.scatter.scatter_softmax(x.exp(), i, 0, dim_size=x.shape[0]) * x
+
+    x = torch.randn(3, 2, requires_grad=True)
+    found = torch.autograd.grad(idxc.compile(attend)(x, INDEX).sum(), x)
+    assert built == ["main_forward", "main_backward"]
+    assert_close(found, torch.autograd.grad(attend(x, INDEX).sum(), x))
+
+
+def test_a_traced_call_checks_its_arguments():
+    doubled = idxc.compile(parse_module(SOURCE)).doubled
+    with pytest.raises(idxc.ArgumentError, match=r"argument 0 must be tensor<\?x4xf32"):
+        idxc.compile(lambda x: doubled(x))(torch.ones(2, 5))
+
+
 def test_under_torch_compile(folder):
     x, compiled, loaded = torch.randn(5, 4), idxc.compile(torch.add), idxc.load(folder).doubled
     both = torch.compile(lambda x: loaded(compiled(x + 1, x)) - 1, backend="eager")

@@ -169,6 +169,15 @@ def test_a_cotangent_with_no_memory():
     assert_close(grad(lambda x: compiled_waves(x).sgn().sum())(x), f64(0, 0, 0))
 
 
+def test_lazy_negations_and_zeros():
+    x = f64(0.3, -1.2, 2).requires_grad_()
+    negated = torch.complex(x, x).detach().conj().imag
+    assert negated.is_neg()
+    assert_close(*(torch.autograd.grad(f(x), x, negated) for f in (compiled_waves, waves)))
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert_close(compiled_waves(zeros), f64(0, 0, 0))
+
+
 @on_interpreter
 def test_what_the_gradient_does_not_read_may_change():
     x = f64(1, 2, 3).requires_grad_()
