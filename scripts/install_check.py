@@ -35,9 +35,9 @@ inputs, cotangent = (x, *torch.randint(9, (2, 40)), weight), torch.randn(9, 64)
 
 command("--version")
 for target in ("hip", "triton", "cpu"):
-    command("compile", "gcn.mlir", "--grad", "--target", target, "-o", target)
+    command("compile", "gcn.mlir", "--grad", "--target", target, "-o", f"for_{target}")
 np.savez("in.npz", cotangent0=cotangent, **{f"arg{k}": t.detach() for k, t in enumerate(inputs)})
-command("run", "cpu", "--inputs", "in.npz", "-o", "out.npz")
+command("run", "for_cpu", "--inputs", "in.npz", "-o", "out.npz")
 torch.testing.assert_close(torch.from_numpy(np.load("out.npz")["grad0"]), wanted)
 
 compiled = torch.compile(gcn, backend="idxc", options={"strict": True, "rest": "eager"})
@@ -53,8 +53,8 @@ def build_wheel(scratch):
     """From a copy, so that nothing left in build/ gets in."""
     source = scratch / "source"
     shutil.copytree(ROOT / "idxc", source / "idxc", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "LICENSE", "README.md"):
-        shutil.copy(ROOT / name, source)
+    for file in filter(Path.is_file, ROOT.iterdir()):
+        shutil.copy(file, source)
     pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", scratch, source)
     return str(next(scratch.glob("idxc-*.whl")))
 
