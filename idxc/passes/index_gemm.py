@@ -82,8 +82,8 @@ def _selections(product: Product) -> list[Selection]:
         if isinstance(gather := side.value.owner, GatherOp):
             found.append(Selection(side, gather, operand))
     value = product.result.value
-    if isinstance(cast := only_user(value), CastOp) and cast.dtype.is_float:
-        value = cast.result
+    if isinstance(user := only_user(value), CastOp) and user.dtype.is_float:
+        value = user.result
     if isinstance(scatter := only_user(value), ScatterAddOp) and scatter.updates is value:
         found.append(Selection(Side(value, product.result.groups), scatter, product.result))
     return found

@@ -18,7 +18,8 @@ enum { A, B, C };
 enum { BATCH, M, N, K, NO_ROLE };
 enum { THREADS = 256, TILE_M = IDX_TILE_M, TILE_N = IDX_TILE_N, TILE_K = 16, PAIRED = IDX_PAIRED };
 // The words of the argument. Each axis has a size, and its strides in A, B and C.
-enum { PARTIALS = 3, ORDER, KEYS, OFFSETS, SEGMENTS, SEGMENT_STRIDE, PER_ENTRY, CHUNK, WINDOWS, SIZES };
+enum { PARTIALS = 3, ORDER, KEYS, OFFSETS };
+enum { SEGMENTS = OFFSETS + 1, SEGMENT_STRIDE, PER_ENTRY, CHUNK, WINDOWS, SIZES };
 enum { AXES = SIZES + 4, WORDS = AXES + 16 * RANK };
 typedef const Words<WORDS>& Problem;
 
@@ -34,14 +35,18 @@ IDX_DEVICE i64 take(i64& position, i64 size) {
 }
 
 IDX_DEVICE i64 plan_number(Problem p, int array, i64 at) {
-    return IDX_WIDE_PLAN ? idx_read((const i64*)p.at[array] + at) : idx_read((const int*)p.at[array] + at);
+    return IDX_WIDE_PLAN ? idx_read((const i64*)p.at[array] + at)
+                         : idx_read((const int*)p.at[array] + at);
 }
 
-template <int ROLE, int TENSOR> IDX_DEVICE i64 offset_of(Problem p, i64 at) {
+template <int ROLE, int TENSOR>
+IDX_DEVICE i64 offset_of(Problem p, i64 at) {
     enum { FIRST = AXES + 4 * RANK * ROLE };
     i64 offset = 0;
-    IDX_UNROLL for (int axis = RANK - 1; axis > 0; --axis)
-        offset += take(at, p.at[FIRST + 4 * axis]) * p.at[FIRST + 4 * axis + 1 + TENSOR];
+    IDX_EACH(inner, RANK - 1) {
+        const int axis = FIRST + 4 * (RANK - 1 - inner);
+        offset += take(at, p.at[axis]) * p.at[axis + 1 + TENSOR];
+    }
     if (ROLE == (int)PAIRED) at = plan_number(p, ORDER, at);
     return offset + at * p.at[FIRST + 1 + TENSOR];
 }
@@ -75,17 +80,20 @@ IDX_KERNEL(THREADS) idx_gemm(IDX_WORDS(WORDS) p) {
         }
     }
     Element* c = (Element*)p.at[C] + offset_of<BATCH, C>(p, batch);
-    IDX_EACH(j, COLUMNS) if (n + j < columns) {
-        Element* column = c + offset_of<N, C>(p, n + j);
-        IDX_EACH(i, ROWS) if (m + i < rows) idx_write(column + offset_of<M, C>(p, m + i), narrow(sums[i][j]));
-    }
+    IDX_EACH(j, COLUMNS)
+        if (n + j < columns) {
+            Element* column = c + offset_of<N, C>(p, n + j);
+            IDX_EACH(i, ROWS)
+                if (m + i < rows) idx_write(column + offset_of<M, C>(p, m + i), narrow(sums[i][j]));
+        }
 }
 
 #else
 
 // Threads stand in a 16 x 16 square. Each has runs of up to 4 rows and columns, 64 apart.
 enum { ROWS = TILE_M / 16, COLUMNS = TILE_N / 16 };
-template <int COUNT> IDX_DEVICE int place(int thread, int i) {
+template <int COUNT>
+IDX_DEVICE int place(int thread, int i) {
     enum { RUN = COUNT < 4 ? COUNT : 4 };
     return i / RUN * 64 + thread * RUN + i % RUN;
 }
@@ -96,7 +104,8 @@ struct Task {
     i64 batch, m, end_m, n, segment, window, start, stop;
 };
 
-template <bool JOINS> IDX_DEVICE bool find_task(Problem p, Task& task) {
+template <bool JOINS>
+IDX_DEVICE bool find_task(Problem p, Task& task) {
     i64 unit = idx_block();
     task.n = take(unit, parts_of(p.at[SIZES + N], TILE_N)) * TILE_N;
     task.m = (int)PAIRED == M ? 0 : take(unit, parts_of(p.at[SIZES + M], TILE_M)) * TILE_M;
@@ -106,7 +115,8 @@ template <bool JOINS> IDX_DEVICE bool find_task(Problem p, Task& task) {
     if (task.window >= p.at[WINDOWS]) return false;
     task.segment = task.start = 0, task.stop = p.at[SIZES + K];
     if ((int)PAIRED == NO_ROLE) return true;
-    const i64 probe = JOINS ? least((unit + 1) * p.at[CHUNK], task.stop) - 1 : task.window * p.at[CHUNK];
+    const i64 probe =
+        JOINS ? least((unit + 1) * p.at[CHUNK], task.stop) - 1 : task.window * p.at[CHUNK];
     task.segment = task.window < 0 ? unit : plan_number(p, KEYS, probe / p.at[PER_ENTRY]);
     if (task.segment == p.at[SEGMENTS]) return false;  // the entries whose index was out of range
     task.start = plan_number(p, OFFSETS, task.segment) * p.at[PER_ENTRY];
@@ -115,7 +125,8 @@ template <bool JOINS> IDX_DEVICE bool find_task(Problem p, Task& task) {
 }
 
 IDX_DEVICE Real* partial_sums(Problem p, const Task& task, i64 slot) {
-    return (Real*)p.at[PARTIALS] + (slot * p.at[SIZES + BATCH] + task.batch) * p.at[SIZES + M] * p.at[SIZES + N];
+    return (Real*)p.at[PARTIALS] +
+           (slot * p.at[SIZES + BATCH] + task.batch) * p.at[SIZES + M] * p.at[SIZES + N];
 }
 
 IDX_DEVICE Element* result_of(Problem p, const Task& task) {
@@ -124,7 +135,8 @@ IDX_DEVICE Element* result_of(Problem p, const Task& task) {
 }
 
 // One operand's way into shared memory. Its next slab waits in registers while this one is used.
-template <int TENSOR, int ROLE, int WIDTH, bool ALONG_K, int PACK> struct Loader {
+template <int TENSOR, int ROLE, int WIDTH, bool ALONG_K, int PACK>
+struct Loader {
     enum { PACKS = WIDTH * TILE_K / PACK, TURNS = (PACKS + THREADS - 1) / THREADS };
     enum { ACROSS = (ALONG_K ? TILE_K : WIDTH) / PACK };
     typedef Real Slab[TILE_K][WIDTH + 4];
@@ -132,13 +144,18 @@ template <int TENSOR, int ROLE, int WIDTH, bool ALONG_K, int PACK> struct Loader
     Pack<Element, PACK> waiting[TURNS];
 
     IDX_DEVICE int number(int turn) { return turn * THREADS + threadIdx.x; }
-    IDX_DEVICE int line(int turn) { return ALONG_K ? number(turn) / ACROSS : threadIdx.x % ACROSS * PACK; }
-    IDX_DEVICE int depth(int turn) { return ALONG_K ? threadIdx.x % ACROSS * PACK : number(turn) / ACROSS; }
+    IDX_DEVICE int line(int turn) {
+        return ALONG_K ? number(turn) / ACROSS : threadIdx.x % ACROSS * PACK;
+    }
+    IDX_DEVICE int depth(int turn) {
+        return ALONG_K ? threadIdx.x % ACROSS * PACK : number(turn) / ACROSS;
+    }
 
     __device__ __forceinline__ Loader(Problem p, const Element* matrix, i64 first, i64 end) {
         IDX_EACH(turn, TURNS) {
             const bool is_inside = number(turn) < PACKS && first + line(turn) < end;
-            lines[turn] = is_inside ? matrix + offset_of<ROLE, TENSOR>(p, first + line(turn)) : nullptr;
+            lines[turn] =
+                is_inside ? matrix + offset_of<ROLE, TENSOR>(p, first + line(turn)) : nullptr;
         }
     }
     __device__ __forceinline__ void fetch(Problem p, i64 k, i64 end_k) {
@@ -150,15 +167,21 @@ template <int TENSOR, int ROLE, int WIDTH, bool ALONG_K, int PACK> struct Loader
         }
     }
     __device__ __forceinline__ void share(Slab& slab) const {
-        IDX_EACH(turn, TURNS) if (number(turn) < PACKS) IDX_EACH(i, PACK)
-            slab[depth(turn) + i * ALONG_K][line(turn) + i * !ALONG_K] = widen(waiting[turn][i]);
+        IDX_EACH(turn, TURNS)
+            if (number(turn) < PACKS)
+                IDX_EACH(i, PACK)
+                    slab[depth(turn) + i * ALONG_K][line(turn) + i * !ALONG_K] =
+                        widen(waiting[turn][i]);
     }
 };
 typedef Loader<A, M, TILE_M, IDX_A_ALONG_K, IDX_A_PACK> LoaderA;
 typedef Loader<B, N, TILE_N, IDX_B_ALONG_K, IDX_B_PACK> LoaderB;
 
 IDX_KERNEL(THREADS) idx_gemm(IDX_WORDS(WORDS) p) {
-    struct alignas(16) Slabs { LoaderA::Slab a; LoaderB::Slab b; };
+    struct alignas(16) Slabs {
+        LoaderA::Slab a;
+        LoaderB::Slab b;
+    };
     __shared__ Slabs slabs;
     Task task;
     if (!find_task<false>(p, task)) return;
@@ -176,7 +199,8 @@ IDX_KERNEL(THREADS) idx_gemm(IDX_WORDS(WORDS) p) {
         b += task.segment * p.at[SEGMENT_STRIDE];
     }
 
-    LoaderA loader_a(p, (const Element*)p.at[A] + offset_of<BATCH, A>(p, task.batch), task.m, task.end_m);
+    LoaderA loader_a(p, (const Element*)p.at[A] + offset_of<BATCH, A>(p, task.batch), task.m,
+                     task.end_m);
     LoaderB loader_b(p, b, task.n, columns);
     const int down = threadIdx.x / 16, across = threadIdx.x % 16;
     Real sums[ROWS][COLUMNS] = {};
@@ -185,7 +209,8 @@ IDX_KERNEL(THREADS) idx_gemm(IDX_WORDS(WORDS) p) {
         loader_a.share(slabs.a), loader_b.share(slabs.b);
         __syncthreads();
         loader_a.fetch(p, k + TILE_K, end_k), loader_b.fetch(p, k + TILE_K, end_k);
-        _Pragma("unroll 4") for (int step = 0; step < TILE_K; ++step) {
+#pragma unroll 4
+        for (int step = 0; step < TILE_K; ++step) {
             Real y[COLUMNS];
             IDX_EACH(j, COLUMNS) y[j] = slabs.b[step][place<COLUMNS>(across, j)];
             IDX_EACH(i, ROWS) {
@@ -197,7 +222,8 @@ IDX_KERNEL(THREADS) idx_gemm(IDX_WORDS(WORDS) p) {
     }
 
     const bool is_partial = (int)PAIRED != M && task.stop - task.start > chunk;
-    Real* partial = partial_sums(p, task, task.window >= 0 ? 2 * task.window + 1 : 2 * (task.start / chunk));
+    Real* partial =
+        partial_sums(p, task, task.window >= 0 ? 2 * task.window + 1 : 2 * (task.start / chunk));
     Element* c = result_of(p, task);
     IDX_EACH(i, ROWS) {
         const i64 m = task.m + place<ROWS>(down, i);

@@ -59,7 +59,8 @@ $parameters
         start = segment
         stop = segment + depth
     else:
-        segment = tl.load(keys + probe // per_entry, mask=window >= 0, other=0).to(tl.int64)
+        entry = probe // tl.maximum(per_entry, 1)
+        segment = tl.load(keys + entry, mask=window >= 0, other=0).to(tl.int64)
         segment = tl.where(window >= 0, segment, unit)
         start = tl.load(offsets + segment).to(tl.int64) * per_entry
         stop = tl.load(offsets + tl.minimum(segment + 1, segments)).to(tl.int64) * per_entry

@@ -10,7 +10,18 @@ from idxc.codegen.text import packaged_text
 from idxc.dtypes import DType
 from idxc.targets import Target
 
-_PARTS = ("vectors", "layout", "lookahead", "packing", "tiles", "lanes", "dots", "schedule")
+_PARTS = (
+    "vectors",
+    "layout",
+    "lookahead",
+    "packing",
+    "tiles",
+    "blocks",
+    "lanes",
+    "dots",
+    "choices",
+    "schedule",
+)
 
 
 @cache
