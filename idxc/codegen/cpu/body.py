@@ -302,8 +302,10 @@ class Body:
 
         def loop(variable: str, length: object, place: str = "") -> None:
             header = self._simd(variable, length)
-            # A loop that can fail part-way cannot be a vector loop, and a bundle is too strided.
-            is_scalar = self._checks(sinks) or self.layout.schedule.bundled
+            # A loop that can fail part-way cannot be a vector loop, a bundle is too strided to
+            # gain by one, and the shortest loops are better unrolled.
+            is_short = (self.kernel.widths[vector] or LANES) < 4 and not self.layout.schedule.merged
+            is_scalar = self._checks(sinks) or self.layout.schedule.bundled or is_short
             with self.scope(header.split("\n")[1] if is_scalar else header):
                 self.code.line(*[f"const int64_t l = {place} + lane;"] * bool(place))
                 self.define(vector, self._position(start))

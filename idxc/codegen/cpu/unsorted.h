@@ -1,6 +1,6 @@
 /* For kernels that run with no sort. */
 
-enum { IDX_PICKS = 1024 };
+enum { IDX_PICKS = 1024, IDX_LONG = 1 << 16 };
 
 /* Of a block of entries, those in one thread's segments. Both are counted from their first. */
 typedef struct {

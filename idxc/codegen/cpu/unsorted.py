@@ -27,16 +27,22 @@ def run_unsorted(loops: Reduction) -> None:
     def field(n: int, cell: str) -> str:
         return f"{cell}.sum{n}" + f"[{body.feature_position()}]" * loops.is_row(n)
 
-    def combined(n: int, earlier: str, later: str) -> str:
-        return c_family.combine(nodes[n].text, nodes[n].dtype, earlier, later)
+    def add_chunk(into: str) -> None:
+        """Combine what was set aside with the current chunk."""
+        steps = {}
+        for n in loops.sums:
+            pair = field(n, "aside[k]"), field(n, "own[0]")
+            steps[n] = field(n, into), c_family.combine(nodes[n].text, nodes[n].dtype, *pair)
+        loops.assign(steps)
 
     def reset(cell: str) -> None:
         loops.assign({n: (field(n, cell), body.identity(n)) for n in loops.sums})
+        code.line(f"{cell}.size = 0;")
 
     with code.indented("typedef struct {", "} cell;"):
         for n in loops.sums:
             code.line(f"{C_TYPES[nodes[n].dtype]} sum{n}{f'[{loops.width}]' * loops.is_row(n)};")
-        code.line("uint32_t size;")
+        code.line("uint32_t size; /* of the current chunk, plus IDX_LONG if there were others */")
     code.line(
         f"const int64_t first = idx_share({loops.segments}, part, parts);",
         f"const int64_t owned = idx_share({loops.segments}, part + 1, parts) - first;",
@@ -47,10 +53,9 @@ def run_unsorted(loops: Reduction) -> None:
     )
     with body.scope("for (int64_t k = 0; k < owned; ++k)"):
         reset("cells[k]")
-        code.line("cells[k].size = 0;")
     steps = [body.accumulation(n, field(n, "own[0]")) for n in loops.sums]
     body.hoist(steps + loops.epilogue)
-    code.line("idx_picks picks;")
+    code.line("idx_picks picks;", "int any_long = 0;")
     with body.scope(f"for (int64_t from = 0; from < {loops.entries}; from += IDX_PICKS)"):
         end, range_ = (
             f"idx_min(from + IDX_PICKS, {loops.entries})",
@@ -62,19 +67,22 @@ def run_unsorted(loops: Reduction) -> None:
             code.line("const int64_t k = picks.cell[pick];", "cell *const own = cells + k;")
             body.define(loops.segment, "first + k")
             body.define(loops.entry, "from + picks.entry[pick]")
-            code.line("const uint32_t size = own->size++;")
-            with body.scope(f"if (IDX_RARELY((size % {chunk} == 0) & (size != 0)))"):
-                with body.scope(f"if (size == {chunk})"):
+            code.line("idx_prefetch(cells, (int64_t)picks.cell[pick + 16], 1);")
+            with body.scope(f"if (IDX_RARELY((uint16_t)++own->size > {chunk}))"):
+                with body.scope("if (own->size < IDX_LONG)"):
                     reset("aside[k]")
-                pairs = {n: (field(n, "aside[k]"), field(n, "own[0]")) for n in loops.sums}
-                loops.assign({n: (pair[0], combined(n, *pair)) for n, pair in pairs.items()})
+                add_chunk("aside[k]")
+                code.line(f"aside[k].size += {chunk};")
                 reset("own[0]")
+                code.line("own->size = IDX_LONG + 1, any_long = 1;")
             body.run(steps)
-    with body.scope("for (int64_t k = 0; k < owned; ++k)"):
+    with body.scope("for (int64_t k = 0; any_long && k < owned; ++k)"):
+        code.line("cell *const own = cells + k;", "if (own->size < IDX_LONG) continue;")
+        add_chunk("own[0]")
+        code.line("own->size += aside[k].size - IDX_LONG;")
+    is_plain = not loops.schedule.features and all(node.op != "check" for node in nodes)
+    with body.scope("#pragma omp simd\n" * is_plain + "for (int64_t k = 0; k < owned; ++k)"):
         body.define(loops.segment, "first + k")
         code.line("const int64_t begin = 0, end = cells[k].size;")
-        with body.scope(f"if (IDX_RARELY(end - begin > {chunk}))"):
-            pairs = {n: (field(n, "aside[k]"), field(n, "cells[k]")) for n in loops.sums}
-            loops.assign({n: (pair[1], combined(n, *pair)) for n, pair in pairs.items()})
         body.arrays.update({n: field(n, "cells[k]") for n in loops.sums})
         body.run(loops.epilogue)
