@@ -35,7 +35,6 @@ from idxc.frontend.rules.registry import RULES, OpClass, overloads
 aten = torch.ops.aten
 MAX_CONSTANT_RUNS = 256
 
-_CUSTOM_APPLY = torch.autograd.Function.apply.__code__
 # These write to running statistics, though not all of their schemas say so.
 _BATCH_NORMS = set(overloads("native_batch_norm _native_batch_norm_legit"))
 # Random ops that read no elements. The caller draws their results and passes them in.
@@ -247,15 +246,16 @@ class Recorder(TorchDispatchMode):
         return fake
 
     def _locate(self, is_tracked: bool) -> None:
-        frames = []
+        places: list[tuple[str, int]] = []
         for frame, line in traceback.walk_stack(sys._getframe(1)):
             if frame.f_code is run_recorded.__code__:
                 break
-            frames.append((frame.f_code, line))
-        places = [(code.co_filename, line) for code, line in reversed(frames)]
+            places.insert(0, (frame.f_code.co_filename, line))
         file, line = blamed(places) or ("", 0)
         self.stack_trace = self.fixed_trace or (file and f'File "{file}", line {line}')
-        if not is_tracked and any(code is _CUSTOM_APPLY for code, _ in frames):
+        # A custom function's forward runs with both modes of differentiation off.
+        is_off = not (is_tracked or torch._C._is_fwd_grad_enabled())
+        if is_off and not torch.is_inference_mode_enabled():
             self.custom_function = f"the torch.autograd.Function{at_line(places)}"
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any, fake: Any, is_tracked: bool) -> Node:

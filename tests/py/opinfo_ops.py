@@ -58,6 +58,8 @@ def samples(info, dtype):
     random.seed(0)
     has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     found = info.sample_inputs("cpu", dtype, requires_grad=has_gradient)
+    # Dropout is compared elsewhere: these samples seed the generator inside the traced function.
+    found = [sample for sample in found if not sample.kwargs.get("dropout_p")]
     return [((sample.input, *sample.args), sample.kwargs) for sample in found]
 
 

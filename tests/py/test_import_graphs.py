@@ -63,7 +63,7 @@ def node_by_node(module, examples):
     return make_boxed_func(Importing(module, garbage_collect_values=False).run)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [True, pytest.param(False, marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "fn",
     [
