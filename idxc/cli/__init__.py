@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("IDXC_TRACEBACK"):
             raise
+        if isinstance(error, ModuleNotFoundError) and error.name in ("numpy", "torch", "xdsl"):
+            error = IdxcError(f"this command needs {error.name}: pip install {error.name}")
         report(describe(error, getattr(options, "input", None)))
         return 1 if isinstance(error, IdxcError | OSError) or _is_out_of_memory(error) else 3
     finally:

@@ -45,6 +45,8 @@ def main(options: Namespace) -> int:
             fact, remedy = check()
         except (IdxcError, ImportError, OSError) as error:
             fact, remedy = "not usable", str(error)
+            if isinstance(error, ModuleNotFoundError):
+                fact, remedy = f"needs {error.name}", f"pip install {error.name}"
             status |= is_needed
         print(f"{title + ':':17}{fact}" + f"\n{'':17}remedy: {remedy}" * bool(remedy), flush=True)
     return status
@@ -56,10 +58,8 @@ def _versions() -> Finding:
 
 
 def _torch() -> Finding:
-    try:
-        import torch
-    except ImportError as error:
-        raise IdxcError(f"torch does not import ({error}): pip install torch") from None
+    import torch
+
     if not metadata.entry_points(group="torch_dynamo_backends", name="idxc"):
         return Finding(f'{torch.__version__}, without backend="idxc"', "install idxc with pip")
     return Finding(f'{torch.__version__}, with backend="idxc"')
