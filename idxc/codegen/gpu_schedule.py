@@ -83,6 +83,11 @@ def fused_product(fused: Fused, reduction: int) -> tuple[int, ...] | None:
     return summand.arguments if is_fused else None
 
 
+def is_scattered(fused: Fused) -> bool:
+    """Whether neighbours along the last axis each have an index of their own."""
+    return any(node.op == "check" and len(fused.roles) - 1 in node.axes for node in fused.nodes)
+
+
 def walked_dimensions(fused: Fused) -> set[tuple[int, int]]:
     """Each buffer and dimension that an access walks, an element at a time, along the last axis."""
     accesses = [(node.number, node.arguments) for node in fused.nodes if node.op == "load"]

@@ -75,6 +75,15 @@ def test_runs_that_cross_chunks_windows_and_programs(form, card_blocks):
     check_form(form, {"lengths": LENGTHS, "B": 2 if form is FORMS[0] else 1})
 
 
+@pytest.mark.parametrize("width", [8, 9, 32, 33, 132, 2052])
+def test_each_block_for_a_width_that_only_the_run_knows(width, card_blocks):
+    types = [tensor_type([N, Size.named("W")], F32), tensor_type([E], I32)]
+    module = ModuleOp([build_function("main", types, lambda b, x, i: [b.gather(x, [i], 0)])])
+    table, index = torch.randn(5, width, device=DEVICE), torch.randint(5, [9], device=DEVICE).int()
+    [rows] = load_waiting(compile_module(module, SORTED.target))["main"](table, index)
+    assert torch.equal(rows, table[index])
+
+
 def test_a_dense_row_with_more_chunks_than_allowed(monkeypatch):
     monkeypatch.setattr(geometry, "MAX_CHUNKS", 3)
     check_form(next(form for form in FORMS if form.name == "long_rows"), {"B": 2, "E": 9001})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from textwrap import wrap
 
-from idxc.codegen.gpu_schedule import Phases, fused_product, walked_dimensions
+from idxc.codegen.gpu_schedule import Phases, fused_product, is_scattered, walked_dimensions
 from idxc.codegen.kernel import Fused
 from idxc.codegen.text import Writer
 from idxc.codegen.triton import scalars
@@ -30,8 +30,8 @@ class Member:
         self.outer, self.features = fused.axes_of("outer"), fused.axes_of("feature")
         self.has_checks = any(node.op == "check" for node in fused.nodes)
         # Where each element has an index of its own, vectors would only be taken apart again.
-        is_scattered = any(n.op == "check" and len(fused.roles) - 1 in n.axes for n in fused.nodes)
-        self.walked = sorted(walked_dimensions(fused)) if self.features and not is_scattered else []
+        has_vectors = self.features and not is_scattered(fused)
+        self.walked = sorted(walked_dimensions(fused)) if has_vectors else []
         self.partials = self.phases.reductions if schedule.fix_up_lanes else ()
         # Axes that some store skips, so that it must run even if they are empty.
         every = frozenset(range(len(fused.roles)))

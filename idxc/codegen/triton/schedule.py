@@ -11,25 +11,29 @@ it. A larger one goes through shared memory, so the shapes here avoid that where
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from math import prod
 
-from idxc.codegen.gpu_schedule import Phases, vector_length
-from idxc.codegen.kernel import Fused
+from idxc.codegen.gpu_schedule import Phases, is_scattered, vector_length
+from idxc.codegen.kernel import Fused, Store
 from idxc.codegen.triton.scalars import accumulator_type
+from idxc.dialects.elementwise import ELEMENTWISE
 
 CHUNK = 128
 FIX_UP_THREADS = 256
 _LANES = 4
-# A width that only the run knows takes the first of these blocks that holds it, or else the last.
-_WIDTH_CLASSES = (8, 32, 128)
+# The blocks for a width that only the run knows, each with the least width that takes it.
+_WIDTH_CLASSES = {8: 0, 32: 9, 128: 33}
+_WIDE = 2048  # from which a map's block is all one row
 
 
 @dataclass(frozen=True)
 class Tile:
     width: int  # of the last feature axis's block
     rows: int
-    fix_up_rows: int
+    fix_up_rows: int = 0
+    least_width: int = 0  # that takes this tile
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,13 @@ class Schedule:
     chunk: int = 0  # the entries in one task; a dense launch raises it for very long rows
     spreads_lanes: bool = False  # over threads, and not over each thread's registers
     fix_up_lanes: int = 0  # 0 if no chunk leaves a partial result
+
+    @property
+    def row_elements(self) -> int:
+        return prod(self.blocks) * self.tiles[-1].width
+
+    def with_rows(self, change: Callable[[int], int]) -> Schedule:
+        return replace(self, tiles=tuple(replace(t, rows=change(t.rows)) for t in self.tiles))
 
 
 def _ceiling(count: int) -> int:
@@ -96,6 +107,18 @@ def _static_blocks(fused: Fused, budget: int) -> list[int]:
     return blocks
 
 
+def _elements_per_thread(fused: Fused, nodes: Iterable[int], stores: Iterable[Store]) -> int:
+    """How many fit in a thread's registers, by a rough count of what each one keeps live."""
+    last = len(fused.roles) - 1
+    words = 0
+    for node in (fused.nodes[n] for n in nodes):
+        if last in node.axes:
+            is_long = node.op in ELEMENTWISE and ELEMENTWISE[node.op].cost > 1
+            words += max(node.dtype.itemsize // 4, 1) * (3 if is_long else node.op == "load")
+    words += sum(max(fused.nodes[store.value].dtype.itemsize // 4, 1) for store in stores)
+    return _floor(128 // max(words, 1))
+
+
 def _kind(fused: Fused, phases: Phases) -> str:
     if not fused.has_plan:
         return "dense" if phases.has_loop else "map"
@@ -107,47 +130,60 @@ def _kind(fused: Fused, phases: Phases) -> str:
 def choose(fused: Fused, threads: int) -> Schedule:
     phases, features = Phases.of(fused), fused.axes_of("feature")
     kind, vector = _kind(fused, phases), vector_length(fused)
-    has_lanes = kind in ("sorted", "dense")
+    has_lanes, has_rows = kind in ("sorted", "dense"), kind != "map" or "outer" in fused.roles
     # The elements of one lane that fill the program's threads.
-    budget = threads * vector if has_lanes else threads * max(2 * vector, 4)
+    room = max(_elements_per_thread(fused, phases.epilogue, phases.final_stores), 2)
+    budget = threads * min(vector if has_lanes else max(2 * vector, 4), room)
     if not features or fused.widths[-1] is not None:
         *blocks, width = _static_blocks(fused, budget) or [1]
-        widths: tuple[int, ...] = (width,)
+        classes = {width: 0}
     else:
-        blocks = [1] * (len(features) - 1)
-        widths = (budget,) if kind == "map" and "outer" not in fused.roles else _WIDTH_CLASSES
-    sizes = [prod(blocks) * width for width in widths]
-    if not has_lanes:
-        has_rows = kind != "map" or "outer" in fused.roles
-        rows = [min(_floor(budget // size), 4 * threads) if has_rows else 1 for size in sizes]
-        if any(node.op == "check" for node in fused.nodes) and sizes[0] >= 2 * vector:
-            rows = [min(count, threads // 2) for count in rows]
-        tiles = tuple(map(Tile, widths, rows, [0] * len(rows)))
-        return Schedule(kind, threads, tuple(blocks), tiles, lanes=int(kind == "last"))
+        blocks, classes = [1] * (len(features) - 1), _WIDTH_CLASSES if has_rows else {budget: 0}
+        if has_rows and not has_lanes and not is_scattered(fused):
+            classes = {**classes, budget: _WIDE}
+    tiles = [
+        Tile(width, _floor(budget // (prod(blocks) * width)) if has_rows else 1, 0, least)
+        for width, least in classes.items()
+    ]
+    schedule = Schedule(kind, threads, tuple(blocks), tuple(tiles), lanes=int(kind == "last"))
+    if has_lanes:
+        return _with_fix_up(_with_lanes(schedule, fused, phases), _accumulator_words(fused, phases))
+    is_checked = any(node.op == "check" for node in fused.nodes)
+    most = threads // 2 if is_checked and schedule.row_elements >= 2 * vector else 4 * threads
+    return schedule.with_rows(lambda rows: min(rows, most))
 
-    # The registers that one element of a lane takes, in all the accumulators.
-    words = sum(accumulator_type(fused.nodes[n].dtype).itemsize // 4 for n in phases.reductions)
-    is_narrow, chunk = _is_narrow(fused), CHUNK
-    if kind == "dense" and sizes[-1] < 8:  # the entries are what lies close together in memory
-        lanes = 128 // sizes[-1]
-        rows, chunk = [threads // 32], 16 * lanes
-    elif is_narrow and sizes[0] <= vector:
-        lanes, rows = 2 * _LANES, [threads // _LANES]
-    elif is_narrow:
-        lanes, rows = _LANES, [budget // sizes[0] // _LANES]
-    else:
-        rows = [min(_floor(budget // size), threads // 2) for size in sizes]
-        held = -(-rows[-1] * sizes[-1] // threads) * max(words, 1)
-        lanes = min(_floor(32 // held), _LANES)
-        if sizes[-1] > widths[-1] == lanes * vector and _broadcasts_along_last_axis(fused):
-            lanes = max(lanes // 2, 1)  # or such a block would have an element for every thread
-        chunk = CHUNK if lanes == _LANES else CHUNK // 2
-    fix_up_lanes, fix_up_rows = 0, [0] * len(sizes)
-    if words:
-        room = FIX_UP_THREADS * _floor(16 // words)
-        # A plan has a task for each window, and most find nothing to do: those go several together.
-        spread = _floor(room // sizes[-1] // (1 if kind == "dense" else 8))
-        fix_up_lanes = min(max(spread, min(_floor(room // sizes[-1]), 16)), 128)
-        fix_up_rows = [min(_floor(room // size // fix_up_lanes), 8) for size in sizes]
-    tiles = tuple(map(Tile, widths, rows, fix_up_rows))
-    return Schedule(kind, threads, tuple(blocks), tiles, lanes, chunk, is_narrow, fix_up_lanes)
+
+def _accumulator_words(fused: Fused, phases: Phases) -> int:
+    """The registers that one element of a lane takes, in all the accumulators."""
+    return sum(accumulator_type(fused.nodes[n].dtype).itemsize // 4 for n in phases.reductions)
+
+
+def _with_lanes(schedule: Schedule, fused: Fused, phases: Phases) -> Schedule:
+    threads, size, vector = schedule.threads, schedule.row_elements, vector_length(fused)
+    if _is_narrow(fused):
+        schedule = replace(schedule, spreads_lanes=True, lanes=_LANES, chunk=CHUNK)
+        if schedule.kind == "dense" and size < 8:  # the entries are what lies close in memory
+            schedule = replace(schedule, lanes=128 // size, chunk=2048 // size)
+            return schedule.with_rows(lambda _: threads // 32)
+        if size <= vector:
+            return replace(schedule, lanes=2 * _LANES).with_rows(lambda _: threads // _LANES)
+        return schedule.with_rows(lambda rows: _floor(rows // _LANES))
+    schedule = schedule.with_rows(lambda rows: min(rows, threads // 2))
+    tile, words = schedule.tiles[-1], max(_accumulator_words(fused, phases), 1)
+    room = min(32 // words, _elements_per_thread(fused, phases.per_entry, phases.entry_stores))
+    lanes = min(_floor(room // -(-tile.rows * size // threads)), _LANES)
+    if size > tile.width == lanes * vector and _broadcasts_along_last_axis(fused):
+        lanes = _floor(lanes // 2)  # or such a block would have an element for every thread
+    return replace(schedule, lanes=lanes, chunk=CHUNK if lanes == _LANES else CHUNK // 2)
+
+
+def _with_fix_up(schedule: Schedule, words: int) -> Schedule:
+    if not words:
+        return schedule
+    room = FIX_UP_THREADS * _floor(16 // words)
+    fitting = _floor(room // schedule.row_elements)
+    # A plan has a task for each window, and most find nothing to do: those go several together.
+    lanes = min(fitting if schedule.kind == "dense" else max(fitting // 8, min(fitting, 16)), 128)
+    room //= lanes * prod(schedule.blocks)
+    tiles = (replace(t, fix_up_rows=min(_floor(room // t.width), 8)) for t in schedule.tiles)
+    return replace(schedule, tiles=tuple(tiles), fix_up_lanes=lanes)

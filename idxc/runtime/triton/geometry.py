@@ -143,10 +143,10 @@ class Function:
 
     def shape(self, works: Sequence[Work], is_fix_up: bool, is_interpreted: bool) -> Shape:
         """One block for all the members that share this code."""
-        *narrow, tile = self.details["tiles"]
-        if narrow:
+        tile, *wider = self.details["tiles"]
+        if wider:
             widest = max([work.extents[-1] for work in works])
-            tile = next((other for other in narrow if other["width"] >= widest), tile)
+            tile = next((t for t in reversed(wider) if t["least_width"] <= widest), tile)
         rows, width = tile["fix_up_rows" if is_fix_up else "rows"], tile["width"]
         if is_interpreted:
             lanes = self.details["fix_up_lanes" if is_fix_up else "lanes"] or 1
