@@ -104,26 +104,26 @@ class CompiledFunction:
 
     def __init__(self, function: Callable[..., Any], target: str | None, atomics: bool) -> None:
         update_wrapper(self, function, updated=())
-        self._function, self._target, self._atomics = function, target, atomics
+        self.definition = function, target, atomics
         self._specializations: tuple[
             Specialization, ...
         ] = ()  # the oldest, and so the most special, first
         self._tracing = threading.RLock()
 
     def __repr__(self) -> str:
-        return f"idxc.compile({self._function!r})"
+        return f"idxc.compile({self.definition[0]!r})"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledFunction, (self._function, self._target, self._atomics)
+        return CompiledFunction, self.definition
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return outside_dynamo(self, *args, **kwargs)
         if _len_torch_dispatch_stack() and is_traced():
-            return self._function(*args, **kwargs)
+            return self.definition[0](*args, **kwargs)
         if not is_transformed():
             for known in self._specializations:
                 trace = known.trace
@@ -136,9 +136,6 @@ class CompiledFunction:
         else:
             results = known.run_for(arguments, is_grad_enabled())(*arguments)
         return known.trace.finish(results, arguments)
-
-    def wrapped_in(self, wrap: Callable[[Any], Callable[..., Any]]) -> CompiledFunction:
-        return CompiledFunction(wrap(self._function), self._target, self._atomics)
 
     def specialize(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -153,8 +150,9 @@ class CompiledFunction:
             earlier = [known.trace for known in self._specializations]
             if len({tuple(t.shapes.items()) for t in earlier}) < SPECIALIZED_SHAPES:
                 earlier = []
-            traced = trace(self._function, args, kwargs, earlier=earlier)
-            known = Specialization(traced, self._target, self._atomics)
+            function, target, atomics = self.definition
+            traced = trace(function, args, kwargs, earlier=earlier)
+            known = Specialization(traced, target, atomics)
             arguments = traced.bind(args, kwargs)
             if arguments is None:
                 raise UnsupportedError(

@@ -68,17 +68,15 @@ def _checked_chunk(chunk: Any) -> int:
     return index(chunk)
 
 
-def _row_major(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _row_major(x: Tensor, fn: Callable[..., Any]) -> Any:
     """A trace keeps its results' memory order, and would permute a Jacobian as it does them."""
-    return lambda x: tree_map_only(Tensor, Tensor.contiguous, fn(x))
+    return tree_map_only(Tensor, Tensor.contiguous, fn(x))
 
 
 @lru_cache(maxsize=32)
-def _compiled(fn: Callable[..., Any]) -> CompiledFunction:
-    fn = fn.forward if isinstance(fn, CompiledModel) else fn
-    if isinstance(fn, CompiledFunction):
-        return fn.wrapped_in(_row_major)
-    return CompiledFunction(_row_major(fn), None, True)
+def _traces_of(kind: Hashable, target: str | None, atomics: bool) -> CompiledFunction:
+    """`fn` is an argument of what is traced, so a lambda that is made anew finds its old trace."""
+    return CompiledFunction(_row_major, target, atomics)
 
 
 def _stand_in(x: Tensor) -> Tensor:
@@ -97,8 +95,10 @@ def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable
         raise ArgumentError(
             f"jacobian: fn must be a function, or what idxc.compile returns, not {fn!r:.60}"
         )
-    compiled = _compiled(fn) if isinstance(fn, Hashable) else _compiled.__wrapped__(fn)
-    known, arguments = compiled.specialize((_stand_in(x),), {})
+    fn = fn.forward if isinstance(fn, CompiledModel) else fn
+    fn, *options = fn.definition if isinstance(fn, CompiledFunction) else (fn, None, True)
+    kind = getattr(fn, "__code__", fn if isinstance(fn, Hashable) else type(fn))
+    known, arguments = _traces_of(kind, *options).specialize((_stand_in(x), fn), {})
     if known.trace.mutated:
         raise UnsupportedError("jacobian: fn changes a tensor in place: let it work on a clone")
     return known.module, (x, *arguments[1:]), known.trace.finish

@@ -105,3 +105,12 @@ def test_permuted_inputs_and_results_and_a_captured_x():
         return (t * x).T
 
     assert_close(idxc.jacobian(f, x), jacfwd(f)(x))
+
+
+def test_a_new_lambda_reuses_the_trace_and_reads_its_own_closure(monkeypatch):
+    def of_scaled(scale):
+        return idxc.jacobian(lambda t: t * scale, point(3))
+
+    assert_close(of_scaled(point(3)), point(3).diag())
+    monkeypatch.delattr("idxc.frontend.tracing.trace")
+    assert_close(of_scaled(-point(3)), -point(3).diag())
