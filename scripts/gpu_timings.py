@@ -145,7 +145,6 @@ def prepare(name: str, device: str) -> tuple[Workload, dict[str, Callable[..., o
 
 
 def fill_caches(name: str, rehearse: bool) -> None:
-    torch.set_num_threads(2)
     torch._inductor.config.compile_threads = 1
     with device_for(rehearse) as device, suppress(Exception):  # the timed run will report it
         prepare(name, device)

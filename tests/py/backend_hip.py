@@ -27,7 +27,6 @@ def backends():
             find_target("hip", "sm_90", atomics),
             load=sanitized.load,
             guard_zones=False,
-            is_quick=lambda case, grad: grad == case.grad,
             skip="" if shutil.which(emulator.COMPILER) else "the wave emulator needs g++",
         )
         for name, atomics in SCHEDULES.items()

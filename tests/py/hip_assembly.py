@@ -85,9 +85,9 @@ def _joined(sources):
     return "".join(f"namespace file{n} {{\n{text}}}\n" for n, text in enumerate(renamed))
 
 
-def assemble_together(sources, architecture):
+def assemble_together(sources, architecture, defines=None):
     """An `Assembly` for each of these fused kernels, from one build."""
-    whole, texts = assemble(_joined(sources), architecture).text, [""] * len(sources)
+    whole, texts = assemble(_joined(sources), architecture, defines).text, [""] * len(sources)
     _, *pieces = re.split(r"^idx_\w+_(\d+):$", whole, flags=re.M)
     for number, text in zip(pieces[::2], pieces[1::2], strict=True):
         texts[int(number)] += text

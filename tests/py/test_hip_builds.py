@@ -16,6 +16,7 @@ from idxc.targets import GPUS, Target
 each_architecture = pytest.mark.parametrize("gpu", GPUS.values(), ids=list(GPUS))
 # These keep a table or a small array of their own on the stack.
 USES_STACK = re.compile(r"= idx_(?:sin|cos)_f")
+SLOWEST = {"IDX_UNPACKED": 2**62 - 1, "IDX_WIDE_NUMBERS": 1, "IDX_WIDE_PLANS": 1}
 
 
 def kernels_of(name, target, grad=False):
@@ -96,8 +97,7 @@ def test_every_scalar_function_and_variant_builds(name):
             compiler_for(gpu.vendor).build(kernel.source, name, {})
     assert not assemble(CHECKS, gpu).atomics
     [kernel] = kernels_of("unequal_tables", target)
-    defines = {"IDX_UNPACKED": 2**62 - 1, "IDX_WIDE_NUMBERS": 1, "IDX_WIDE_PLANS": 1}
-    packed, unpacked = (assemble(kernel.source, gpu, chosen) for chosen in ({}, defines))
+    packed, unpacked = (assemble(kernel.source, gpu, chosen) for chosen in ({}, SLOWEST))
     assert packed.vector_loads
     assert not (unpacked.vector_loads or packed.stack_accesses or unpacked.stack_accesses)
 
@@ -137,6 +137,13 @@ def test_every_kernel_builds(gpu):
         assert USES_STACK.search(kernel.source) or not assembly.stack_accesses, kernel.source
         if promises_vectors(kernel):
             assert assembly.vector_loads, kernel.source
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["sm_90", "gfx942"])
+def test_every_kernel_builds_in_its_slowest_variant(name):
+    fused = [kernel.source for kernel, _ in all_kernels(GPUS[name]) if kernel.kind == "fused"]
+    assemble_together(fused, GPUS[name], SLOWEST)
 
 
 @pytest.mark.ci

@@ -57,7 +57,7 @@ class HipDriver(GpuDriver):
         sources = {kernel.source for kernel in kernels if kernel.kind == "fused"}
         platform = modules.find_platform()
         if len(sources) > 1 and platform.device_type == "cuda":
-            architecture = platform.architecture(torch.device("cuda", platform.current_device()))
+            architecture = platform.architecture(torch.device("cuda"))
             with ThreadPoolExecutor() as pool:
                 list(
                     pool.map(lambda text: platform.compiler.build(text, architecture, {}), sources)
