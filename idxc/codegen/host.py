@@ -25,7 +25,7 @@ from idxc.dialects.kernels import FusedOp, GroupOp
 from idxc.dialects.shapes import ConcatOp, RequireOp, ReshapeOp, SizeOp, ViewOp
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
 from idxc.errors import UnsupportedError
-from idxc.sizes import Shape, format_shape, is_never_negative, total
+from idxc.sizes import Dim, Shape, format_shape, is_never_negative
 from idxc.targets import Target
 
 
@@ -124,10 +124,12 @@ class _Host:
         self._require_sizes(shape_of(value))
         user = value.get_user_of_unique_use()
         if isinstance(user, ConcatOp):
-            lengths = [shape_of(piece)[user.axis] for piece in user.pieces]
-            position, joined = user.pieces.index(value), self._destination(user.result)
-            start = total(lengths[:position])
-            self.views[value] = views.window(joined, user.axis, start, lengths[position])
+            joined = self._destination(user.result)
+            start: Dim = 0
+            for piece in user.pieces:
+                length = shape_of(piece)[user.axis]
+                self.views.setdefault(piece, views.window(joined, user.axis, start, length))
+                start += length
         else:
             slot = self._fresh(value)
             fitting = (
@@ -165,12 +167,16 @@ class _Host:
                 self._launch_fused([op], op.results)
             case GroupOp():
                 self._launch_fused(op.members, op.results)
-            case ConcatOp() if op.result in self.views:
+            case ConcatOp() if self._is_in_place(op):
                 pass
             case SizeOp() | ReturnOp():
                 pass
             case _:
                 raise UnsupportedError(f"{op.name} has no kernel: run the lowering passes first")
+
+    def _is_in_place(self, concat: ConcatOp) -> bool:
+        joined = self.views.get(concat.result)
+        return bool(joined and all(self.views[v].buffer == joined.buffer for v in concat.pieces))
 
     def _plan(self, op: PlanOp) -> None:
         assert isinstance(op.result.type, PlanType)

@@ -53,10 +53,10 @@ def _narrowest(index: SSAValue) -> SSAValue:
 def _number_contents(block: Block) -> dict[SSAValue, int]:
     """Equal numbers for values that are computed alike, as the keys of two scatters may be."""
     numbers: dict[SSAValue, int] = {argument: argument.index for argument in block.args}
-    seen: dict[Hashable, int] = {}
+    seen: dict[object, int] = {}
     for op in block.ops:
         for result in op.results:
-            key: Hashable = result
+            key: object = result
             if isinstance(op, IdxOp) and not op.regions:
                 properties = frozenset(p for p in op.properties.items() if p[0] != "origin")
                 key = (op.name, properties, result.type, *(numbers[v] for v in op.operands))

@@ -60,7 +60,7 @@ class _HostCode:
         self.scope: dict[str, Any] = {
             "strided": torch.strided,
             "empty": torch.empty,
-            "empty_cpu": torch._C._dynamo.guards._empty_strided_cpu,
+            "empty_cpu": torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
             "is_overridden": torch._C._is_torch_function_mode_enabled,
             "quotient": lambda dividend, divisor: dividend // divisor if divisor else 0,
             "signature": arguments.Signature(function, driver, [kernels[name] for name in used]),

@@ -50,6 +50,19 @@ def test_bits_do_not_depend_on_threads_or_on_the_sort(outer, features):
         run(x, index, v)
 
 
+def test_short_segments_of_many_rows_keep_their_bits():
+    """They are added in entry order, unless an index is negative."""
+
+    def body(b, x, i, v):
+        return [b.scatter("add", x, [i], v, 1, wrap=True)]
+
+    run = compiled(body, ((W, N), F32), ((E,), I64), ((W, E), F32))
+    x, index, v = torch.randn(9, 50), torch.randint(48, (3000,)), torch.randn(9, 3000)
+    [result] = run(x, index, v)
+    torch.testing.assert_close(result, x.index_add(1, index, v), rtol=1e-4, atol=1e-4)
+    assert torch.equal(run(x, index - 50, v)[0], result)
+
+
 def test_dense_sums_do_not_depend_on_threads():
     run = compiled(lambda b, x: [b.reduce("add", x, a) for a in ([0], [1], [0, 1])], ((N, W), F32))
     x, results = torch.randn(600, 4500), []

@@ -281,8 +281,7 @@ class Body:
     def _stage_gathers(self, sinks: Sequence[Sink], start: str, count: str) -> None:
         nodes, needs = self.kernel.nodes, [n for sink in sinks for n in sink.needs]
         missing, gathered = self._missing(needs), set(self._checks(sinks))
-        cost = sum(ELEMENTWISE[nodes[n].op].cost for n in missing if nodes[n].op in ELEMENTWISE)
-        if not gathered or cost <= MAX_SCALAR_COST:
+        if not gathered or self._cost(missing) <= MAX_SCALAR_COST:
             return
         indexed = set(gathered)
         for n in missing:
@@ -296,6 +295,16 @@ class Body:
         self.arrays = outer
         self._stage(wanted, start, count)
 
+    def _only_gathers(self, sinks: Sequence[Sink]) -> bool:
+        """Building a vector from scattered elements costs more than moving them one by one."""
+        missing = self._missing(n for sink in sinks for n in sink.needs)
+        is_staged = any(self.kernel.nodes[n].op == "check" for n in missing)
+        return is_staged and self._cost(missing) <= MAX_SCALAR_COST
+
+    def _cost(self, nodes: Iterable[int]) -> int:
+        functions = (self.kernel.nodes[n].op for n in nodes)
+        return sum(ELEMENTWISE[function].cost for function in functions if function in ELEMENTWISE)
+
     def vector_loop(self, sinks: Sequence[Sink], start: str, count: str) -> None:
         vector = self.layout.vector
         assert vector is not None
@@ -306,7 +315,11 @@ class Body:
             # gain by one, and the shortest loops are better unrolled.
             is_short = (self.kernel.widths[vector] or LANES) < 4 and not self.layout.schedule.merged
             is_scalar = self._checks(sinks) or self.layout.schedule.bundled or is_short
-            with self.scope(header.split("\n")[1] if is_scalar else header):
+            if is_scalar:
+                header = header.split("\n")[1]
+            elif self._only_gathers(sinks):
+                header = header.replace("omp simd", "GCC unroll 4")
+            with self.scope(header):
                 self.code.line(*[f"const int64_t l = {place} + lane;"] * bool(place))
                 self.define(vector, self._position(start))
                 self.hoist(sinks)

@@ -37,14 +37,14 @@ class Layout:
 
     @cached_property
     def _steps(self) -> dict[tuple[int, int], str]:
-        """The strides that are taken to be 1: a buffer's innermost, where vectors walk it."""
-        steps = {}
+        """The strides that are taken to be 1: a buffer's innermost, where the inner loop walks it."""
+        steps, innermost = {}, {len(self.kernel.roles) - 1}
+        if not self.kernel.axes_of("feature"):
+            innermost.update(self.kernel.axes_of("segment"))
         for buffer, at in accesses(self.kernel):
-            walked = None if self.vector is None else self.kernel.unit_dimension(at, self.vector)
-            if walked is not None and all(
-                self.kernel.nodes[n].text == "0" for n in at[walked + 1 :]
-            ):
-                steps[buffer, walked] = f"{self.name.upper()}_STEP_{buffer}_{walked}"
+            inner = [d for d, n in enumerate(at) if self.kernel.nodes[n].text != "0"][-1:]
+            if inner and self.kernel.nodes[at[inner[0]]].axes & innermost:
+                steps[buffer, inner[0]] = f"{self.name.upper()}_STEP_{buffer}_{inner[0]}"
         return steps
 
     def _merge_conditions(self, axis: int) -> list[tuple[int, int]]:

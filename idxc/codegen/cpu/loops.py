@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from idxc.codegen.cpu.layout import Layout
 from idxc.codegen.cpu.reduction import Reduction
 from idxc.codegen.cpu.rows import Map
-from idxc.codegen.cpu.unsorted import measure_unsorted, run_unsorted
+from idxc.codegen.cpu.unsorted import measure_unsorted, run_in_entry_order, run_unsorted
 from idxc.codegen.text import Writer
 
 
@@ -25,7 +27,16 @@ def write_kernel(code: Writer, layout: Layout) -> None:
     if isinstance(loops, Reduction) and unsorted:
         with loops.function("run_unsorted"):
             run_unsorted(loops)
+    if layout.schedule.bundled:
+        rows = replace(layout.schedule, features=(), tile=None, bundled=False)
+        by_row = Reduction(code, Layout(name, kernel, replace(rows, rows=kernel.axes_of("outer"))))
+        with by_row.function("run_in_entry_order"):
+            run_in_entry_order(by_row)
     with loops.function("run"):
+        if layout.schedule.bundled:
+            suits = f"call->plan->longest <= {layout.schedule.chunk} && !call->plan->wraps"
+            with code.braces(f"if ({suits} && n{layout.vector} >= call->threads)"):
+                code.line(f"{name}_run_in_entry_order(call, part, parts);", "return;")
         if unsorted:
             with code.braces("if (!call->plan->offsets)"):
                 code.line(f"{name}_run_unsorted(call, part, parts);", "return;")

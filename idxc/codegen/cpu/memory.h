@@ -8,7 +8,16 @@
 /* Output this large has pushed its own start out of the caches before anyone reads it. The size
    that the system reports is no guide: it counts cache that other cores and machines are using. */
 IDX_INLINE int idx_outgrows_cache(int64_t bytes, int64_t threads) {
-    return bytes >= 12 << 20 && bytes >= threads * (3 << 20);
+    return bytes >= 20 << 20 && bytes >= threads * (4 << 20);
+}
+
+/* A large output is usually fresh from the system, and faulting it in 4 KiB at a time costs more
+   than filling it. */
+IDX_INLINE void idx_ask_for_huge_pages(int64_t address, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const int64_t page = 2 << 20, start = (address + page - 1) & -page, end = (address + bytes) & -page;
+    if (bytes >= 2 * page) madvise((void *)start, end - start, MADV_HUGEPAGE);
+#endif
 }
 
 /* In assembly, because including immintrin.h would double the time of every build. */

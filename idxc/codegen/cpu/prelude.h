@@ -1,6 +1,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define IDX_INLINE static inline __attribute__((always_inline, unused))
 #define IDX_RARELY(condition) __builtin_expect(!!(condition), 0)

@@ -159,14 +159,24 @@ class Reduction(Loops):
         with body.scope("for (int64_t place = low; place < high; ++place)"):
             if self.segment is None:
                 body.define(self.entry, "place")
-                near = f"idx_min(place + {self.schedule.look_ahead}, {self.entries} - 1)"
-                write_prefetches(body, self.entry, near)
+                write_prefetches(body, self._dense_look_ahead())
             else:
                 body.define(self.entry, "order[place]")
                 distance = self.schedule.look_ahead
                 near, far = (f"(int64_t)order[place + {k * distance}]" for k in (1, 2))
-                write_prefetches(body, self.entry, near, far)
+                write_prefetches(body, {self.entry: near}, {self.entry: far})
             body.run(self.steps)
+
+    def _dense_look_ahead(self) -> dict[int, str]:
+        """Past the end of this row's entries come the next row's, as with bags of ids."""
+        entries, distance = self.entries, self.schedule.look_ahead
+        if self.entry == 0:
+            return {0: f"idx_min(place + {distance}, {entries} - 1)"}
+        later, row = f"(place + idx_min({distance}, {entries}))", self.entry - 1
+        return {
+            row: f"idx_min(v{row} + ({later} >= {entries}), n{row} - 1)",
+            self.entry: f"({later} - ({later} >= {entries} ? {entries} : 0))",
+        }
 
     def finish(self) -> None:
         """A long segment is finished by whoever has the first stretch that starts inside it."""

@@ -38,7 +38,8 @@ class Loops:
         for store in filter(self.body.can_stream, self.kernel.stores):
             axes = [axis for axis in sorted(store.axes) if axis in store.coordinates]
             size = self.kernel.buffers[store.buffer].dtype.itemsize
-            self.code.line(f"call->output_bytes += {size}{''.join(f' * n{a}' for a in axes)};")
+            extents = "".join(f" * n{axis}" for axis in axes)
+            self.code.line(f"idx_note_output(call, {store.buffer}, {size}{extents});")
 
     def row_work(self) -> str:
         """Roughly the instructions for one row or entry, which decides how threads share them."""
@@ -95,8 +96,7 @@ class Map(Loops):
             body.hoist(sinks)
             body.stage_checks(sinks)
             with body.scope(f"for (int64_t v{axis} = from; v{axis} < to; ++v{axis})", axis):
-                write_prefetches(
-                    body, axis, f"idx_min(v{axis} + {self.schedule.look_ahead}, n{axis} - 1)"
-                )
+                later = f"idx_min(v{axis} + {self.schedule.look_ahead}, n{axis} - 1)"
+                write_prefetches(body, {axis: later})
                 body.run(sinks)
             code.line("row += to - from;")

@@ -16,9 +16,9 @@ REDUCTION_TILE = 1024  # a row's sums stay in the first-level cache
 MAP_TILE = 4096
 LINE = 64
 ROW_BUNDLE = 4
-BYTES_IN_FLIGHT = 6144  # how much is prefetched ahead
+BYTES_IN_FLIGHT = 8192  # how much is prefetched ahead
 MAX_LOOK_AHEAD = 32  # entries; a plan's order is padded for twice this
-MAX_PREFETCHED_BYTES = 512  # of a row; the hardware follows on from there
+MAX_PREFETCHED_BYTES = 2048  # of a row; the hardware follows on from there
 MAX_UNSORTED_BYTES = 32  # of a row's sums
 
 

@@ -4,13 +4,11 @@
 enum { IDX_DONE, IDX_BAD_INDEX, IDX_OTHER_LAYOUT, IDX_NO_MEMORY };
 enum { IDX_MIN_TASK_WORK = 16384, IDX_TASKS_PER_THREAD = 8 };
 
-/* `order` and `offsets` are addresses. With no offsets nothing is sorted, and `order` is the index. */
+/* `order` and `offsets` are addresses, and a copy of the index lies just before the order. With no
+   offsets nothing is sorted, and `order` is the index itself. */
 typedef struct {
-    int64_t order, offsets;
-    union {
-        struct { int64_t longest, position_bytes; };
-        struct { int64_t wraps, index_bytes; };
-    };
+    int64_t order, offsets, longest, position_bytes;
+    int64_t wraps; /* the index may hold negative values */
 } idx_plan;
 
 typedef struct {
@@ -51,6 +49,11 @@ static __attribute__((cold, noinline, unused)) void idx_fail(const idx_call *cal
                                                              int64_t value, int64_t bound) {
 #pragma omp critical(idx_failure)
     if (!call->error->failed) *call->error = (idx_error){IDX_BAD_INDEX, call->member, origin, value, bound};
+}
+
+IDX_INLINE void idx_note_output(idx_call *call, int buffer, int64_t bytes) {
+    call->output_bytes += bytes;
+    idx_ask_for_huge_pages(call->pointers[buffer], bytes);
 }
 
 IDX_INLINE int64_t idx_min(int64_t a, int64_t b) { return a < b ? a : b; }

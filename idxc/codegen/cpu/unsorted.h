@@ -32,7 +32,7 @@ static void *idx_cells(const idx_call *call, int64_t count, size_t size) {
 static __attribute__((noinline)) int idx_pick(const idx_call *call, int64_t from, int64_t to,
                                               int64_t segments, int64_t first, int64_t owned,
                                               idx_picks *restrict picks) {
-    const int count = (int)(to - from), is_wide = call->plan->index_bytes == 8;
+    const int count = (int)(to - from), is_wide = call->plan->position_bytes == 8;
     const int64_t lift = call->plan->wraps ? segments : 0;
     int64_t bad = 0;
     if (is_wide) IDX_READ_INDEX(int64_t) else IDX_READ_INDEX(int32_t)

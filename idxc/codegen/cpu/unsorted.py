@@ -1,8 +1,4 @@
-"""The loop skeleton that reduces narrow rows with no sort.
-
-Each thread owns a range of segments, and takes its entries in their own order. A segment's sums
-are set aside whenever it has had a whole chunk, so the bits are those of the sorted schedule.
-"""
+"""The loop skeletons that take narrow entries in their own order, to the sorted schedule's bits."""
 
 from __future__ import annotations
 
@@ -21,6 +17,7 @@ def measure_unsorted(loops: Reduction) -> None:
 
 
 def run_unsorted(loops: Reduction) -> None:
+    """Each thread owns a range of segments, whose sums it sets aside after each whole chunk."""
     code, body, chunk, nodes = loops.code, loops.body, loops.chunk, loops.kernel.nodes
     assert loops.segment is not None
 
@@ -80,9 +77,49 @@ def run_unsorted(loops: Reduction) -> None:
         code.line("cell *const own = cells + k;", "if (own->size < IDX_LONG) continue;")
         add_chunk("own[0]")
         code.line("own->size += aside[k].size - IDX_LONG;")
-    is_plain = not loops.schedule.features and all(node.op != "check" for node in nodes)
-    with body.scope("#pragma omp simd\n" * is_plain + "for (int64_t k = 0; k < owned; ++k)"):
+    with body.scope(
+        "#pragma omp simd\n" * _is_plain(loops) + "for (int64_t k = 0; k < owned; ++k)"
+    ):
         body.define(loops.segment, "first + k")
         code.line("const int64_t begin = 0, end = cells[k].size;")
         body.arrays.update({n: field(n, "cells[k]") for n in loops.sums})
         body.run(loops.epilogue)
+
+
+def run_in_entry_order(loops: Reduction) -> None:
+    """Rows with no features, where no segment is longer than a chunk: nothing is set aside, so a
+    row is just added up in place. Only the plan's checked copy of the index is needed.
+    """
+    code, body, nodes = loops.code, loops.body, loops.kernel.nodes
+    assert loops.segment is not None
+    segments = f"for (int64_t k = 0; k < {loops.segments}; ++k)"
+    for n in loops.sums:
+        ctype = C_TYPES[nodes[n].dtype]
+        cells = f"idx_cells(call, {loops.segments}, sizeof({ctype}))"
+        code.line(f"{ctype} *const sum{n} IDX_FREED_ON_RETURN = {cells};", f"if (!sum{n}) return;")
+    code.line(
+        f"const idx_position *keys = (const idx_position *)call->plan->order - {loops.entries};",
+        "const idx_position *offsets = (const idx_position *)call->plan->offsets;",
+        "const int64_t last = idx_share(rows, part + 1, parts);",
+    )
+    steps = [body.accumulation(n, f"sum{n}[k]") for n in loops.sums]
+    with body.scope("for (int64_t row = idx_share(rows, part, parts); row < last; ++row)"):
+        loops.decode("row", list(loops.schedule.rows))
+        body.hoist(steps + loops.epilogue)
+        with body.scope(f"#pragma omp simd\n{segments}"):
+            code.line(*(f"sum{n}[k] = {body.identity(n)};" for n in loops.sums))
+        with body.scope(f"#pragma GCC unroll 4\nfor (int64_t e = 0; e < {loops.entries}; ++e)"):
+            code.line("const int64_t k = keys[e];")
+            body.define(loops.segment, "k")
+            body.define(loops.entry, "e")
+            body.run(steps)
+        with body.scope("#pragma omp simd\n" * _is_plain(loops) + segments):
+            body.define(loops.segment, "k")
+            code.line("const int64_t begin = offsets[k], end = offsets[k + 1];")
+            body.arrays.update({n: f"sum{n}[k]" for n in loops.sums})
+            body.run(loops.epilogue)
+
+
+def _is_plain(loops: Reduction) -> bool:
+    """Whether the epilogue can run on many segments at once."""
+    return not loops.schedule.features and all(node.op != "check" for node in loops.kernel.nodes)

@@ -81,7 +81,7 @@ class _FusedLauncher:
 
     def _first_call(self, arguments: bytes) -> int:
         self.usual = load_library(self.kernel.source).idx_launch
-        return self.usual(arguments)
+        return int(self.usual(arguments))
 
     def launch(
         self, tensors: tuple[Tensor, ...], numbers: tuple[int, ...], used: tuple[Plan, ...]

@@ -34,7 +34,7 @@ _TYPES = {torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.i
 _PADDING = 64
 _BAD_INDEX, _NO_MEMORY = 1, 2
 _REQUEST_WORDS = 9
-_pack_words = struct.Struct("4q").pack
+_pack_words = struct.Struct("5q").pack
 _CPU = torch.device("cpu")
 
 
@@ -64,7 +64,7 @@ class Plan:
 
     def complete(self, longest: int, lowest: int) -> None:
         self.longest, self.lowest = longest, lowest
-        self.words = _pack_words(self.order, self.offsets, longest, 8 if self.wide else 4)
+        self.words = _pack_words(self.order, self.offsets, longest, 8 if self.wide else 4, lowest < 0)
 
     def widened(self) -> Plan:
         if self.wide:
@@ -83,7 +83,7 @@ class Unsorted:
     def __init__(self, index: Tensor, request: PlanRequest) -> None:
         self.index = index if index.element_size() >= 4 else index.int()
         self.origin = request.origin
-        self.words = _pack_words(self.index.data_ptr(), 0, request.wrap, self.index.element_size())
+        self.words = _pack_words(self.index.data_ptr(), 0, 0, self.index.element_size(), request.wrap)
 
     def widened(self) -> Unsorted:
         return self
