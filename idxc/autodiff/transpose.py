@@ -15,7 +15,7 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.dtypes import I64
-from idxc.sizes import product, total
+from idxc.sizes import Dim, product
 
 
 def accumulate(
@@ -40,10 +40,17 @@ def pull_cotangents(
             continue
         if isinstance(op, shapes.SliceOp):
             windows[op.source].append((op, cotangent))
-            continue
-        for position, operand in enumerate(op.operands):
-            if operand in linear:
-                accumulate(b, cotangents, operand, _transpose(b, op, position, cotangent))
+        elif isinstance(op, shapes.ConcatOp):
+            start: Dim = 0
+            for piece in op.pieces:
+                length = shape_of(piece)[op.axis]
+                if piece in linear:
+                    accumulate(b, cotangents, piece, b.slice(cotangent, op.axis, start, length))
+                start += length
+        else:
+            for position, operand in enumerate(op.operands):
+                if operand in linear:
+                    accumulate(b, cotangents, operand, _transpose(b, op, position, cotangent))
     for remaining in windows.values():
         _add_windows(b, cotangents, remaining)
 
@@ -105,9 +112,6 @@ def _transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValu
             return b.update_slice(g, b.full_like(op.update, 0), op.axis, op.start, op.step)
         case shapes.UpdateSliceOp():
             return b.slice(g, op.axis, op.start, shape[op.axis], op.step)
-        case shapes.ConcatOp():
-            start = total(shape_of(piece)[op.axis] for piece in op.pieces[:position])
-            return b.slice(g, op.axis, start, shape[op.axis])
         case GatherOp():
             zeros = b.full_like(operand, 0)
             return b.scatter("add", zeros, op.indices, g, op.axis, op.wrap, op.origin)
