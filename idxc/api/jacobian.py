@@ -97,7 +97,7 @@ def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable
         )
     fn = fn.forward if isinstance(fn, CompiledModel) else fn
     fn, *options = fn.definition if isinstance(fn, CompiledFunction) else (fn, None, True)
-    kind = getattr(fn, "__code__", fn if isinstance(fn, Hashable) else type(fn))
+    kind: Any = getattr(fn, "__code__", fn if isinstance(fn, Hashable) else type(fn))
     known, arguments = _traces_of(kind, *options).specialize((_stand_in(x), fn), {})
     if known.trace.mutated:
         raise UnsupportedError("jacobian: fn changes a tensor in place: let it work on a clone")
