@@ -1,6 +1,7 @@
 """Builds the GPU GEMMs ahead of time, in the variants that large problems get on a card."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import hip_assembly
 import torch
@@ -36,7 +37,8 @@ def scheduled(name, dtype, target):
     kernel = kernel_of(case, target)
     views = [torch.empty([case.sizes[x] for x in own], device="meta") for own in case.letters]
     signature = Signature(kernel)
-    schedule = schedule_for(signature.layout(numbers_of(case, views)), signature.dtype)
+    largest = import_module(f"idxc.runtime.{target}.gemm").LARGEST_TILES[signature.dtype.itemsize]
+    schedule = schedule_for(signature.layout(numbers_of(case, views)), largest)
     return (
         kernel,
         schedule,

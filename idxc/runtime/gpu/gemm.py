@@ -8,7 +8,7 @@ of k leave partial sums, two slots to a window, which a second launch adds in or
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
@@ -102,7 +102,7 @@ def _is_innermost(role: Role, tensor: int) -> bool:
     return role[-1].strides[tensor] == 1
 
 
-def schedule_for(layout: Layout, dtype: DType) -> Schedule:
+def schedule_for(layout: Layout, largest_tile: int) -> Schedule:
     if layout.paired != "m" and _is_innermost(layout.m, C):
         layout = layout.transposed()
     batch, m, n, k = map(extent, layout.roles)
@@ -111,8 +111,7 @@ def schedule_for(layout: Layout, dtype: DType) -> Schedule:
         return Schedule(layout, True, (32, _fitting(m, 1, 16), _fitting(n, 1, 16)), max(k, 1), 0)
 
     segments = layout.segments.size
-    is_large = dtype.itemsize < 8 and batch * m * n >= _BUSY * 128 * 128
-    largest = 128 if is_large else 64
+    largest = largest_tile if batch * m * n >= _BUSY * largest_tile**2 else 64
     rows = -(-m // max(segments, 1)) if layout.paired == "m" else m
     tile = (1, _fitting(rows, 16, largest), _fitting(n, 16, largest))
     if layout.paired == "m":
@@ -130,7 +129,10 @@ def _allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def gpu_launcher(kernel: Kernel, bind: Callable[[Schedule, Conditions], Run]) -> Launcher:
+def gpu_launcher(
+    kernel: Kernel, bind: Callable[[Schedule, Conditions], Run], largest_tiles: Mapping[int, int]
+) -> Launcher:
+    """`largest_tiles` gives, for each item size, the side of the largest tile that never spills."""
     signature = Signature(kernel)
 
     @lru_cache(maxsize=REMEMBERED_LAYOUTS)
@@ -142,7 +144,8 @@ def gpu_launcher(kernel: Kernel, bind: Callable[[Schedule, Conditions], Run]) ->
         suits = call and call.work >= _BLAS_MATRIX
         if call and suits and (call.count == 1 or call.work * call.batch.size >= _BLAS_LAUNCH):
             return blas_runner(layout, call)
-        return _own_kernel(schedule_for(layout, signature.dtype), signature.dtype, bind)
+        schedule = schedule_for(layout, largest_tiles[signature.dtype.itemsize])
+        return _own_kernel(schedule, signature.dtype, bind)
 
     return lambda tensors, numbers, plans: prepare(numbers)(*tensors, *plans)
 

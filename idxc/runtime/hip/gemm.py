@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _THREADS = 256
 _ADDRESSES = 7
+LARGEST_TILES = {2: 128, 4: 128, 8: 64}
 
 
 def _pack(layout: Layout, tensor: int, role: Role, most: int) -> int:
@@ -71,4 +72,4 @@ def make_launcher(driver: HipDriver, kernel: Kernel, launch: Launch) -> Launcher
 
         return run
 
-    return gpu_launcher(kernel, bind)
+    return gpu_launcher(kernel, bind, LARGEST_TILES)

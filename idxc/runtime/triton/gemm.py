@@ -7,7 +7,7 @@ from math import gcd, prod
 from typing import TYPE_CHECKING
 
 from idxc.artifact import Kernel, Launch
-from idxc.dtypes import DTYPES, I32, I64, DType
+from idxc.dtypes import DTYPES, I32, I64
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu import nearest_architecture
 from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher
@@ -17,11 +17,7 @@ if TYPE_CHECKING:
     from idxc.runtime.triton.driver import TritonDriver
 
 _SIZES = 9  # the numbers that come before the axes
-
-
-def _tile_depth(schedule: Schedule, dtype: DType) -> int:
-    """Three stages of both operands must fit the 64 KiB of the smallest shared memory."""
-    return 16 if dtype.itemsize == 8 or (dtype.itemsize == 4 and 128 in schedule.tile) else 32
+LARGEST_TILES = {2: 128, 4: 64, 8: 64}
 
 
 def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list[Variant]:
@@ -44,7 +40,7 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
         return [Variant(kernel.source, "gemm_lanes", lanes, threads=threads, stages=1)]
     _, m, n = schedule.tile
     has_tf32 = conditions.allows_tf32 and _has_tf32(conditions)
-    options = [layout.paired, m, n, _tile_depth(schedule, dtype), "tf32" if has_tf32 else "ieee"]
+    options = [layout.paired, m, n, 32 if dtype.is_half else 16, "tf32" if has_tf32 else "ieee"]
     return [
         Variant(
             kernel.source,
@@ -83,4 +79,4 @@ def make_launcher(driver: TritonDriver, kernel: Kernel, launch: Launch) -> Launc
 
         return run
 
-    return gpu_launcher(kernel, bind)
+    return gpu_launcher(kernel, bind, LARGEST_TILES)
