@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from idxc.backend.in_place import is_small_update
 from idxc.backend.options import Options
 from idxc.backend.ownership import Ownership, choose_ownership
 from idxc.backend.regions import Region, compile_region
@@ -101,7 +102,7 @@ class _Carver:
             if node in self.taken:
                 self._enqueue(node)
             elif not self.roles.is_free(node):
-                if _writes(node):
+                if _writes(node) or is_small_update(node):
                     self._materialise_recomputed()
                 self._copy(node)
         return self.graph

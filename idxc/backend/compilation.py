@@ -21,6 +21,7 @@ from idxc.backend import flat
 from idxc.backend.carve import Carved, carve
 from idxc.backend.eager import Boxed, boxed, run_eagerly
 from idxc.backend.false_uses import remove_false_uses
+from idxc.backend.in_place import leave_small_updates
 from idxc.backend.layouts import gradient_layouts
 from idxc.backend.options import Options
 from idxc.backend.ownership import choose_ownership
@@ -148,6 +149,8 @@ class Compilation:
         graph = module.graph
         remove_false_uses(graph)
         graph.eliminate_dead_code()
+        if not self.options.strict:
+            leave_small_updates(graph)
         if self._may_use_inductor(module) and choose_ownership(graph).leaves_work(graph):
             module = self.inductor.prepare(module, inputs)
         module.recompile()
@@ -159,10 +162,13 @@ class Compilation:
             code = carved.graph.python_code("self", verbose=True).src
             print(f"# ----- idxc: {direction} graph{code}", file=sys.stderr, flush=True)
         if self.options.strict and carved.left:
-            lines = [
-                f"  {node.target}{f' at {line}' if (line := source_line(node)) else ''}: {reason}"
-                for node, reason in carved.left.items()
-            ]
-            heading = f"strict is set, and the {direction} graph leaves these ops to torch:"
-            raise UnsupportedError("\n".join([heading, *lines]))
+            self.reject(direction, carved)
         return carved
+
+    def reject(self, direction: str, carved: Carved) -> None:
+        lines = [
+            f"  {node.target}{f' at {line}' if (line := source_line(node)) else ''}: {reason}"
+            for node, reason in carved.left.items()
+        ]
+        heading = f"strict is set, and the {direction} graph leaves these ops to torch:"
+        raise UnsupportedError("\n".join([heading, *lines]))

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.graph import _BoxedCodeGen
 
 from idxc.backend.carve import REGION, Carved
+from idxc.backend.in_place import update_in_place
 from idxc.backend.regions import build_together
 from idxc.backend.roles import aten
 
@@ -20,6 +21,7 @@ Boxed: TypeAlias = Callable[[list[Any]], Any]
 
 def run_eagerly(carved: Carved) -> Boxed:
     graph, calls = carved.graph, carved.calls
+    update_in_place(graph)
     build_together(calls.values())
     for node, region in calls.items():
         node.target = region.load()

@@ -126,7 +126,10 @@ def flat_training(
         nonlocal run_backward
         if len(with_tangents) < count:
             tangents = tuple(tangents[number] for number in with_tangents)
-        arguments = [*context.sizes, *context.saved_tensors, *tangents]
+        # Regions take any strides, so a tangent is never made contiguous.
+        arguments = [*context.sizes, *context.saved_tensors]
+        for tangent in tangents:
+            arguments.append(tangent.to_dense() if tangent.is_sparse else tangent)
         context.maybe_clear_saved_tensors()
         _check_backward(was_deterministic)
         if run_backward is None:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from idxc.backend.carve import Carved
 from idxc.backend.eager import Boxed, boxed
 from idxc.backend.regions import Call, Region
-from idxc.backend.roles import is_view, value_of
+from idxc.backend.roles import storage_owner, value_of
 
 
 def _index_bases(call: Node, region: Region) -> dict[int, Node]:
@@ -23,9 +23,7 @@ def _index_bases(call: Node, region: Region) -> dict[int, Node]:
     for position, node in enumerate(call.args if region.compiled.target.name != "cpu" else ()):
         assert isinstance(node, Node)
         if isinstance(value := value_of(node), Tensor) and not value.is_floating_point():
-            while is_view(node):
-                node = node.all_input_nodes[0]
-            bases[position] = node
+            bases[position] = storage_owner(node)
     return bases
 
 

@@ -66,6 +66,13 @@ def is_view(node: Node) -> bool:
     return getattr(target, "is_view", False) or target is aten._unsafe_view.default
 
 
+def storage_owner(node: Node) -> Node:
+    """The node of which this one is a view, or else itself."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def tensors_of(node: Node) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, Tensor)]
 

@@ -34,7 +34,7 @@ def explain_call(
     options: Mapping[str, Any],
     fullgraph: bool,
 ) -> Explanation:
-    parsed = replace(Options.parse(options), strict=False)
+    parsed = Options.parse(options)
     graphs: list[Graph] = []
     graph_numbers, region_numbers = itertools.count(1), itertools.count(1)
 
@@ -78,6 +78,9 @@ class _Survey(Compilation):
                 rest = "Inductor" if self.uses_inductor(carved) else "eager torch"
                 self.found.append((direction, carved, rest))
         return self.compile_backward(forward.source, inputs)
+
+    def reject(self, direction: str, carved: Carved) -> None:
+        """The report lists what `strict` would refuse."""
 
     def compile_backward(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         return boxed(list)  # never called: Dynamo's own graph runs instead

@@ -40,7 +40,9 @@ def step(fn, *args):
     generator = torch.Generator().manual_seed(1)
     cotangents = [torch.randn(o.shape, generator=generator).to(o.dtype) for o in live]
     sources = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor) and t.requires_grad]
-    gradients = torch.autograd.grad(live, sources, cotangents) if live else ()
+    gradients = (
+        torch.autograd.grad(live, sources, cotangents, materialize_grads=True) if live else ()
+    )
     return [*outputs, *gradients]
 
 

@@ -15,10 +15,13 @@ from backend_checks import (
     indexing_ops,
     kernel_names,
     parameter,
+    profiled,
     saved_shapes,
     step,
 )
 from torch.utils.checkpoint import checkpoint
+
+import idxc
 
 NODES, EDGES, WIDTH = 7, 23, 4
 
@@ -128,6 +131,43 @@ def test_in_place_updates_of_an_input():
     for _ in range(2):
         torch.testing.assert_close(ours(table, i, values), fn(twin, i, values))
         torch.testing.assert_close(table, twin)
+
+
+@pytest.mark.parametrize("reads_old_rows_late", [False, True])
+def test_a_few_rows_of_a_large_input_are_updated_by_torch(reads_old_rows_late):
+    def fn(table, i, values):
+        old = table.clone() if reads_old_rows_late else table[i]
+        table[i] = values + table[i]
+        table.index_add_(0, i, values)
+        return old[:3] + table[i]
+
+    table, i, values = torch.randn(70_000, 4), torch.tensor([2, 1, 9]), torch.randn(3, 4)
+    twin, ours = table.clone(), compiled(fn, strict=False)
+    torch.testing.assert_close(ours(table, i, values), fn(twin, i, values))
+    torch.testing.assert_close(table, twin)
+    assert len(idxc.explain(fn, table, i, values).left) == 2
+    largest = max(event.cpu_memory_usage for event in profiled(lambda: ours(table, i, values)))
+    assert largest < table.nbytes or reads_old_rows_late
+
+
+class Dense(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: gradient.to_dense())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: y.sgn().sum(),
+        lambda y: torch.complex(y, y).conj().imag.sum(),
+        lambda y: F.embedding(torch.tensor([1, 1]), y, sparse=True).sum(),
+    ],
+    ids=["zero", "negated", "sparse"],
+)
+def test_tangents_that_are_not_plain_memory(loss):
+    ours = compiled(squares)
+    args = parameter(NODES, WIDTH), graph()[2]
+    check(lambda *a: loss(ours(*a)), lambda *a: loss(Dense.apply(squares(*a))), *args)
 
 
 @pytest.mark.parametrize("tracked", [False, True])
