@@ -66,6 +66,12 @@ class Unchecked(list[Tensor | None]):
     """Destinations that the caller vouches for. One may be an argument."""
 
 
+def _note_write(tensor: Tensor) -> None:
+    """Kernels write behind torch's back, and autograd and a GPU's plans both go by the version."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
 class Signature:
     def __init__(self, function: Function, driver: Driver, kernels: Sequence[Kernel]) -> None:
         self.function, self.driver, self.kernels = function, driver, kernels
@@ -153,6 +159,7 @@ class Signature:
             if any(overlap(tensor, other) for other in taken):
                 raise self._error(f"out {number} overlaps an argument or another destination")
             taken.append(tensor)
+            _note_write(tensor)
 
     def scratch(
         self,
@@ -165,6 +172,8 @@ class Signature:
         tensor = kept.get((self, buffer))
         if tensor is None or tensor.shape != shape or tensor.device != device:
             tensor = kept[self, buffer] = torch.empty(shape, dtype=dtype, device=device)
+        elif not dtype.is_floating_point:
+            _note_write(tensor)
         return tensor
 
     @staticmethod

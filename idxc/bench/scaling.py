@@ -1,0 +1,109 @@
+"""How a step scales with its size and its threads, and how long the first one takes.
+
+python -m idxc.bench.scaling [size] [threads] [start]
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from typing import Any
+
+import torch
+
+from idxc.backend import compile_graph
+from idxc.bench import workloads
+from idxc.bench.graphs import Graph, power_law_graph
+from idxc.bench.measure import TOLERANCE, bytes_moved, next_args, relative_error, step
+from idxc.bench.timing import copy_bandwidth, keep_freed_memory, peak_bytes, time_in_turns
+from idxc.bench.workloads import Workload
+
+_FIRST_STEP = """
+import sys, time, torch
+from idxc.bench.workloads import FAMILIES
+work = {**FAMILIES["index"], **FAMILIES["fused"], **FAMILIES["gemm"]}[sys.argv[2]]()
+start = time.perf_counter()
+torch.compile(work.fn, backend=sys.argv[1])(*work.args).sum().backward()
+print(time.perf_counter() - start)
+"""
+
+
+def _gcn(graph: Graph, fresh: bool) -> tuple[Workload, partial[Any], int]:
+    """The workload, its compiled step, and the bytes that the step must move."""
+    torch._dynamo.reset()
+    work = workloads.gcn(lambda: graph, fresh=True)  # which builds no peer
+    work.fresh_indices = fresh
+    cotangents = [torch.randn_like(work.args[0])]
+    compiled = torch.compile(work.fn, backend=compile_graph, fullgraph=True)
+    return work, partial(step, compiled, cotangents), bytes_moved(work, cotangents)
+
+
+def _arguments(work: Workload, name: str) -> tuple[Any, ...]:
+    if name.isdigit():
+        torch.set_num_threads(int(name))
+    return tuple(next_args(work))
+
+
+def size() -> None:
+    for fresh in (False, True):
+        for edges in (100_000, 1_000_000, 10_000_000):
+            work, run, moved = _gcn(power_law_graph(edges // 10, edges), fresh)
+            seconds = time_in_turns({"idxc": run}, 1, partial(_arguments, work))["idxc"]
+            peak, floor = peak_bytes(partial(run, *next_args(work))), moved / copy_bandwidth(moved)
+            print(
+                f"{edges:>10,} {'fresh' if fresh else 'cached':6} edges: {1e3 * seconds:8.2f} ms, "
+                f"{seconds / floor:4.1f}x the floor, {peak / 1e6:7.1f} MB"
+            )
+
+
+def threads() -> None:
+    most = torch.get_num_threads()
+    src, dst, nodes = power_law_graph(10_000, 500_000)
+    hot = torch.where(torch.rand(len(dst)) < 0.9, 0, dst)
+    for label, ends, fresh in [
+        ("cached", dst, False),
+        ("fresh", dst, True),
+        ("hot row", hot, False),
+    ]:
+        work, run, _ = _gcn((src, ends, nodes), fresh)
+        if not relative_error(work, run, run.args[1]) < TOLERANCE[torch.float32]:
+            raise SystemExit(f"{label}: wrong result")
+        times = time_in_turns({"1": run, str(most): run}, 2, partial(_arguments, work))
+        print(f"{label:8} {most} threads are {times['1'] / times[str(most)]:.2f}x as fast as one")
+    torch.set_num_threads(most)
+
+
+def start() -> None:
+    for name in ("embedding", "gcn", "gat", "attention_scores"):
+        with tempfile.TemporaryDirectory() as scratch:
+            caches = {
+                "IDXC_CACHE_DIR": f"{scratch}/idxc",
+                "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/torch",
+            }
+            environment = {**os.environ, **caches, "TMPDIR": scratch}
+            seconds = [
+                float(
+                    subprocess.check_output(
+                        [sys.executable, "-c", _FIRST_STEP, backend, name], env=environment
+                    )
+                )
+                for backend in ("idxc", "idxc", "inductor")
+            ]
+        print(
+            "{:17} idxc {:.1f} s cold and {:.1f} s warm, Inductor {:.1f} s cold".format(
+                name, *seconds
+            )
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (size, threads, start)}
+    if unknown := [name for name in sys.argv[1:] if name not in parts]:
+        sys.exit(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(parts)}")
+    keep_freed_memory()
+    torch.manual_seed(0)
+    for name in sys.argv[1:] or parts:
+        parts[name]()
