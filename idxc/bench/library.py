@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 import idxc
-from idxc.bench.derivatives import check
-from idxc.bench.timing import keep_freed_memory, time_in_turns
+from idxc.bench.derivatives import check, run_named
+from idxc.bench.timing import time_in_turns
 
 Function = Callable[..., Sequence[Tensor]]
 SEGMENTS, ENTRIES = 20_000, 200_000
@@ -133,12 +133,7 @@ BENCHMARKS = {"group": group, "softmax": softmax, "max": maximum}
 
 
 def main(names: Sequence[str] = ()) -> None:
-    if unknown := [name for name in names if name not in BENCHMARKS]:
-        raise SystemExit(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
-    torch.manual_seed(0)
-    keep_freed_memory()
-    for name in names or BENCHMARKS:
-        BENCHMARKS[name]()
+    run_named(BENCHMARKS, names)
 
 
 if __name__ == "__main__":

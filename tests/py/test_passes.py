@@ -15,7 +15,10 @@ def test_interpreter(case):
     check_runner(Runner.interpreting(case.module()), case, grad=False)
 
 
-@pytest.mark.parametrize("target", ["cpu", "triton"], ids=["sorted", "atomic"])
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param("cpu", id="sorted"), pytest.param("triton", id="atomic", marks=pytest.mark.long)],
+)
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_each_pass_keeps_the_meaning(case, target):
     module, checked = case.module(), ""

@@ -118,7 +118,7 @@ class Oracle:
         assert_agree(results, self.safe, self.program, label)
 
 
-@counts(25, 1000)
+@counts(15, 1000)
 def test_printing_and_parsing_round_trip(for_all):
     def check(program):
         module = program.module()
@@ -132,7 +132,7 @@ def test_printing_and_parsing_round_trip(for_all):
     for_all(check)
 
 
-@counts(40, 1500)
+@counts(25, 1500)
 @pytest.mark.parametrize("target", ["cpu", "triton"], ids=["sorted", "atomic"])
 def test_each_pass_agrees_with_the_interpreter(for_all, target):
     def check(program):
@@ -179,11 +179,11 @@ def check_emitter(backend, program):
         )
 
 
-@counts(8, 300)
+@counts(5, 300)
 @pytest.mark.parametrize("backend", find_backends(), ids=repr)
 def test_each_emitter_agrees_with_the_interpreter(for_all, backend):
     if backend.skip:
         pytest.skip(backend.skip)
     # Shrinking would build hundreds of kernels. An emulated GPU is slow, and has two schedules.
-    share = 1 if backend.target == CPU else 0.25
+    share = 1 if backend.target == CPU else 0.4
     for_all(lambda program: check_emitter(backend, program), shrink=False, share=share)

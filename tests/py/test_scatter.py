@@ -65,7 +65,11 @@ def test_softmax_and_its_gradient(name):
     assert_same_with_gradient(getattr(ts, f"scatter_{name}")(src, INDEX, 0), expected, src)
 
 
-BROADCASTS = [((5,), 1), ((2, 5), 1), ((2, 1, 3), -1), ((1, 5, 3), 1), ((2, 1), 1)]
+BROADCASTS = [
+    ((5,), 1),
+    ((2, 1, 3), -1),
+    *(pytest.param(shape, 1, marks=pytest.mark.long) for shape in [(2, 5), (1, 5, 3), (2, 1)]),
+]
 
 
 @pytest.mark.parametrize(("shape", "dim"), BROADCASTS, ids=str)
