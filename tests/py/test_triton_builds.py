@@ -99,9 +99,10 @@ def in_rotation(builds):
     return list(zip(builds, itertools.cycle(GPUS)))
 
 
-def test_each_cases_kernels_build_for_one_architecture_in_rotation(tmp_path):
+def test_a_third_of_the_kernels_build_each_for_one_architecture(tmp_path):
+    """A build takes half a second, so the whole product is left to CI."""
     pairs = [(case, grad) for case, grad in VARIANTS if grad == case.grad]
-    check_builds(in_rotation(suite_builds(pairs)), tmp_path)
+    check_builds(in_rotation(suite_builds(pairs)[::3]), tmp_path)
 
 
 @pytest.mark.ci
