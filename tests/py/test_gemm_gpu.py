@@ -54,7 +54,9 @@ def test_random_strides_and_sizes(target, seeds):
 def test_the_largest_tiles(target, monkeypatch):
     monkeypatch.setattr(gemm, "_BUSY", 1)
     for dtype in ("f32", "f16"):
-        check(Case("lmk,kln->mn", {"l": 2, "m": 140, "k": 20, "n": 132}, dtype), target, DEVICE)
+        check(
+            Case("ek,skn->en", {"e": 300, "s": 2, "k": 20, "n": 132}, dtype, "es"), target, DEVICE
+        )
 
 
 def test_the_blas_takes_what_it_can(target, monkeypatch):

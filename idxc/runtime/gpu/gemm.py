@@ -112,8 +112,10 @@ def schedule_for(layout: Layout, largest_tile: int) -> Schedule:
 
     segments = layout.segments.size
     largest = largest_tile if batch * m * n >= _BUSY * largest_tile**2 else 64
+    # Taking k apart into its axes costs registers at every step.
+    widest = min(largest, largest_tile // 2) if len(layout.k) > 1 else largest
     rows = -(-m // max(segments, 1)) if layout.paired == "m" else m
-    tile = (1, _fitting(rows, 16, largest), _fitting(n, 16, largest))
+    tile = (1, _fitting(rows, 16, largest), _fitting(n, 16, widest))
     if layout.paired == "m":
         return Schedule(layout, False, tile, tile[1], -(-m // tile[1]))
 
