@@ -34,7 +34,6 @@ __all__ = [
     "OpClass",
     "classify",
     "data_inputs",
-    "has_boolean_mask",
     "import_subgraph",
     "source_line",
     "supported_ops",
@@ -47,9 +46,6 @@ _WITHOUT_RULE = {
     **dict.fromkeys(_MASKED, OpClass.INDEXING),
     **dict.fromkeys(overloads("bmm.dtype baddbmm.dtype"), OpClass.BATCHED_GEMM),
 }
-_ADVANCED = set(
-    overloads("index.Tensor _unsafe_index.Tensor index_put _index_put_impl _unsafe_index_put")
-)
 
 
 def supported_ops() -> dict[OpOverload, OpClass]:
@@ -66,19 +62,14 @@ def classify(node: Node) -> OpClass:
     return rule.kind if rule else _WITHOUT_RULE.get(node.target, OpClass.OTHER)
 
 
-def has_boolean_mask(node: Node) -> bool:
-    if node.target not in _ADVANCED:
-        return node.target in _MASKED
-    indices = [index for index in schema_arguments(node)[1] if index is not None]
-    return any(index.meta["val"].dtype in (torch.bool, torch.uint8) for index in indices)
-
-
 def data_inputs(node: Node) -> list[Node]:
     """The nodes whose elements this one reads, each once. `zeros_like(x)` reads none."""
     rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
-    arguments = schema_arguments(node)[not rule.reads_first :] if rule else [node.args, node.kwargs]
+    arguments: Any = (
+        schema_arguments(node)[not rule.reads_first :] if rule else [node.args, node.kwargs]
+    )
     found: dict[Node, None] = {}
-    map_arg(tuple(arguments), lambda n: found.setdefault(n))
+    map_arg(arguments, lambda n: found.setdefault(n))
     return [n for n in found if isinstance(n.meta.get("val"), torch.Tensor | list | tuple)]
 
 

@@ -18,7 +18,6 @@ from idxc.frontend.importer import (
     OpClass,
     classify,
     data_inputs,
-    has_boolean_mask,
     import_subgraph,
     supported_ops,
     why_not,
@@ -106,7 +105,6 @@ def test_classes_reasons_and_false_uses():
         "bmm": "BATCHED_GEMM",
     }
     assert {name for name, node in nodes.items() if why_not(node)} == {"sort", "getitem"}
-    assert [name for name, node in nodes.items() if has_boolean_mask(node)] == ["index_put"]
     assert data_inputs(nodes["zeros_like"]) == []
     [node] = calls(graph_of(lambda x, i: x[i], torch.rand(5, dtype=torch.cfloat), IDS))
     assert "complex64" in why_not(node)

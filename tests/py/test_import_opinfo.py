@@ -32,6 +32,7 @@ DATA_DEPENDENT = {
     ),
     "narrow": lambda args, kwargs: torch.is_tensor(args[2]),
 }
+LEFT_TO_TORCH = {**DATA_DEPENDENT, "index_put": DATA_DEPENDENT["__getitem__"]}
 # Samples for which torch's backward uses an op that has no rule: unique and cumprod.
 NO_ATEN_BACKWARD = {
     "index_fill": lambda args, kwargs: torch.is_tensor(args[3]),
@@ -60,9 +61,9 @@ def by_compile(op, args, kwargs):
     return step(idxc.compile(op), args, kwargs)
 
 
-def by_backend(op, args, kwargs):
+def by_backend(op, args, kwargs, strict=True):
     torch._dynamo.reset()
-    options = {"strict": True, "rest": "eager"}
+    options = {"strict": strict, "rest": "eager"}
     compiled = torch.compile(
         lambda *a, **k: op(*a, **k), backend="idxc", options=options, fullgraph=True
     )
@@ -84,7 +85,9 @@ def check(way, info, dtype, count=None):
         torch.manual_seed(0)
         expected = step(info.op, *copy_inputs(sample, F64))
         torch.manual_seed(0)
-        actual = way(info.op, *copy_inputs(sample))
+        # The backend leaves such sizes to torch, and says so, which `strict` makes an error.
+        is_left = way is by_backend and holds(LEFT_TO_TORCH, info, sample)
+        actual = way(info.op, *copy_inputs(sample), **({"strict": False} if is_left else {}))
         described = tree_map_only(torch.Tensor, lambda t: f"{t.dtype}{list(t.shape)}", sample)
         for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
             tolerance = {}

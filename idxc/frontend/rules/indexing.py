@@ -44,7 +44,9 @@ def _row_updates(rows: Selection, source: Term) -> Term:
 
 @rule("index_select", INDEXING)
 def index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
-    check(x.rank or product(index.shape) == 1, "a scalar can be indexed by only one value")
+    count = product(index.shape)
+    is_one = count == 1 or not isinstance(count, int)  # Otherwise it is tested at run time.
+    check(x.rank or is_one, "a scalar can be indexed by only one value")
     return _rows(call, x, dim, index).gather(_vector(x)).reshape(call.shape)
 
 
