@@ -5,10 +5,14 @@
     _Pragma("GCC unroll 8") for (int line = 0; line < (bytes); line += 64)                \
         __builtin_prefetch((const void *)((uintptr_t)(base) + (offset) * sizeof *(base) + line))
 
+#ifndef IDX_CACHE_SHARE
+#define IDX_CACHE_SHARE (4 << 20) /* bytes, for each thread */
+#endif
+
 /* Output this large has pushed its own start out of the caches before anyone reads it. The size
    that the system reports is no guide: it counts cache that other cores and machines are using. */
 IDX_INLINE int idx_outgrows_cache(int64_t bytes, int64_t threads) {
-    return bytes >= 20 << 20 && bytes >= threads * (4 << 20);
+    return bytes >= (threads > 5 ? threads : 5) * IDX_CACHE_SHARE;
 }
 
 /* A large output is usually fresh from the system, and faulting it in 4 KiB at a time costs more

@@ -2,7 +2,10 @@
    effect on any result. */
 
 enum { IDX_DONE, IDX_BAD_INDEX, IDX_OTHER_LAYOUT, IDX_NO_MEMORY };
-enum { IDX_MIN_TASK_WORK = 16384, IDX_TASKS_PER_THREAD = 8 };
+enum { IDX_TASKS_PER_THREAD = 8 };
+#ifndef IDX_MIN_TASK_WORK
+#define IDX_MIN_TASK_WORK 16384
+#endif
 
 /* `order` and `offsets` are addresses, and a copy of the index lies just before the order. With no
    offsets nothing is sorted, and `order` is the index itself. */

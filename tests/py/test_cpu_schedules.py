@@ -1,0 +1,21 @@
+"""Random programs with the schedule's sizes shrunk, so that small inputs cross every chunk, tile
+and task boundary, and every store bypasses the cache.
+"""
+
+import pytest
+from backend_cpu import backends
+from cpu_functions import threads
+from test_programs import check_emitter, counts, for_all  # noqa: F401
+
+from idxc.codegen.cpu import schedule
+
+
+@counts(4, 150)
+@pytest.mark.parametrize("thread_count", [3, 5], ids=["unsorted", "sorted"])
+def test_boundaries_change_no_result(for_all, thread_count, monkeypatch):  # noqa: F811
+    sizes = {"SEGMENT_CHUNK": 2, "DENSE_CHUNK": 1, "REDUCTION_TILE": 3, "MAP_TILE": 3}
+    for name, size in sizes.items():
+        monkeypatch.setattr(schedule, name, size)
+    monkeypatch.setenv("IDXC_CFLAGS", "-DIDX_MIN_TASK_WORK=1 -DIDX_CACHE_SHARE=0")
+    with threads(thread_count):
+        for_all(lambda program: check_emitter(backends()[0], program), shrink=False)
