@@ -46,7 +46,7 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
             kernel.source,
             "gemm_tiles",
             (*parameters, *map(constant, [*options, bool(schedule.joins), joins])),
-            threads=256 if m * n >= 64 * 64 else 128,
+            threads=256 if m * n >= 64 * 32 else 128,
             stages=2 if dtype.itemsize > 2 else 3,
         )
         for joins in (False, True)[: 1 + bool(schedule.joins)]

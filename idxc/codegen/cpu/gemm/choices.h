@@ -27,6 +27,7 @@ static bool prefers_lanes(const Problem *problem) {
     if (most(sizes[A], most(sizes[B], sizes[C])) > TABLE_SIZE) return false;
     double by_lanes = 0.7 * round_up(m, SQUARE) * round_up(n, SQUARE) * (k + 2) / LANES;
     double by_tiles = 60 + (0.6 * k + 2) * m * parts_of(n, LANES);
+    if (n % LANES) by_tiles += 12.0 * (m + k);  // each row of B and C ends in a masked access
     for (int tensor = A; tensor <= C; tensor++) {
         const bool is_innermost = has_batch_innermost(problem, tensor);
         by_lanes +=
