@@ -42,6 +42,9 @@ DENSE = _names("""
 def infos(names):
     found = [info for info in op_db if info.name in names]
     assert {info.name for info in found} == set(names)
+    for info in found:
+        if info.name == "index_select":  # Importing torch-geometric replaces torch.index_select.
+            info.op = torch._C._VariableFunctions.index_select
     others = ("decimals", "complex", "without_cudnn")
     return [info for info in found if not info.variant_test_name.startswith(others)]
 

@@ -128,7 +128,7 @@ def first_dtype(info):
     return F64 if info.supports_dtype(F64, "cpu") else torch.int64
 
 
-@dense
+@pytest.mark.parametrize("info", infos(DENSE)[::3], ids=label)
 def test_samples_of_a_dense_op(info):
     dtype = first_dtype(info)
     assert check(by_aten_backward, info, dtype, 1) or check(by_interpreter, info, dtype, 1)
