@@ -5,11 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from idxc.frontend import export_command
+from idxc.frontend.export_command import run
 
 
 def main(options: Namespace) -> int:
-    export_command.run(
-        options.input, None if options.output in (None, "-") else Path(options.output)
-    )
+    run(options.input, None if options.output in (None, "-") else Path(options.output))
     return 0
