@@ -74,8 +74,11 @@ class Compilation:
         # DDP's graph splitter reads this to learn that the backend uses AOTAutograd.
         counters["aot_autograd"]["total"] += 1
         # AOTAutograd's cache cannot tell one compiler from another, so it is never ours to use.
-        settings = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-        with functorch_config.patch(unlift_effect_tokens=True, **settings):
+        with functorch_config.patch(
+            enable_autograd_cache=False,
+            enable_remote_autograd_cache=False,
+            unlift_effect_tokens=True,
+        ):
             wrapped = aot_module_simplified(
                 self.traced,
                 example_inputs,
@@ -96,19 +99,21 @@ class Compilation:
             forward, self.joint_backward = partition(joint, inputs, **settings)
         return forward, self.joint_backward
 
-    def compile_inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
-        return self.build(self._carve("forward", self._prepare(module, inputs), {}), None, inputs)
+    def compile_inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        forward = self._carve("forward", self._prepare(gm, example_inputs), {})
+        return self.build(forward, None, example_inputs)
 
-    def compile_forward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
-        forward = self._carve("forward", module, {})
+    def compile_forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        forward = self._carve("forward", gm, {})
         # Now, so that `strict` fails early. On a copy, as compiled autograd traces the original.
         with unset_fake_temporarily():
             source = copy.deepcopy(self.joint_backward)
-        self.backward = self._carve("backward", source, gradient_layouts(module, source))
-        return self.build(forward, self.backward, inputs)
+        self.backward = self._carve("backward", source, gradient_layouts(gm, source))
+        return self.build(forward, self.backward, example_inputs)
 
     def build(self, forward: Carved, backward: Carved | None, inputs: Sequence[Any]) -> Boxed:
         facts = self.facts = TracingContext.get().fw_metadata
+        assert facts is not None
         if self.uses_inductor(forward):
             return self.inductor.compile_forward(forward, inputs, is_inference=backward is None)
         run = run_eagerly(forward)

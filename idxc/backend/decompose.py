@@ -58,7 +58,7 @@ class _Decomposer:
             if node.target not in (aten.view.default, aten._unsafe_view.default):
                 raise
             with self.graph.inserting_before(node):
-                dense = {"memory_format": torch.contiguous_format}
+                dense: dict[str, Any] = {"memory_format": torch.contiguous_format}
                 copy = self.graph.call_function(aten.clone.default, node.args[:1], dense)
             copy.meta = _inherited(node)
             self._evaluate(copy)

@@ -86,7 +86,7 @@ def measure(name: str, seconds: float, full: bool = True, rest: str = "inductor"
     error = relative_error(ours, model, args)
     if not error < TOLERANCE:
         raise IdxcError(f"{name}: wrong result, with a relative error of {error:.1e}")
-    contenders = {"eager": model, "inductor": torch.compile(model), "idxc": ours}
+    contenders: dict[str, Any] = {"eager": model, "inductor": torch.compile(model), "idxc": ours}
     steps = {who: training_step(run, model, args) for who, run in contenders.items()}
     # Dynamo keeps each backend's graphs for a function in one list, which has a limit.
     with torch._dynamo.config.patch(recompile_limit=32):
@@ -108,14 +108,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     results = {}
     print(f"{'ms per step':20}{'eager':>9}{'inductor':>9}{'idxc':>9}{'speed':>9}{'memory':>9}")
     for name in options.models or MODELS:
-        print(f"{name:20}", end="", flush=True)
+        if sys.stdout.isatty():
+            print(f"{name:20}compiling...", end="\r", flush=True)
         try:
             result = results[name] = measure(name, options.seconds, rest=options.rest)
         except IdxcError as error:
-            print(f"\nerror: {error}", file=sys.stderr)
+            print(f"error: {error}", file=sys.stderr)
             return 1
         times = "".join(f"{ms:9.2f}" for ms in result.milliseconds.values())
-        print(f"{times}{result.speed_up:8.2f}x{result.memory_ratio:8.2f}x", flush=True)
+        ratios = f"{result.speed_up:8.2f}x{result.memory_ratio:8.2f}x"
+        print(f"{name:20}{times}{ratios}", flush=True)
     print("Speed is against the faster peer, and peak memory against the smaller.")
     if options.json:
         figures = {name: asdict(result) for name, result in results.items()}

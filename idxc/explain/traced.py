@@ -55,9 +55,8 @@ def explain_call(
 
     earlier = len(graph_break_reasons)
     # Each explanation is a new backend to Dynamo, and must not find its allowance used up.
-    unlimited = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
     original = getattr(fn, "_torchdynamo_orig_callable", getattr(fn, "_orig_mod", fn))
-    with config.patch(**unlimited):
+    with config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
         torch.compile(original, backend=backend, fullgraph=fullgraph, dynamic=False)(
             *args, **kwargs
         )

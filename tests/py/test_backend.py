@@ -1,5 +1,9 @@
 """torch.compile(backend="idxc"): regions, layouts, options and errors."""
 
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -278,3 +282,35 @@ def test_debug_prints_each_region_before_and_after(monkeypatch, capfd):
     before, after = capfd.readouterr().err.split("lowered for cpu")
     assert "idx.gather" in before
     assert "idx.fused" in after
+
+
+def test_the_example_learns_the_same_with_idxc(capsys, monkeypatch):
+    script = Path(__file__).parents[2] / "examples" / "train_graph_network.py"
+    monkeypatch.setattr("sys.argv", [script.name, "--nodes", "400", "--epochs", "10"])
+    runpy.run_path(str(script), run_name="__main__")
+    printed = capsys.readouterr().out
+    eager, ours = map(float, re.findall(r"10/10  loss ([\d.]+)", printed))
+    assert ours == pytest.approx(eager, abs=0.01)
+    assert ours < 1.5
+    assert re.search(r"eager [\d.]+ ms, idxc [\d.]+ ms", printed)
+
+
+@pytest.mark.parametrize("rest", ["eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_a_gpu_target_follows_determinism_and_sees_a_changed_index(rest, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+    def fn(x, ends):
+        return torch.zeros_like(x).index_add(0, ends[1], x.softmax(-1)[ends[0]])
+
+    x, ends = parameter(NODES, WIDTH), torch.stack(edges())
+    options = {"target": "triton", "rest": rest}
+    assert "atomic adds" in str(idxc.explain(fn, x, ends, options=options))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert "atomic adds" not in str(idxc.explain(fn, x, ends, options=options))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    ours = compiled(fn, atomics=False, **options)
+    for _ in range(2):
+        check(ours, fn, x, ends)
+        ends.copy_(ends.flip(0))
