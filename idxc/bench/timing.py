@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -56,6 +57,7 @@ def time_in_turns(
 
 def peak_bytes(call: Callable[[], object]) -> int:
     """The most CPU memory that torch's allocator holds in a call, beyond what it held before."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
     assert profiler.profiler is not None

@@ -15,6 +15,7 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 import idxc.frontend.rules  # noqa: F401  (fills RULES)
+from idxc.autodiff.functions import unbound_names
 from idxc.dialects.builder import Builder, erase_dead_ops
 from idxc.dialects.types import SizeType, tensor_type
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
@@ -22,7 +23,7 @@ from idxc.frontend.constants import emit_runs
 from idxc.frontend.locations import source_line
 from idxc.frontend.recorder import constant, decompose, keep_gradient, with_defaults
 from idxc.frontend.rules.registry import RULES, Call
-from idxc.frontend.signature import inverse, unbound_names
+from idxc.frontend.signature import inverse
 from idxc.frontend.symbols import SYMBOLIC, Symbols, dtype_for
 from idxc.frontend.terms import Term, with_gradient_of
 from idxc.sizes import Size
@@ -96,7 +97,7 @@ class Emitter:
         self.block.add_op(ReturnOp(*results))
         erase_dead_ops(self.block)
         order = list(self.symbols.names.values())
-        sizes = sorted(unbound_names(self.block), key=order.index)
+        sizes = sorted(unbound_names(self.block.args, self.block.ops), key=order.index)
         for size in sizes:
             self.block.insert_arg(SizeType((Size.named(size),)), len(self.block.args))
         types = [a.type for a in self.block.args], [result.type for result in results]

@@ -9,10 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from xdsl.ir import Block
 
-from idxc.dialects.base import IdxOp
-from idxc.dialects.types import SizeType, is_tensor, shape_of
 from idxc.errors import UnsupportedError
 from idxc.frontend.symbols import Symbols, python_source
 from idxc.sizes import Dim, Size, names_in, render, substitute
@@ -82,18 +79,6 @@ class Adapter:
             f"    return ({''.join(f'{output}, ' for output in self.outputs)})\n"
         )
         return define(source, "adapted", {"compiled": compiled})
-
-
-def unbound_names(block: Block) -> list[str]:
-    """The size names that the block uses, and that stand bare in none of its arguments."""
-    dims: list[Dim] = []
-    for value in [*block.args, *(result for op in block.ops for result in op.results)]:
-        dims += value.type.data if isinstance(value.type, SizeType) else shape_of(value)
-    for op in block.ops:
-        if isinstance(op, IdxOp):
-            dims += [dim for name in op.fields if isinstance(dim := getattr(op, name), Size)]
-    bare = {dim for value in block.args if is_tensor(value) for dim in shape_of(value)}
-    return [name for name in names_in(*set(dims)) if Size.named(name) not in bare]
 
 
 class MissingSizeError(UnsupportedError):

@@ -12,6 +12,7 @@ from idxc.codegen.cpu.schedule import LANES
 from idxc.codegen.text import Writer
 from idxc.dialects.elementwise import ELEMENTWISE
 
+ROWS_PER_CHECK = 64
 TILES = -1  # stands for the tiles of the last feature axis in a list of axes
 
 
@@ -76,6 +77,12 @@ class Map(Loops):
     def measure(self) -> None:
         self.code.line(f"call->work = rows * {self.row_work()};")
         self.measure_output()
+        rows, checks = self.schedule.rows, (n for n in self.kernel.nodes if n.op == "check")
+        if rows and any(self.layout.vector in n.axes and rows[-1] not in n.axes for n in checks):
+            # Each task checks these indices again, so it should have many rows to use them on.
+            self.code.line(
+                f"call->most_tasks = call->threads * (1 + rows / call->threads / {ROWS_PER_CHECK});"
+            )
 
     def run(self) -> None:
         code, body, rows = self.code, self.body, list(self.schedule.rows)
