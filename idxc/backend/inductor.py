@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ class Inductor:
         self.argument_count = argument_count
         self.output_count = compile_fx.get_num_model_outputs(traced)
         with config.patch(self.patches):
-            self.extra = compile_fx.create_compiler_config_extra(traced)
+            create: Any = compile_fx.create_compiler_config_extra
+            # Torch 2.11 wants its configuration here, and later versions the graph.
+            self.extra = create(config if "config" in signature(create).parameters else traced)
 
     def prepare(self, module: GraphModule, inputs: Any) -> GraphModule:
         """Decompose and rewrite the whole graph as Inductor would, short of hiding its indexing."""

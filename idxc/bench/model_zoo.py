@@ -72,7 +72,6 @@ GRAPH_LAYERS: dict[str, Callable[[Any, int, int], nn.Module]] = {
     "transformer_conv": lambda pyg, d, heads: pyg.TransformerConv(d, d // heads, heads=heads),
     "edge_conv": lambda pyg, d, _: pyg.EdgeConv(_mlp(2 * d, d)),
     "rgcn": lambda pyg, d, _: pyg.RGCNConv(d, d, RELATIONS),
-    "fast_rgcn": lambda pyg, d, _: pyg.FastRGCNConv(d, d, RELATIONS),
 }
 
 

@@ -5,10 +5,11 @@ import torch
 from backend_checks import compiled, fresh_dynamo, indexing_ops  # noqa: F401
 
 from idxc.bench import models
-from idxc.bench.model_zoo import MODELS, graph_network
+from idxc.bench.model_zoo import MODELS, RELATIONS, graph_network
 
 QUICK = {"gcn", "gat", "edge_conv", "dlrm", "mixture_of_experts"}
 OTHER_LAYERS = {
+    "fast_rgcn": lambda pyg, d, _: pyg.FastRGCNConv(d, d, RELATIONS),
     "gatv2": lambda pyg, d, heads: pyg.GATv2Conv(d, d // heads, heads=heads),
     "sage_max": lambda pyg, d, _: pyg.SAGEConv(d, d, aggr="max"),
     "sage_std": lambda pyg, d, _: pyg.SAGEConv(d, d, aggr=["min", "std", "softmax"]),
