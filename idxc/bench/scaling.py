@@ -22,7 +22,8 @@ from idxc.bench.timing import copy_bandwidth, keep_freed_memory, peak_bytes, tim
 from idxc.bench.workloads import Workload
 
 _FIRST_STEP = """
-import sys, time, torch
+import sys, time, torch, warnings
+warnings.filterwarnings("ignore", message="Sparse")
 from idxc.bench.workloads import FAMILIES
 work = {**FAMILIES["index"], **FAMILIES["fused"], **FAMILIES["gemm"]}[sys.argv[2]]()
 start = time.perf_counter()
@@ -49,12 +50,13 @@ def _arguments(work: Workload, name: str) -> tuple[Any, ...]:
 
 def size() -> None:
     for fresh in (False, True):
-        for edges in (100_000, 1_000_000, 10_000_000):
-            work, run, moved = _gcn(power_law_graph(edges // 10, edges), fresh)
+        for nodes, edges in ((10**5, 10**6), (10**5, 10**7), (10**6, 10**7)):
+            work, run, moved = _gcn(power_law_graph(nodes, edges), fresh)
             seconds = time_in_turns({"idxc": run}, 1, partial(_arguments, work))["idxc"]
             peak, floor = peak_bytes(partial(run, *next_args(work))), moved / copy_bandwidth(moved)
             print(
-                f"{edges:>10,} {'fresh' if fresh else 'cached':6} edges: {1e3 * seconds:8.2f} ms, "
+                f"{nodes:>9,} nodes, {edges:>10,} {'fresh' if fresh else 'cached':6} edges: "
+                f"{1e3 * seconds:8.2f} ms, "
                 f"{seconds / floor:4.1f}x the floor, {peak / 1e6:7.1f} MB"
             )
 

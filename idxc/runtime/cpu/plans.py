@@ -64,7 +64,9 @@ class Plan:
 
     def complete(self, longest: int, lowest: int) -> None:
         self.longest, self.lowest = longest, lowest
-        self.words = _pack_words(self.order, self.offsets, longest, 8 if self.wide else 4, lowest < 0)
+        self.words = _pack_words(
+            self.order, self.offsets, longest, 8 if self.wide else 4, lowest < 0
+        )
 
     def widened(self) -> Plan:
         if self.wide:
@@ -83,7 +85,9 @@ class Unsorted:
     def __init__(self, index: Tensor, request: PlanRequest) -> None:
         self.index = index if index.element_size() >= 4 else index.int()
         self.origin = request.origin
-        self.words = _pack_words(self.index.data_ptr(), 0, 0, self.index.element_size(), request.wrap)
+        self.words = _pack_words(
+            self.index.data_ptr(), 0, 0, self.index.element_size(), request.wrap
+        )
 
     def widened(self) -> Unsorted:
         return self
