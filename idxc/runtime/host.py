@@ -175,7 +175,7 @@ class _HostCode:
         name, shape = self._variable(slot), self._sizes(slot.shape)
         dtype = self._constant(getattr(torch, slot.dtype.torch_name))
         fresh = f"empty({shape[1:-3] or '()'}, dtype={dtype}, device=device)"
-        # Inductor's allocator is twice as quick, and never fills a buffer as deterministic mode does.
+        # Inductor's allocator is quicker, and never fills a buffer as deterministic mode does.
         strides = self._sizes(dense_strides(slot.shape))
         fresh = f"(empty_cpu({shape}, {strides}, {dtype}) if quick else {fresh})"
         if spare is not None:

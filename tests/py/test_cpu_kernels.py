@@ -46,7 +46,7 @@ def test_bits_do_not_depend_on_threads_or_on_the_sort(outer, features):
     torch.testing.assert_close(results[0], wanted.float(), rtol=1e-5, atol=1e-5)
     assert all(torch.equal(result, results[0]) for result in results)
     index[-1] = 900
-    with pytest.raises(IndexError, match="idx.scatter_add: index 900 is out of range .* size 900"):
+    with pytest.raises(IndexError, match=r"idx.scatter_add: index 900 is out of range .* 900"):
         run(x, index, v)
 
 

@@ -37,7 +37,7 @@ class Layout:
 
     @cached_property
     def _steps(self) -> dict[tuple[int, int], str]:
-        """The strides that are taken to be 1: a buffer's innermost, where the inner loop walks it."""
+        """The strides taken to be 1: a buffer's innermost, where the inner loop walks it."""
         steps, innermost = {}, {len(self.kernel.roles) - 1}
         if not self.kernel.axes_of("feature"):
             innermost.update(self.kernel.axes_of("segment"))
