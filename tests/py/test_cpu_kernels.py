@@ -97,6 +97,15 @@ def test_a_result_may_replace_a_temporary():
     assert torch.equal(run(x, i, j, v)[0], x.index_add(1, i, v).index_add(1, j, v))
 
 
+def test_a_repeated_index_is_not_the_segment_outside_its_entries():
+    def body(b, x, i):
+        repeated = b.broadcast(i, [N], [0])
+        return [b.scatter("add", b.gather(x, [repeated], 0), [repeated], x, 0)]
+
+    run = compiled(body, ((N,), F32), ((), I64))
+    assert run(torch.tensor([1.0, 2.0, 4.0]), torch.tensor(1))[0].tolist() == [2, 9, 2]
+
+
 def test_f32_functions_are_within_a_few_roundings():
     names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]
     run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F32))

@@ -10,7 +10,7 @@ import zlib
 import pytest
 import torch
 from harness import TOLERANCES, Runner, assert_close, find_backends
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from programs import CROWDED, LARGEST, SMALLEST, programs
 from xdsl.printer import Printer
 
@@ -45,6 +45,7 @@ def for_all(count, record_property, request):
             max_examples=int(count * share) + 1,  # the first is always the simplest
             database=None,
             deadline=None,
+            verbosity=Verbosity.quiet,  # its repr of a module runs to megabytes
             phases=[Phase.generate, *[Phase.shrink] * shrink],
             report_multiple_bugs=False,
             suppress_health_check=list(HealthCheck),
@@ -52,7 +53,11 @@ def for_all(count, record_property, request):
         @given(programs() if strategy is None else strategy)
         def test(program):
             seen.append(None)
-            check(program)
+            try:
+                check(program)
+            except Exception as error:
+                error.add_note(str(program.source))
+                raise
 
         test()
         record_property("random programs", len(seen))

@@ -198,7 +198,7 @@ class Elements:
         positions = self.selected(op, op.source, at[op.axis : op.axis + rank], guard)
         result = self.element(op.source, _with(at, op.axis, *positions, count=rank), guard)
         for position in map(scalars.scalar, positions):
-            if isinstance(position.owner, CheckIndexOp) and not _feeds(position, result):
+            if isinstance(position.owner, CheckIndexOp) and not feeds(position, result):
                 # The source is the same everywhere, but a bad index must still be an error.
                 valid = scalars.apply("ge", position, scalars.constant(0))
                 zero = scalars.constant(0, dtype_of(result))
@@ -221,7 +221,7 @@ class Elements:
         return scalars.apply("select", hit, update, base)
 
 
-def _feeds(scalar: SSAValue, result: SSAValue) -> bool:
+def feeds(scalar: SSAValue, result: SSAValue) -> bool:
     pending, seen = [scalar], {scalar}
     while pending:
         for use in pending.pop().uses:

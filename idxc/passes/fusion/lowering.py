@@ -15,7 +15,7 @@ from idxc.dialects.shapes import DenseReduceOp
 from idxc.dialects.types import dtype_of, plan_type_of, shape_of
 from idxc.dtypes import I64
 from idxc.passes.fusion.clusters import Cluster, Level
-from idxc.passes.fusion.elements import Elements
+from idxc.passes.fusion.elements import Elements, feeds
 from idxc.passes.fusion.materialise import Storage
 from idxc.passes.fusion.scalars import Coordinates, Linear, Scalars, SplitAxis
 from idxc.sizes import Dim, product
@@ -132,6 +132,8 @@ class _Kernel:
         entry = self._point(op.updates)[op.axis : op.axis + len(op.entry_shape)]
         outside = Elements(self.scalars, self.elements.in_memory, ())
         index, bound = outside.element(op.index, entry), plan_type_of(op.plan).segments
+        if not feeds(self.entry, index):
+            return  # the epilogue could use it too, and runs for every other segment as well
         self.elements.segments[index, bound, True] = self.segment
         if not (isinstance(op.plan.owner, PlanOp) and op.plan.owner.wrap):
             self.elements.segments[index, bound, False] = self.segment
