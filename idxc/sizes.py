@@ -215,7 +215,7 @@ def parse_size(text: str) -> Dim:
                 return value
             case ast.Name(id=name):
                 return Size.named(name)
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
+            case ast.UnaryOp(ast.USub(), operand) if not isinstance(operand, ast.UnaryOp):
                 return -read(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 result: Dim = _OPERATORS[type(op)](read(left), read(right))
