@@ -90,11 +90,19 @@ class PlanRequest:
     cached: bool
     is_sorted: bool  # by construction, so no sort is needed
     origin: str
+    # Tensors with a value for each entry, which the plan may hold in its own order.
+    cargo: tuple[View, ...] = field(default=(), metadata={"optional": True})
 
 
 @dataclass(frozen=True)
 class MakePlans:
     requests: tuple[PlanRequest, ...]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """What its planner is given."""
+        cargo = (view for request in self.requests for view in request.cargo)
+        return (*(request.index for request in self.requests), *cargo)
 
 
 @dataclass(frozen=True)

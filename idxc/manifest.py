@@ -92,6 +92,8 @@ def _decode(data: Any, kind: Any, path: str) -> Any:
         return tuple(_decode(data[k], item, f"{path}[{k}]") for k, item in enumerate(items))
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = _hints(kind)
+        optional = {f.name for f in dataclasses.fields(kind) if f.metadata.get("optional")}
+        hints = {name: hint for name, hint in hints.items() if name in data or name not in optional}
         for name in (data.keys() - {_TAG}) ^ hints.keys():
             fault = "lacks the field" if name in hints else "has the unknown field"
             raise ArtifactError(f"{path} {fault} {name[:60]!r}")

@@ -16,6 +16,7 @@ from xdsl.ir import Operation, SSAValue
 from idxc import artifact
 from idxc.artifact import PlanSlot, SizeSlot, TensorSlot, View
 from idxc.codegen import views
+from idxc.codegen.cargo import cargo_of
 from idxc.codegen.kernel import Call, Fused, Gemm, describe_fused, describe_gemm
 from idxc.codegen.reuse import overwritable
 from idxc.dialects.builder import functions, returned
@@ -67,6 +68,8 @@ class _Host:
         self.steps: list[artifact.Step] = []
         self.views: dict[SSAValue, View] = {}
         self.plans: dict[SSAValue, int] = {}
+        self.cargo: dict[SSAValue | None, tuple[SSAValue, ...]] = {}  # of each plan
+        self.lowered: set[Operation] = set()
         self.slots: dict[int | None, TensorSlot] = {}  # buffers that were allocated here
         self.buffers = itertools.count()
         self.required: set[object] = set()
@@ -87,6 +90,7 @@ class _Host:
                 self.plans[argument] = len(self.plans)
         for op in block.ops:
             self._lower(op)
+            self.lowered.add(op)
         arguments = tuple(map(self._slot, block.args))
         results = tuple(map(self._slot, returned(self.source).operands))
         return artifact.Function(self.source.sym_name.data, arguments, tuple(self.steps), results)
@@ -183,8 +187,12 @@ class _Host:
         number = self.plans[op.result] = len(self.plans)
         segments, is_sorted = op.result.type.segments, isinstance(op.index.owner, SegmentIdsOp)
         self._require_sizes((segments,))
+        # Waves hide the wait for memory, and a sorted index reads in sequence already.
+        if self.library.target.architecture.wave_width == 1 and not is_sorted:
+            self.cargo[op.result] = cargo_of(op.result, self.lowered)
+        cargo = tuple(self.views[column] for column in self.cargo.get(op.result, ()))
         request = artifact.PlanRequest(
-            number, self.views[op.index], segments, op.wrap, op.cached, is_sorted, op.label
+            number, self.views[op.index], segments, op.wrap, op.cached, is_sorted, op.label, cargo
         )
         earlier: tuple[artifact.PlanRequest, ...] = ()
         if self.steps and isinstance(last := self.steps[-1], artifact.MakePlans):
@@ -203,7 +211,7 @@ class _Host:
                     self._take_over(member.into[number], result)
                 spares = overwritable(member, number) if in_order else []
                 self.views[inner] = self._destination(result, spares)
-        self._launch([describe_fused(member) for member in members])
+        self._launch([describe_fused(m, self.cargo.get(m.plan, ())) for m in members])
 
     def _take_over(self, start: SSAValue, result: SSAValue) -> None:
         """Atomics add in place, so `result` lives in the buffer of `start`."""

@@ -5,13 +5,14 @@ Two ops with equal records share their code.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from xdsl.ir import BlockArgument, SSAValue
 
+from idxc.codegen.cargo import reads_column
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckIndexOp
@@ -99,6 +100,8 @@ class Fused:
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
     size_count: int
+    # For each column that its plan may carry, the node that loads it, if any does.
+    cargo: tuple[int | None, ...] = ()
 
     def axes_of(self, role: str) -> tuple[int, ...]:
         return tuple(axis for axis, other in enumerate(self.roles) if other == role)
@@ -187,7 +190,7 @@ def describe_gemm(op: BmmOp) -> Call:
     return Call(gemm, tuple(op.elements()), tuple(extents.values()), op.plan)
 
 
-def describe_fused(op: FusedOp) -> Call:
+def describe_fused(op: FusedOp, cargo: Sequence[SSAValue] = ()) -> Call:
     axes, variation, loaded = op.axes, op.variation(), op.loaded
     sizes: list[Dim] = [axis.extent for axis in axes]
     origins: list[str] = []
@@ -250,7 +253,12 @@ def describe_fused(op: FusedOp) -> Call:
         for number, tensor in enumerate(tensors)
     ]
     roles = tuple(axis.role for axis in axes)
-    fused = Fused(roles, _widths(op), tuple(buffers), tuple(nodes), tuple(stores), len(sizes))
+    loads = (inner for inner in op.body.ops if isinstance(inner, LoadOp) and inner.tensor in cargo)
+    columns = {load.tensor: numbers[load.result] for load in loads if reads_column(load)}
+    carried = tuple(map(columns.get, cargo))
+    fused = Fused(
+        roles, _widths(op), tuple(buffers), tuple(nodes), tuple(stores), len(sizes), carried
+    )
     return Call(fused, tensors, tuple(sizes), op.plan, tuple(origins))
 
 

@@ -41,8 +41,8 @@ def _used(step: Step) -> list[str]:
         case artifact.Launch(members=members):
             plans = [f"p{member.plan:d}" for member in members if member.plan is not None]
             return [*(f"t{view.buffer:d}" for member in members for view in member.views), *plans]
-        case artifact.MakePlans(requests=requests):
-            return [f"t{request.index.buffer:d}" for request in requests]
+        case artifact.MakePlans():
+            return [f"t{view.buffer:d}" for view in step.views]
         case artifact.Reshape(source=view) | artifact.SegmentIds(offsets=view):
             return [f"t{view.buffer:d}"]
     return []
@@ -210,7 +210,7 @@ class _HostCode:
                     add(f"{name} = signature.deliver({name}, {self._sizes(slot.shape)}, {given})")
             case artifact.MakePlans(requests):
                 planner = self._constant(self.driver.planner(requests))
-                indices = _tuple(self._tensor(request.index) for request in requests)
+                indices = _tuple(map(self._tensor, step.views))
                 counts = self._sizes(request.segments for request in requests)
                 add(f"{_tuple(f'p{r.plan:d}' for r in requests)} = {planner}({indices}, {counts})")
             case artifact.Launch(name, members):

@@ -9,7 +9,7 @@ from idxc.codegen.cpu.body import Body
 from idxc.codegen.cpu.schedule import LINE, MAX_PREFETCHED_BYTES, row_bytes
 from idxc.codegen.kernel import Node
 
-Positions = Mapping[int, str]  # for some axes, a later position
+Positions = Mapping[int, str]  # for some axes, and loads along them, the value at a later position
 
 
 def write_prefetches(body: Body, near: Positions, far: Positions | None = None) -> None:
@@ -17,8 +17,9 @@ def write_prefetches(body: Body, near: Positions, far: Positions | None = None) 
     addresses may need them.
     """
     kernel, lines = body.kernel, list[str]()
-    for node, axes in zip(kernel.nodes, body.axes, strict=True):
-        if node.op != "load" or max(near) not in axes or body.layout.schedule.bundled:
+    moving = max(n for n in near if kernel.nodes[n].op == "axis")
+    for number, (node, axes) in enumerate(zip(kernel.nodes, body.axes, strict=True)):
+        if node.op != "load" or moving not in axes or body.layout.schedule.bundled:
             continue
         is_indexed = any(kernel.nodes[n].op == "check" for n in kernel.cone(node.arguments))
         if not is_indexed and far is None:
@@ -27,7 +28,8 @@ def write_prefetches(body: Body, near: Positions, far: Positions | None = None) 
         at = [_ahead(body, n, positions) for n in node.arguments]
         if node.guard is None and None not in at and (size := _row_bytes(body, node)):
             offset = body.layout.offset(node.number, [text for text in at if text])
-            lines.append(f"idx_prefetch(b{node.number}, {offset}, {size});")
+            unless_carried = f"if (!word{number}) " * (number in near)
+            lines.append(f"{unless_carried}idx_prefetch(b{node.number}, {offset}, {size});")
     body.code.line(*dict.fromkeys(lines))
 
 

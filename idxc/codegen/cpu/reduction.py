@@ -12,6 +12,9 @@ from idxc.codegen.cpu.prefetch import write_prefetches
 from idxc.codegen.cpu.rows import Loops
 from idxc.codegen.cpu.schedule import LANES, static_width
 from idxc.codegen.text import Writer
+from idxc.dtypes import F32
+
+PLAIN_NODES = 24  # an epilogue of more is not worth compiling twice
 
 
 class Reduction(Loops):
@@ -83,6 +86,11 @@ class Reduction(Loops):
             for name in ("order", "offsets"):
                 address = f"(const idx_position *)call->plan->{name}"
                 self.code.line(f"const idx_position *restrict {name} = {address};")
+            pitch = "call->plan->pitch" if self.kernel.cargo else 1
+            self.code.line(f"const int64_t pitch = {pitch};")
+            for column, n in enumerate(self.kernel.cargo):
+                if n is not None:
+                    self.code.line(f"const int64_t word{n} = idx_cargo_word(call->plan, {column});")
 
     def _write_bounds(self) -> None:
         if self.segment is None:
@@ -137,6 +145,12 @@ class Reduction(Loops):
         with code.braces("if (IDX_RARELY(begin + s < from))"):
             code.line(f"low += idx_ceil_div(from - s - begin, {chunk}) * {chunk};")
             code.line("if (low >= end || low + s >= to) continue;")
+        if self.segment is not None and self.width >= LANES and self._has_plain_epilogue():
+            # Most rows of a large table get nothing, and their epilogue folds to a fill or a copy.
+            with body.scope("if (begin == end)"):
+                body.arrays.update({n: body.identity(n) for n in self.sums})
+                body.run(self.epilogue)
+                code.line("continue;")
         body.hoist(self.steps)
         with body.scope("for (;;)"):
             code.line(f"const int64_t high = idx_min(end, low + {chunk});")
@@ -149,6 +163,9 @@ class Reduction(Loops):
             self.assign({n: (self._partial(n), self.total(n)) for n in self.sums})
             code.line("low = high;", "if (low >= end || low + s >= to) break;")
 
+    def _has_plain_epilogue(self) -> bool:
+        return len(self.kernel.cone(n for sink in self.epilogue for n in sink.needs)) <= PLAIN_NODES
+
     def _write_entries(self) -> None:
         body = self.body
         if self.in_lanes:
@@ -156,16 +173,41 @@ class Reduction(Loops):
             body.vector_loop(self.steps, "low", "(high - low)")
             self.assign({n: (self.total(n), body.fold_lanes(n)) for n in self.sums})
             return
+        held = [n for n in self.sums if self.is_row(n) and self._is_unrolled()]
+        hold, release = (
+            [f"idx_{verb}(held{n}, sum{n}, {len(held)});" for n in held]
+            for verb in ("hold", "release")
+        )
+        self.code.line(*(f"idx_beat held{n}[24];" for n in held), *hold)
         with body.scope("for (int64_t place = low; place < high; ++place)"):
+            self.code.line(*release)
             if self.segment is None:
                 body.define(self.entry, "place")
                 write_prefetches(body, self._dense_look_ahead())
             else:
-                body.define(self.entry, "order[place]")
-                distance = self.schedule.look_ahead
-                near, far = (f"(int64_t)order[place + {k * distance}]" for k in (1, 2))
-                write_prefetches(body, {self.entry: near}, {self.entry: far})
+                here, near, far = (self._at_place(k * self.schedule.look_ahead) for k in range(3))
+                write_prefetches(body, near, far)
+                for n, text in here.items():
+                    body.define(n, text)
             body.run(self.steps)
+            self.code.line(*hold)
+        self.code.line(*release)
+
+    def _is_unrolled(self) -> bool:
+        """Whether the compiler will spell out the loops over a row, as it does the short ones."""
+        return self.schedule.tile is None and self.width <= 256
+
+    def _at_place(self, ahead: int) -> dict[int, str]:
+        """The entry that is so many places ahead, and the loads that its cargo can stand in for."""
+        record = f"(place + {ahead}) * pitch" if ahead else "place * pitch"
+        found = {self.entry: f"(int64_t)order[{record}]"}
+        for n in filter(None, self.kernel.cargo):
+            load, word = self.kernel.nodes[n], f"order[{record} + word{n}]"
+            at = [found[self.entry] if m == self.entry else "0" for m in load.arguments]
+            carried = f"idx_f32_from_bits({word})" if load.dtype == F32 else word
+            loaded = f"b{load.number}[{self.layout.offset(load.number, at)}]"
+            found[n] = f"(word{n} ? ({C_TYPES[load.dtype]}){carried} : {loaded})"
+        return found
 
     def _dense_look_ahead(self) -> dict[int, str]:
         """Past the end of this row's entries come the next row's, as with bags of ids."""

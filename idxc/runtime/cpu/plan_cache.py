@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from idxc.runtime.cpu.plans import Plan
 
-Key = tuple[int, int, int]  # entries, segments and a fingerprint
+Key = tuple[int, int, int, int]  # entries, segments, a fingerprint, and the columns carried
 
 MAX_BYTES = 1 << 30
 MAX_PLANS = 4096

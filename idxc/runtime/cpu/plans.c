@@ -3,15 +3,16 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #ifndef IDX_POSITION
 #define IDX_POSITION int32_t
 #endif
 typedef IDX_POSITION position;
 
-enum { DONE, BAD_INDEX, NO_MEMORY };
+enum { DONE, BAD_INDEX, NO_MEMORY, WIDE_CARGO };
 enum { U8, I8, I16, I32, I64 };
-enum { PADDING = 64, BLOCK = 2048, SAMPLES = 64, MIN_SHARE = 8192, AHEAD = 16 };
+enum { PADDING = 64, BLOCK = 2048, SAMPLES = 64, MIN_SHARE = 8192, AHEAD = 16, MAX_COLUMNS = 4 };
 
 /* Runs the statement with `values` pointing at the index in its own type. */
 #define WITH_INDEX(address, type, ...)                                                  \
@@ -23,9 +24,11 @@ enum { PADDING = 64, BLOCK = 2048, SAMPLES = 64, MIN_SHARE = 8192, AHEAD = 16 };
     default: { const int64_t *values = (const int64_t *)(address); __VA_ARGS__ }        \
     }
 
-/* `memory` holds a copy of the index, the order with its padding, and the offsets. */
+/* `memory` holds a copy of each column of cargo, a copy of the index, the order with its padding,
+   and the offsets. Each place in the order has a word for its entry, and one for each column. */
 typedef struct {
-    int64_t index, type, entries, segments, wrap, memory;
+    int64_t index, type, entries, segments, wrap, memory, columns;
+    struct { int64_t address, type; } cargo[MAX_COLUMNS];
     int64_t status, longest, lowest; /* results; with a bad index, `lowest` is that index */
 } request;
 
@@ -71,11 +74,12 @@ int idx_is_unchanged(int64_t index, int64_t type, int64_t entries, const positio
 typedef struct {
     position *counts; /* of this share's entries in each segment; later, where the next one goes */
     int64_t lowest, bad_at, total, longest;
+    int64_t lost; /* the bits of cargo that a word could not hold */
 } tally;
 
 typedef struct {
     request *job;
-    position *keys, *order, *offsets;
+    position *copies, *keys, *order, *offsets;
     tally *tallies;
     int64_t counters, rangers; /* how many shares the entries, and the segments, are cut into */
 } sorting;
@@ -143,21 +147,64 @@ static void place_segments(const sorting *sort, int64_t part) {
     sort->tallies[part].longest = longest;
 }
 
-static void place_entries(const sorting *sort, int64_t part) {
-    const int64_t entries = sort->job->entries, segments = sort->job->segments;
-    const int64_t last = share(entries, part + 1, sort->counters);
-    const position *restrict keys = sort->keys;
-    position *restrict cursors = sort->tallies[part].counts, *restrict order = sort->order;
-    int64_t e = share(entries, part, sort->counters);
-    if (sort->tallies[part].lowest >= 0) {
-        if (entries > 16 * MIN_SHARE) /* beyond the near caches, each write is a miss */
-            for (; e + AHEAD < last; ++e) {
-                __builtin_prefetch(order + cursors[keys[e + AHEAD]], 1);
-                order[cursors[keys[e]]++] = (position)e;
-            }
-        for (; e < last; ++e) order[cursors[keys[e]]++] = (position)e;
+static void copy_cargo(const sorting *sort, tally *own, int64_t from, int64_t to) {
+    const request *job = sort->job;
+    for (int64_t c = 0; c < job->columns; ++c) {
+        position *restrict copy = sort->copies + c * job->entries;
+        int64_t lost = 0;
+        WITH_INDEX(job->cargo[c].address, job->cargo[c].type, for (int64_t e = from; e < to; ++e) {
+            copy[e] = (position)values[e];
+            lost |= values[e] ^ copy[e];
+        })
+        own->lost |= lost;
     }
-    for (; e < last; ++e) order[cursors[keys[e] + (keys[e] < 0 ? segments : 0)]++] = (position)e;
+}
+
+/* Inlined for each count of columns. */
+static inline __attribute__((always_inline)) void place_block(const sorting *sort, const tally *own,
+                                                              int64_t e, int64_t to, int columns) {
+    const int64_t entries = sort->job->entries, segments = sort->job->segments;
+    const position *restrict keys = sort->keys, *restrict copies = sort->copies;
+    position *restrict cursors = own->counts, *restrict order = sort->order;
+#define PLACE(segment)                                                             \
+    do {                                                                           \
+        position *record = order + (int64_t)cursors[segment]++ * (1 + columns);    \
+        record[0] = (position)e;                                                   \
+        for (int c = 0; c < columns; ++c) record[1 + c] = copies[c * entries + e]; \
+    } while (0)
+    if (own->lowest >= 0) {
+        if (entries > 16 * MIN_SHARE) /* beyond the near caches, each write is a miss */
+            for (; e + 2 * AHEAD < to; ++e) {
+                __builtin_prefetch(cursors + keys[e + 2 * AHEAD], 1);
+                __builtin_prefetch(order + (int64_t)cursors[keys[e + AHEAD]] * (1 + columns) + columns, 1);
+                PLACE(keys[e]);
+            }
+        for (; e < to; ++e) PLACE(keys[e]);
+    }
+    for (; e < to; ++e) PLACE(keys[e] + (keys[e] < 0 ? segments : 0));
+}
+
+static void place_entries(const sorting *sort, int64_t part) {
+    const int64_t entries = sort->job->entries, last = share(entries, part + 1, sort->counters);
+    tally *own = &sort->tallies[part];
+    for (int64_t from = share(entries, part, sort->counters); from < last; from += 4 * BLOCK) {
+        const int64_t to = smaller(from + 4 * BLOCK, last);
+        copy_cargo(sort, own, from, to);
+        switch (sort->job->columns) {
+        case 0: place_block(sort, own, from, to, 0); break;
+        case 1: place_block(sort, own, from, to, 1); break;
+        case 2: place_block(sort, own, from, to, 2); break;
+        default: place_block(sort, own, from, to, (int)sort->job->columns);
+        }
+    }
+}
+
+/* Scattered writes to a large plan would miss the TLB each time, and fault in 4 KiB at a time. */
+static void ask_for_huge_pages(const void *from, const void *to) {
+#ifdef MADV_HUGEPAGE
+    const intptr_t page = 2 << 20, start = ((intptr_t)from + page - 1) & -page, end = (intptr_t)to & -page;
+    if (end > start + page) madvise((void *)start, end - start, MADV_HUGEPAGE);
+#endif
 }
 
 static void each_part(void (*step)(const sorting *, int64_t), const sorting *sort, int64_t parts,
@@ -172,19 +219,21 @@ static void each_part(void (*step)(const sorting *, int64_t), const sorting *sor
 
 static void sort_one(request *job, int threads) {
     const int64_t entries = job->entries, segments = job->segments;
-    position *keys = (position *)job->memory;
+    const int64_t words = 1 + job->columns;
+    position *copies = (position *)job->memory, *keys = copies + job->columns * entries;
     /* Each share counts every segment, so there are only as many as keeps that near the entries. */
     int64_t counters = smaller(smaller(threads, entries / MIN_SHARE), 4 * entries / (segments + 1));
     int64_t rangers = smaller(threads, segments * (counters + 1) / (4 * MIN_SHARE));
     tally tallies[threads];
-    sorting sort = {job, keys, keys + entries, keys + 2 * entries + PADDING, tallies,
-                    counters > 1 ? counters : 1, rangers > 1 ? rangers : 1};
+    sorting sort = {job, copies, keys, keys + entries, keys + entries + (entries + PADDING) * words,
+                    tallies, counters > 1 ? counters : 1, rangers > 1 ? rangers : 1};
+    ask_for_huge_pages(copies, sort.offsets);
     const int64_t pitch = segments + 16;
     position *counts = malloc(sort.counters * pitch * sizeof *counts);
     job->status = counts ? DONE : NO_MEMORY;
     if (!counts) return;
     for (int64_t part = 0; part < threads; ++part)
-        tallies[part] = (tally){part < sort.counters ? counts + part * pitch : 0, 0, -1, 0, 0};
+        tallies[part] = (tally){part < sort.counters ? counts + part * pitch : 0, 0, -1, 0, 0, 0};
     each_part(count_entries, &sort, sort.counters, threads);
     for (int64_t part = 0; part < sort.counters && job->status == DONE; ++part) {
         job->lowest = smaller(job->lowest, tallies[part].lowest);
@@ -195,9 +244,12 @@ static void sort_one(request *job, int threads) {
         each_part(place_segments, &sort, sort.rangers, threads);
         each_part(place_entries, &sort, sort.counters, threads);
         sort.offsets[segments] = (position)entries;
-        memset(sort.order + entries, 0, PADDING * sizeof *keys); /* kernels look ahead into it */
-        for (int64_t part = 0; part < sort.rangers; ++part)
+        /* Kernels look ahead into the padding. */
+        memset(sort.order + entries * words, 0, PADDING * words * sizeof *keys);
+        for (int64_t part = 0; part < threads; ++part) {
             if (tallies[part].longest > job->longest) job->longest = tallies[part].longest;
+            if (tallies[part].lost) job->status = WIDE_CARGO;
+        }
     }
     free(counts);
 }

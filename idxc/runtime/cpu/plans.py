@@ -1,7 +1,8 @@
 """Makes plans on the CPU, and finds them again by their index's contents.
 
 Neither a tensor's identity nor its version proves it unchanged, so a plan keeps a copy of its
-index and is compared with it on every use. That also finds an equal index in a new tensor.
+index and of its cargo, and is compared with them on every use. That also finds an equal index in a
+new tensor.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,12 +31,16 @@ MAX_NARROW = 2**31 - 1024  # entries or segments that int32 can count
 STREAM = 3
 # Without a sort every thread reads the whole index, so with more threads the sort is quicker.
 MAX_UNSORTED_THREADS = 4
+# Shorter columns stay in a core's own cache, where any order reads them quickly.
+MIN_CARGO_ENTRIES = 1 << 18
 
 _TYPES = {torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
-_PADDING = 64
-_BAD_INDEX, _NO_MEMORY = 1, 2
-_REQUEST_WORDS = 9
-_pack_words = struct.Struct("5q").pack
+# Cargo is moved as the integers that have its bits.
+_CARGO_TYPES = {**_TYPES, torch.bool: 0, torch.float16: 2, torch.bfloat16: 2, torch.float32: 3}
+_PADDING, _MAX_COLUMNS = 64, 4
+_BAD_INDEX, _NO_MEMORY, _WIDE_CARGO = 1, 2, 3
+_BLANK_REQUEST = array("q", [0] * (10 + 2 * _MAX_COLUMNS))
+_pack_words = struct.Struct("4qi2B2x").pack
 _CPU = torch.device("cpu")
 
 
@@ -51,27 +57,31 @@ def library(wide: bool = False) -> ctypes.CDLL:
 
 
 class Plan:
-    """`keys`, `order` and `offsets` are addresses in `memory`."""
+    """`copies`, `keys`, `order` and `offsets` are addresses in `memory`, as plans.c lays it out.
+    `carried` has a bit for each of the request's columns of cargo that it holds.
+    """
 
-    def __init__(self, entries: int, segments: int, wide: bool) -> None:
-        self.entries, self.segments, self.wide = entries, segments, wide
-        count, size = 2 * entries + _PADDING + segments + 1, 8 if wide else 4
+    def __init__(self, entries: int, segments: int, wide: bool, carried: int = 0) -> None:
+        self.entries, self.segments, self.wide, self.carried = entries, segments, wide, carried
+        self.pitch = pitch = 1 + carried.bit_count()
+        count, size = (2 * entries + _PADDING) * pitch + segments + 1, 8 if wide else 4
         self.memory = torch.empty(count, dtype=torch.int64 if wide else torch.int32, device=_CPU)
         self.nbytes = count * size
-        self.keys = self.memory.data_ptr()
-        self.order = self.keys + entries * size
-        self.offsets = self.order + (entries + _PADDING) * size
+        self.copies = self.memory.data_ptr()
+        self.order = self.copies + entries * pitch * size
+        self.keys = self.order - entries * size
+        self.offsets = self.order + (entries + _PADDING) * pitch * size
 
     def complete(self, longest: int, lowest: int) -> None:
-        self.longest, self.lowest = longest, lowest
+        self.longest, self.lowest, size = longest, lowest, 8 if self.wide else 4
         self.words = _pack_words(
-            self.order, self.offsets, longest, 8 if self.wide else 4, lowest < 0
+            self.order, self.offsets, longest, size, lowest < 0, self.pitch, self.carried
         )
 
     def widened(self) -> Plan:
         if self.wide:
             return self
-        plan = Plan(self.entries, self.segments, True)
+        plan = Plan(self.entries, self.segments, True, self.carried)
         plan.memory.copy_(self.memory)
         plan.complete(self.longest, self.lowest)
         return plan
@@ -86,82 +96,126 @@ class Unsorted:
         self.index = index if index.element_size() >= 4 else index.int()
         self.origin = request.origin
         self.words = _pack_words(
-            self.index.data_ptr(), 0, 0, self.index.element_size(), request.wrap
+            self.index.data_ptr(), 0, 0, self.index.element_size(), request.wrap, 1, 0
         )
 
     def widened(self) -> Unsorted:
         return self
 
 
+class _Site:
+    """One request, and what its earlier calls have shown."""
+
+    def __init__(self, request: PlanRequest, is_optional: bool, first_column: int) -> None:
+        self.request, self.is_optional, self.first_column = request, is_optional, first_column
+        self.misses = 0
+        self.latest: Key | None = None
+        # A column that changes while the index does not is left out, as it would cost a sort.
+        self.steady = (1 << min(len(request.cargo), _MAX_COLUMNS)) - 1
+
+    def cargo(self, tensors: Sequence[Tensor], entries: int) -> dict[int, Tensor]:
+        """The columns to carry, by their bit."""
+        steady, given = self.steady, tensors[self.first_column :]
+        return {
+            1 << k: given[k].contiguous()
+            for k in range(steady.bit_length())
+            if steady >> k & 1 and given[k].numel() == entries and given[k].dtype in _CARGO_TYPES
+        }
+
+    def make_room(self, key: Key) -> None:
+        """A stream of new indices reuses one plan's memory, rather than flushing the cache."""
+        self.misses += 1
+        if self.misses > STREAM and self.latest is not None:
+            CACHE.retire(self.latest)
+        self.latest = key
+
+
+class _Job(NamedTuple):
+    site: _Site
+    plan: Plan
+    index: Tensor
+    cargo: dict[int, Tensor]
+    key: Key | None
+
+
 class Planner:
     """One place in a program that needs plans."""
 
     def __init__(self, requests: Sequence[PlanRequest], optional: Sequence[bool]) -> None:
-        self.requests, self.optional = requests, optional
-        self.misses = [0] * len(requests)
-        self.latest: list[Key | None] = [None] * len(requests)
+        starts = accumulate((len(request.cargo) for request in requests), initial=len(requests))
+        self.sites = list(map(_Site, requests, optional, starts))
 
-    def plan(self, indices: tuple[Tensor, ...], counts: tuple[int, ...]) -> list[Any]:
+    def plan(self, tensors: tuple[Tensor, ...], counts: tuple[int, ...]) -> list[Any]:
         threads, fingerprint = thread_count(), library().idx_fingerprint
         plans: list[Any] = []
-        jobs: dict[bool, list[tuple[int, Tensor, Key | None]]] = {}
-        for number, request in enumerate(self.requests):
-            index, segments = indices[number].contiguous(), counts[number]
-            address, kind, entries = index.data_ptr(), _TYPES[index.dtype], index.numel()
+        jobs: dict[bool, list[_Job]] = {}
+        for site, given, segments in zip(self.sites, tensors, counts, strict=False):
+            index, entries = given.contiguous(), given.numel()
             wide, key = entries > MAX_NARROW or segments > MAX_NARROW, None
-            if self.optional[number] and threads <= MAX_UNSORTED_THREADS and not wide:
-                plans.append(Unsorted(index, request))
+            if site.is_optional and threads <= MAX_UNSORTED_THREADS and not wide:
+                plans.append(Unsorted(index, site.request))
                 continue
-            if request.cached:
-                key = (entries, segments, fingerprint(address, kind, entries))
+            cargo = site.cargo(tensors, entries) if entries >= MIN_CARGO_ENTRIES else {}
+            if site.request.cached:
+                mark = fingerprint(index.data_ptr(), _TYPES[index.dtype], entries)
+                key = (entries, segments, mark, sum(cargo))
                 plan = CACHE.find(key)
-                if plan and library(plan.wide).idx_is_unchanged(
-                    address, kind, entries, plan.keys, threads
-                ):
-                    if plan.lowest < 0 and not request.wrap:
-                        raise IndexRangeError.of(request.origin, plan.lowest, segments)
+                if plan and _is_copy(plan, plan.keys, index, threads):
+                    if plan.lowest < 0 and not site.request.wrap:
+                        raise IndexRangeError.of(site.request.origin, plan.lowest, segments)
+                    if cargo and (changed := _changed_columns(plan, cargo, threads)):
+                        site.steady &= ~changed
+                        if site.latest == key:
+                            CACHE.retire(key)
+                        return self.plan(tensors, counts)
                     CACHE.note_use(key)
-                    self.misses[number] = 0
+                    site.misses = 0
                     plans.append(plan)
                     continue
-                self._make_room(number, key)
-            plans.append(Plan(entries, segments, wide))
-            jobs.setdefault(wide, []).append((number, index, key))
+                site.make_room(key)
+            plans.append(Plan(entries, segments, wide, sum(cargo)))
+            jobs.setdefault(wide, []).append(_Job(site, plans[-1], index, cargo, key))
         for wide, batch in jobs.items():
-            self._sort(batch, plans, library(wide), threads)
+            if not _sort(batch, library(wide), threads):
+                return self.plan(tensors, counts)
         return plans
 
-    def _make_room(self, number: int, key: Key) -> None:
-        """A stream of new indices reuses one plan's memory, rather than flushing the cache."""
-        self.misses[number] += 1
-        if self.misses[number] > STREAM and (latest := self.latest[number]) is not None:
-            CACHE.retire(latest)
-        self.latest[number] = key
 
-    def _sort(
-        self,
-        batch: list[tuple[int, Tensor, Key | None]],
-        plans: list[Plan],
-        sorter: ctypes.CDLL,
-        threads: int,
-    ) -> None:
-        words = array("q")
-        for number, index, _ in batch:
-            plan, wrap = plans[number], self.requests[number].wrap
-            where = index.data_ptr(), _TYPES[index.dtype]
-            words.extend((*where, plan.entries, plan.segments, wrap, plan.keys, 0, 0, 0))
-        sorter.idx_sort(words.buffer_info()[0], len(batch), threads)
-        CACHE.sorts += len(batch)
-        for job, (number, _, key) in enumerate(batch, 1):
-            status, longest, lowest = words[job * _REQUEST_WORDS - 3 : job * _REQUEST_WORDS]
-            plan = plans[number]
-            if status == _BAD_INDEX:
-                raise IndexRangeError.of(self.requests[number].origin, lowest, plan.segments)
-            if status == _NO_MEMORY:
-                raise MemoryError("idxc could not allocate room to sort an index")
-            plan.complete(longest, lowest)
-            if key is not None:
-                CACHE.keep(key, plan)
+def _is_copy(plan: Plan, copy: int, tensor: Tensor, threads: int) -> bool:
+    where = tensor.data_ptr(), _CARGO_TYPES[tensor.dtype]
+    return bool(library(plan.wide).idx_is_unchanged(*where, plan.entries, copy, threads))
+
+
+def _changed_columns(plan: Plan, cargo: dict[int, Tensor], threads: int) -> int:
+    pairs = zip(cargo.items(), range(plan.copies, plan.keys, plan.order - plan.keys), strict=True)
+    return sum(bit for (bit, column), copy in pairs if not _is_copy(plan, copy, column, threads))
+
+
+def _sort(batch: list[_Job], sorter: ctypes.CDLL, threads: int) -> bool:
+    """Returns False if some cargo did not fit, which its site will not try again."""
+    words, fits = array("q"), True
+    for site, plan, index, cargo, _ in batch:
+        words.extend((index.data_ptr(), _TYPES[index.dtype], plan.entries, plan.segments))
+        words.extend((site.request.wrap, plan.copies, len(cargo)))
+        for column in cargo.values():
+            words.extend((column.data_ptr(), _CARGO_TYPES[column.dtype]))
+        words.extend(_BLANK_REQUEST[len(words) % len(_BLANK_REQUEST) :])
+    sorter.idx_sort(words.buffer_info()[0], len(batch), threads)
+    CACHE.sorts += len(batch)
+    for number, (site, plan, _, _, key) in enumerate(batch, 1):
+        end = number * len(_BLANK_REQUEST)
+        status, longest, lowest = words[end - 3 : end]
+        if status == _BAD_INDEX:
+            raise IndexRangeError.of(site.request.origin, lowest, plan.segments)
+        if status == _NO_MEMORY:
+            raise MemoryError("idxc could not allocate room to sort an index")
+        if status == _WIDE_CARGO:
+            site.steady, fits = 0, False
+            continue
+        plan.complete(longest, lowest)
+        if key is not None:
+            CACHE.keep(key, plan)
+    return fits
 
 
 def segment_ids(offsets: Tensor, count: int, origin: str) -> Tensor:
