@@ -204,6 +204,8 @@ class _Host:
         # The lanes of a wave may read an element again after another has written it.
         outer, in_order = iter(results), self.library.target.architecture.wave_width == 1
         for member in members:
+            if member.keys and not in_order:
+                raise UnsupportedError("only the cpu target has idx.key: compile before fusion")
             self._require_sizes(tuple(axis.extent for axis in member.axes))
             for number, inner in enumerate(member.results):
                 result = next(outer)

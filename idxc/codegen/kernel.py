@@ -18,6 +18,7 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import (
     FusedOp,
+    KeyOp,
     LoadOp,
     ReduceOp,
     SegmentSizeOp,
@@ -102,13 +103,14 @@ class Fused:
     size_count: int
     # For each column that its plan may carry, the node that loads it, if any does.
     cargo: tuple[int | None, ...] = ()
+    key: int | None = None  # the node that names each entry's segment, in place of a plan
 
     def axes_of(self, role: str) -> tuple[int, ...]:
         return tuple(axis for axis, other in enumerate(self.roles) if other == role)
 
     @property
     def has_plan(self) -> bool:
-        return "segment" in self.roles
+        return "segment" in self.roles and self.key is None
 
     @property
     def number_count(self) -> int:
@@ -214,6 +216,8 @@ def describe_fused(op: FusedOp, cargo: Sequence[SSAValue] = ()) -> Call:
             at, value = all_of(inner.coordinates), numbers[inner.value]
             stores.append(Store(len(loaded) + inner.number, at, value, runs, inner.atomic))
             continue
+        if isinstance(inner, KeyOp):
+            continue
         result = inner.results[0]
         dtype, varies = dtype_of(result), variation[result]
         match inner:
@@ -255,9 +259,9 @@ def describe_fused(op: FusedOp, cargo: Sequence[SSAValue] = ()) -> Call:
     roles = tuple(axis.role for axis in axes)
     loads = (inner for inner in op.body.ops if isinstance(inner, LoadOp) and inner.tensor in cargo)
     columns = {load.tensor: numbers[load.result] for load in loads if reads_column(load)}
-    carried = tuple(map(columns.get, cargo))
+    carried, key = tuple(map(columns.get, cargo)), next(iter(all_of(op.keys)), None)
     fused = Fused(
-        roles, _widths(op), tuple(buffers), tuple(nodes), tuple(stores), len(sizes), carried
+        roles, _widths(op), tuple(buffers), tuple(nodes), tuple(stores), len(sizes), carried, key
     )
     return Call(fused, tensors, tuple(sizes), op.plan, tuple(origins))
 

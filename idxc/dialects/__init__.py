@@ -33,6 +33,7 @@ Idx = Dialect(
         kernels.FusedOp,
         kernels.LoadOp,
         kernels.ReduceOp,
+        kernels.KeyOp,
         kernels.SegmentSizeOp,
         kernels.StoreOp,
         kernels.GroupOp,

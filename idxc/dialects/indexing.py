@@ -12,6 +12,7 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.elementwise import IotaOp
 from idxc.dialects.fields import (
     Choice,
     Extent,
@@ -104,9 +105,23 @@ class ScatterOp(IndexedOp):
         self.require(self.dtype != BOOL or self.kind == "last", 7, "is not defined on i1")
 
     @property
+    def row_rank(self) -> int:
+        """How many indices, from the first, only count along their own axis, as in
+        `x[arange(B)[:, None], i]`. Each row of entries then stays within one row of the result.
+        """
+        entries = shape_of(self.indices[0])
+        for axis, index in enumerate(self.indices[:-1]):
+            counts = isinstance(iota := index.owner, IotaOp) and iota.axis == axis
+            if not (counts and dtype_of(index) == I64):
+                return axis
+            if entries[axis] != self.shape[self.axis + axis]:
+                return axis
+        return len(self.indices) - 1
+
+    @property
     def has_one_entry(self) -> bool:
-        """With one entry nothing can collide, so neither a plan nor an atomic is needed."""
-        return product(shape_of(self.indices[0])) == 1
+        """With one in each row nothing can collide, so neither a plan nor an atomic is needed."""
+        return product(shape_of(self.indices[0])[self.row_rank :]) == 1
 
 
 class ScatterAddOp(ScatterOp):

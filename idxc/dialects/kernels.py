@@ -139,13 +139,47 @@ class ReduceOp(ScalarOp):
         self.require(not self.dtype.is_half, 2, "half types accumulate in f32")
 
 
+class KeyOp(ScalarOp):
+    """In a kernel with no plan, names the segment that the current entry belongs to.
+
+    C1: it is an i64 that does not vary along the features. C2: the kernel only reduces its entries,
+    and nothing that it reduces reads the segment.
+    """
+
+    name = "idx.key"
+    syntax = "$segment"
+    has_result = False
+    traits = traits_def()
+    segment = Operand()
+
+    def check(self, equate: Equate) -> None:
+        kernel = self.kernel
+        variation = kernel.variation()
+        features = {position.index for position in kernel.positions("feature")}
+        is_fit = dtype_of(self.segment) == I64 and features.isdisjoint(variation[self.segment])
+        self.require(is_fit, 1, "must be an i64 that does not vary along the features")
+        entry, by_segment = kernel.positions("entry"), set[SSAValue](kernel.positions("segment"))
+        for op in kernel.body.ops:
+            reads_segment = isinstance(op, SegmentSizeOp) or not by_segment.isdisjoint(op.operands)
+            if isinstance(op, ReduceOp | KeyOp):
+                self.require(not reads_segment, 2, f"{op.name} cannot read the segment")
+                is_sum = not isinstance(op, ReduceOp) or op.axes == entry
+                self.require(is_sum, 2, "its kernel cannot reduce features")
+                by_segment.update(op.results)
+            elif isinstance(op, StoreOp):
+                per_entry = any(e.index in variation[v] for e in entry for v in op.operands)
+                self.require(not (per_entry or op.atomic), 2, "its kernel stores only by segment")
+            elif reads_segment:
+                by_segment.update(op.results)
+
+
 class SegmentSizeOp(ScalarOp):
-    """The number of entries in the current segment. C1: the kernel has a plan. C2: it is i64."""
+    """The number of entries in the current segment. C1: the kernel has segments. C2: it is i64."""
 
     name = "idx.segment_size"
 
     def check(self, equate: Equate) -> None:
-        self.require(self.kernel.plan is not None, 1, "needs a kernel with a plan")
+        self.require(self.kernel.positions("segment"), 1, "needs a kernel with a plan or a key")
         self.require(self.dtype == I64, 2, "the result must be i64")
 
 
@@ -206,14 +240,15 @@ class RegionOp(IdxOp):
 class FusedOp(RegionOp):
     """One kernel: a scalar body that runs at each point of outer x segment x entry x feature axes.
 
-    With a plan, the entry axis runs over the entries of the current segment, in stable order.
-    Without one it is a dense axis to reduce over. A value varies along the axes that it is computed
-    from, less those reduced. With `into`, results start as those tensors and stores add to them.
+    With a plan or an `idx.key`, the entry axis runs over the entries of the current segment, in
+    stable order. Otherwise it is a dense axis to reduce over. A value varies along the axes that it
+    is computed from, less those reduced. With `into`, results start as those tensors and stores add
+    to them.
 
-    C1: axes come in that order, with a segment axis exactly when there is a plan, whose sizes it
-    and the entry axis have. C2: one store for each result. C3: reductions do not nest, and their
-    results never meet what varies along the reduced axes. C4: `into` has the results' types.
-    C5: half types are only loaded, stored and cast.
+    C1: axes come in that order, with a segment axis exactly when there is one key, or else a plan,
+    whose sizes it and the entry axis have. C2: one store for each result. C3: reductions do not
+    nest, and their results never meet what varies along the reduced axes. C4: `into` has the
+    results' types. C5: half types are only loaded, stored and cast.
     """
 
     name = "idx.fused"
@@ -242,6 +277,10 @@ class FusedOp(RegionOp):
     def plan(self) -> SSAValue | None:
         has_plan = len(self.operands) > 0 and isinstance(self.operands[0].type, PlanType)
         return self.operands[0] if has_plan else None
+
+    @property
+    def keys(self) -> list[SSAValue]:
+        return [op.segment for op in self.body.ops if isinstance(op, KeyOp)]
 
     @property
     def into(self) -> tuple[SSAValue, ...]:
@@ -279,6 +318,8 @@ class FusedOp(RegionOp):
         entry = frozenset(position.index for position in self.positions("entry"))
         for position in self.positions("entry"):
             found[position] |= segment
+        if self.plan is None and segment:  # with a key, each row has segments of its own
+            segment |= {position.index for position in self.positions("outer")}
         for op in self.body.ops:
             axes = frozenset[int]().union(*(found.get(operand, ()) for operand in op.operands))
             if isinstance(op, ReduceOp):
@@ -293,7 +334,8 @@ class FusedOp(RegionOp):
         axes = self.axes
         roles = "".join(axis.role[0] for axis in axes)
         self.require(_ROLE_ORDER.fullmatch(roles), 1, f"axes must go {', '.join(ROLES)}")
-        self.require(("s" in roles) == (self.plan is not None), 1, "a segment axis needs a plan")
+        sources = len(self.keys) + (self.plan is not None)
+        self.require(sources == ("s" in roles), 1, "a segment axis needs a plan or one key")
         if self.plan is not None:
             planned = [axes[roles.index(role)].extent for role in "es"]
             self.require_shape(equate, 1, "the plan", plan_type_of(self.plan).data, planned)

@@ -155,6 +155,8 @@ def _schedule(op: FusedOp, plan: str | None) -> str:
     axes = ", ".join(f"{axis.role} {axis.extent}" for axis in op.axes) or "one element"
     if plan is not None:
         return f"sorted by plan {plan}; {axes}"
+    if op.keys:
+        return f"each row's entries in order, with no sort; {axes}"
     return f"{'atomic adds' if op.into else 'dense'}; {axes}"
 
 
@@ -174,10 +176,10 @@ def _contents(op: FusedOp) -> Iterator[str]:
                 yield "gather"
             elif isinstance(inner, StoreOp):
                 yield "scatter add" if inner.atomic else "scatter"
-            elif inner.results[0] not in computed:
+            elif computed.isdisjoint(inner.results):
                 indices.update(inner.results)
         if isinstance(inner, ReduceOp):
-            by_plan = op.plan is not None and inner.axes == entry
-            yield f"{'scatter' if by_plan else 'reduce'} {inner.kind}"
+            by_segment = op.positions("segment") and inner.axes == entry
+            yield f"{'scatter' if by_segment else 'reduce'} {inner.kind}"
         elif isinstance(inner, ElementwiseOp) and inner.result in computed:
             yield inner.function

@@ -1,19 +1,22 @@
 """The meaning of `idx.fused`: its body, evaluated over the whole box of axes at once.
 
 Each scalar becomes an array with one dimension for each axis, of length 1 where it does not vary.
-Under a plan an entry decides its segment, so what varies along entries lies along the entry
-dimension alone, in the entries' own order.
+Under a plan or a key an entry decides its segment, so what varies along entries lies along the
+entry dimension alone, in the entries' own order.
 """
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp
 from idxc.dialects.indexing import CheckIndexOp
-from idxc.dialects.kernels import FusedOp, LoadOp, ReduceOp, SegmentSizeOp, StoreOp
+from idxc.dialects.kernels import FusedOp, KeyOp, LoadOp, ReduceOp, SegmentSizeOp, StoreOp
 from idxc.dialects.types import dtype_of, shape_of
+from idxc.dtypes import I64, DType
 from idxc.errors import InvalidModuleError, UnsupportedError
 from idxc.reference.elements import (
     Array,
@@ -34,7 +37,7 @@ def run_kernel(op: FusedOp, frame: Frame) -> list[Array]:
     for inner in op.body.ops:
         if isinstance(inner, StoreOp):
             results[inner.number] = box.store(inner)
-        else:
+        elif not isinstance(inner, KeyOp):
             value = np.asarray(box.evaluate(inner))
             box.scalars[inner.results[0]] = value if value.ndim else value.reshape(box.shape(set()))
     return [results[number] for number in range(len(op.results))]
@@ -48,7 +51,8 @@ class _Box:
         self.scalars: dict[SSAValue, Array] = dict(zip(op.body.args, positions, strict=True))
         self.plan = None if op.plan is None else frame.plan(op.plan)
         self.segment, self.entry = (
-            op.positions(role)[0].index if self.plan else -1 for role in ("segment", "entry")
+            op.positions(role)[0].index if op.positions("segment") else -1
+            for role in ("segment", "entry")
         )
 
     def axes_of(self, *values: SSAValue) -> set[int]:
@@ -79,6 +83,8 @@ class _Box:
                 guard = None if op.guard is None else self.spread(op.guard, axes)
                 index, bound = self.spread(op.index, axes), self.frame.size(op.bound)
                 return check_index(index, bound, op.wrap, op.label, guard)
+            case SegmentSizeOp() if self.op.keys:
+                return self.reduce_by_key("add", np.ones([1] * len(self.extents), np.int64), I64)
             case SegmentSizeOp():
                 assert self.plan
                 sizes = np.bincount(self.plan.index, minlength=self.plan.segments)
@@ -105,12 +111,27 @@ class _Box:
     def reduce(self, op: ReduceOp) -> Array:
         over = [axis.index for axis in op.axes if isinstance(axis, BlockArgument)]
         values = self.spread(op.value, self.axes_of(*op.operands))
+        if self.op.keys:
+            return self.reduce_by_key(op.kind, values, op.dtype)
         if not self.plan or over != [self.entry]:
             return reduce(op.kind, values, over, op.dtype)
         identity = convert(op.dtype.identity(op.kind), op.dtype)
         base = np.broadcast_to(identity, self.shape(self.axes_of(op.result)))
         updates = values.swapaxes(self.segment, self.entry)
         return scatter(op.kind, base, self.plan.index, updates, self.segment, op.dtype)
+
+    def reduce_by_key(self, kind: str, values: Array, dtype: DType) -> Array:
+        """One scatter, in which each row of the outer axes has its own range of segments."""
+        *outer, segments, entries = self.extents[: self.entry + 1]
+        features, rows = values.shape[self.entry + 1 :], math.prod(outer)
+        keys = self.spread(self.op.keys[0], set(range(self.entry + 1))).reshape(rows, entries)
+        if not _is_inside([keys], (segments,)).all():
+            raise InvalidModuleError(f"idx.key lies outside the {segments} segments")
+        index = (keys + np.arange(rows)[:, None] * segments).ravel()
+        updates = np.broadcast_to(values, (*outer, 1, entries, *features))
+        base = np.broadcast_to(convert(dtype.identity(kind), dtype), (rows * segments, *features))
+        totals = scatter(kind, base, index, updates.reshape(rows * entries, *features), 0, dtype)
+        return totals.reshape(*outer, segments, 1, *features)
 
     def store(self, op: StoreOp) -> Array:
         target = self.op.results[op.number]

@@ -15,8 +15,8 @@ Plan: TypeAlias = Any  # each driver has its own
 # Takes each member's tensors (the buffer of each view), numbers and plan, member after member.
 # Members without a plan add nothing to the third tuple.
 Launcher: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...], tuple[Plan, ...]], None]
-# Takes each request's index and then all their cargo, with any shape and strides, and each request's
-# count of segments.
+# Takes each request's index and then all their cargo, with any shape and strides, and each
+# request's count of segments.
 Planner: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...]], Sequence[Plan]]
 
 

@@ -1,6 +1,6 @@
-// RUN: idxc opt %s -p scatter-to-segments | filecheck %s --check-prefixes=CHECK,SORTED
+// RUN: idxc opt %s -p scatter-to-segments | filecheck %s --check-prefixes=CHECK,SORTED,CPU
 // RUN: idxc opt %s -p scatter-to-segments --target triton --no-atomics | filecheck %s --check-prefixes=CHECK,SORTED
-// RUN: idxc opt %s -p scatter-to-segments --target triton --arch sm_90 | filecheck %s --check-prefixes=CHECK,ATOMIC
+// RUN: idxc opt %s -p scatter-to-segments --target triton --arch sm_90 | filecheck %s --check-prefixes=CHECK,ATOMIC,GPU
 // gfx90a adds floats only by compare-and-swap.
 // RUN: idxc opt %s -p scatter-to-segments --target hip --arch gfx90a | filecheck %s --check-prefixes=CHECK,SORTED
 
@@ -49,4 +49,31 @@ func.func @two_indices(%x: tensor<5x3xf32>, %i: tensor<7xi64>, %j: tensor<7xi8>,
 func.func @one_entry(%x: tensor<2x100xf32>, %i: tensor<i64>, %v: tensor<100xf32>) -> tensor<2x100xf32> {
   %y = idx.scatter_set %x[%i], %v axis 0 : tensor<2x100xf32>
   func.return %y : tensor<2x100xf32>
+}
+
+// Nor can one in each row.
+// CHECK-LABEL: @one_entry_in_each_row
+// CHECK-NOT: idx.plan
+func.func @one_entry_in_each_row(%x: tensor<9x5xf32>, %i: tensor<9xi64>, %v: tensor<9xf32>) -> tensor<9x5xf32> {
+  %rows = idx.iota axis 0 : tensor<9xi64>
+  %y = idx.scatter_max %x[%rows, %i], %v axis 0 : tensor<9x5xf32>
+  func.return %y : tensor<9x5xf32>
+}
+
+// On the CPU a thread owns a row, unless the rows are few or their segments wide.
+// CHECK-LABEL: @by_row
+// CPU: idx.scatter_max
+// GPU: idx.segment_reduce max
+// CHECK: idx.segment_reduce min
+// CHECK: idx.segment_reduce mul
+func.func @by_row(%x: tensor<9x5xf32>, %wide: tensor<9x5x16xf32>, %few: tensor<2x5xf32>, %i: tensor<9x7xi64>, %j: tensor<2x7xi64>) -> (tensor<9x5xf32>, tensor<9x5x16xf32>, tensor<2x5xf32>) {
+  %rows = idx.iota axis 0 : tensor<9x7xi64>
+  %ones = idx.constant 1.0 : tensor<9x7xf32>
+  %a = idx.scatter_max %x[%rows, %i], %ones axis 0 : tensor<9x5xf32>
+  %wide_ones = idx.constant 1.0 : tensor<9x7x16xf32>
+  %b = idx.scatter_min %wide[%rows, %i], %wide_ones axis 0 : tensor<9x5x16xf32>
+  %two = idx.iota axis 0 : tensor<2x7xi64>
+  %twos = idx.constant 2.0 : tensor<2x7xf32>
+  %c = idx.scatter_mul %few[%two, %j], %twos axis 0 : tensor<2x5xf32>
+  func.return %a, %b, %c : tensor<9x5xf32>, tensor<9x5x16xf32>, tensor<2x5xf32>
 }

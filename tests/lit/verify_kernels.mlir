@@ -11,7 +11,7 @@ func.func @f(%x: tensor<4x3xf32>) {
 }
 
 // -----
-// CHECK: error: idx.fused: a segment axis needs a plan (C1)
+// CHECK: error: idx.fused: a segment axis needs a plan or one key (C1)
 func.func @f(%x: tensor<4x3xf32>) {
   %y = idx.fused (%n: segment 4, %e: entry 5, %f: feature 3) -> tensor<4x3xf32> {
     %v = idx.load %x[%n, %f] : f32
@@ -151,7 +151,7 @@ func.func @f(%x: tensor<4x3xf32>) {
 }
 
 // -----
-// CHECK: error: idx.segment_size: needs a kernel with a plan (C1)
+// CHECK: error: idx.segment_size: needs a kernel with a plan or a key (C1)
 func.func @f() {
   %y = idx.fused (%n: outer 4) -> tensor<4xi64> {
     %c = idx.segment_size : i64
@@ -272,6 +272,53 @@ func.func @f(%x: tensor<4x3xf32>) {
     %v = idx.load %x[%n, %f] : f32
     %r = idx.neg %x : tensor<4x3xf32>
     idx.store %v to 0[%n, %f]
+  }
+  func.return
+}
+
+// -----
+// CHECK: error: idx.key: must be an i64 that does not vary along the features (C1)
+func.func @f(%x: tensor<4x3xf32>) {
+  %y = idx.fused (%r: outer 4, %s: segment 5, %e: entry 3) -> tensor<4x5xf32> {
+    %v = idx.load %x[%r, %e] : f32
+    %t = idx.reduce add %v over %e : f32
+    idx.key %v
+    idx.store %t to 0[%r, %s]
+  }
+  func.return
+}
+
+// -----
+// CHECK: error: idx.key: idx.reduce cannot read the segment (C2)
+func.func @f(%x: tensor<4x3xf32>) {
+  %y = idx.fused (%r: outer 4, %s: segment 5, %e: entry 3) -> tensor<4x5xf32> {
+    %v = idx.load %x[%s, %e] : f32
+    %t = idx.reduce add %v over %e : f32
+    idx.key %e
+    idx.store %t to 0[%r, %s]
+  }
+  func.return
+}
+
+// -----
+// CHECK: error: idx.key: its kernel stores only by segment (C2)
+func.func @f(%x: tensor<4x3xf32>) {
+  %y = idx.fused (%r: outer 4, %s: segment 5, %e: entry 3) -> tensor<4x3xf32> {
+    %v = idx.load %x[%r, %e] : f32
+    idx.key %e
+    idx.store %v to 0[%r, %e]
+  }
+  func.return
+}
+
+// -----
+// CHECK: error: idx.key: its kernel cannot reduce features (C2)
+func.func @f(%x: tensor<4x3xf32>) {
+  %y = idx.fused (%r: outer 4, %s: segment 5, %e: entry 3, %f: feature 3) -> tensor<4x5xf32> {
+    %v = idx.load %x[%r, %f] : f32
+    %t = idx.reduce add %v over %f : f32
+    idx.key %e
+    idx.store %t to 0[%r, %s]
   }
   func.return
 }

@@ -191,6 +191,32 @@ def index_for_each_element(b, x, i):
     return [b.gather(x, [b.iota(shape_of(i), 0), i], 0)]
 
 
+def torch_by_row(x, i, j, v):
+    rows, flat = torch.arange(len(x))[:, None], i % x.shape[1] * 3 + j % 3
+    counts = torch.zeros(x.shape[:2]).long().scatter_add(1, i % x.shape[1], torch.ones_like(flat))
+    tops = x.flatten(1).scatter_reduce(1, flat, v, "amax").view(x.shape)
+    return [x.index_put([rows, i, j], v, accumulate=True), tops * counts[..., None]]
+
+
+@case("f32[M,N,3] i64[M,E]<±N i64[M,E]<±3 f32[M,E]", torch_by_row, hot=True)
+def scatter_by_row(b, x, i, j, v):
+    rows, zeros = b.iota([M, E], 0), b.constant(0, [M, N], F32)
+    sums, tops = (b.scatter(kind, x, [rows, i, j], v, 0, wrap=True) for kind in ("add", "max"))
+    counts = b.scatter("add", zeros, [rows, i], b.full_like(v, 1), 0, wrap=True)
+    return [sums, scaled(b, tops, counts)]
+
+
+def torch_one_by_row(x, i, v):
+    at = torch.arange(len(x)), i
+    return [x[at], x.index_put(at, v)]
+
+
+@case("f32[M,N,3] i32[M]<±N f32[M,3]", torch_one_by_row)
+def one_entry_by_row(b, x, i, v):
+    at = [b.iota([M], 0), i]
+    return [b.gather(x, at, 0, wrap=True), b.scatter("last", x, at, v, 0, wrap=True)]
+
+
 @case("f32[N,100] i64[]<±N f32[100]", lambda x, i, v: [x[i], x.index_put([i], v)])
 def one_row(b, x, i, v):
     return [b.gather(x, [i], 0, wrap=True), b.scatter("last", x, [i], v, 0, wrap=True)]

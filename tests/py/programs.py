@@ -149,7 +149,13 @@ class _Grower:
         if min(map(_least, bounds)) < 1 or not _fits(shape + entries):
             return None
         wrap = self.chance(4)
-        return self.b.gather(x, [self.index(entries, n, wrap) for n in bounds], axis, wrap)
+        rows = shape[:axis] if axis < 3 and self.chance(3) else ()
+        return self.b.gather(x, self.by_row(rows, entries, bounds, wrap), axis - len(rows), wrap)
+
+    def by_row(self, rows, entries, bounds, wrap):
+        """Indices that differ from row to row, as torch.gather's do."""
+        counts = [self.b.iota(rows + entries, axis) for axis in range(len(rows))]
+        return [*counts, *(self.index(rows + entries, bound, wrap) for bound in bounds)]
 
     def grow_scatter(self, x):
         shape, dtype = shape_of(x), dtype_of(x)
@@ -164,8 +170,9 @@ class _Grower:
             return None
         is_fresh = kind == "add" and not self.chance(3)
         base = self.b.constant(0, table, dtype) if is_fresh else self.operand(table, dtype)
-        indices = [self.index(entries, bound, wrap) for bound in bounds]
-        return self.b.scatter(kind, base, indices, self.tame(x, kind), axis, wrap)
+        rows = shape[self.pick(range(axis)) : axis] if axis and self.chance(2) else ()
+        indices = self.by_row(rows, entries, bounds, wrap)
+        return self.b.scatter(kind, base, indices, self.tame(x, kind), axis - len(rows), wrap)
 
     def tame(self, x, kind):
         """Long products must neither overflow nor cancel."""

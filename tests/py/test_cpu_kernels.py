@@ -9,7 +9,7 @@ import pytest
 import torch
 from cpu_functions import compiled, threads
 
-from idxc.dtypes import BF16, F16, F32, I64
+from idxc.dtypes import BF16, F16, F32, F64, I64
 from idxc.errors import ArgumentError
 from idxc.sizes import Size
 
@@ -63,6 +63,26 @@ def test_short_segments_of_many_rows_keep_their_bits():
     assert torch.equal(run(x, index - 50, v)[0], result)
 
 
+@pytest.mark.parametrize("count", [200, 4000], ids=["short", "chunked"])
+@pytest.mark.parametrize("features", [(), (3,)], ids=str)
+def test_rows_with_their_own_indices_keep_the_bits_of_the_sort(count, features):
+    def body(b, x, rows, i, v):
+        own = b.iota([W, E], 0)
+        return [b.scatter("add", x, [first, i], v, 0) for first in (own, rows)]
+
+    shapes = [(W, n, *features) for n in (N, E)]
+    run = compiled(body, (shapes[0], F32), ((W, E), I64), ((W, E), I64), (shapes[1], F32))
+    x, v = (torch.randn(40, n, *features) for n in (900, count))
+    index = torch.stack([skewed(900, 4000).roll(row)[:count] for row in range(40)])
+    rows = torch.arange(40)[:, None].expand(index.shape)
+    wanted = x.double().index_put([rows, index], v.double(), accumulate=True)
+    for thread_count in (1, 3, 64):
+        with threads(thread_count):
+            keyed, by_plan = run(x, rows, index, v)
+        torch.testing.assert_close(keyed, wanted.float(), rtol=1e-4, atol=1e-4)
+        assert torch.equal(keyed, by_plan)
+
+
 def test_dense_sums_do_not_depend_on_threads():
     run = compiled(lambda b, x: [b.reduce("add", x, a) for a in ([0], [1], [0, 1])], ((N, W), F32))
     x, results = torch.randn(600, 4500), []
@@ -104,6 +124,28 @@ def test_a_repeated_index_is_not_the_segment_outside_its_entries():
 
     run = compiled(body, ((N,), F32), ((), I64))
     assert run(torch.tensor([1.0, 2.0, 4.0]), torch.tensor(1))[0].tolist() == [2, 9, 2]
+
+
+def test_f64_functions_are_within_a_few_roundings():
+    names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid"]
+    run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F64))
+    every_size = (torch.arange(-(2**18), 2**18) * (2**45 - 1)).view(torch.float64)
+    corners = [0.0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan, 709.78, 709.79, -745.1, 5e-324]
+    spans = [torch.linspace(-n, n, 100_001, dtype=torch.float64) for n in (2, 750)]
+    x = torch.cat([every_size, torch.tensor(corners, dtype=torch.float64), *spans])
+    for name, got in zip(names, run(x), strict=True):
+        wanted, tiny = getattr(x, name)(), 3e-308 if name == "sigmoid" else 1e-323
+        torch.testing.assert_close(got, wanted, rtol=1e-15, atol=tiny, equal_nan=True, msg=name)
+
+
+def test_f32_power_is_within_a_rounding_and_has_the_usual_corners():
+    run = compiled(lambda b, x, y: [b.apply("pow", x, y)], ((N,), F32), ((N,), F32))
+    sizes = [0, 1e-44, 1e-20, 0.3, 0.5, 1, 1.0000001, 2, 2.5, 3, 127, 2**23 + 1, 3e38, torch.inf]
+    values = torch.cat([torch.tensor([*sizes, torch.nan]), torch.randn(200).mul(2).exp()])
+    x, y = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).unbind(1)
+    [got], wanted = run(x.contiguous(), y.contiguous()), x.double().pow(y.double()).float()
+    torch.testing.assert_close(got, wanted, rtol=1.2e-7, atol=2e-45, equal_nan=True)
+    assert torch.equal(got.signbit()[~wanted.isnan()], wanted.signbit()[~wanted.isnan()])
 
 
 def test_f32_functions_are_within_a_few_roundings():

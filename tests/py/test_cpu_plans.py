@@ -14,11 +14,12 @@ from idxc.runtime.cpu import plans
 from idxc.runtime.cpu.plan_cache import CACHE
 
 NODES, EDGES = 300, 5000
+GCN = Path(__file__).parents[2] / "examples" / "gcn.mlir"
 
 
 @pytest.fixture(scope="module")
 def gcn():
-    return idxc.compile(Path(__file__).parents[2] / "examples" / "gcn.mlir")
+    return idxc.compile(GCN)
 
 
 @pytest.fixture
@@ -101,6 +102,42 @@ def test_a_changed_index_is_noticed(gcn, graph, alias, mode):
             gcn(x, src, dst, weight)
 
 
+@pytest.fixture
+def with_cargo(monkeypatch):
+    monkeypatch.setattr(plans, "MIN_CARGO_ENTRIES", 0)
+    return idxc.compile(GCN)  # afresh, since a function remembers which columns have changed
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_cargo_changes_no_bit(gcn, graph, request, count):
+    x, src, dst, weight = graph[0], *(t.repeat(40)[::2] for t in graph[1:])
+    bare, size = gcn(x, src, dst, weight), CACHE.nbytes
+    CACHE.clear()
+    run = request.getfixturevalue("with_cargo")
+    with threads(count):
+        assert all(torch.equal(run(x, src, dst, weight), bare) for _ in range(2))
+    assert 2.9 * size < CACHE.nbytes < 3 * size
+
+
+@pytest.mark.parametrize("column", [1, 3], ids=["index", "weight"])
+def test_changed_cargo_is_noticed_and_then_left_out(with_cargo, graph, column):
+    check(with_cargo, *graph)
+    before = CACHE.sorts
+    for entry in (0, EDGES // 2, EDGES - 1):
+        graph[column].numpy()[entry] = graph[column][entry] < 0.5
+        check(with_cargo, *graph)
+    assert CACHE.sorts == before + 1
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_cargo_is_not_cut_to_32_bits(with_cargo, graph, is_cached):
+    if is_cached:
+        check(with_cargo, *graph)
+    graph[1][7] += 1 << 32
+    with pytest.raises(IndexError, match=f"index {graph[1][7]} is out"):
+        with_cargo(*graph)
+
+
 def test_fresh_indices_stay_in_bounded_memory(gcn, graph):
     x, src, dst, weight = graph
     for _ in range(100):
@@ -144,9 +181,11 @@ def test_python_threads_may_call_at_once(gcn, graph):
         list(pool.map(call, range(64)))
 
 
-def test_wide_plans_give_the_same_bits(gcn, graph, monkeypatch):
+@pytest.mark.parametrize("least_cargo", [0, EDGES + 1])
+def test_wide_plans_give_the_same_bits(gcn, graph, monkeypatch, least_cargo):
     narrow = gcn(*graph)
     CACHE.clear()
+    monkeypatch.setattr(plans, "MIN_CARGO_ENTRIES", least_cargo)
     monkeypatch.setattr(plans, "MAX_NARROW", 100)
     assert make_plans([graph[2]], NODES)[0].memory.dtype == torch.int64
     assert torch.equal(gcn(*graph), narrow)

@@ -1,5 +1,5 @@
 """Random programs with the schedule's sizes shrunk, so that small inputs cross every chunk, tile
-and task boundary, and every store bypasses the cache.
+and task boundary, every store bypasses the cache, and every plan carries what it can.
 """
 
 import pytest
@@ -8,6 +8,8 @@ from cpu_functions import threads
 from test_programs import check_emitter, counts, for_all  # noqa: F401
 
 from idxc.codegen.cpu import schedule
+from idxc.passes import scatter_to_segments
+from idxc.runtime.cpu import plans
 
 
 @counts(4, 150)
@@ -16,6 +18,8 @@ def test_boundaries_change_no_result(for_all, thread_count, monkeypatch):  # noq
     sizes = {"SEGMENT_CHUNK": 2, "DENSE_CHUNK": 1, "REDUCTION_TILE": 3, "MAP_TILE": 3}
     for name, size in sizes.items():
         monkeypatch.setattr(schedule, name, size)
+    monkeypatch.setattr(plans, "MIN_CARGO_ENTRIES", 0)
+    monkeypatch.setattr(scatter_to_segments, "MIN_KEYED_ROWS", 0)
     monkeypatch.setenv("IDXC_CFLAGS", "-DIDX_MIN_TASK_WORK=1 -DIDX_CACHE_SHARE=0")
     with threads(thread_count):
         for_all(lambda program: check_emitter(backends()[0], program), shrink=False)

@@ -26,7 +26,7 @@ class Layout:
             self._starts.append(self._starts[-1] + 1 + buffer.rank)
         entry = kernel.axes_of("entry")
         self.entry = entry[0] if entry else None
-        dense_entry = None if kernel.has_plan else self.entry
+        dense_entry = None if kernel.axes_of("segment") else self.entry
         self.vector = schedule.features[-1] if schedule.features else dense_entry
         self._merges_statically = bool(schedule.merged) and schedule.tile is None
         self._merged_macro = f"{name.upper()}_MERGED"

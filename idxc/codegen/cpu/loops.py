@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+from idxc.codegen.cpu.keyed import measure_keyed, run_keyed
 from idxc.codegen.cpu.layout import Layout
 from idxc.codegen.cpu.reduction import Reduction
 from idxc.codegen.cpu.rows import Map
@@ -12,38 +15,62 @@ from idxc.codegen.text import Writer
 
 
 def write_kernel(code: Writer, layout: Layout) -> None:
-    kernel, name, unsorted = layout.kernel, layout.name, layout.schedule.unsorted
+    kernel, name, finish = layout.kernel, layout.name, "0"
     pairs = enumerate(zip(kernel.roles, kernel.widths, strict=True))
     axes = ", ".join(f"v{n}: {role} {width or ''}".rstrip() for n, (role, width) in pairs)
     code.line(f"/* Axes: {axes or 'none'}.\n   Schedule: {layout.schedule}. */")
     layout.write_macros(code)
-    loops = Map(code, layout) if layout.entry is None else Reduction(code, layout)
-    with code.braces(f"\nstatic int {name}_measure(idx_call *call)"):
+    if layout.entry is None:
+        rows = Map(code, layout)
+        with _measuring(code, layout):
+            rows.measure()
+        with rows.function("run"):
+            rows.run()
+    elif kernel.key is not None:
+        loops = Reduction(code, layout)
+        with _measuring(code, layout):
+            measure_keyed(loops)
+        with loops.function("run"):
+            run_keyed(loops)
+    else:
+        loops = Reduction(code, layout)
+        _write_reduction(loops)
+        finish = f"{name}_finish" if loops.is_chunked else finish
+    code.line(f"\nstatic const idx_kernel {name} = {{{name}_measure, {name}_run, {finish}}};\n")
+
+
+@contextmanager
+def _measuring(code: Writer, layout: Layout) -> Iterator[None]:
+    with code.braces(f"\nstatic int {layout.name}_measure(idx_call *call)"):
         layout.write_sizes(code)
-        loops.measure()
-        if isinstance(loops, Reduction) and unsorted:
-            measure_unsorted(loops)
+        yield
         code.line(f"return !call->work || ({layout.holds()});")
-    if isinstance(loops, Reduction) and unsorted:
+
+
+def _write_reduction(loops: Reduction) -> None:
+    code, layout, schedule, name = loops.code, loops.layout, loops.schedule, loops.layout.name
+    with _measuring(code, layout):
+        loops.measure()
+        if schedule.unsorted:
+            measure_unsorted(loops)
+    shortcuts = {}  # each other way to run, and when it is taken
+    if schedule.unsorted:
         with loops.function("run_unsorted"):
             run_unsorted(loops)
-    if layout.schedule.bundled:
-        rows = replace(layout.schedule, features=(), tile=None, bundled=False)
-        by_row = Reduction(code, Layout(name, kernel, replace(rows, rows=kernel.axes_of("outer"))))
+        shortcuts["run_unsorted"] = "!call->plan->offsets"
+    if schedule.bundled:
+        outer = loops.kernel.axes_of("outer")
+        rows = replace(schedule, rows=outer, features=(), tile=None, bundled=False)
+        by_row = Reduction(code, Layout(name, loops.kernel, rows))
         with by_row.function("run_in_entry_order"):
             run_in_entry_order(by_row)
+        suits = f"call->plan->longest <= {schedule.chunk} && !call->plan->wraps"
+        shortcuts["run_in_entry_order"] = f"{suits} && n{layout.vector} >= call->threads"
     with loops.function("run"):
-        if layout.schedule.bundled:
-            suits = f"call->plan->longest <= {layout.schedule.chunk} && !call->plan->wraps"
-            with code.braces(f"if ({suits} && n{layout.vector} >= call->threads)"):
-                code.line(f"{name}_run_in_entry_order(call, part, parts);", "return;")
-        if unsorted:
-            with code.braces("if (!call->plan->offsets)"):
-                code.line(f"{name}_run_unsorted(call, part, parts);", "return;")
+        for function, condition in shortcuts.items():
+            with code.braces(f"if ({condition})"):
+                code.line(f"{name}_{function}(call, part, parts);", "return;")
         loops.run()
-    finish = "0"
-    if isinstance(loops, Reduction) and loops.is_chunked:
-        finish = f"{name}_finish"
+    if loops.is_chunked:
         with loops.function("finish"):
             loops.finish()
-    code.line(f"\nstatic const idx_kernel {name} = {{{name}_measure, {name}_run, {finish}}};\n")

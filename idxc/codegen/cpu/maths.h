@@ -1,5 +1,5 @@
-/* The common f32 functions are straight-line code: they vectorise, and give the same bits in a
-   vector lane as in a scalar. The rest come from the C library. */
+/* The f32 functions are straight-line code: they vectorise, and give the same bits in a vector
+   lane as in a scalar. The rarer f64 functions come from the C library. */
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
 #define idx_fma_f32 __builtin_fmaf
@@ -12,7 +12,6 @@
 #define idx_abs_f32 __builtin_fabsf
 #define idx_floor_f32 __builtin_floorf
 #define idx_sqrt_f32 __builtin_sqrtf
-#define idx_pow_f32 __builtin_powf
 #define idx_abs_f64 __builtin_fabs
 #define idx_floor_f64 __builtin_floor
 #define idx_sqrt_f64 __builtin_sqrt
@@ -20,13 +19,6 @@
 #define idx_cos_f64 __builtin_cos
 #define idx_erf_f64 __builtin_erf
 #define idx_pow_f64 __builtin_pow
-#define idx_exp_f64 __builtin_exp
-#define idx_expm1_f64 __builtin_expm1
-#define idx_log_f64 __builtin_log
-#define idx_log1p_f64 __builtin_log1p
-#define idx_tanh_f64 __builtin_tanh
-
-IDX_INLINE double idx_sigmoid_f64(double x) { return 1.0 / (1.0 + idx_exp_f64(-x)); }
 
 IDX_INLINE float idx_f16_to_f32(uint16_t half) {
     uint32_t size = half & 0x7fffu;

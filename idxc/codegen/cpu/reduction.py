@@ -28,7 +28,7 @@ class Reduction(Loops):
         assert layout.entry is not None
         self.entry, self.chunk = layout.entry, self.schedule.chunk
         self.entries = f"n{self.entry}"
-        self.segment = self.entry - 1 if kernel.has_plan else None
+        self.segment = self.entry - 1 if kernel.axes_of("segment") else None
         self.segments = "1" if self.segment is None else f"n{self.segment}"
         self.sums = [n for n in kernel.reductions if kernel.is_over_entries(n)]
         self.width = static_width(kernel, self.schedule)

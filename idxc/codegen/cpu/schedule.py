@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from idxc.codegen.kernel import Fused, Node
+from idxc.errors import UnsupportedError
 
 # These three fix the order of every sum, and so the bits of every result.
 LANES = 16
@@ -52,6 +53,10 @@ def choose_schedule(kernel: Fused) -> Schedule:
     elif is_static:
         merged = tuple(axis for axis in merged if axis in features)
     ahead, entries_at_once = _look_ahead(kernel), chunk if has_entries else None
+    if kernel.key is not None:
+        if not is_static:
+            raise UnsupportedError("a kernel with idx.key needs static features")
+        return Schedule(outer, features, None, (), SEGMENT_CHUNK, ahead)
     if kernel.has_plan and outer and not features and not _works_per_entry(kernel):
         return Schedule(outer[:-1], outer[-1:], ROW_BUNDLE, (), chunk, ahead, bundled=True)
     if is_static:

@@ -20,6 +20,16 @@ static void *idx_cells(const idx_call *call, int64_t count, size_t size) {
     return cells;
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+/* For each byte, the positions of its set bits, four bits to a position. */
+static uint32_t idx_set_bits[256];
+
+static __attribute__((constructor)) void idx_list_set_bits(void) {
+    for (unsigned mask = 1; mask < 256; ++mask)
+        idx_set_bits[mask] = idx_set_bits[mask & (mask - 1)] << 4 | __builtin_ctz(mask);
+}
+#endif
+
 #define IDX_READ_INDEX(type)                                                         \
     for (int k = 0; k < count; ++k) {                                                \
         const int64_t value = ((const type *)call->plan->order)[from + k];           \
@@ -54,6 +64,19 @@ static __attribute__((noinline)) int idx_pick(const idx_call *call, int64_t from
                 : "+v"(cell), "+v"(entry), "=r"(mask) : "v"(limit) : "k1");
         memcpy(picks->cell + picked, &cell, 64);
         memcpy(picks->entry + picked, &entry, 64);
+        picked += __builtin_popcount(mask);
+    }
+#elif defined(__AVX2__)
+    typedef uint32_t words __attribute__((vector_size(32)));
+    const words limit = (words){0} + (uint32_t)owned, lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    for (; k + 8 <= count; k += 8) {
+        words cell = *(const words *)(picks->cell + k);
+        unsigned mask;
+        __asm__("vmovmskps %1, %0" : "=r"(mask) : "x"(cell < limit));
+        const words chosen = ((words){0} + idx_set_bits[mask]) >> 4 * lanes & 7, entry = chosen + (uint32_t)k;
+        __asm__("vpermd %0, %1, %0" : "+x"(cell) : "x"(chosen));
+        memcpy(picks->cell + picked, &cell, 32);
+        memcpy(picks->entry + picked, &entry, 32);
         picked += __builtin_popcount(mask);
     }
 #endif

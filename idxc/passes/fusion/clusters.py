@@ -42,12 +42,22 @@ class Level(Enum):
 
 
 @dataclass(frozen=True)
+class Key:
+    """An index that gives each entry its segment, with no plan."""
+
+    index: SSAValue
+    segments: Dim
+    wrap: bool
+
+
+@dataclass(frozen=True)
 class Entries:
-    """The axes that are reduced entry by entry, and the plan that segments them."""
+    """The axes that are reduced entry by entry, and the plan or the key that segments them."""
 
     axes: tuple[int, ...]
     first_feature: int
     plan: SSAValue | None = None
+    key: Key | None = None
 
 
 @dataclass(frozen=True)
@@ -185,6 +195,14 @@ def _unit_of(op: Operation, storage: Storage) -> Unit:
         end = first + len(squeezed(op.entry_shape))
         domain = Domain(squeezed(shape), Entries(tuple(range(first, end)), end, op.plan))
         reads, ops = _reads([op.updates], True, storage), storage.work(op.updates).ops
+        return Unit(value, domain, Level.ROW, reads, _reads([op.base], True, storage), ops)
+    if isinstance(op, ScatterOp) and op in storage.keyed:
+        shape, index, axis = shape_of(op.updates), op.indices[-1], op.axis + op.row_rank
+        first, end = (len(squeezed(shape[:n])) for n in (axis, op.axis + len(shape_of(index))))
+        key = Key(index, op.shape[axis], op.wrap)
+        domain = Domain(squeezed(shape), Entries(tuple(range(first, end)), end, key=key))
+        reads = _reads([op.updates, index], False, storage)
+        ops = storage.work(op.updates).ops + storage.work(index).ops
         return Unit(value, domain, Level.ROW, reads, _reads([op.base], True, storage), ops)
     if isinstance(op, DenseReduceOp):
         shape = shape_of(op.source)

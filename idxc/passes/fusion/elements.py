@@ -77,11 +77,11 @@ class Elements:
         return self.scalars.make(CheckIndexOp, I64, **fields)
 
     def selected(
-        self, op: IndexedOp, table: SSAValue, entry: Coordinates, guard: Guard = None
+        self, op: IndexedOp, table: SSAValue, entry: Coordinates, guard: Guard = None, skip: int = 0
     ) -> list[Linear]:
-        """The coordinates in `table` that the op's indices give for one entry."""
+        """The coordinates in `table` that the op's indices, after `skip`, give for one entry."""
         found = []
-        for index, bound in zip(op.indices, shape_of(table)[op.axis :], strict=False):
+        for index, bound in zip(op.indices[skip:], shape_of(table)[op.axis + skip :], strict=False):
             scalar = self.element(index, entry, guard)
             position = self.checked(scalar, bound, op.wrap, op.label, guard)
             found.append(self.scalars.bounded(position, bound))
@@ -207,9 +207,11 @@ class Elements:
 
     def _scattered_once(self, op: ScatterOp, at: Coordinates, guard: Guard) -> SSAValue:
         scalars, count = self.scalars, len(op.indices)
-        entry = (Linear(),) * len(shape_of(op.indices[0]))
+        rows = at[op.axis : op.axis + op.row_rank]
+        entry = (*rows, *[Linear()] * (len(shape_of(op.indices[0])) - len(rows)))
+        selected = self.selected(op, op.base, entry, guard if rows else None, skip=len(rows))
         hit: Guard = None
-        for here, there in zip(at[op.axis :], self.selected(op, op.base, entry), strict=False):
+        for here, there in zip(at[op.axis + len(rows) :], selected, strict=False):
             hit = scalars.both(
                 hit, scalars.apply("eq", scalars.scalar(here), scalars.scalar(there))
             )

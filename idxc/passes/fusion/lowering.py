@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import i64
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from idxc.dialects.builder import erase_dead_ops
 from idxc.dialects.elementwise import COMBINERS, ConstantOp
 from idxc.dialects.indexing import CheckIndexOp, PlanOp, ScatterOp, SegmentReduceOp
-from idxc.dialects.kernels import Axis, FusedOp, ReduceOp, SegmentSizeOp, StoreOp, is_static_width
+from idxc.dialects.kernels import (
+    Axis,
+    FusedOp,
+    KeyOp,
+    ReduceOp,
+    SegmentSizeOp,
+    StoreOp,
+    is_static_width,
+)
 from idxc.dialects.shapes import DenseReduceOp
 from idxc.dialects.types import dtype_of, plan_type_of, shape_of
 from idxc.dtypes import I64
@@ -19,6 +27,8 @@ from idxc.passes.fusion.elements import Elements, feeds
 from idxc.passes.fusion.materialise import Storage
 from idxc.passes.fusion.scalars import Coordinates, Linear, Scalars, SplitAxis
 from idxc.sizes import Dim, product
+
+Reduction = SegmentReduceOp | DenseReduceOp | ScatterOp  # a scatter only if it is keyed
 
 
 def lower(cluster: Cluster, storage: Storage) -> FusedOp:
@@ -44,11 +54,12 @@ class _Kernel:
 
     def __init__(self, cluster: Cluster, storage: Storage, factors: list[list[Dim]]) -> None:
         self.cluster, self.domain = cluster, cluster.domain
-        self.scalars = Scalars()
+        self.scalars, self.keyed = Scalars(), storage.keyed
         self.elements = Elements(self.scalars, storage.in_memory, cluster.levels)
         self.axes: list[Axis] = []
         self.factor_of: dict[SSAValue, tuple[int, int]] = {}
         self.plan = self.domain.entries.plan if self.domain.entries else None
+        self.key = self.domain.entries.key if self.domain.entries else None
         self.coordinates = self._declare_axes(factors)
 
     def _add_axis(self, role: str, extent: Dim) -> Linear:
@@ -75,8 +86,8 @@ class _Kernel:
                 declare("outer", axis)
         row = list(at.values())
         if entries:
-            if self.plan is not None:
-                segments = plan_type_of(self.plan).segments
+            if self.plan is not None or self.key:
+                segments = self.key.segments if self.key else plan_type_of(self.plan).segments
                 segment = self._add_axis("segment", segments)
                 self.segment = self.scalars.scalar(segment)
                 row += [segment] * (segments != 1)
@@ -96,7 +107,7 @@ class _Kernel:
         for value in self.cluster.levels:
             if isinstance(value.owner, SegmentReduceOp):
                 self._note_segment(value.owner)
-        stores = []
+        stores: list[Operation] = [self._name_key()] if self.key else []
         for value, level in self.cluster.levels.items():
             op = value.owner
             if self.domain.is_atomic and isinstance(op, ScatterOp):
@@ -104,7 +115,8 @@ class _Kernel:
                 at, scalar = self._atomic_update(op)
             else:
                 at = _placed(self.coordinates[level], value)
-                if isinstance(op, SegmentReduceOp | DenseReduceOp):
+                if isinstance(op, SegmentReduceOp | DenseReduceOp) or op in self.keyed:
+                    assert isinstance(op, Reduction)
                     total = scalars.rounded(self._reduce(op, level, at), op.dtype)
                     self.elements.known[value, at, None] = total
                 scalar = self.elements.element(value, at)
@@ -138,6 +150,13 @@ class _Kernel:
         if not (isinstance(op.plan.owner, PlanOp) and op.plan.owner.wrap):
             self.elements.segments[index, bound, False] = self.segment
 
+    def _name_key(self) -> KeyOp:
+        op = next(value.owner for value in self.cluster.levels if value.owner in self.keyed)
+        assert isinstance(op, ScatterOp)
+        entry = self._point(op.updates)[op.axis : op.axis + len(shape_of(op.indices[0]))]
+        [segment] = self.elements.selected(op, op.base, entry, skip=op.row_rank)
+        return KeyOp.make(None, segment=self.scalars.scalar(segment))
+
     def _atomic_update(self, op: ScatterOp) -> tuple[Coordinates, SSAValue]:
         point = self._point(op.updates)
         end = op.axis + len(shape_of(op.indices[0]))
@@ -145,11 +164,9 @@ class _Kernel:
         at = (*point[: op.axis], *selected, *point[end:])
         return at, self.elements.element(op.updates, point)
 
-    def _reduce(
-        self, op: SegmentReduceOp | DenseReduceOp, level: Level, at: Coordinates
-    ) -> SSAValue:
+    def _reduce(self, op: Reduction, level: Level, at: Coordinates) -> SSAValue:
         scalars, dtype = self.scalars, op.dtype.computed
-        source = op.updates if isinstance(op, SegmentReduceOp) else op.source
+        source = op.source if isinstance(op, DenseReduceOp) else op.updates
         compute = self.elements.unrounded if op.kind == "add" else self.elements.element
         term = compute(source, self._point(source))
         over = self.reduced if level == Level.HEAD else (self.entry,)

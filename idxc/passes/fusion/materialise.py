@@ -22,7 +22,7 @@ from idxc.dialects.shapes import (
 )
 from idxc.dialects.types import is_tensor, shape_of
 from idxc.passes.fusion.prepare import copy_before
-from idxc.passes.scatter_to_segments import needs_plan
+from idxc.passes.scatter_to_segments import is_keyed, needs_plan
 from idxc.sizes import Dim
 from idxc.targets import Target
 
@@ -64,6 +64,7 @@ class Storage:
     max_scalar_cost: float
     roots: set[SSAValue] = field(default_factory=set)  # those that a new kernel must compute
     kept: set[Operation] = field(default_factory=set)  # ops that outlive the pass
+    keyed: set[Operation] = field(default_factory=set)  # scatters with no plan and no atomics
     # What recomputing a value takes, by the op or tensor that each part is due to.
     parts: dict[SSAValue, dict[object, Work]] = field(default_factory=dict)
 
@@ -146,16 +147,20 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
         elif isinstance(op, DenseReduceOp | SegmentReduceOp) or (
             isinstance(op, ScatterOp) and not needs_plan(op, target)
         ):
-            if (
-                isinstance(op, SegmentReduceOp)
-                and not squeezed(op.shape[op.axis + 1 :])
-                and storage.work(op.updates).cost > storage.max_scalar_cost
-            ):
-                storage.store(op.updates)
+            if isinstance(op, SegmentReduceOp):
+                _store_dear_scalars(op.updates, op.shape[op.axis + 1 :], storage)
+            elif isinstance(op, ScatterOp) and is_keyed(op, target):
+                storage.keyed.add(op)
+                _store_dear_scalars(op.updates, op.shape[op.axis + len(op.indices) :], storage)
             storage.store(op.result)
         else:
             storage.keep(op)
     return storage
+
+
+def _store_dear_scalars(updates: SSAValue, features: tuple[Dim, ...], storage: Storage) -> None:
+    if not squeezed(features) and storage.work(updates).cost > storage.max_scalar_cost:
+        storage.store(updates)
 
 
 def _store_reread_operand(op: Operation, storage: Storage) -> None:

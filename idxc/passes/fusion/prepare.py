@@ -14,7 +14,7 @@ from idxc.dialects.indexing import ScatterOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp, ReshapeOp, ViewOp, WindowOp
 from idxc.dialects.types import is_tensor, shape_of
-from idxc.passes.scatter_to_segments import needs_plan
+from idxc.passes.scatter_to_segments import is_atomic, is_keyed, merge_indices
 from idxc.sizes import Dim, is_never_negative
 from idxc.targets import Target, atomic_accumulator
 
@@ -30,8 +30,10 @@ def prepare(block: Block, target: Target) -> set[SSAValue]:
             _require_fit(op, required)
         elif isinstance(op, DenseReduceOp):
             _split_reduction(op)
-        elif isinstance(op, ScatterOp) and not op.has_one_entry and not needs_plan(op, target):
+        elif isinstance(op, ScatterOp) and is_atomic(op, target):
             private.add(_give_accumulator(op))
+        elif isinstance(op, ScatterOp) and is_keyed(op, target):
+            _give_one_key(op)
     end = block.last_op
     assert isinstance(end, ReturnOp)
     _make_results_fresh(end, private)
@@ -110,6 +112,13 @@ def _give_accumulator(op: ScatterOp) -> SSAValue:
     total = build.scatter("add", start, op.indices, updates, op.axis, op.wrap, op.label)
     Rewriter.replace_op(op, [], [build.cast(total, op.dtype)])
     return start
+
+
+def _give_one_key(op: ScatterOp) -> None:
+    build, rows = Builder.before(op), op.indices[: op.row_rank]
+    key, base, wrap = merge_indices(build, op, len(rows))
+    total = build.scatter(op.kind, base, [*rows, key], op.updates, op.axis, wrap, op.label)
+    Rewriter.replace_op(op, [], [build.reshape(total, op.shape)])
 
 
 def _make_results_fresh(end: ReturnOp, private: set[SSAValue]) -> None:

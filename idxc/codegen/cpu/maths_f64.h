@@ -1,0 +1,85 @@
+/* The exponentials and logarithms in f64, by the methods of maths.h, and the f32 power, which
+   needs their precision. */
+
+IDX_INLINE double idx_f64_from_bits(uint64_t bits) {
+    union { uint64_t bits; double value; } word = {bits};
+    return word.value;
+}
+
+IDX_INLINE uint64_t idx_f64_to_bits(double value) {
+    union { double value; uint64_t bits; } word = {value};
+    return word.bits;
+}
+
+/* log(2) in two parts. A product of the first and an exponent is exact. */
+#define IDX_LOG2_HIGH 0x1.62e42feep-1
+#define IDX_LOG2_LOW 0x1.a39ef35793c76p-33
+
+IDX_INLINE double idx_expm1_near_zero_f64(double r) {
+    double p = idx_fma_f64(r, 1.0 / 6227020800, 1.0 / 479001600);
+    p = idx_fma_f64(r, p, 1.0 / 39916800);
+    p = idx_fma_f64(r, p, 1.0 / 3628800);
+    p = idx_fma_f64(r, p, 1.0 / 362880);
+    p = idx_fma_f64(r, p, 1.0 / 40320);
+    p = idx_fma_f64(r, p, 1.0 / 5040);
+    p = idx_fma_f64(r, p, 1.0 / 720);
+    p = idx_fma_f64(r, p, 1.0 / 120);
+    p = idx_fma_f64(r, p, 1.0 / 24);
+    p = idx_fma_f64(r, p, 1.0 / 6);
+    p = idx_fma_f64(r, p, 0.5);
+    return idx_fma_f64(r * r, p, r);
+}
+
+IDX_INLINE double idx_exp_f64(double x) {
+    double clamped = x < -746.0 ? -746.0 : x;
+    clamped = clamped > 710.0 ? 710.0 : clamped;
+    double shifted = idx_fma_f64(clamped, 1.4426950408889634, 0x1.8p52), n = shifted - 0x1.8p52;
+    double r = idx_fma_f64(n, -IDX_LOG2_LOW, idx_fma_f64(n, -IDX_LOG2_HIGH, clamped));
+    uint64_t biased = idx_f64_to_bits(shifted) - 0x4338000000000000u + 2046u, half = biased >> 1;
+    double scaled = (1.0 + idx_expm1_near_zero_f64(r)) * idx_f64_from_bits(half << 52);
+    return scaled * idx_f64_from_bits((biased - half) << 52);
+}
+
+IDX_INLINE double idx_expm1_f64(double x) {
+    double near = idx_expm1_near_zero_f64(x), far = idx_exp_f64(x) - 1.0;
+    return idx_abs_f64(x) < 0.35 ? near : far;
+}
+
+IDX_INLINE double idx_tanh_f64(double x) {
+    double size = idx_abs_f64(x), t = idx_expm1_f64(2.0 * (size > 20.0 ? 20.0 : size));
+    return __builtin_copysign(t / (t + 2.0), x);
+}
+
+IDX_INLINE double idx_sigmoid_f64(double x) { return 1.0 / (1.0 + idx_exp_f64(-x)); }
+
+IDX_INLINE double idx_log_f64(double x) {
+    const uint64_t one = 0x3ff0000000000000u, root_half = 0x3fe6a09e667f3bcdu;
+    double lifted = x * 0x1p54;
+    uint64_t bits = idx_f64_to_bits(x < 0x1p-1022 ? lifted : x) + (one - root_half);
+    /* Few processors convert vectors of 64-bit integers, so the exponent goes into a mantissa. */
+    double n = idx_f64_from_bits(bits >> 52 | 0x4330000000000000u) - (0x1p52 + 1023);
+    n -= x < 0x1p-1022 ? 54.0 : 0.0;
+    double m = idx_f64_from_bits((bits & 0xfffffffffffffu) + root_half);
+    double s = (m - 1.0) / (m + 1.0), z = s * s;
+    double p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, 2.0 / 21, 2.0 / 19), 2.0 / 17), 2.0 / 15);
+    p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, p, 2.0 / 13), 2.0 / 11), 2.0 / 9);
+    p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, p, 2.0 / 7), 2.0 / 5), 2.0 / 3);
+    double finite = idx_fma_f64(n, IDX_LOG2_HIGH, 2.0 * s + idx_fma_f64(s * z, p, n * IDX_LOG2_LOW));
+    double special = x < 0.0 ? __builtin_nan("") : x;
+    special = x == 0.0 ? -__builtin_inf() : special;
+    return (x > 0.0) & (x < __builtin_inf()) ? finite : special;
+}
+
+IDX_INLINE double idx_log1p_f64(double x) {
+    double u = 1.0 + x, corrected = idx_log_f64(u) * (x / (u - 1.0));
+    return (u == 1.0) | (x == __builtin_inf()) ? x : corrected;
+}
+
+/* The corners are those of C's powf. */
+IDX_INLINE float idx_pow_f32(float x, float y) {
+    float base = idx_abs_f32(x), size = (float)idx_exp_f64(y * idx_log_f64(base));
+    size = (base == 1.0f) | (y == 0.0f) ? 1.0f : size;
+    float of_whole = __builtin_rintf(0.5f * y) != 0.5f * y ? __builtin_copysignf(size, x) : size;
+    float of_fraction = (x < 0.0f) & (x > -__builtin_inff()) ? __builtin_nanf("") : size;
+    return __builtin_rintf(y) == y ? of_whole : of_fraction;
+}
