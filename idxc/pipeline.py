@@ -11,6 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc.artifact import Program
 from idxc.autodiff.links import gradients_in, jvps_in
 from idxc.codegen.host import generate
+from idxc.dialects.builder import functions
+from idxc.dialects.cofactors import drop_cofactors
 from idxc.errors import UnsupportedError
 from idxc.targets import Target
 
@@ -42,9 +44,16 @@ def compile_module(
     module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
 ) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
-    derivatives = ["differentiate"] * grad + ["jvp"] * jvp
-    run_passes(module, [*derivatives, *TENSOR_PASSES], target, verify=False)
+    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp, target, verify=False)
+    compile_tensors(module, target)
     return compile_kernels(module, target)
+
+
+def compile_tensors(module: ModuleOp, target: Target) -> None:
+    """The first half, for a module that has all its derivatives."""
+    for function in functions(module):
+        drop_cofactors(function.body.block)
+    run_passes(module, TENSOR_PASSES, target, verify=False)
 
 
 def compile_kernels(module: ModuleOp, target: Target) -> Program:

@@ -113,7 +113,7 @@ class _Columns:
             raise ArgumentError("jacobian: fn must return floating-point tensors")
         start, outputs = module.fresh_size("_start"), range(len(results))
         self.module, self.width = module, width
-        self.chunk = module.derive(lambda f, n: columns_function(f, outputs, start, width, n))
+        self.chunk = module.derive(lambda f: columns_function(f, outputs, start, width))
         self.shapes = [dims_of(result.type) for result in results]
         self.dtypes = [getattr(torch, dtype_of(result).torch_name) for result in results]
         self.spare: list[dict[Any, Tensor]] = []  # scratch that no call is using

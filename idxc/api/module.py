@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,6 @@ from idxc.autodiff.batch import batch_function
 from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import (
     ancestors,
-    body_of,
     dims_of,
     float_positions,
     influences,
@@ -29,21 +28,19 @@ from idxc.autodiff.links import link, positions_of
 from idxc.dialects.builder import functions
 from idxc.dialects.types import is_tensor
 from idxc.errors import UnsupportedError
-from idxc.pipeline import TENSOR_PASSES, compile_kernels, run_passes
+from idxc.pipeline import compile_kernels, compile_tensors
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
 from idxc.runtime.host import load_functions
 from idxc.sizes import Size, names_in
 from idxc.targets import Target, find_target
 
 T = TypeVar("T")
-# Gives a function whose next so many derivatives are right. Only a product's zeros make it matter.
-Recipe = Callable[[int], FuncOp]
 
 
 def lower_tensors(function: FuncOp, target: Target) -> list[FuncOp]:
     """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
     module = ModuleOp([function.clone()])
-    run_passes(module, TENSOR_PASSES, target, verify=False)
+    compile_tensors(module, target)
     lowered = list(functions(module))
     for half in lowered:
         half.detach()
@@ -69,12 +66,12 @@ class CompiledModule(Differentiable):
         atomics: bool = True,
         device: torch.device | None = None,
         underivable: str | None = None,
-        recipe: Recipe | None = None,
+        is_derived: bool = False,
     ) -> None:
         if target is not None:
             find_target(target)
         kinds = tuple(map(is_tensor, function.args))
-        found = influences(function, through_masks=recipe is not None)
+        found = influences(function, through_masks=is_derived)
         if underivable:  # the IR may have lost a path, and the error must not be lost with it
             floats = frozenset(float_positions(function.args))
             found = tuple(floats if is_float(r) else frozenset() for r in results_of(function))
@@ -86,8 +83,6 @@ class CompiledModule(Differentiable):
         )
         self.function, self.underivable = function, underivable
         self._target, self._atomics = target, atomics
-        has_products = any(getattr(op, "kind", None) == "mul" for op in body_of(function))
-        self._recipe = cache(recipe) if recipe and has_products else None
         self._made: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
@@ -99,24 +94,17 @@ class CompiledModule(Differentiable):
         made: T = self._made[key]
         return made
 
-    def derive(self, transform: Callable[[FuncOp, int], FuncOp], order: int = 1) -> CompiledModule:
-        """The module of `transform(function, further)`, which takes `order` derivatives."""
+    def derive(self, transform: Callable[[FuncOp], FuncOp], order: int = 1) -> CompiledModule:
+        """The module of `transform(function)`, which takes `order` derivatives."""
         if order and self.underivable:
             raise UnsupportedError(self.underivable)
-
-        def recipe(further: int) -> FuncOp:
-            return transform(self._exact_to(further + order), further)
-
         return CompiledModule(
-            recipe(0),
+            transform(self.function),
             target=self._target,
             atomics=self._atomics,
             underivable=self.underivable,
-            recipe=recipe,
+            is_derived=True,
         )
-
-    def _exact_to(self, further: int) -> FuncOp:
-        return self._recipe(further) if self._recipe and further else self.function
 
     def _target_for(self, device: torch.device) -> Target:
         if device.type == "cpu" and self._target in (None, "cpu"):
@@ -158,7 +146,7 @@ class CompiledModule(Differentiable):
         return self.remember(
             ("joint", inputs),
             lambda: link(
-                vjp_function(self._exact_to(1), f"{name}_vjp", inputs, outputs),
+                vjp_function(self.function, f"{name}_vjp", inputs, outputs),
                 "vjp",
                 name,
                 inputs=inputs,
@@ -209,8 +197,8 @@ class CompiledModule(Differentiable):
         return self.remember(("residuals", inputs), make)
 
     def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
-        def transform(function: FuncOp, further: int) -> FuncOp:
-            joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs, further)
+        def transform(function: FuncOp) -> FuncOp:
+            joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs)
             dims = [dims_of(function.args[i].type)[axis] for i, axis in residuals.extents]
             arguments: list[SSAValue | Attribute] = [
                 *(joint.args[i] for i in residuals.arguments),
@@ -223,8 +211,8 @@ class CompiledModule(Differentiable):
         return self.remember(key, lambda: self.derive(transform)).call
 
     def pushforward(self, inputs: Positions, outputs: Positions) -> Run:
-        def transform(function: FuncOp, further: int) -> FuncOp:
-            joint = jvp_function(function, f"{self.interface.name}_jvp", inputs, outputs, further)
+        def transform(function: FuncOp) -> FuncOp:
+            joint = jvp_function(function, f"{self.interface.name}_jvp", inputs, outputs)
             return restrict(joint, joint.args, results_of(joint)[-len(outputs) :])
 
         return self.remember(("pushforward", inputs, outputs), lambda: self.derive(transform)).call
@@ -233,9 +221,7 @@ class CompiledModule(Differentiable):
         def make() -> tuple[Run, tuple[bool, ...]]:
             size = self.fresh_size("_batch")
             _, has_axis = batch_function(self.function, mapped, size, innermost)
-            module = self.derive(
-                lambda f, _: batch_function(f, mapped, size, innermost)[0], order=0
-            )
+            module = self.derive(lambda f: batch_function(f, mapped, size, innermost)[0], order=0)
             return module.call, has_axis
 
         return self.remember(("batched", mapped, innermost), make)

@@ -13,6 +13,7 @@ from idxc.autodiff.functions import body_of, copy_ops, inputs_of, results_of
 from idxc.dialects import shapes
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder, build_function
+from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.fields import Property
 from idxc.dialects.gemm import BmmOp
@@ -88,6 +89,12 @@ class Batcher:
                 planning = [self.copies[operand] for operand in op.operands[2:]]
                 operands = [self.with_axis(op.base), self.with_axis(op.updates), *planning]
                 return self._again(op, operands, axis=self._shift(op.axis))
+            case CofactorsOp():
+                value, factors, groups, *directions = map(self.with_axis, op.operands)
+                members = self.b.iota(shape_of(groups), self._place(op.shape))
+                groups = self.b.apply("add", self.b.apply("mul", groups, self.size), members)
+                operands = [value, factors, groups, *directions]
+                return self._again(op, operands, count=op.count * self.size)
             case shapes.WindowOp() | shapes.ConcatOp():
                 changes = {"axis": self._shift(op.axis)}
             case _:

@@ -16,16 +16,14 @@ from idxc.dialects.types import SizeType, dtype_of, shape_of
 from idxc.sizes import Dim, Size
 
 
-def columns_function(
-    function: FuncOp, outputs: Sequence[int], start: Size, width: Dim, further: int = 0
-) -> FuncOp:
+def columns_function(function: FuncOp, outputs: Sequence[int], start: Size, width: Dim) -> FuncOp:
     """The derivatives of some results by `width` elements of the first argument, from `start`.
 
     They lie along a new last axis, and are zero past the argument's end. The function takes `start`
     after the arguments, and then `width` if that is a name.
     """
     name = f"{function.sym_name.data}_columns"
-    jvp = jvp_function(function, name, [0], outputs, further)
+    jvp = jvp_function(function, name, [0], outputs)
     *primals, tangent = jvp.args
     tangents = results_of(jvp)[-len(outputs) :]
 

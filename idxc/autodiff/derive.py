@@ -1,7 +1,6 @@
 """Whole functions' derivatives.
 
 Each takes the function's arguments and then seeds, and gives its results and then derivatives.
-`further` says how many more times the new function will be differentiated.
 """
 
 from __future__ import annotations
@@ -54,21 +53,21 @@ def _or_zeros(b: Builder, derivative: SSAValue | None, like: SSAValue) -> SSAVal
 
 
 def jvp_function(
-    function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int], further: int = 0
+    function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int]
 ) -> FuncOp:
     """From tangents of the arguments at `inputs` to tangents of the results at `outputs`."""
 
     def derive(b: Builder, copy: _Copy) -> list[SSAValue]:
         ops, arguments, results, seeds = copy
         tangents = {arguments[i]: seed for i, seed in zip(inputs, seeds, strict=True)}
-        push_tangents(b, ops, tangents, further)
+        push_tangents(b, ops, tangents)
         return [_or_zeros(b, tangents.get(results[i]), results[i]) for i in outputs]
 
     return _extend(function, name, [function.args[i] for i in inputs], derive)
 
 
 def vjp_function(
-    function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int], further: int = 0
+    function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int]
 ) -> FuncOp:
     """From cotangents of the results at `outputs` to gradients of the arguments at `inputs`."""
 
@@ -79,7 +78,7 @@ def vjp_function(
         tangents: dict[SSAValue, SSAValue] = {
             arguments[i]: unknown for i, unknown in zip(inputs, unknowns, strict=True)
         }
-        push_tangents(b, ops, tangents, further)
+        push_tangents(b, ops, tangents)
         linear: set[SSAValue] = set(unknowns)
         linear_ops = []
         for op in list(b.point.block.ops)[len(ops) :]:

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from idxc.autodiff.cofactors import cofactors_jvp
 from idxc.autodiff.elementwise import Tangent, add, elementwise_jvp
 from idxc.autodiff.functions import inputs_of, is_float
 from idxc.autodiff.reductions import Reduction, extremum_jvp, product_jvp
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder
+from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
@@ -18,21 +20,16 @@ from idxc.dialects.shapes import ConcatOp, DenseReduceOp, UpdateSliceOp, ViewOp
 from idxc.errors import UnsupportedError
 
 
-def push_tangents(
-    b: Builder, ops: Iterable[Operation], tangents: dict[SSAValue, SSAValue], further: int = 0
-) -> None:
-    """Extend `tangents` over the results of `ops`. A value that it lacks has a zero tangent.
-
-    `further` says how many more times the new ops will be differentiated.
-    """
+def push_tangents(b: Builder, ops: Iterable[Operation], tangents: dict[SSAValue, SSAValue]) -> None:
+    """Extend `tangents` over the results of `ops`. A value that it lacks has a zero tangent."""
     for op in ops:
         if any(value in tangents for value in inputs_of(op)) and any(map(is_float, op.results)):
-            tangent = _jvp(b, op, [tangents.get(operand) for operand in op.operands], further)
+            tangent = _jvp(b, op, [tangents.get(operand) for operand in op.operands])
             if tangent is not None:
                 tangents[op.results[0]] = tangent
 
 
-def _jvp(b: Builder, op: Operation, tangents: Sequence[Tangent], further: int) -> Tangent:
+def _jvp(b: Builder, op: Operation, tangents: Sequence[Tangent]) -> Tangent:
     match op:
         case ElementwiseOp():
             return elementwise_jvp(b, op, tangents)
@@ -46,8 +43,10 @@ def _jvp(b: Builder, op: Operation, tangents: Sequence[Tangent], further: int) -
             reduction = Reduction(b, op)
             tangents = tangents[: len(reduction.candidates)]
             if op.kind == "mul":
-                return product_jvp(reduction, tangents, further)
+                return product_jvp(reduction, tangents)
             return extremum_jvp(reduction, tangents)
+        case CofactorsOp():
+            return cofactors_jvp(b, op, tangents)
         case BmmOp():
             s, t = tangents[:2]
             left = None if s is None else b.bmm(s, op.rhs, op.layout, op.plan, op.pairing)

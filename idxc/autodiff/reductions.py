@@ -8,17 +8,17 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
-from idxc.autodiff.elementwise import Tangent, add, scale
+from idxc.autodiff.elementwise import Tangent, scale
 from idxc.dialects.builder import Builder
+from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.indexing import PlanOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.shapes import DenseReduceOp
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.dtypes import I64
 from idxc.errors import UnsupportedError
-from idxc.sizes import Dim
+from idxc.sizes import Dim, product, total
 
 ReductionOp: TypeAlias = DenseReduceOp | ScatterOp | SegmentReduceOp
-NOWHERE = I64.highest
 
 
 def flat_positions(b: Builder, shape: Sequence[Dim], axes: Sequence[int]) -> SSAValue:
@@ -83,13 +83,24 @@ class Reduction:
         index = b.reshape(plan.index, op.entry_shape)
         return [value, b.gather(value, [index], axis, plan.wrap, plan.origin)]
 
-    def positions(self) -> list[SSAValue]:
-        """Numbers that tell apart the candidates of one result."""
-        b, op = self.b, self.op
-        if isinstance(op, DenseReduceOp):
-            return [flat_positions(b, shape_of(op.source), op.axes)]
-        axes = range(op.axis, op.axis + len(self.entry_shape))
-        return [b.constant(-1, op.shape, I64), flat_positions(b, shape_of(op.updates), axes)]
+    def as_cofactors(
+        self, values: Sequence[SSAValue], factors: Sequence[SSAValue]
+    ) -> list[SSAValue]:
+        """`values`, with the derivatives of the product of each candidate's fellow `factors`."""
+        b, shape = self.b, self.op.shape
+        lengths = [product(shape_of(value)) for value in values]
+
+        def joined(pieces: Sequence[SSAValue]) -> SSAValue:
+            return b.concat([b.reshape(p, [n]) for p, n in zip(pieces, lengths, strict=True)], 0)
+
+        groups = self.spread(flat_positions(b, shape, range(len(shape))))
+        value = joined(values)
+        fields = {"factors": joined(factors), "groups": joined(groups), "count": product(shape)}
+        marked = b.insert(CofactorsOp.make(value.type, value=value, **fields))
+        return [
+            b.reshape(b.slice(marked, 0, total(lengths[:k]), lengths[k]), shape_of(piece))
+            for k, piece in enumerate(values)
+        ]
 
     def each(self, function: str, *inputs: Sequence[SSAValue] | float) -> list[SSAValue]:
         """An elementwise op on every candidate."""
@@ -112,47 +123,22 @@ def extremum_jvp(r: Reduction, tangents: Sequence[Tangent]) -> SSAValue:
     b, values, wide = r.b, r.candidates, r.op.dtype.computed
     wins = r.each("or", r.each("eq", values, r.spread(r.op.result)), r.each("ne", values, values))
     ties = b.cast(b.apply("maximum", r.count(wins), 1), wide)
-    total = r.sum_where(wins, [None if t is None else b.cast(t, wide) for t in tangents])
-    return b.cast(b.apply("div", total, ties), r.op.dtype)
+    shared = r.sum_where(wins, [None if t is None else b.cast(t, wide) for t in tangents])
+    return b.cast(b.apply("div", shared, ties), r.op.dtype)
 
 
-def product_jvp(r: Reduction, tangents: Sequence[Tangent], further: int) -> SSAValue:
-    """Right where factors are zero, and so are `further` more derivatives of it."""
+def product_jvp(r: Reduction, tangents: Sequence[Tangent]) -> SSAValue:
+    """The product of the other factors is a quotient, except at a zero."""
     b, wide = r.b, r.op.dtype.computed
     factors = [b.cast(value, wide) for value in r.candidates]
     whole = r.reduce("mul", factors) if r.op.dtype.is_half else r.op.result
-    widened = [None if t is None else b.cast(t, wide) for t in tangents]
-    return b.cast(_product_jvp(r, factors, whole, widened, further), r.op.dtype)
-
-
-def _product_jvp(
-    r: Reduction,
-    factors: Sequence[SSAValue],
-    whole: SSAValue,
-    tangents: Sequence[Tangent],
-    further: int,
-) -> SSAValue:
-    b, is_zero = r.b, r.each("eq", factors, 0)
-    if further == 0:
-        # The product of the other factors is a quotient, except at a zero.
-        safe = r.each("select", is_zero, 1, factors)
-        is_lone = b.apply("eq", r.count(is_zero), 1)
-        at_zero = r.spread(b.apply("select", is_lone, r.reduce("mul", safe), 0))
-        others = r.each("select", is_zero, at_zero, r.each("div", r.spread(whole), safe))
-        return r.reduce("add", [scale(b, *pair) for pair in zip(tangents, others, strict=True)])
-    # That misses the higher derivatives at several zeros. So take the first zero out as a factor
-    # of its own: what it multiplies then has to be right to one order less.
-    positions = r.positions()
-    first = r.reduce("min", r.each("select", is_zero, positions, NOWHERE))
-    is_first = r.each("eq", positions, r.spread(first))
-    zero = b.apply("select", b.apply("eq", first, NOWHERE), 1, r.sum_where(is_first, factors))
-    rest = r.each("select", is_first, 1, factors)
-    rest_product = r.reduce("mul", rest)
-    pairs = zip(is_first, tangents, strict=True)
-    rest_tangents = [None if t is None else b.apply("select", mask, 0, t) for mask, t in pairs]
-    rest_tangent = _product_jvp(r, rest, rest_product, rest_tangents, further - 1)
-    tangent = add(
-        b, scale(b, r.sum_where(is_first, tangents), rest_product), scale(b, rest_tangent, zero)
+    is_zero = r.each("eq", factors, 0)
+    safe = r.each("select", is_zero, 1, factors)
+    is_lone = b.apply("eq", r.count(is_zero), 1)
+    at_zero = r.as_cofactors(
+        r.spread(b.apply("select", is_lone, r.reduce("mul", safe), 0)), factors
     )
-    assert tangent is not None
-    return tangent
+    others = r.each("select", is_zero, at_zero, r.each("div", r.spread(whole), safe))
+    widened = [None if t is None else b.cast(t, wide) for t in tangents]
+    terms = [scale(b, *pair) for pair in zip(widened, others, strict=True)]
+    return b.cast(r.reduce("add", terms), r.op.dtype)

@@ -7,9 +7,11 @@ from collections.abc import Callable, Container, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from idxc.autodiff.cofactors import redirected
 from idxc.autodiff.reductions import Reduction, flat_positions
 from idxc.dialects import shapes
 from idxc.dialects.builder import Builder
+from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
@@ -47,6 +49,10 @@ def pull_cotangents(
                 if piece in linear:
                     accumulate(b, cotangents, piece, b.slice(cotangent, op.axis, start, length))
                 start += length
+        elif isinstance(op, CofactorsOp):
+            for number, direction in enumerate(op.directions):
+                if direction in linear:
+                    accumulate(b, cotangents, direction, redirected(b, op, number, cotangent))
         else:
             for position, operand in enumerate(op.operands):
                 if operand in linear:

@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.dialects.func import Func
 from xdsl.ir import Dialect
 
-from idxc.dialects import elementwise, gemm, indexing, kernels, shapes, types
+from idxc.dialects import cofactors, elementwise, gemm, indexing, kernels, shapes, types
 
 Idx = Dialect(
     "idx",
@@ -30,6 +30,7 @@ Idx = Dialect(
         indexing.PlanOp,
         indexing.SegmentReduceOp,
         gemm.BmmOp,
+        cofactors.CofactorsOp,
         kernels.FusedOp,
         kernels.LoadOp,
         kernels.ReduceOp,

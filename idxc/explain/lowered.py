@@ -17,7 +17,7 @@ from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, ReduceOp, SegmentSiz
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
 from idxc.explain.report import Function, Kernel, Loop, Plan, Value
-from idxc.pipeline import TENSOR_PASSES, compile_kernels, run_passes
+from idxc.pipeline import compile_kernels, compile_tensors, run_passes
 from idxc.sizes import Dim, format_shape, product, total
 from idxc.targets import Target
 
@@ -32,7 +32,7 @@ def describe_module(
     module = source.clone()
     run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp, target)
     unfused = {function.sym_name.data: _temporary_bytes(function) for function in functions(module)}
-    run_passes(module, TENSOR_PASSES, target)
+    compile_tensors(module, target)
     if grad or jvp:
         # Only now are the two passes of a gradient functions of their own.
         unfused = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}

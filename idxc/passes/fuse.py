@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import erase_dead_ops, functions
+from idxc.dialects.cofactors import drop_cofactors
 from idxc.passes.fusion.clusters import form_clusters
 from idxc.passes.fusion.lowering import lower
 from idxc.passes.fusion.materialise import choose_what_to_store
@@ -20,6 +21,7 @@ from idxc.targets import Target
 def run(module: ModuleOp, target: Target) -> None:
     for function in functions(module):
         block = function.body.block
+        drop_cofactors(block)
         erase_dead_ops(block)
         storage = choose_what_to_store(block, prepare(block, target), target)
         replacements: list[tuple[SSAValue, SSAValue]] = []

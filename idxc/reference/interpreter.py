@@ -11,6 +11,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.dialects import indexing, shapes
+from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
@@ -95,6 +96,8 @@ def _evaluate(op: Operation, frame: Frame) -> Any:
         case indexing.PlanOp():
             segments = frame.size(plan_type_of(op.result).segments)
             return Plan(check_index(frame[op.index].ravel(), segments, op.wrap, op.label), segments)
+        case CofactorsOp():
+            return frame[op.value]
         case BmmOp():
             return _bmm(op, frame, shape)
     raise UnsupportedError(f"the interpreter does not know {op.name}")

@@ -8,12 +8,20 @@ import itertools
 import pytest
 import torch
 from derivative_cases import RULES, interpreted, module_of  # noqa: F401
+from harness import call_interpreter
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import grad, jacfwd, jacrev, vmap
 from torch.testing import assert_close
+from xdsl.dialects.builtin import ModuleOp
 
+from idxc.autodiff.derive import jvp_function, vjp_function
+from idxc.autodiff.functions import results_of
+from idxc.dialects.builder import functions
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.errors import UnsupportedError
+from idxc.pipeline import run_passes
+from idxc.source import parse_module
+from idxc.targets import find_target
 
 on_interpreter = pytest.mark.usefixtures("interpreted")
 
@@ -113,6 +121,41 @@ def test_products_with_zeros_to_the_third_order(scattered):
     for derive in (jacrev, jacfwd, jacrev):
         ours, plain = derive(ours), derive(plain)
         assert_close(vmap(ours)(points), vmap(plain)(points))
+
+
+PRODUCTS = {
+    "dense": "%y = idx.prod %x axes [0] : tensor<3xf64>\n%z = idx.sum %y axes [0] : tensor<f64>",
+    "scattered": """
+        %base = idx.slice %x axis 0 start 0 : tensor<1x3xf64>
+        %rest = idx.slice %x axis 0 start 1 : tensor<4x3xf64>
+        %index = idx.constant 0 : tensor<4xi64>
+        %y = idx.scatter_mul %base[%index], %rest axis 0 : tensor<1x3xf64>
+        %z = idx.sum %y axes [0, 1] : tensor<f64>""",
+}
+
+
+@pytest.mark.parametrize("kind", PRODUCTS)
+@pytest.mark.parametrize("modes", ["rrr", "ffr", "rfrf"])
+def test_a_printed_derivative_of_a_product_can_be_differentiated(kind, modes):
+    header = "func.func @f(%x: tensor<5x3xf64>) -> tensor<f64>"
+    text = f"{header} {{\n{PRODUCTS[kind]}\nreturn %z : tensor<f64>\n}}"
+    x = f64([0, 2, 0], [0, 0, 0], [3, 0, 0], [5, 7, 2], [4, 0, 0])  # two, three and four zeros
+    arguments, plain = [x], lambda x: (x[0] * x[1] * x[2] * x[3] * x[4]).sum()
+
+    def derived(f, mode, seed):
+        if mode == "r":
+            return lambda x: torch.func.vjp(f, x)[1](seed)[0]
+        return lambda x: torch.func.jvp(f, (x,), (seed,))[1]
+
+    for mode in modes:
+        (function,) = functions(parse_module(text))
+        derive = vjp_function if mode == "r" else jvp_function
+        module = ModuleOp([derive(function, "f", [0], [len(results_of(function)) - 1])])
+        run_passes(module, ["simplify", "scatter-to-segments"], find_target("cpu"))
+        text = str(module)
+        arguments.append(torch.randn_like(plain(x) if mode == "r" else x))
+        plain = derived(plain, mode, arguments[-1])
+        assert_close(call_interpreter(next(functions(module)), *arguments)[-1], plain(x))
 
 
 @on_interpreter

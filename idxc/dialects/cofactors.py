@@ -1,0 +1,45 @@
+"""The op by which the derivative of a product can be differentiated again."""
+
+from __future__ import annotations
+
+from xdsl.ir import Block
+
+from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.builder import erase_dead_ops
+from idxc.dialects.fields import Extent, Operand, Operands
+from idxc.dialects.types import dtype_of, shape_of
+from idxc.dtypes import F32, F64, I64
+
+
+class CofactorsOp(IdxOp):
+    """`value`, with the derivatives of the cofactors, taken along each of `directions`.
+
+    An element's cofactor is the product of the other `factors` that `groups` gives its number. No
+    formula of a fixed length has all its derivatives right at any number of zeros.
+
+    C1: equal shapes. C2: the groups are i64. C3: the others are all f32 or all f64.
+    """
+
+    name = "idx.cofactors"
+    syntax = "$value of $factors by $groups below $count ?along:directions"
+    value = Operand()
+    factors = Operand()
+    groups = Operand()
+    directions = Operands()
+    count = Extent()
+
+    def check(self, equate: Equate) -> None:
+        for operand in self.operands:
+            self.require_shape(equate, 1, "each operand", shape_of(operand), self.shape)
+        self.require(dtype_of(self.groups) == I64, 2, "the groups must be i64")
+        self.require_dtype(3, self.value, self.factors, *self.directions, self.result)
+        self.require(self.dtype in (F32, F64), 3, f"is not defined on {self.dtype}")
+
+
+def drop_cofactors(block: Block) -> None:
+    """Keep only their values, in a function whose factors will not be differentiated again."""
+    found = [op for op in block.ops if isinstance(op, CofactorsOp)]
+    for op in found:
+        op.result.replace_all_uses_with(op.value)
+    if found:
+        erase_dead_ops(block)
