@@ -102,6 +102,8 @@ class Specialization:
 class CompiledFunction:
     """A Python function, and its traces so far."""
 
+    keeps_sparse = True  # whether torch looks up `sparse=True` embeddings, outside the module
+
     def __init__(self, function: Callable[..., Any], target: str | None, atomics: bool) -> None:
         update_wrapper(self, function, updated=())
         self.definition = function, target, atomics
@@ -151,7 +153,7 @@ class CompiledFunction:
             if len({tuple(t.shapes.items()) for t in earlier}) < SPECIALIZED_SHAPES:
                 earlier = []
             function, target, atomics = self.definition
-            traced = trace(function, args, kwargs, earlier=earlier)
+            traced = trace(function, args, kwargs, earlier=earlier, sparse=self.keeps_sparse)
             known = Specialization(traced, target, atomics)
             arguments = traced.bind(args, kwargs)
             if arguments is None:

@@ -76,7 +76,9 @@ def _row_major(x: Tensor, fn: Callable[..., Any]) -> Any:
 @lru_cache(maxsize=32)
 def _traces_of(kind: Hashable, target: str | None, atomics: bool) -> CompiledFunction:
     """`fn` is an argument of what is traced, so a lambda that is made anew finds its old trace."""
-    return CompiledFunction(_row_major, target, atomics)
+    traces = CompiledFunction(_row_major, target, atomics)
+    traces.keeps_sparse = False  # `x` may be the table
+    return traces
 
 
 def _stand_in(x: Tensor) -> Tensor:

@@ -12,11 +12,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from idxc.errors import UnsupportedError
 from idxc.frontend.captures import Captures, Place
+from idxc.frontend.recorder import constant
 from idxc.frontend.signature import define, permuted_source
+from idxc.frontend.sparse import Lookups, wants_gradient
 from idxc.frontend.standins import StandIn, StandIns
 from idxc.frontend.symbols import SYMBOLIC, python_source
 
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 def autocast_state() -> tuple[Any, ...]:
@@ -37,6 +40,7 @@ class Binder:
     def __init__(self, captures: Captures, stand_ins: StandIns, device: torch.device) -> None:
         self.captures, self.hold = captures, captures.hold
         self.lines: list[str] = []
+        self.steps: list[str] = []  # what runs once the guards have passed
         self.variables: dict[Place, str] = {}
         self.tensors: dict[StandIn, str] = {}
         for place in captures.places:
@@ -115,20 +119,43 @@ class Binder:
             tests.append(f"{name}.is_contiguous()")
         self._test(" and ".join(tests))
 
-    def draw(self, node: Node) -> str:
-        """A call of a random op, with an empty tensor for any that lends it a shape."""
-
+    def _call(self, target: Any, node: Node, tensor: Callable[[Node], str]) -> str:
         def source(argument: Any) -> str:
+            if isinstance(argument, Node):
+                return tensor(argument)
             if isinstance(argument, list | tuple):
                 return f"[{', '.join(map(source, argument))}]"
-            if isinstance(argument, Node):
-                fake = argument.meta["val"]
-                kind = f"dtype={self.hold(fake.dtype)}, device={self.hold(fake.device)}"
-                return f"torch.empty({source(fake.shape)}, {kind})"
             return expression(argument) if isinstance(argument, SYMBOLIC) else self.hold(argument)
 
         arguments = [*map(source, node.args), *(f"{k}={source(v)}" for k, v in node.kwargs.items())]
-        return f"{self.hold(node.target)}({', '.join(arguments)})"
+        return f"{self.hold(target)}({', '.join(arguments)})"
+
+    def draw(self, node: Node) -> str:
+        """A call of a random op, with an empty tensor for any that lends it a shape."""
+
+        def empty(lender: Node) -> str:
+            fake = lender.meta["val"]
+            kind = f"dtype={self.hold(fake.dtype)}, device={self.hold(fake.device)}"
+            return f"torch.empty([{', '.join(map(expression, fake.shape))}], {kind})"
+
+        return self._call(node.target, node, empty)
+
+    def look_up(self, lookups: Lookups) -> list[str]:
+        """Has torch run the lookups, and gives the variables that hold their rows."""
+        names = {stand_in.node: name for stand_in, name in self.tensors.items()}
+        for table in sorted(lookups.tables):
+            real = next(stand_in.real for stand_in in self.tensors if stand_in.node is table)
+            self._test(f"{self.hold(wants_gradient)}({names[table]}) is {wants_gradient(real)}")
+        for node in sorted(lookups.steps - names.keys()):
+            names[node] = f"step{len(names)}"
+            if node.target is constant:
+                source = self.hold(node.meta["real"])
+            else:
+                # The guards do not fix every stride, so what was a view may need a copy.
+                target = torch.reshape if node.target in _RESHAPES else node.target
+                source = self._call(target, node, names.__getitem__)
+            self.steps.append(f"{names[node]} = {source}")
+        return [names[node] for node in lookups.rows]
 
     def function(
         self, orders: dict[StandIn, Sequence[int]], extras: Sequence[str]
@@ -147,6 +174,7 @@ class Binder:
             lines.append(
                 f"    {self.hold(check_apart)}({len(written)}, {', '.join(written + others)})"
             )
+        lines += [f"    {step}" for step in self.steps]
         lines.append(f"    return ({''.join(f'{a}, ' for a in [*arguments, *extras])})")
         return define("\n".join(lines), "bind", self.captures.scope)
 

@@ -241,7 +241,7 @@ class Recorder(TorchDispatchMode):
                 return self.lift(real).clone()
         fake: torch.Tensor = aten.lift_fresh.default(real)
         node = self._add(constant, [], {}, fake)
-        node.meta["runs"] = runs
+        node.meta.update(runs=runs, real=real)
         self._bind(fake, node)
         return fake
 

@@ -30,6 +30,7 @@ from idxc.frontend.locations import at_line, frames_of, is_user_file
 from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import DRAWS, run_recorded
 from idxc.frontend.signature import define, inverse, memory_order, permuted_source
+from idxc.frontend.sparse import Lookups, find_lookups
 from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
 from idxc.frontend.symbols import SYMBOLIC, python_source
 
@@ -74,14 +75,16 @@ def trace(
     *,
     earlier: Sequence[Trace] = (),
     dynamic: bool = False,
+    sparse: bool = False,
 ) -> Trace:
     """Row counts are symbolic, and so is any size that differs from one in `earlier`.
 
-    With `dynamic`, every size of every argument is.
+    With `dynamic`, every size of every argument is. With `sparse`, `bind` looks up the rows of
+    embeddings whose gradient is to be sparse, and the module takes those.
     """
     call = tuple(args), dict(kwargs or {})
     policy = row_policy([t.shapes for t in earlier], dynamic)
-    return with_static_fallback(lambda chosen: _trace(fn, *call, chosen), policy)
+    return with_static_fallback(lambda chosen: _trace(fn, *call, chosen, sparse), policy)
 
 
 def with_static_fallback(attempt: Callable[[Policy], Result], policy: Policy) -> Result:
@@ -171,7 +174,9 @@ def _where(error: BaseException) -> str:
     return at_line(frames_of(error))
 
 
-def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Trace:
+def _trace(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy, sparse: bool
+) -> Trace:
     stand_ins = StandIns(Captures(fn, args, kwargs), policy, _MAX_INLINE_RUNS, as_given=False)
     recorder, outputs = stand_ins.recorder, _Outputs(stand_ins)
     with recording(stand_ins) as run:
@@ -181,11 +186,14 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Polic
     written = [s for s in inputs if s.value.is_written]
     orders = {s: _order_of(s) for s in inputs}
     draws = [node for node in recorder.graph.nodes if node.target in DRAWS]
+    lookups = (
+        find_lookups(recorder.graph, {s.node: s.real for s in inputs}) if sparse else Lookups()
+    )
 
     emitter = ProgramEmitter()
     for stand_in, order in orders.items():
         emitter.add_argument(stand_in.node, order, stand_in.repeated)
-    for node in draws:
+    for node in (*draws, *lookups.rows):
         emitter.add_argument(node)
     emitter.emit_graph(recorder.graph)
     results = [emitter.result(node).over(order) for node, order in outputs.results]
@@ -197,7 +205,8 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Polic
     # The search is made again, since the trace itself may have changed Python values.
     device = _device(stand_ins, [node for node, _ in outputs.results])
     binder = Binder(Captures(fn, args, kwargs), stand_ins, device)
-    extras = [*map(binder.draw, draws), *(expression(emitter.size_named(n)) for n in sizes)]
+    extras = [*map(binder.draw, draws), *binder.look_up(lookups)]
+    extras += [expression(emitter.size_named(name)) for name in sizes]
     custom = recorder.custom_function
     return Trace(
         module=ModuleOp([function]),

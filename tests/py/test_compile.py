@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from derivative_cases import interpreted  # noqa: F401
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -271,3 +272,42 @@ def test_under_torch_compile(folder):
     x, compiled, loaded = torch.randn(5, 4), idxc.compile(torch.add), idxc.load(folder).doubled
     both = torch.compile(lambda x: loaded(compiled(x + 1, x)) - 1, backend="eager")
     assert_close(both(x), 4 * x + 1)
+
+
+SPARSE = {
+    "rows": lambda w, i: F.embedding((i.t() + 1) % len(w), w, padding_idx=2, sparse=True),
+    "twice": lambda w, i: (
+        F.embedding(i[:, 0], w, sparse=True) * F.embedding(i[:, 1], w, sparse=True)
+    ),
+    "bags": lambda w, i: F.embedding_bag(i, w, mode="mean", sparse=True),
+    "offsets": lambda w, i: F.embedding_bag(i.flatten(), w, torch.tensor([0, 3]), sparse=True),
+}
+
+
+@on_interpreter
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_embedding_has_the_gradient_that_eager_gives(name):
+    def loss(w, i):
+        return SPARSE[name](w, i).sin().sum()
+
+    compiled, table = idxc.compile(loss), torch.randn(9, 4, dtype=torch.float64, requires_grad=True)
+    with torch.no_grad():  # this trace must not serve the calls below
+        compiled(table, torch.randint(9, (3, 2)))
+    for count in (3, 5):
+        ids = torch.randint(9, (count, 2))
+        assert_close(compiled(table, ids), loss(table, ids))
+        found, expected = (torch.autograd.grad(f(table, ids), table)[0] for f in (compiled, loss))
+        assert_close(found.coalesce(), expected.coalesce())
+    assert_close(idxc.jacobian(lambda w: loss(w, ids), table), expected.to_dense())
+    assert_close(torch.func.grad(compiled)(table, ids), expected.to_dense())
+
+
+@on_interpreter
+def test_a_sparse_embedding_warns_where_its_gradient_is_dense():
+    def look_up(w, x):
+        return F.embedding(x.sin().argmax(1), w, sparse=True).sum()
+
+    table, x = torch.randn(3, 4, requires_grad=True), torch.randn(5, 3)
+    with pytest.warns(UserWarning, match=r"test_compile.py:\d+ has sparse=True, but gets a dense"):
+        (found,) = torch.autograd.grad(idxc.compile(look_up)(table, x), table)
+    assert_close(found, torch.autograd.grad(look_up(table, x), table)[0].to_dense())
