@@ -66,7 +66,80 @@ def functions(count):
     return "".join(layers(10, f"f{k}") for k in range(count // 10))
 
 
-SHAPES = {shape.__name__: shape for shape in (chain, layers, tables, functions)}
+def concat(count):
+    """Many arguments, joined."""
+    pieces, whole = [f"%x{k}" for k in range(count)], "tensor<?x16xf32>"
+    lines = [f"%c = idx.concat {', '.join(pieces)} axis 0 : {whole}", f"%y = idx.tanh %c : {whole}"]
+    return function(", ".join(f"{piece}: !x" for piece in pieces), lines, {"%y": whole})
+
+
+def columns(count):
+    """One tensor is cut up, and its pieces are joined in another order."""
+    count, piece = count // 2, "tensor<?x1xf32>"
+    whole, order = f"tensor<?x{count}xf32>", [*range(0, count, 2), *range(1, count, 2)]
+    lines = [
+        f"%s{k} = idx.slice %x axis 1 start {k} : {piece}\n%t{k} = idx.tanh %s{k} : {piece}"
+        for k in order
+    ]
+    lines.append(f"%y = idx.concat {', '.join(f'%t{k}' for k in order)} axis 1 : {whole}")
+    return function(f"%x: {whole}", lines, {"%y": whole})
+
+
+def rows(count):
+    """A tensor is written row by row."""
+    count, row = count // 2, "tensor<1x16xf32>"
+    whole = f"tensor<{count}x16xf32>"
+    lines = [
+        f"%r{k + 1} = idx.tanh %r{k} : {row}\n"
+        f"%x{k + 1} = idx.update_slice %x{k}, %r{k + 1} axis 0 start {k} : {whole}"
+        for k in range(count)
+    ]
+    return function(f"%x0: {whole}, %r0: {row}", lines, {f"%x{count}": whole})
+
+
+def fan_out(count):
+    """One value, in every result."""
+    lines = [f"%y{k} = idx.mul %shared, %w{k} : !x" for k in range(count)]
+    arguments = ", ".join(["%x: !x", *(f"%w{k}: !x" for k in range(count))])
+    results = {f"%y{k}": "!x" for k in range(count)}
+    return function(arguments, ["%shared = idx.tanh %x : !x", *lines], results)
+
+
+def fan_in(count):
+    """The sum of many arguments."""
+    lines = [f"%x{k + 1} = idx.add %x{k}, %w{k} : !x" for k in range(count)]
+    arguments = ", ".join(["%x0: !x", *(f"%w{k}: !x" for k in range(count))])
+    return function(arguments, lines, {f"%x{count}": "!x"})
+
+
+def views(count):
+    """A chain of views that do not cancel."""
+    wide, tall = "tensor<?x4x6xf32>", "tensor<?x6x4xf32>"
+    lines = [
+        f"%p{k} = idx.permute %x{k} order [0, 2, 1] : {tall}\n"
+        f"%x{k + 1} = idx.reshape %p{k} : {wide}"
+        for k in range(count // 2)
+    ]
+    return function(f"%x0: {wide}", lines, {f"%x{count // 2}": wide})
+
+
+def scatters(count):
+    """Independent scatters by one index."""
+    lines = [f"%y{k} = idx.scatter_add %x[%dst], %m{k} axis 0 : !x" for k in range(count)]
+    arguments = ", ".join(["%x: !x, %dst: !i", *(f"%m{k}: !m" for k in range(count))])
+    return function(arguments, lines, {f"%y{k}": "!x" for k in range(count)})
+
+
+def updates(count):
+    """Scatters by one index, each into the last."""
+    lines = [f"%x{k + 1} = idx.scatter_add %x{k}[%dst], %m{k} axis 0 : !x" for k in range(count)]
+    arguments = ", ".join(["%x0: !x, %dst: !i", *(f"%m{k}: !m" for k in range(count))])
+    return function(arguments, lines, {f"%x{count}": "!x"})
+
+
+DEEP = (chain, layers, rows, fan_in, views, updates)
+WIDE = (tables, functions, concat, columns, fan_out, scatters)
+SHAPES = {shape.__name__: shape for shape in (*DEEP, *WIDE)}
 
 
 def main():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, reduce
+from operator import or_
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
@@ -123,12 +126,15 @@ def influences(function: FuncOp, through_masks: bool = False) -> tuple[frozenset
     As in torch, such a path may carry only zeros (through `floor`), and ends at `stop_gradient`.
     It ends at an integer or a boolean too, unless `through_masks`.
     """
-    found: dict[SSAValue, frozenset[int]] = {
-        argument: frozenset({argument.index}) for argument in function.args if is_float(argument)
-    }
+    # As bits, since a set for each of many values that many arguments reach would be quadratic.
+    found: dict[SSAValue, int] = {a: 1 << a.index for a in function.args if is_float(a)}
     for op in body_of(function):
         if op.name != "idx.stop_gradient":
-            sources = frozenset[int]().union(*(found.get(value, ()) for value in inputs_of(op)))
+            sources = reduce(or_, (found.get(value, 0) for value in inputs_of(op)), 0)
             found.update((r, sources) for r in op.results if through_masks or is_float(r))
-    none = frozenset[int]()
-    return tuple(found.get(r, none) if is_float(r) else none for r in results_of(function))
+
+    @cache
+    def positions(bits: int) -> frozenset[int]:
+        return frozenset(one.start() for one in re.finditer("1", f"{bits:b}"[::-1]))
+
+    return tuple(positions(found.get(r, 0) if is_float(r) else 0) for r in results_of(function))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Sequence
+from heapq import heappop, heappush
 
 from xdsl.ir import Operation, SSAValue
 
@@ -69,23 +70,21 @@ def _add_windows(
     """Transpose all the slices of one value. Those that lie side by side are concatenated, where
     padding each would cost the whole tensor for every slice.
     """
-    chains: list[list[tuple[shapes.SliceOp, SSAValue]]] = []
+    chains: list[deque[tuple[shapes.SliceOp, SSAValue]]] = []
+    starting: dict[tuple[int, Dim], list[int]] = defaultdict(list)  # chains, by axis and start
     for op, g in windows:  # from the last slice that was taken to the first
-        chain = next((chain for chain in chains if _adjoins(op, chain[0][0])), None)
-        if chain is None:
-            chains.append([(op, g)])
-        else:
-            chain.insert(0, (op, g))
+        following = starting[op.axis, op.start + op.shape[op.axis]] if op.step == 1 else []
+        number = heappop(following) if following else len(chains)
+        if number == len(chains):
+            chains.append(deque())
+        chains[number].appendleft((op, g))
+        if op.step == 1:
+            heappush(starting[op.axis, op.start], number)
     for chain in chains:
         first = chain[0][0]
         joined, zeros = b.concat([g for _, g in chain], first.axis), b.full_like(first.source, 0)
         padded = b.update_slice(zeros, joined, first.axis, first.start, first.step)
         accumulate(b, cotangents, first.source, padded)
-
-
-def _adjoins(left: shapes.SliceOp, right: shapes.SliceOp) -> bool:
-    is_alike = left.axis == right.axis and left.step == right.step == 1
-    return is_alike and left.start + left.shape[left.axis] == right.start
 
 
 # The cotangent of operand `k` of an op on `inputs`, given the cotangent `g` of its result.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -214,7 +215,7 @@ def _trace(
         finish=outputs.finisher(returned, written),
         device=device,
         underivable=custom and f"{custom} has a backward of its own",
-        mutated=tuple(map(inputs.index, written)),
+        mutated=tuple(number for number, s in enumerate(inputs) if s.value.is_written),
         shapes={stand_in.key: tuple(stand_in.real.shape) for stand_in in inputs},
     )
 
@@ -247,13 +248,18 @@ class _Outputs:
     def source_of(self, result: Any) -> str:
         return rebuild_source(result, self._leaf, self._hold)
 
+    @cached_property
+    def _written(self) -> dict[int, int]:
+        """The position of each argument that the function wrote to, by its fake's identity."""
+        values = enumerate(stand_in.value for stand_in in self.stand_ins.all)
+        return {id(value.fake): number for number, value in values if value.is_written}
+
     def _leaf(self, leaf: Any) -> str:
         if isinstance(leaf, SYMBOLIC):
             return self._number(leaf)
         fake = self.stand_ins.fake_of(leaf)
-        for number, stand_in in enumerate(self.stand_ins.all):
-            if fake is stand_in.value.fake and stand_in.value.is_written:
-                return f"arguments[{number}]"
+        if id(fake) in self._written:
+            return f"arguments[{self._written[id(fake)]}]"
         if id(fake) not in self._sources:
             order = memory_order(fake)
             self._sources[id(fake)] = permuted_source(
@@ -283,7 +289,7 @@ class _Outputs:
     def finisher(self, returned: str, written: Sequence[StandIn]) -> Callable[..., Any]:
         lines = ["def finish(results, arguments):"]
         for number, stand_in in enumerate(written, len(self.results)):
-            target = f"arguments[{self.stand_ins.all.index(stand_in)}]"
+            target = f"arguments[{self._written[id(stand_in.value.fake)]}]"
             unseen = "" if stand_in.value.has_history else ".detach()"
             # A kernel that wrote in place returns the argument itself.
             lines.append(f"    if results[{number}] is not {target}:")

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import erase_dead_ops, functions
 from idxc.dialects.cofactors import drop_cofactors
+from idxc.dialects.rewiring import Rewiring
 from idxc.passes.fusion.clusters import form_clusters
 from idxc.passes.fusion.lowering import lower
 from idxc.passes.fusion.materialise import choose_what_to_store
@@ -29,7 +30,7 @@ def run(module: ModuleOp, target: Target) -> None:
             kernel = lower(cluster, storage)
             block.insert_op_before(kernel, cluster.place)
             replacements += zip(cluster.stored, kernel.results, strict=True)
-        for old, new in replacements:
-            new.name_hint = old.name_hint
-            old.replace_all_uses_with(new)
+        with Rewiring() as rewiring:
+            for old, new in replacements:
+                rewiring.replace(old, new)
         erase_dead_ops(block)

@@ -118,8 +118,7 @@ class Side:
 
 
 def only_user(value: SSAValue) -> Operation | None:
-    uses = list(value.uses)
-    return uses[0].operation if len(uses) == 1 else None
+    return value.get_user_of_unique_use()
 
 
 def replace(old: SSAValue, new: SSAValue) -> None:

@@ -11,6 +11,7 @@ from idxc.dialects.builder import functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
+from idxc.dialects.rewiring import Rewiring
 from idxc.dialects.shapes import RequireOp
 from idxc.passes.fusion.materialise import inputs_of
 from idxc.targets import Target
@@ -45,9 +46,11 @@ def _regroup(block: Block) -> None:
         ready.update(dict.fromkeys(op.results, earliest))
     for op in ops:
         op.detach()
-    for number, launch in enumerate([*launches, []]):
-        ordered = sorted(before[number], key=lambda op: _ORDER.get(type(op), 1))
-        block.insert_ops_before([*ordered, *(launch if len(launch) < 2 else [_group(launch)])], end)
+    with Rewiring() as rewiring:
+        for number, launch in enumerate([*launches, []]):
+            ordered = sorted(before[number], key=lambda op: _ORDER.get(type(op), 1))
+            ordered += launch if len(launch) < 2 else [_group(launch, rewiring)]
+            block.insert_ops_before(ordered, end)
 
 
 _ORDER: dict[type[Operation], int] = {RequireOp: 0, PlanOp: 2}
@@ -57,11 +60,10 @@ def _can_join(op: Operation, launch: list[Operation]) -> bool:
     return isinstance(op, FusedOp) and isinstance(launch[0], FusedOp) and len(launch) < MAX_MEMBERS
 
 
-def _group(launch: list[Operation]) -> GroupOp:
+def _group(launch: list[Operation], rewiring: Rewiring) -> GroupOp:
     group = GroupOp.of([op for op in launch if isinstance(op, FusedOp)])
     end = group.body.last_op
     assert isinstance(end, YieldOp)
     for inner, outer in zip(end.values, group.results, strict=True):
-        outer.name_hint = inner.name_hint
-        inner.replace_uses_with_if(outer, lambda use: use.operation is not end)
+        rewiring.replace(inner, outer, but_in=end)
     return group

@@ -54,23 +54,24 @@ def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) ->
             "idx.outputs do not match its gradients and cotangents"
         )
     forward_ops = live_ops(joint, results)
-    computed = set(forward_ops)
+    computed, at_hand = set(forward_ops), set(results)
 
     def is_saved(value: SSAValue) -> bool:
         assert isinstance(value, OpResult)
-        is_at_hand = isinstance(value.op, ElementwiseOp) and value in results
+        is_at_hand = isinstance(value.op, ElementwiseOp) and value in at_hand
         return value.op in computed and (is_at_hand or isinstance(value.op, _SAVED))
 
     needed, sources = ancestors(gradients, is_saved)
     backward_ops = [op for op in body_of(joint) if op in needed]
-    extra = [v for op in forward_ops for v in op.results if v in sources and v not in results]
+    extra = [v for op in forward_ops for v in op.results if v in sources and v not in at_hand]
     values = [*arguments, *results, *extra]
     taken = [value for value in dict.fromkeys(values) if value in sources]
     # One of several cotangents may turn out to be absent, so it cannot be relied on for a size.
     binders = [*taken, *cotangents] if len(cotangents) == 1 else taken
     sizes = [size_type(name) for name in unbound_names(binders, backward_ops, cotangents)]
     returned: list[SSAValue | SizeType] = [*results, *extra, *sizes]
-    saved = [*map(values.index, taken), *range(len(values), len(values) + len(sizes))]
+    first = {value: place for place, value in reversed(list(enumerate(values)))}
+    saved = [*(first[value] for value in taken), *range(len(values), len(values) + len(sizes))]
     forward = extract(forward_name, arguments, forward_ops, returned)
     backward = extract(backward_name, [*taken, *sizes, *cotangents], backward_ops, gradients)
     return [

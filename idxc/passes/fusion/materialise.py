@@ -86,8 +86,9 @@ class Storage:
             self.roots.add(value)
             return
         # Each piece gets a kernel, which writes it straight into its place.
-        for position, piece in enumerate(concat.pieces):
-            concat.operands[position] = own = copy_before(concat, piece)
+        pieces = concat.pieces
+        concat.operands = [copy_before(concat, piece) for piece in pieces]
+        for piece, own in zip(pieces, concat.pieces, strict=True):
             self.parts[own] = self.parts_of(piece)
             self.store(own)
         self.kept.add(concat)

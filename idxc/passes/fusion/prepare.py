@@ -124,7 +124,8 @@ def _give_one_key(op: ScatterOp) -> None:
 def _make_results_fresh(end: ReturnOp, private: set[SSAValue]) -> None:
     """No result may be an argument, a strided view, or share memory with another."""
     taken: set[SSAValue] = set()
-    for position, value in enumerate(end.operands):
+    results = list(end.operands)
+    for position, value in enumerate(results):
         if not is_tensor(value):
             continue
         whole = value
@@ -132,6 +133,7 @@ def _make_results_fresh(end: ReturnOp, private: set[SSAValue]) -> None:
             whole = whole.owner.source
         if isinstance(whole, BlockArgument) or isinstance(whole.owner, ViewOp) or whole in taken:
             whole = copy_before(end, whole)
-            end.operands[position] = Builder.before(end).reshape(whole, shape_of(value))
+            results[position] = Builder.before(end).reshape(whole, shape_of(value))
             private.add(whole)
         taken.add(whole)
+    end.operands = results

@@ -11,6 +11,7 @@ from xdsl.rewriter import InsertPoint
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder, erase_dead_ops
 from idxc.dialects.elementwise import ConstantOp
+from idxc.dialects.rewiring import Rewiring
 from idxc.dialects.shapes import RequireOp
 from idxc.sizes import is_never_negative
 
@@ -47,14 +48,15 @@ class Sweep(Builder):
         """Returns whether anything changed."""
         erase_dead_ops(self.block)
         has_changed = False
-        for op in list(self.block.ops):
-            # Kernels are left alone: xDSL's comparison of regions overlooks inner result types.
-            if isinstance(op, IdxOp) and op.results and not op.regions:
-                self.point = InsertPoint.before(op)
-                if (value := self._simplest(op)) is not op.result:
-                    op.result.replace_all_uses_with(value)
-                    self.block.erase_op(op)
-                    has_changed = True
+        with Rewiring() as rewiring:
+            for op in list(self.block.ops):
+                rewiring.settle(op)
+                # Kernels are left alone: xDSL's comparison of regions overlooks inner result types.
+                if isinstance(op, IdxOp) and op.results and not op.regions:
+                    self.point = InsertPoint.before(op)
+                    if (value := self._simplest(op)) is not op.result:
+                        rewiring.replace_op(op, value)
+                        has_changed = True
         self._erase_idle_requirements()
         erase_dead_ops(self.block)
         return has_changed
