@@ -38,10 +38,11 @@ _allowances: dict[Path, int] = {}
 
 def cache_directory() -> Path:
     """Where the entries are. The user's number is in it, so `IDXC_CACHE_DIR` can be shared."""
-    root = os.environ.get("IDXC_CACHE_DIR") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "idxc"
-    )
-    return Path(os.path.expanduser(root)).absolute() / f"user-{os.geteuid()}"
+    caches = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", ""))
+    default = os.path.join(caches if os.path.isabs(caches) else "~/.cache", "idxc")
+    root = os.path.expanduser(os.environ.get("IDXC_CACHE_DIR") or default)
+    directory = Path(root, f"user-{os.geteuid()}")
+    return directory if root.startswith("~") else directory.absolute()
 
 
 def cache_limit() -> int:
@@ -61,17 +62,20 @@ def cached_file(key_parts: Sequence[str], suffix: str, build: Callable[[Path], N
         return _find_or_build(directory / name, build)
     except OSError as error:
         problem = f"cannot write to the kernel cache {directory} ({error.strerror or error})"
-    remedy = "set IDXC_CACHE_DIR to a writable directory"
+    remedy = "set IDXC_CACHE_DIR to a writable directory with room to spare"
     try:
         path = _find_or_build(_temporary_directory(os.getpid()) / name, build)
     except OSError as error:
-        raise ToolchainError(f"{problem}, nor to a temporary one ({error}): {remedy}") from None
+        cause = error.strerror or error
+        raise ToolchainError(f"{problem}, nor to a temporary one ({cause}): {remedy}") from None
     warnings.warn(f"idxc {problem}, so kernels will not be kept: {remedy}", stacklevel=1)
     return path
 
 
 def make_private(directory: Path) -> None:
     """Create it if need be. Raises OSError if someone else could put code into it."""
+    if not directory.is_absolute():  # or a folder named ~ would appear wherever idxc is run
+        raise FileNotFoundError("there is no such home directory")
     directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     directory.mkdir(mode=0o700, exist_ok=True)
     own, parent = directory.lstat(), directory.parent.stat()
@@ -80,7 +84,11 @@ def make_private(directory: Path) -> None:
     if parent.st_mode & stat.S_IWOTH and not parent.st_mode & stat.S_ISVTX:
         raise PermissionError("every user can replace it")
     if own.st_mode & 0o077:
-        directory.chmod(0o700)
+        try:
+            directory.chmod(own.st_mode & 0o700)
+        except OSError:  # on a read-only disk it is enough that no one else may write
+            if own.st_mode & 0o022:
+                raise
 
 
 def _digest(data: bytes) -> str:

@@ -7,13 +7,15 @@ import stat
 import subprocess
 import sys
 import time
-import warnings
 
 import pytest
+from disks import room_for
 
 from idxc.errors import ToolchainError
 from idxc.runtime import cache
 from idxc.runtime.cache import cache_directory, cached_file
+
+UNKNOWN_USER = 54321
 
 
 @pytest.fixture(autouse=True)
@@ -140,31 +142,42 @@ def test_a_full_disk_costs_only_the_keeping():
 
 
 def test_with_no_room_anywhere_the_error_has_a_remedy():
-    def build(path):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with pytest.raises(ToolchainError, match=r"No space left.*IDXC_CACHE_DIR"):
-        cached_file(["nowhere"], ".so", build)
+    with pytest.raises(ToolchainError, match=r"File too large.*IDXC_CACHE_DIR"), room_for(3):
+        cached_file(["nowhere"], ".so", Writer())
+    assert not list(cache_directory().iterdir())
 
 
-def test_a_read_only_cache_still_serves(monkeypatch):
-    kept = cached_file(["old"], ".so", Writer())
+@pytest.mark.parametrize("mode", [0o500, 0o555], ids=oct)
+def test_a_read_only_cache_still_serves(mode):
+    code = f"""
+import pathlib, tempfile, warnings
+if os.geteuid() == 0:  # permissions would not stop root
+    os.setuid({UNKNOWN_USER})
+tempfile.tempdir = "/tmp"
+with tempfile.TemporaryDirectory() as root, warnings.catch_warnings(record=True) as caught:
+    os.environ["IDXC_CACHE_DIR"] = root
+    kept = cached_file(["old"], ".so", pathlib.Path.touch)
+    kept.parent.chmod({mode})
+    assert cached_file(["old"], ".so", None) == kept and not caught
+    new = cached_file(["new"], ".so", pathlib.Path.touch)
+    assert new.exists() and new.parent != kept.parent
+    assert "Permission denied" in str(caught[0].message)
+"""
+    assert python(code).wait() == 0
 
-    def refusing(function):
-        def call(path, *args, **options):
-            if str(path).startswith(str(kept.parent) + "/"):
-                raise OSError(errno.EROFS, "Read-only file system")
-            return function(path, *args, **options)
 
-        return call
-
-    # Permissions would not stop root.
-    monkeypatch.setattr(os, "mkdir", refusing(os.mkdir))
-    monkeypatch.setattr(os, "utime", refusing(os.utime))
-    with warnings.catch_warnings(action="error"):
-        assert cached_file(["old"], ".so", Writer()) == kept
-    with pytest.warns(UserWarning, match="Read-only"):
-        assert cached_file(["new"], ".so", Writer()).read_bytes() == b"kernel"
+@pytest.mark.parametrize(
+    ("variable", "value"), [("IDXC_CACHE_DIR", "~no-such-user/c"), ("XDG_CACHE_HOME", "relative")]
+)
+@pytest.mark.filterwarnings("ignore:.*no such home directory")
+def test_no_cache_strays_into_the_working_directory(variable, value, tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.delenv("IDXC_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(variable, value)
+    assert cached_file(["k"], ".so", Writer()).read_bytes() == b"kernel"
+    assert not os.listdir()
 
 
 def test_the_longest_unused_go_first_and_other_files_stay(monkeypatch):

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from disks import room_for
 
 from idxc.errors import ToolchainError
 from idxc.runtime.cpu.toolchain import find_toolchain, load_library
@@ -176,6 +178,25 @@ def test_a_missing_compiler_is_named(variable, value, complaint, monkeypatch):
     monkeypatch.setenv(variable, value)
     with pytest.raises(ToolchainError, match=complaint):
         load_library(ANSWER)
+
+
+def test_a_full_disk_is_not_blamed_on_the_compiler(logged_compiler):
+    logged_compiler()
+    with pytest.raises(ToolchainError, match=r"too large.*IDXC_CACHE_DIR"), room_for(4000):
+        find_toolchain()
+
+
+@pytest.mark.parametrize("fault", ["full", "not a directory"])
+def test_the_cache_stands_in_for_the_temporary_directory(fault, tmp_path, monkeypatch):
+    temporary, script = tmp_path / "temporary", tmp_path / "cc"
+    temporary.mkdir() if fault == "full" else temporary.touch()
+    fill = 'case "$*" in */temporary/*) ulimit -f 8;; esac'
+    script.write_text(f'#!/bin/sh\n{fill}\nexec cc "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", str(script))
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    assert load_library(ANSWER, ["VALUE=10"]).answer() == 10
 
 
 def test_a_failed_build_quotes_the_compiler():

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import json
 import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -48,6 +50,13 @@ int threads(void) {
 double probe(double x) { return exp(x); }
 """
 _CPU_FACTS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "isa", "cpu")
+# What a compiler says when the fault is the disk's.
+_NO_ROOM = {
+    "No space left on device": errno.ENOSPC,
+    "Disk quota exceeded": errno.EDQUOT,
+    "File too large": errno.EFBIG,
+    "File size limit exceeded": errno.EFBIG,
+}
 INSTALL_COMPILER = "install gcc or clang (on Debian: apt install gcc), or name one in CC"
 INSTALL_OPENMP = "use gcc, or install clang's OpenMP (on Debian: apt install libomp-dev)"
 
@@ -81,8 +90,7 @@ def load_library(source: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
     key = (toolchain.identity, *flags, source)
 
     def build(destination: Path) -> None:
-        with tempfile.TemporaryDirectory(prefix="idxc-") as scratch:
-            shutil.copyfile(_compile((*toolchain.command, *flags), source, scratch), destination)
+        destination.write_bytes(_compile((*toolchain.command, *flags), source, destination.parent))
 
     with _locks.setdefault(key, threading.Lock()):
         if key not in _libraries:
@@ -118,7 +126,7 @@ def _find_toolchain(named: tuple[str, ...], search_path: str | None) -> Toolchai
     identity = json.dumps([command, stamps, processor_facts()])
 
     def probe(destination: Path) -> None:
-        destination.write_text(json.dumps(_accepted_flags(command)))
+        destination.write_text(json.dumps(_accepted_flags(command, destination.parent)))
 
     key = [identity, _PROBE, json.dumps([_REQUIRED, _OPTIONAL, _openmp_runtimes(programs)])]
     flags = json.loads(cached_file(key, ".json", probe).read_text())
@@ -148,10 +156,10 @@ def processor_facts() -> dict[str, str]:
     return facts
 
 
-def _accepted_flags(command: tuple[str, ...]) -> list[str]:
+def _accepted_flags(command: tuple[str, ...], spare: Path) -> list[str]:
     def works(flags: Sequence[str]) -> bool:
-        with suppress(ToolchainError), tempfile.TemporaryDirectory(prefix="idxc-") as scratch:
-            _compile((*command, *flags), _PROBE, scratch)
+        with suppress(ToolchainError):
+            _compile((*command, *flags), _PROBE, spare)
             return True
         return False
 
@@ -159,23 +167,34 @@ def _accepted_flags(command: tuple[str, ...]) -> list[str]:
     if works(preferred):
         return preferred
     flags = list(_REQUIRED)
-    with tempfile.TemporaryDirectory(prefix="idxc-") as scratch:
-        try:
-            _compile((*command, *flags), _PROBE, scratch)
-        except ToolchainError as error:
-            raise ToolchainError(
-                f"{error}\nIt cannot build a library: {INSTALL_COMPILER}"
-            ) from None
+    try:
+        _compile((*command, *flags), _PROBE, spare)
+    except ToolchainError as error:
+        raise ToolchainError(f"{error}\nIt cannot build a library: {INSTALL_COMPILER}") from None
     for group in _OPTIONAL:
         flags += next(([flag] for flag in group if works([*flags, flag])), [])
     return flags
 
 
-def _compile(command: Sequence[str], source: str, scratch: str) -> Path:
-    code, library = Path(scratch, "kernel.c"), Path(scratch, "kernel.so")
-    code.write_text(source, encoding="utf-8")
+def _compile(command: Sequence[str], source: str, spare: Path) -> bytes:
+    """The library. It is built in `spare` if the temporary directory is full or read-only.
+
+    A lack of room is an OSError, so that it is never remembered as a flag that does not work.
+    """
     # A sanitizer that is preloaded into this process is not meant for the compiler.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    environment["LC_ALL"] = "C"  # for the messages of _NO_ROOM
+    with suppress(OSError), tempfile.TemporaryDirectory(prefix="idxc-") as scratch:
+        return _run_compiler(command, source, scratch, environment)
+    with tempfile.TemporaryDirectory(dir=spare) as scratch:
+        return _run_compiler(command, source, scratch, environment | {"TMPDIR": scratch})
+
+
+def _run_compiler(
+    command: Sequence[str], source: str, scratch: str, environment: dict[str, str]
+) -> bytes:
+    code, library = Path(scratch, "kernel.c"), Path(scratch, "kernel.so")
+    code.write_text(source, encoding="utf-8")
     try:
         result = subprocess.run(
             [*command, str(code), "-o", str(library), "-lm"],
@@ -189,9 +208,12 @@ def _compile(command: Sequence[str], source: str, scratch: str) -> Path:
         complaint = f"cannot run the C compiler {command[0]} ({error.strerror})"
         raise ToolchainError(f"{complaint}: {INSTALL_COMPILER}") from None
     if result.returncode or not library.exists():
+        numbers = [number for words, number in _NO_ROOM.items() if words in result.stderr]
+        for number in numbers + [errno.EFBIG] * (result.returncode == -signal.SIGXFSZ):
+            raise OSError(number, os.strerror(number))
         said = result.stderr.strip()[:4000] or f"it exited with status {result.returncode}"
         raise ToolchainError(f"the C compiler failed: {shlex.join(command)}\n{said}")
-    return library
+    return library.read_bytes()
 
 
 def _open(path: Path) -> ctypes.CDLL:
