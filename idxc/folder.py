@@ -1,62 +1,112 @@
 """A compiled folder: a source file for each kernel, and `manifest.json`.
 
 A kernel's file is named after its contents, and the manifest is replaced last. So at every moment
-the folder holds one whole program, and no file of the user's is ever overwritten.
+the folder holds one whole program, and no file of the user's is ever overwritten. A lock keeps a
+writer from removing old kernels that a reader or another writer still counts on.
 """
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import os
 import re
 import secrets
 import shutil
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from idxc import __version__
 from idxc.artifact import Kernel, Program
-from idxc.errors import ArtifactError
-from idxc.files import write_atomically
+from idxc.errors import ArgumentError, ArtifactError
+from idxc.files import replacing
 from idxc.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES
 from idxc.manifest import decode_program, encode
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _KERNEL_FILE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*_([0-9a-f]{12})\.(c|hip|py)")
+_LOCK_SECONDS = 10
 
 
 def write_program(program: Program, directory: str | os.PathLike[str]) -> None:
     folder = Path(directory)
     try:
-        if folder.is_dir():
-            _replace_contents(program, folder)
-            return
-        if os.path.lexists(folder):
-            raise ArtifactError(f"cannot write {folder}: it exists, and is not a folder")
-        staged = folder.with_name(f".idxc-{secrets.token_hex(8)}.tmp")
-        staged.mkdir(parents=True)
-        try:
-            _replace_contents(program, staged)
-            try:
-                staged.rename(folder)
-            except OSError:  # another process has just made it
+        if os.path.lexists(folder) or not _create(program, folder):
+            if not folder.is_dir():
+                raise ArtifactError(f"cannot write {folder}: it exists, and is not a folder")
+            with _locked(folder, fcntl.LOCK_EX):
                 _replace_contents(program, folder)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
     except OSError as error:
         raise ArtifactError(f"cannot write {folder}: {error.strerror or error}") from None
 
 
+def _create(program: Program, folder: Path) -> bool:
+    """Makes the folder appear whole. False if another process has made it first."""
+    staged = folder.with_name(f".idxc-{secrets.token_hex(8)}.tmp")
+    staged.mkdir(parents=True)
+    try:
+        _replace_contents(program, staged)
+        staged.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+        return False
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    return True
+
+
+@contextmanager
+def _locked(folder: Path, kind: int) -> Iterator[None]:
+    """Goes on with no lock where there is none to be had, as under `flock DIR idxc ...`."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(handle, kind | fcntl.LOCK_NB)
+                    # Closing would not release it if the process has forked meanwhile.
+                    stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)
+                    break
+                time.sleep(0.002)
+        yield
+
+
 def read_program(directory: str | os.PathLike[str]) -> Program:
-    folder = Path(directory)
+    """`directory` may also be the manifest's own path."""
+    try:
+        folder = Path(directory)
+    except TypeError:
+        kind = type(directory).__name__
+        raise ArgumentError(f"a compiled folder is given by its path, not by a {kind}") from None
+    if folder.name == MANIFEST and not os.path.isdir(folder):
+        folder = folder.parent
+    try:
+        (folder / MANIFEST).stat()
+    except (OSError, ValueError) as error:
+        raise ArtifactError(f"cannot load {folder}: {_why_not_a_program(folder, error)}") from None
+    with _locked(folder, fcntl.LOCK_SH):
+        return _read_contents(folder)
+
+
+def _why_not_a_program(folder: Path, error: Exception) -> str:
+    if isinstance(error, PermissionError):
+        return str(error.strerror)
+    if os.path.isfile(folder):
+        return "it is a file, and not a compiled folder (idxc.compile takes a module's file)"
+    problem = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
+    return f"{problem} (`idxc compile -o` writes one)"
+
+
+def _read_contents(folder: Path) -> Program:
     path = folder / MANIFEST
-    if not os.path.isfile(path):
-        problem = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
-        raise ArtifactError(f"cannot load {folder}: {problem} (`idxc compile -o` writes one)")
     text = _read(path, MAX_MANIFEST_BYTES)
     try:
         manifest = json.loads(text)
@@ -147,11 +197,15 @@ def _replace_contents(program: Program, folder: Path) -> None:
         "sha256": checksum(json.loads(json.dumps(encoded))),
         "program": encoded,
     }
+    text = _readable(manifest)
+    if len(text) > MAX_MANIFEST_BYTES:  # it could never be loaded
+        limit = f"{MAX_MANIFEST_BYTES >> 20} MiB"
+        raise ArtifactError(f"the manifest would be larger than the limit of {limit}")
     added = [folder / name for name in files if not (folder / name).exists()]
     try:
-        for name, source in files.items():
-            write_atomically(folder / name, source)
-        write_atomically(path, _readable(manifest))
+        for name, contents in (*files.items(), (MANIFEST, text)):
+            with replacing(folder / name) as output:
+                output.write(contents.encode())
     except BaseException:
         for file in added:
             file.unlink(missing_ok=True)

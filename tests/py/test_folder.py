@@ -1,16 +1,19 @@
 """Compiled folders: they round-trip, are replaced whole, and are refused when damaged."""
 
 import copy
+import fcntl
 import json
 import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
+from disks import room_for
 
 from idxc import folder
-from idxc.errors import ArtifactError, IdxcError
+from idxc.errors import ArgumentError, ArtifactError
 from idxc.folder import read_program, write_program
 from idxc.pipeline import compile_module
 from idxc.source import read_module
@@ -97,9 +100,55 @@ def test_the_folder_is_whole_at_every_step_and_after_a_failure(gcn, other, writt
 
     monkeypatch.setattr(os, "replace", fail_last)
     for destination in (written, written.with_name("new")):
-        with pytest.raises(IdxcError, match="No space left"):
+        with pytest.raises(ArtifactError, match="No space left"):
             write_program(other, destination)
     assert contents(written) == before and list(written.parent.iterdir()) == [written]
+
+
+def test_a_full_disk_leaves_what_was_there(other, written):
+    before = contents(written)
+    for destination in (written, written.with_name("new")):
+        with pytest.raises(ArtifactError, match=f"{destination}: File too large"), room_for(500):
+            write_program(other, destination)
+    assert contents(written) == before and list(written.parent.iterdir()) == [written]
+
+
+def test_a_writer_waits_for_a_reader(gcn, other, written, monkeypatch):
+    decode, writes = folder._decode, []
+
+    def between_manifest_and_kernels(manifest):
+        writes.append(pool.submit(write_program, other, written))
+        wait(writes, timeout=0.3)
+        return decode(manifest)
+
+    with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
+        patch.setattr(folder, "_decode", between_manifest_and_kernels)
+        assert read_program(written) == gcn
+        writes[0].result()
+    assert read_program(written) == other
+
+
+def test_someone_elses_lock_only_delays(other, written, monkeypatch):
+    monkeypatch.setattr(folder, "_LOCK_SECONDS", 0.01)
+    fcntl.flock(handle := os.open(written, os.O_RDONLY), fcntl.LOCK_EX)
+    write_program(other, written)
+    assert read_program(written) == other
+    os.close(handle)
+
+
+def test_a_manifest_too_large_to_load_is_not_written(gcn, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "MAX_MANIFEST_BYTES", 1000)
+    with pytest.raises(ArtifactError, match="larger than the limit"):
+        write_program(gcn, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_is_given_by_its_path_or_its_manifests(gcn, written):
+    assert read_program(written / "manifest.json") == gcn
+    with pytest.raises(ArtifactError, match=r"it is a file.*idxc\.compile"):
+        read_program(EXAMPLES / "gcn.mlir")
+    with pytest.raises(ArgumentError, match="not by a NoneType"):
+        read_program(None)
 
 
 def test_a_later_format_is_refused(written):
