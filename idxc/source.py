@@ -58,14 +58,25 @@ def read_text(path: str | os.PathLike[str]) -> str:
     name = display_name(path)
     try:
         if os.fspath(path) == "-":
+            if sys.stdin is None:
+                raise ValueError("it is closed")
             data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
         else:
             with open(path, "rb") as file:
                 data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InvalidModuleError(f"{name}: error: cannot read it: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise InvalidModuleError(_unreadable(name, error)) from None
     _check_length(len(data), name)
     return _decode(data, name)
+
+
+def _unreadable(name: str, error: Exception) -> str:
+    if "func.func" in name and "{" in name:
+        return "<string>: error: this is a module's text: write it to a file, and give the path"
+    cause = error.strerror if isinstance(error, OSError) else error
+    if os.path.isfile(os.path.join(name, "manifest.json")):
+        cause = "it is a compiled folder, which only `idxc run` and idxc.load take"
+    return f"{_printable(name)}: error: cannot read it: {cause}"
 
 
 def parse_module(text: str, name: str = "<string>") -> ModuleOp:
@@ -138,8 +149,10 @@ def _located(text: str, name: str, position: int, complaint: str) -> InvalidModu
     line = text[start + skipped : start + skipped + _SHOWN_COLUMNS].partition("\n")[0]
     if len(complaint) > 600:
         complaint = complaint[:600] + "..."
+    # A ? keeps the caret in line, but in the complaint it would pass for the module's own.
+    complaint = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in complaint)
     return InvalidModuleError(
-        f"{name}:{number}:{column + 1}: error: {_printable(complaint)}\n"
+        f"{name}:{number}:{column + 1}: error: {complaint}\n"
         f"{_printable(line)}\n{' ' * (column - skipped)}^"
     )
 

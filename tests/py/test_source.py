@@ -128,6 +128,25 @@ def test_what_mlir_opt_prints_reads_alike(flags):
     assert constants_of(through_mlir_opt(CONSTANTS)) == constants_of(CONSTANTS)
 
 
+def test_a_saved_output_of_mlir_opt_reads_alike():
+    """From version 21, with `--mlir-print-debuginfo`. This needs no mlir-opt at hand."""
+    saved = read_module(Path(__file__).with_name("getindex_from_mlir_opt.mlir"))
+    assert_same(saved, (ROOT / "examples/getindex.mlir").read_text())
+
+
+def test_what_is_no_files_path_is_named(tmp_path, monkeypatch):
+    (tmp_path / "manifest.json").touch()
+    monkeypatch.setattr(sys, "stdin", None)
+    for path, complaint in [
+        (GCN, "^<string>: error: this is a module's text: write it to a file"),
+        (tmp_path, "it is a compiled folder"),
+        ("a\0b", r"^a\?b: error: cannot read it"),
+        ("-", "^<stdin>: error: cannot read it: it is closed"),
+    ]:
+        with pytest.raises(InvalidModuleError, match=complaint):
+            read_module(path)
+
+
 def test_an_error_shows_its_place():
     with pytest.raises(InvalidModuleError) as caught:
         parse_module(GCN.replace("\n", "\r\n").replace("axes [1]", "axes [2]"), "gcn.mlir")
@@ -141,7 +160,8 @@ def test_an_error_shows_its_place():
 def test_an_error_on_a_long_line_is_short_and_has_no_escape_codes():
     with pytest.raises(InvalidModuleError) as caught:
         parse_module("func.func @f() {" + " " * 5000 + "\x1b[2J" + " x" * 5000)
-    _, line, caret = str(caught.value).split("\n")
+    heading, line, caret = str(caught.value).split("\n")
+    assert heading.endswith(r"\x1b")
     assert len(line) <= 160 and line[len(caret) - 1 :].startswith("?[2J")
 
 
