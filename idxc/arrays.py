@@ -21,6 +21,8 @@ from idxc.dtypes import BF16
 from idxc.errors import ArgumentError
 from idxc.files import writing_atomically
 
+_SAVEZ = "numpy.savez(file, arg0=..., arg1=...)"
+
 
 def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Tensor | int]) -> None:
     with writing_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -45,7 +47,7 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Tensor]:
                 where = f"{key[:80]!r} of {name}"
                 arrays[key] = _read_member(archive, member)
     except zipfile.BadZipFile as error:
-        advice = "; numpy.savez(file, arg0=..., arg1=...) writes one" * (where == name)
+        advice = f"; {_SAVEZ} writes one" * (where == name)
         raise ArgumentError(f"cannot read {where}: not a whole .npz ({error}){advice}") from None
     except Exception as error:  # zlib, zipfile and NumPy each have several kinds of their own
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
@@ -55,7 +57,10 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Tensor:
     with archive.open(member) as stream:
-        is_first = npy.read_magic(stream) == (1, 0)
+        try:
+            is_first = npy.read_magic(stream) == (1, 0)
+        except ValueError:  # as in what torch.save writes, which is a zip file too
+            raise ValueError(f"it is not a NumPy array: write the file with {_SAVEZ}") from None
         shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
             stream
         )
@@ -93,7 +98,8 @@ def take_arguments(
     names = [f"arg{number}" for number in range(len(slots))]
     if missing := [name for name in names if name not in arrays]:
         held = ", ".join(repr(name[:40]) for name in list(arrays)[:20]) or "nothing"
-        raise ArgumentError(f"{file} lacks {', '.join(missing[:20])}: it holds {held}")
+        advice = f"; name the arrays, as in {_SAVEZ}" * ("arr_0" in arrays)
+        raise ArgumentError(f"{file} lacks {', '.join(missing[:20])}: it holds {held}" + advice)
     if f"arg{len(slots)}" in arrays:
         raise ArgumentError(f"{file} has arg{len(slots)}, but there are {len(slots)} arguments")
     pairs = zip(slots, names, strict=True)

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import gc
 import os
-import sys
+import re
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 from idxc.cli.arguments import make_parser
+from idxc.cli.terminal import checked_output, report
 from idxc.errors import IdxcError, InvalidModuleError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for bad input, 2 for bad usage, 3 for a fault in idxc."""
-    options = make_parser().parse_args(argv)
+    options = None
     # Imports and passes make millions of objects that live long, and little cyclic garbage.
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)
     try:
-        with warnings.catch_warnings():
+        with checked_output(), warnings.catch_warnings():
+            options = make_parser().parse_args(argv)
             warnings.showwarning = lambda message, *_, **__: report(f"idxc: warning: {message}")
             status: int = import_module(f"idxc.cli.{options.handler}").main(options)
-        sys.stdout.flush()
         return status
     except BrokenPipeError:  # as in `idxc opt ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
         return 130
@@ -41,11 +41,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(*thresholds)
 
 
-def report(message: str) -> None:
-    """A module's own strings may be in it, and must not reach a terminal as control codes."""
-    print("".join(c if c.isprintable() or c == "\n" else "?" for c in message), file=sys.stderr)
-
-
 def _is_out_of_memory(error: Exception) -> bool:
     """Torch's allocators raise a plain RuntimeError."""
     signs = ("allocate memory", "out of memory", "size calculation overflowed")
@@ -58,7 +53,9 @@ def describe(error: Exception, source: str | None) -> str:
     text = str(error)
     if isinstance(error, InvalidModuleError) and ": error: " in text:
         return text
-    where = "idxc" if source is None or source in text else "<stdin>" if source == "-" else source
+    where = "<stdin>" if source == "-" else source
+    if not where or re.search(rf"(?<![\w./-]){re.escape(where)}(?![\w.-])", text):
+        where = "idxc"
     if _is_out_of_memory(error):
         return f"{where}: error: out of memory" + "".join(
             f" ({line})" for line in text.splitlines()[:1]

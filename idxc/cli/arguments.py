@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from idxc import __version__
+from idxc.limits import MAX_ELEMENTS
 from idxc.targets import DEFAULT_ARCHITECTURES, GPUS, Target, find_target
 
 _MODULE = "a module, or - for standard input"
@@ -75,7 +76,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add.add_argument("input", help="a module or a compiled folder, or - for standard input")
     add.add_argument(
-        "--inputs", metavar="NPZ", help="arg0, arg1, ..., and cotangent0, ... or tangent0, ..."
+        "--inputs",
+        metavar="NPZ",
+        help="a file of the arrays arg0, arg1, ..., with cotangent0, ... or tangent0, ... for "
+        "derivatives",
     )
     add.add_argument(
         "-o", "--output", metavar="NPZ", help="save out0, ..., grad0, ... and do not print them"
@@ -113,7 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = command(
         "bench",
         "bench",
-        "time a module beside the same ops in eager torch",
+        "time a module, kernel by kernel",
         "examples/gcn.mlir --grad --size N=20000 --size E=100000",
     )
     add.add_argument("input", help="a module")
@@ -157,6 +161,8 @@ def _size(text: str) -> tuple[str, int]:
     name, _, value = text.partition("=")
     if not (name and value.isascii() and value.isdigit()):
         raise argparse.ArgumentTypeError(f"write a name and a whole number, as in N=1000: {text!r}")
+    if int(value) > MAX_ELEMENTS:
+        raise argparse.ArgumentTypeError(f"{name} is above the limit of 2^60")
     return name, int(value)
 
 

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from argparse import Namespace
@@ -31,6 +32,7 @@ def main(options: Namespace) -> int:
         ("idxc", _versions, True),
         ("torch", _torch, True),
         ("compiler", _compiler, True),
+        ("C++ compiler", _cpp_compiler, False),
         ("instruction set", _instruction_set, False),
         ("threads", _threads, False),
         ("BLAS", _blas, False),
@@ -43,13 +45,20 @@ def main(options: Namespace) -> int:
     for title, check, is_needed in checks:
         try:
             fact, remedy = check()
-        except (IdxcError, ImportError, OSError) as error:
-            fact, remedy = "not usable", str(error)
-            if isinstance(error, ModuleNotFoundError):
-                fact, remedy = f"needs {error.name}", f"pip install {error.name}"
+        except Exception as error:  # a broken install can raise anything, and the rest still counts
+            fact, remedy = _failure(error)
             status |= is_needed
         print(f"{title + ':':17}{fact}" + f"\n{'':17}remedy: {remedy}" * bool(remedy), flush=True)
     return status
+
+
+def _failure(error: Exception) -> Finding:
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        return Finding(f"needs {error.name}", f"pip install {error.name}")
+    if isinstance(error, IdxcError):
+        return Finding("not usable", str(error))
+    cause = str(error).partition("\n")[0]
+    return Finding(f"not usable ({type(error).__name__}: {cause})", "install it again")
 
 
 def _versions() -> Finding:
@@ -72,6 +81,15 @@ def _compiler() -> Finding:
     said = subprocess.run([*found.command, "--version"], capture_output=True, errors="replace")
     version = said.stdout.partition("\n")[0]
     return Finding(f"{shlex.join(found.command)}: {version}\n{'':17}{shlex.join(found.flags)}")
+
+
+def _cpp_compiler() -> Finding:
+    """idxc needs none, but by default its backend hands the rest of a model to Inductor."""
+    name = os.environ.get("CXX", "g++")
+    if found := shutil.which(name):
+        return Finding(f"{found}, for Inductor")
+    remedy = 'install g++ or name one in CXX, or give torch.compile options={"rest": "eager"}'
+    return Finding(f"{name!r} was not found, and Inductor needs it", remedy)
 
 
 def _instruction_set() -> Finding:
@@ -111,7 +129,9 @@ def _gpu() -> Finding:
 def _triton() -> Finding:
     try:
         import triton
-    except ImportError:
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
         return Finding("not installed", "for the triton target, pip install triton")
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     return Finding(triton.__version__ + ", interpreted on the CPU" * is_interpreted)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from idxc.cli.arguments import target_of
+from idxc.cli.terminal import printable
 from idxc.explain import explain_module
 from idxc.source import read_module
 
@@ -12,5 +13,5 @@ from idxc.source import read_module
 def main(options: Namespace) -> int:
     module, target = read_module(options.input), target_of(options)
     explanation = explain_module(module, target, grad=options.grad, jvp=options.jvp)
-    print(explanation.dot() if options.dot else explanation)
+    print(printable(explanation.dot() if options.dot else str(explanation)))
     return 0

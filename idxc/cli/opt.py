@@ -9,8 +9,9 @@ from io import StringIO
 
 from xdsl.printer import Printer
 
-from idxc.cli import describe, report
+from idxc.cli import describe
 from idxc.cli.arguments import target_of
+from idxc.cli.terminal import report
 from idxc.errors import IdxcError
 from idxc.files import write_atomically
 from idxc.source import display_name, parse_module, read_text

@@ -32,9 +32,7 @@ def main(options: Namespace) -> int:
 
 def _program(options: Namespace) -> Program:
     source = options.input
-    if os.path.basename(source) == MANIFEST:
-        source = os.path.dirname(source) or "."
-    if not os.path.isdir(source):
+    if not (os.path.isdir(source) or os.path.basename(source) == MANIFEST):
         from idxc.cli.compile import compile_input
 
         if options.target not in (None, "cpu") and options.arch is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 import idxc
 from idxc.arrays import load_arrays, save_arrays, take_arguments, to_numpy, value_for
 from idxc.artifact import PlanSlot, Program, Slot
-from idxc.errors import ArgumentError
+from idxc.errors import ArgumentError, IndexRangeError
 from idxc.runtime.host import load_functions
 
 
@@ -71,7 +71,12 @@ class Session:
 
     def _call(self, name: str, *more: Tensor) -> tuple[Any, ...]:
         """Call a function whose first results are those of the chosen one."""
-        results = self.functions[name](*self.arguments, *more)
+        try:
+            results = self.functions[name](*self.arguments, *more)
+        except (ArgumentError, IndexRangeError) as error:
+            if self.arguments:
+                error.args = (f"{error}, in the call on {self.file}",)
+            raise
         self.results.update((f"out{k}", results[k]) for k in range(len(self.function.results)))
         return results
 

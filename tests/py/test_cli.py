@@ -3,6 +3,8 @@
 import io
 import os
 import pickle
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,6 +18,7 @@ import torch
 import idxc
 from idxc.arrays import load_arrays, save_arrays
 from idxc.cli import main
+from idxc.cli.arguments import make_parser
 from idxc.pipeline import LOWERING
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -73,7 +76,10 @@ def assert_saved(**wanted):
 def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
-    assert f"example:\n  idxc {command}" in capsys.readouterr().out
+    examples = capsys.readouterr().out.partition("example:\n")[2]
+    assert examples.startswith(f"  idxc {command}")
+    for example in examples.splitlines():
+        make_parser().parse_args(shlex.split(example.partition("|")[0])[1:])
 
 
 def test_the_version(capsys):
@@ -83,7 +89,15 @@ def test_the_version(capsys):
 
 
 @pytest.mark.parametrize(
-    "line", ["", "compile", "compile a --target tpu", "bench a --size N", "bench a --seconds nan"]
+    "line",
+    [
+        "",
+        "compile",
+        "compile a --target tpu",
+        "bench a --size N",
+        f"bench a --size N={2**64}",
+        "bench a --seconds nan",
+    ],
 )
 def test_bad_usage_has_status_2(line):
     with pytest.raises(SystemExit, match="2"):
@@ -141,6 +155,9 @@ def test_a_wrong_module_has_a_caret_and_no_traceback_and_leaves_the_output(succe
         ("run gcn.mlir --inputs in.npz --grad", "in.npz lacks cotangent0"),
         ("run gcn.mlir --inputs in.npz --function g", "no function is called 'g'"),
         ("import none.pt2", "none.pt2"),
+        ("import none.pt2 -o .", "-o must name a file"),
+        ("opt gcn.mlir -o folder/", "cannot write folder/: Is a directory"),
+        ("run gcn.mlir --inputs in.npz -o /dev/full", "cannot write /dev/full: No space left"),
     ],
 )
 def test_a_mistake_is_named(line, complaint, fail):
@@ -195,8 +212,40 @@ def test_an_output_may_be_a_link_or_a_stream(succeed):
     succeed("opt gcn.mlir -o link")
     assert Path("link").is_symlink() and Path("real").stat().st_mode & 0o777 == 0o600
     with open("held", "w+") as held:
+        print("// before", file=held, flush=True)
         succeed(f"opt gcn.mlir -o /dev/fd/{held.fileno()}")
-        assert held.read() == Path("real").read_text() != ""
+    assert Path("held").read_text() == "// before\n" + Path("real").read_text()
+    succeed("run gcn.mlir --inputs in.npz -o /dev/null")
+    with open("out.npz", "ab") as appended:
+        succeed(f"run gcn.mlir --inputs in.npz -o /dev/fd/{appended.fileno()}")
+    assert_saved(out0=gcn(*exact(X, INPUTS["arg3"])))
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("ulimit -f 1; PYTHONUNBUFFERED=1 idxc run --help >help", 1, "output: File too large"),
+        ("PYTHONUNBUFFERED= idxc --version >/dev/full", 1, "output: No space left on device"),
+        ("idxc --version >&-", 1, "output: Bad file descriptor"),
+        ("idxc opt none.mlir 2>&-", 1, ""),
+        ("PYTHONIOENCODING=ascii idxc compile gcn.mlir -o \u00e9", 0, r"manifest to \\xe9"),
+    ],
+)
+def test_a_standard_stream_may_be_full_closed_or_ascii(line, status, said):
+    line = line.replace("idxc", f"{shlex.quote(sys.executable)} -m idxc")
+    process = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert process.returncode == status
+    assert re.fullmatch(said and f".*{said}\n", process.stdout + process.stderr)
+
+
+def test_an_error_names_an_input_whose_name_is_part_of_a_word(fail):
+    shutil.copy("gcn.mlir", "n")
+    assert fail("opt n -p none").startswith("n: error: unknown pass")
+
+
+def test_explain_prints_no_control_codes(succeed):
+    Path("m.mlir").write_text(Path("gcn.mlir").read_text().replace("@gcn", r'@"\1B[2J"'))
+    assert succeed("explain m.mlir").out.startswith("@?[2J")
 
 
 def test_run_takes_sizes_bfloat16_and_any_byte_order(succeed):
@@ -220,11 +269,12 @@ func.func @main(%n: !idx.size<"N">, %i: tensor<?xi16>, %u: tensor<?xbf16>) -> te
     ("change", "complaints"),
     [
         ({"arg0": X.astype("f8")}, ["arg0 of in.npz", "float32", "float64"]),
-        ({"arg0": X[:, :5]}, ["[6, 5]"]),
+        ({"arg0": X[:, :5]}, ["[6, 5]", "in.npz"]),
         ({"arg3": INPUTS["arg3"][1:]}, ["19", "20"]),
-        ({"arg1": np.full(20, 77)}, ["index 77", "size 6"]),
+        ({"arg1": np.full(20, 77)}, ["index 77", "size 6", "in.npz"]),
         ({"arg4": X}, ["in.npz has arg4"]),
         ({"arg2": None}, ["in.npz lacks arg2"]),
+        ({"arg0": None, "arr_0": X}, ["'arr_0'", "numpy.savez(file, arg0="]),
         ({"cotangent0": X[1:]}, ["cotangent0 of in.npz", "[6, 64]", "[5, 64]"]),
         ({"arg0": np.array(["a"])}, ["'arg0' of in.npz", "only arrays of numbers"]),
     ],
@@ -264,7 +314,8 @@ class LeavesATrace:
 def test_nothing_is_unpickled():
     np.savez("objects.npz", arg0=np.array([LeavesATrace()], dtype=object))
     Path("pickle.npz").write_bytes(pickle.dumps(LeavesATrace()))
-    for name in ("objects.npz", "pickle.npz"):
+    torch.save(LeavesATrace(), "torch.npz")
+    for name in ("objects.npz", "pickle.npz", "torch.npz"):
         with pytest.raises(idxc.ArgumentError, match=name):
             load_arrays(name)
     assert not Path("unpickled").exists()
@@ -340,9 +391,17 @@ def test_doctor_reports_everything_and_gives_remedies(succeed, monkeypatch, caps
     for topic in ["compiler", "instruction set", "threads", "BLAS", "Triton", "ROCm", "cache"]:
         assert f"\n{topic}: " in report
     monkeypatch.setenv("CC", "no-such-cc")
+    monkeypatch.setenv("CXX", "no-such-c++")
     monkeypatch.setenv("IDXC_CACHE_DIR", "in.npz")
     monkeypatch.setitem(sys.modules, "triton", None)
     assert main(["doctor"]) == 1
     report = capsys.readouterr().out
-    for remedy in ["apt install gcc", "pip install triton", "set IDXC_CACHE_DIR"]:
+    for remedy in ["apt install gcc", "install g++", "pip install triton", "set IDXC_CACHE_DIR"]:
         assert remedy in report
+
+
+def test_doctor_goes_on_past_a_broken_package(succeed, monkeypatch, tmp_path):
+    Path("triton.py").write_text("raise RuntimeError('half installed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "triton", raising=False)
+    assert re.search(r"(?s)Triton: .*half installed.*\ncache: ", succeed("doctor").out)
