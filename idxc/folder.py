@@ -113,7 +113,7 @@ def _read_contents(folder: Path) -> Program:
         version = manifest.get("format_version") if isinstance(manifest, dict) else None
         if type(version) is not int or version < 1:
             raise ArtifactError("it has no format version")
-        program = _decode(manifest) if version == FORMAT_VERSION else None
+        program = _decode(manifest) if version <= FORMAT_VERSION else None
     except (ValueError, RecursionError, ArtifactError) as error:
         raise ArtifactError(f"{path} is damaged ({error}): compile the module again") from None
     if program is None:

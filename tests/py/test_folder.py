@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from disks import room_for
 
+import idxc
 from idxc import folder
 from idxc.errors import ArgumentError, ArtifactError
 from idxc.folder import read_program, write_program
@@ -152,9 +153,20 @@ def test_a_folder_is_given_by_its_path_or_its_manifests(gcn, written):
 
 
 def test_a_later_format_is_refused(written):
-    rewrite(written, lambda manifest: manifest.update(format_version=2, program="new layout"))
-    with pytest.raises(ArtifactError, match=r"format version 2, which is newer.*upgrade idxc"):
+    later = folder.FORMAT_VERSION + 1
+    rewrite(written, lambda manifest: manifest.update(format_version=later, program="new layout"))
+    with pytest.raises(ArtifactError, match=f"version {later}, which is newer.*upgrade idxc"):
         read_program(written)
+
+
+def test_a_folder_of_the_first_format_still_runs():
+    """It is examples/gcn.mlir. Never compile it again: users cannot be made to."""
+    import torch
+
+    x, weight, (src, dst) = torch.randn(9, 64), torch.rand(900), torch.randint(9, (2, 900))
+    found = idxc.load(Path(__file__).with_name("saved_folder"))(x, src, dst, weight)
+    wanted = torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, None])
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
 DAMAGE = {
