@@ -14,6 +14,7 @@ import pytest
 
 from idxc.cli import main
 from idxc.dialects import Idx
+from idxc.pipeline import PASSES
 from idxc.source import parse_module
 
 ROOT = Path(__file__).parents[2]
@@ -55,8 +56,19 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", _BLOCK.sub("", page.read_text()))
-    links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / link if link else page
+        assert linked.exists(), link
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], link
+
+
+def test_the_manual_names_every_pass_in_order_and_every_variable():
+    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/passes.md").read_text()) == [*PASSES]
+    code = "".join(path.read_text() for path in ROOT.glob("idxc/**/*.py"))
+    manual = (ROOT / "docs/cli.md").read_text()
+    assert [name for name in re.findall(r'"(IDXC_\w+)"', code) if f"`{name}`" not in manual] == []
 
 
 def test_the_dialect_reference_has_every_op():
