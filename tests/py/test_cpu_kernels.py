@@ -50,17 +50,42 @@ def test_bits_do_not_depend_on_threads_or_on_the_sort(outer, features):
         run(x, index, v)
 
 
-def test_short_segments_of_many_rows_keep_their_bits():
-    """They are added in entry order, unless an index is negative."""
+@pytest.mark.parametrize("kind, dtype", [("add", F32), ("max", F32), ("add", BF16), ("add", F64)])
+def test_bundled_rows_keep_the_bits_of_the_sort(kind, dtype):
+    """Few threads take four rows at a time. More threads than bundles walk the plan."""
 
     def body(b, x, i, v):
-        return [b.scatter("add", x, [i], v, 1, wrap=True)]
+        return [b.scatter(kind, x, [i], v, 2, wrap=True)]
 
-    run = compiled(body, ((W, N), F32), ((E,), I64), ((W, E), F32))
-    x, index, v = torch.randn(9, 50), torch.randint(48, (3000,)), torch.randn(9, 3000)
-    [result] = run(x, index, v)
-    torch.testing.assert_close(result, x.index_add(1, index, v), rtol=1e-4, atol=1e-4)
-    assert torch.equal(run(x, index - 50, v)[0], result)
+    run = compiled(body, ((2, W, N), dtype), ((E,), I64), ((2, W, E), dtype))
+    for rows in (3, 4, 9):
+        x, v = (torch.randn(2, rows, n).to(getattr(torch, dtype.torch_name)) for n in (901, 4003))
+        index, results = skewed(901, 4003), []
+        for thread_count in (1, 2, 64):
+            with threads(thread_count):
+                results += [*run(x, index, v), *run(x, index - 901 * (index % 2), v)]
+        reduction = {"add": "sum", "max": "amax"}[kind]
+        wanted = x.double().scatter_reduce(2, index.expand(v.shape), v.double(), reduction)
+        tolerance = 1e-2 if dtype is BF16 else 1e-4
+        torch.testing.assert_close(results[0].double(), wanted, rtol=tolerance, atol=tolerance)
+        assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("rows", [W, 7], ids=str)
+def test_bundled_rows_are_gathered_whatever_is_left_over(rows):
+    def body(b, x, y, i):
+        return [b.apply("sub", *(b.gather(t, [i], 1, wrap=True) for t in (x, y)))]
+
+    run = compiled(body, ((rows, N), F32), ((rows, N), F32), ((E,), I64))
+    for count in (7,) if rows == 7 else (1, 3, 4, 7, 16):
+        for size, entries in [(1, 32), (61, 35), (700, 1031), (700, 40)]:
+            x, y = torch.randn(2, count, size)
+            index = torch.randint(-size, size, (entries,))
+            for given in (x, x.t().contiguous().t()):
+                assert torch.equal(run(given, y, index)[0], x[:, index] - y[:, index])
+    index = torch.arange(701)
+    with pytest.raises(IndexError, match=r"idx.gather: index 700 is out of range .* 700"):
+        run(x, y, index)
 
 
 @pytest.mark.parametrize("count", [200, 4000], ids=["short", "chunked"])

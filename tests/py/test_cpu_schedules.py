@@ -7,17 +7,18 @@ from backend_cpu import backends
 from cpu_functions import threads
 from test_programs import check_emitter, counts, for_all  # noqa: F401
 
-from idxc.codegen.cpu import schedule
+from idxc.codegen.cpu import bundles, schedule
 from idxc.passes import scatter_to_segments
 from idxc.runtime.cpu import plans
 
 
 @counts(4, 150)
-@pytest.mark.parametrize("thread_count", [3, 5], ids=["unsorted", "sorted"])
+@pytest.mark.parametrize("thread_count", [1, 3, 5], ids=["bundled", "unsorted", "sorted"])
 def test_boundaries_change_no_result(for_all, thread_count, monkeypatch):  # noqa: F811
     sizes = {"SEGMENT_CHUNK": 2, "DENSE_CHUNK": 1, "REDUCTION_TILE": 3, "MAP_TILE": 3}
     for name, size in sizes.items():
         monkeypatch.setattr(schedule, name, size)
+    monkeypatch.setattr(bundles, "MIN_ENTRIES", 1)
     monkeypatch.setattr(plans, "MIN_CARGO_ENTRIES", 0)
     monkeypatch.setattr(scatter_to_segments, "MIN_KEYED_ROWS", 0)
     monkeypatch.setenv("IDXC_CFLAGS", "-DIDX_MIN_TASK_WORK=1 -DIDX_CACHE_SHARE=0")

@@ -77,9 +77,9 @@ class Body:
 
     def hoist(self, sinks: Iterable[Sink]) -> None:
         """Write whatever the sinks need that can be known here."""
-        self._define_ready(n for sink in sinks for n in sink.needs)
+        self.define_ready(n for sink in sinks for n in sink.needs)
 
-    def _define_ready(self, roots: Iterable[int]) -> None:
+    def define_ready(self, roots: Iterable[int]) -> None:
         for n in self._missing(roots):
             node = self.kernel.nodes[n]
             if not self.axes[n] <= self.known or node.op == "axis":
@@ -274,7 +274,7 @@ class Body:
             self.code.line(f"{C_TYPES[self.kernel.nodes[n].dtype]} staged{n}[{room}];")
         with self.scope(f"for (int64_t l = 0; l < {count}; ++l)"):
             self.define(vector, self._position(start))
-            self._define_ready(nodes)
+            self.define_ready(nodes)
             self.code.line(*(f"staged{n}[l] = v{n};" for n in nodes))
         self.arrays.update({n: f"staged{n}[l]" for n in nodes})
 

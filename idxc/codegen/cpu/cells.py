@@ -9,8 +9,14 @@ from __future__ import annotations
 from idxc.codegen import c_family
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.cpu.reduction import Reduction
+from idxc.codegen.text import Writer
 
 _EACH_CELL = "for (int64_t k = 0; k < owned; ++k)"
+
+
+def allocate(code: Writer, name: str, ctype: str, count: str) -> None:
+    memory = f"idx_scratch(call, {count}, sizeof({ctype}))"
+    code.line(f"{ctype} *const {name} IDX_FREED_ON_RETURN = {memory};", f"if (!{name}) return;")
 
 
 class ShortCells:
@@ -24,15 +30,10 @@ class ShortCells:
         row = f" * {self.loops.width} + {self.body.feature_position()}"
         return f"sum{n}[k{row * self.loops.is_row(n)}]"
 
-    def _allocate(self, name: str, ctype: str, count: str) -> None:
-        cells = f"idx_cells(call, {count}, sizeof({ctype}))"
-        self.code.line(f"{ctype} *const {name} IDX_FREED_ON_RETURN = {cells};")
-        self.code.line(f"if (!{name}) return;")
-
     def allocate(self, most: str) -> None:
         for n in self.loops.sums:
             count = f"{most} * {self.loops.width ** self.loops.is_row(n)}"
-            self._allocate(f"sum{n}", C_TYPES[self.loops.kernel.nodes[n].dtype], count)
+            allocate(self.code, f"sum{n}", C_TYPES[self.loops.kernel.nodes[n].dtype], count)
 
     def clear(self) -> None:
         with self.body.scope(_EACH_CELL):
@@ -41,7 +42,7 @@ class ShortCells:
     def add(self) -> None:
         self.body.run(self.steps)
 
-    def deliver(self, first: str, bounds: str) -> None:
+    def deliver(self, first: str, bounds: str = "") -> None:
         """Run the epilogue. `bounds` defines `begin` and `end`, which give a segment's size."""
         loops = self.loops
         assert loops.segment is not None
@@ -78,6 +79,7 @@ class CountedCells(ShortCells):
 
     def allocate(self, most: str) -> None:
         code, loops = self.code, self.loops
+        code.line("enum { IDX_LONG = 1 << 16 };")
         with code.indented("typedef struct {", "} cell;"):
             for n in loops.sums:
                 row = f"[{loops.width}]" * loops.is_row(n)
@@ -85,7 +87,7 @@ class CountedCells(ShortCells):
             code.line(
                 "uint32_t size; /* of the current chunk, plus IDX_LONG if there were others */"
             )
-        self._allocate("cells", "cell", f"2 * {most}")
+        allocate(code, "cells", "cell", f"2 * {most}")
         code.line(f"cell *const aside = cells + {most}; /* touched only for long segments */")
 
     def clear(self) -> None:

@@ -39,4 +39,4 @@ def _write_rows(loops: Reduction, cells: ShortCells) -> None:
             body.define(loops.entry, "e")
             body.run([find_cell])
             cells.add()
-        cells.deliver("0", "")
+        cells.deliver("0")

@@ -35,6 +35,9 @@ class Layout:
         """Where a stride is among the numbers."""
         return self._starts[buffer] + 1 + dimension
 
+    def stride(self, buffer: int, dimension: int) -> str:
+        return f"numbers[{self._stride(buffer, dimension)}]"
+
     @cached_property
     def _steps(self) -> dict[tuple[int, int], str]:
         """The strides taken to be 1: a buffer's innermost, where the inner loop walks it."""
@@ -130,7 +133,7 @@ class Layout:
             code.line(f"{pointer}b{number} = {start};")
             strides = []
             for dimension in range(buffer.rank):
-                stride = f"numbers[{self._stride(number, dimension)}]"
+                stride = self.stride(number, dimension)
                 if macro := self._steps.get((number, dimension)):
                     stride = f"{macro} < 0 ? {stride} : {macro}"
                 strides.append(f"s{number}_{dimension} = {stride}")

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
+from idxc.codegen.cpu.bundles import BUNDLE_BLOCK, BundledGather, BundledScatter
 from idxc.codegen.cpu.keyed import measure_keyed, run_keyed
 from idxc.codegen.cpu.layout import Layout
 from idxc.codegen.cpu.reduction import Reduction
-from idxc.codegen.cpu.rows import Map
-from idxc.codegen.cpu.unsorted import measure_unsorted, run_in_entry_order, run_unsorted
+from idxc.codegen.cpu.rows import Loops, Map
+from idxc.codegen.cpu.unsorted import measure_unsorted, run_unsorted
 from idxc.codegen.text import Writer
+
+
+class _Shortcut(NamedTuple):
+    """A quicker way to run a kernel, which some calls can take."""
+
+    loops: Loops
+    condition: str
+    measure: Callable[[], None]
+    run: Callable[[], None]
 
 
 def write_kernel(code: Writer, layout: Layout) -> None:
@@ -21,11 +33,7 @@ def write_kernel(code: Writer, layout: Layout) -> None:
     code.line(f"/* Axes: {axes or 'none'}.\n   Schedule: {layout.schedule}. */")
     layout.write_macros(code)
     if layout.entry is None:
-        rows = Map(code, layout)
-        with _measuring(code, layout):
-            rows.measure()
-        with rows.function("run"):
-            rows.run()
+        _write_map(Map(code, layout))
     elif kernel.key is not None:
         loops = Reduction(code, layout)
         with _measuring(code, layout):
@@ -47,30 +55,46 @@ def _measuring(code: Writer, layout: Layout) -> Iterator[None]:
         code.line(f"return !call->work || ({layout.holds()});")
 
 
+def _write_map(loops: Map) -> None:
+    schedule, shortcut = loops.schedule, None
+    if schedule.rows and len(schedule.features) == 1 and not (schedule.merged or loops.lanes):
+        tiled = Layout(loops.layout.name, loops.kernel, replace(schedule, tile=BUNDLE_BLOCK))
+        bundles = BundledGather(Map(loops.code, tiled))
+        if bundles.loads:
+            shortcut = _Shortcut(bundles.loops, bundles.suits(), bundles.measure, bundles.run)
+    _write_functions(loops, shortcut)
+
+
 def _write_reduction(loops: Reduction) -> None:
-    code, layout, schedule, name = loops.code, loops.layout, loops.schedule, loops.layout.name
-    with _measuring(code, layout):
-        loops.measure()
-        if schedule.unsorted:
-            measure_unsorted(loops)
-    shortcuts = {}  # each other way to run, and when it is taken
+    schedule, shortcut = loops.schedule, None
     if schedule.unsorted:
-        with loops.function("run_unsorted"):
-            run_unsorted(loops)
-        shortcuts["run_unsorted"] = "!call->plan->offsets"
-    if schedule.bundled:
+        measure, run = partial(measure_unsorted, loops), partial(run_unsorted, loops)
+        shortcut = _Shortcut(loops, "!call->plan->offsets", measure, run)
+    elif schedule.bundled:
         outer = loops.kernel.axes_of("outer")
         rows = replace(schedule, rows=outer, features=(), tile=None, bundled=False)
-        by_row = Reduction(code, Layout(name, loops.kernel, rows))
-        with by_row.function("run_in_entry_order"):
-            run_in_entry_order(by_row)
-        suits = f"call->plan->longest <= {schedule.chunk} && !call->plan->wraps"
-        shortcuts["run_in_entry_order"] = f"{suits} && n{layout.vector} >= call->threads"
-    with loops.function("run"):
-        for function, condition in shortcuts.items():
-            with code.braces(f"if ({condition})"):
-                code.line(f"{name}_{function}(call, part, parts);", "return;")
-        loops.run()
+        bundles = BundledScatter(
+            Reduction(loops.code, Layout(loops.layout.name, loops.kernel, rows))
+        )
+        shortcut = _Shortcut(bundles.loops, bundles.suits(), bundles.measure, bundles.run)
+    _write_functions(loops, shortcut)
     if loops.is_chunked:
         with loops.function("finish"):
             loops.finish()
+
+
+def _write_functions(loops: Map | Reduction, shortcut: _Shortcut | None) -> None:
+    code, layout = loops.code, loops.layout
+    with _measuring(code, layout):
+        loops.measure()
+        if shortcut:
+            with code.braces(f"if ({shortcut.condition})"):
+                shortcut.measure()
+    if shortcut:
+        with shortcut.loops.function("shortcut"):
+            shortcut.run()
+    with loops.function("run"):
+        if shortcut:
+            with code.braces(f"if ({shortcut.condition})"):
+                code.line(f"{layout.name}_shortcut(call, part, parts);", "return;")
+        loops.run()

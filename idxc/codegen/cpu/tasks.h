@@ -61,6 +61,19 @@ static __attribute__((cold, noinline, unused)) void idx_fail(const idx_call *cal
     if (!call->error->failed) *call->error = (idx_error){IDX_BAD_INDEX, call->member, origin, value, bound};
 }
 
+static __attribute__((unused)) void idx_free(const void *variable) { free(*(void *const *)variable); }
+
+#define IDX_FREED_ON_RETURN __attribute__((cleanup(idx_free)))
+
+static __attribute__((unused)) void *idx_scratch(const idx_call *call, int64_t count, size_t size) {
+    void *memory = aligned_alloc(64, (count * size / 64 + 1) * 64);
+    if (!memory) {
+#pragma omp critical(idx_failure)
+        call->error->failed = IDX_NO_MEMORY;
+    }
+    return memory;
+}
+
 IDX_INLINE void idx_note_output(idx_call *call, int buffer, int64_t bytes) {
     call->output_bytes += bytes;
     idx_ask_for_huge_pages(call->pointers[buffer], bytes);

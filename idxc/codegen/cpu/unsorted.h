@@ -1,24 +1,11 @@
 /* For kernels that run with no sort. */
 
-enum { IDX_PICKS = 1024, IDX_LONG = 1 << 16 };
+enum { IDX_PICKS = 1024 };
 
 /* Of a block of entries, those in one thread's segments. Both are counted from their first. */
 typedef struct {
     _Alignas(64) uint32_t cell[IDX_PICKS + 16], entry[IDX_PICKS + 16];
 } idx_picks;
-
-static void idx_free(const void *variable) { free(*(void *const *)variable); }
-
-#define IDX_FREED_ON_RETURN __attribute__((cleanup(idx_free)))
-
-static void *idx_cells(const idx_call *call, int64_t count, size_t size) {
-    void *cells = aligned_alloc(64, (count * size / 64 + 1) * 64);
-    if (!cells) {
-#pragma omp critical(idx_failure)
-        call->error->failed = IDX_NO_MEMORY;
-    }
-    return cells;
-}
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
 /* For each byte, the positions of its set bits, four bits to a position. */

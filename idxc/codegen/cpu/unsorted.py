@@ -1,18 +1,17 @@
-"""The loop skeletons that have a plan, but take narrow entries in their own order."""
+"""The loop skeleton for a plan that was left unsorted: narrow entries go in their own order."""
 
 from __future__ import annotations
 
-from idxc.codegen.cpu.cells import CountedCells, ShortCells
+from idxc.codegen.cpu.cells import CountedCells
 from idxc.codegen.cpu.reduction import Reduction
 
 
 def measure_unsorted(loops: Reduction) -> None:
-    with loops.code.braces("if (!call->plan->offsets)"):
-        loops.code.line(
-            f"call->work = ({loops.entries} + {loops.segments}) * {loops.row_work()};",
-            f"call->most_tasks = idx_min(call->threads, {loops.segments} + 1);",
-            "call->partial_bytes = 0;",
-        )
+    loops.code.line(
+        f"call->work = ({loops.entries} + {loops.segments}) * {loops.row_work()};",
+        f"call->most_tasks = idx_min(call->threads, {loops.segments} + 1);",
+        "call->partial_bytes = 0;",
+    )
 
 
 def run_unsorted(loops: Reduction) -> None:
@@ -40,27 +39,3 @@ def run_unsorted(loops: Reduction) -> None:
             code.line("idx_prefetch(cells, (int64_t)picks.cell[pick + 16], 1);")
             cells.add()
     cells.deliver("first")
-
-
-def run_in_entry_order(loops: Reduction) -> None:
-    """Rows with no features, where no segment is longer than a chunk. Only the plan's checked copy
-    of the index is needed.
-    """
-    code, body, cells = loops.code, loops.body, ShortCells(loops)
-    assert loops.segment is not None
-    code.line(
-        f"const idx_position *keys = (const idx_position *)call->plan->order - {loops.entries};",
-        "const idx_position *offsets = (const idx_position *)call->plan->offsets;",
-        f"const int64_t owned = {loops.segments}, last = idx_share(rows, part + 1, parts);",
-    )
-    cells.allocate("owned")
-    with body.scope("for (int64_t row = idx_share(rows, part, parts); row < last; ++row)"):
-        loops.decode("row", list(loops.schedule.rows))
-        body.hoist(cells.steps + loops.epilogue)
-        cells.clear()
-        with body.scope(f"#pragma GCC unroll 4\nfor (int64_t e = 0; e < {loops.entries}; ++e)"):
-            code.line("const int64_t k = keys[e];")
-            body.define(loops.segment, "k")
-            body.define(loops.entry, "e")
-            cells.add()
-        cells.deliver("0", "begin = offsets[k], end = offsets[k + 1]")
