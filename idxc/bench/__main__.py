@@ -17,13 +17,14 @@ import torch
 from idxc.bench import graphs, peers
 from idxc.bench.measure import OURS, Result, measure
 from idxc.bench.timing import blas_rate, keep_freed_memory
+from idxc.bench.variety import variety
 from idxc.bench.workloads import families
 from idxc.errors import IdxcError
 from idxc.files import write_atomically
 
 _HEADER = (
     f"{'workload':22}{'idxc ms':>9}{'peer ms':>9}  {'fastest peer':18}{'speed':>7}{'floor':>7}"
-    f"{'MB':>7}{'eager MB':>9}  speed-up by threads"
+    f"{'MB':>7}{'eager MB':>9}  speed-up by threads (and a copy's)"
 )
 
 
@@ -49,7 +50,8 @@ def _processor() -> str:
 
 def _row(name: str, result: Result) -> str:
     times, peer = result.milliseconds, result.fastest_peer
-    scaling = (f"{n}: {result.by_threads[1] / ms:.2f}" for n, ms in result.by_threads.items())
+    ours, copy = result.by_threads, result.copy_by_threads
+    scaling = (f"{n}: {ours[1] / ours[n]:.2f} ({copy[1] / copy[n]:.2f})" for n in ours if n > 1)
     return (
         f"{name:22}{times[OURS]:9.2f}{times[peer]:9.2f}  {peer:18}{result.speed_up:6.2f}x"
         f"{result.from_floor:6.1f}x{result.peak_bytes[OURS] / 1e6:7.1f}"
@@ -80,7 +82,8 @@ def main() -> None:
     if options.threads < 1:
         parser.error("--threads must be at least 1")
     graph = graphs.read_graph(options.graph) if options.graph else None
-    everything = families(lambda: graph or graphs.citation_graph())
+    make_graph = (lambda: graph) if graph else graphs.citation_graph
+    everything = {**families(make_graph), "variety": variety(make_graph)}
     known = [name for family, members in everything.items() for name in (family, *members)]
     if unknown := [name for name in options.only if name not in known]:
         parser.error(f"unknown workload {unknown[0]!r}: choose from {', '.join(known)}")

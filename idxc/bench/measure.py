@@ -19,7 +19,7 @@ from idxc.errors import IdxcError
 
 OURS = "idxc"
 SERIAL = "inductor_1_thread"  # on one thread Inductor needs no atomics, and often beats itself
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 1e-2}
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Result:
     floor: float  # milliseconds
     peak_bytes: dict[str, int]
     by_threads: dict[int, float]  # idxc's milliseconds
+    copy_by_threads: dict[int, float]  # those of a copy of the bytes that must move
 
     @property
     def fastest_peer(self) -> str:
@@ -106,13 +107,17 @@ def measure(work: Workload, seconds: float, thread_counts: list[int], flop_rate:
     sweep = {str(count): count for count in thread_counts}
     ours = dict.fromkeys(sweep, contenders[OURS])
     swept = time_in_turns(ours, seconds / 4, partial(arguments_on, sweep))
+    moved, copies = bytes_moved(work, cotangents), {}
+    for count in thread_counts:
+        torch.set_num_threads(count)
+        copies[count] = moved / copy_bandwidth(moved)
     torch.set_num_threads(threads)
-    moved = bytes_moved(work, cotangents)
-    floor = max(moved / copy_bandwidth(moved), work.flops / flop_rate)
+    floor = max(min(copies.values()), work.flops / flop_rate)
     memory = {k: peak_bytes(partial(contenders[k], *next_args(work))) for k in ("eager", OURS)}
     return Result(
         {name: 1e3 * time for name, time in times.items()},
         1e3 * floor,
         memory,
         {sweep[name]: 1e3 * time for name, time in swept.items()},
+        {count: 1e3 * time for count, time in copies.items()},
     )

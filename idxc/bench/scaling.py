@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from idxc.backend import compile_graph
-from idxc.bench import workloads
 from idxc.bench.graphs import Graph, power_law_graph
 from idxc.bench.measure import TOLERANCE, bytes_moved, next_args, relative_error, step
 from idxc.bench.timing import copy_bandwidth, keep_freed_memory, peak_bytes, time_in_turns
+from idxc.bench.variety import weighted_sum
 from idxc.bench.workloads import Workload
 
 _FIRST_STEP = """
@@ -35,7 +35,7 @@ print(time.perf_counter() - start)
 def _gcn(graph: Graph, fresh: bool) -> tuple[Workload, partial[Any], int]:
     """The workload, its compiled step, and the bytes that the step must move."""
     torch._dynamo.reset()
-    work = workloads.gcn(lambda: graph, fresh=True)  # which builds no peer
+    work = weighted_sum(lambda: graph, 64)
     work.fresh_indices = fresh
     cotangents = [torch.randn_like(work.args[0])]
     compiled = torch.compile(work.fn, backend=compile_graph, fullgraph=True)
