@@ -86,8 +86,8 @@ class _Kernel:
                 declare("outer", axis)
         row = list(at.values())
         if entries:
-            if self.plan is not None or self.key:
-                segments = self.key.segments if self.key else plan_type_of(self.plan).segments
+            if grouping := self.key if self.plan is None else plan_type_of(self.plan):
+                segments = grouping.segments
                 segment = self._add_axis("segment", segments)
                 self.segment = self.scalars.scalar(segment)
                 row += [segment] * (segments != 1)

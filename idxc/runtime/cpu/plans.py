@@ -133,7 +133,7 @@ class _Site:
 class _Job(NamedTuple):
     site: _Site
     plan: Plan
-    index: Tensor
+    values: Tensor
     cargo: dict[int, Tensor]
     key: Key | None
 
@@ -165,8 +165,8 @@ class Planner:
                         raise IndexRangeError.of(site.request.origin, plan.lowest, segments)
                     if cargo and (changed := _changed_columns(plan, cargo, threads)):
                         site.steady &= ~changed
-                        if site.latest == key:
-                            CACHE.retire(key)
+                        if site.latest and site.latest == key:
+                            CACHE.retire(site.latest)
                         return self.plan(tensors, counts)
                     CACHE.note_use(key)
                     site.misses = 0
