@@ -48,8 +48,7 @@ IDX_INLINE float idx_expm1_near_zero(float r) {
 
 /* exp(x) = 2^n exp(r). The power is applied in two halves, so that it can overflow and underflow. */
 IDX_INLINE float idx_exp_f32(float x) {
-    float clamped = x < -104.0f ? -104.0f : x;
-    clamped = clamped > 89.0f ? 89.0f : clamped;
+    float clamped = idx_abs_f32(x) > 104.0f ? __builtin_copysignf(104.0f, x) : x;
     float shifted = idx_fma_f32(clamped, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
     float r = idx_fma_f32(n, -0x1.7f7d1cp-20f, idx_fma_f32(n, -0x1.62e4p-1f, clamped));
     uint32_t biased = idx_f32_to_bits(shifted) - 0x4b400000u + 254u, half = biased >> 1;

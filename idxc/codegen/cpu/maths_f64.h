@@ -31,8 +31,7 @@ IDX_INLINE double idx_expm1_near_zero_f64(double r) {
 }
 
 IDX_INLINE double idx_exp_f64(double x) {
-    double clamped = x < -746.0 ? -746.0 : x;
-    clamped = clamped > 710.0 ? 710.0 : clamped;
+    double clamped = idx_abs_f64(x) > 746.0 ? __builtin_copysign(746.0, x) : x;
     double shifted = idx_fma_f64(clamped, 1.4426950408889634, 0x1.8p52), n = shifted - 0x1.8p52;
     double r = idx_fma_f64(n, -IDX_LOG2_LOW, idx_fma_f64(n, -IDX_LOG2_HIGH, clamped));
     uint64_t biased = idx_f64_to_bits(shifted) - 0x4338000000000000u + 2046u, half = biased >> 1;

@@ -36,7 +36,7 @@ typedef float idx_beat __attribute__((vector_size(16)));
 /* Output this large has pushed its own start out of the caches before anyone reads it. The size
    that the system reports is no guide: it counts cache that other cores and machines are using. */
 IDX_INLINE int idx_outgrows_cache(int64_t bytes, int64_t threads) {
-    return bytes >= (threads > 5 ? threads : 5) * IDX_CACHE_SHARE;
+    return bytes >= (threads > 2 ? threads : 2) * IDX_CACHE_SHARE;
 }
 
 /* A large output is usually fresh from the system, and faulting it in 4 KiB at a time costs more
