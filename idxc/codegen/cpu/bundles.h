@@ -1,6 +1,6 @@
 /* Four rows that share an index are turned side by side, so that each entry moves one vector. */
 
-enum { IDX_BUNDLE = 4, IDX_BUNDLE_BLOCK = 512 };
+enum { IDX_BUNDLE = 4, IDX_BUNDLE_BLOCK = 128 };
 
 typedef uint32_t idx_quad __attribute__((vector_size(16), aligned(4)));
 
