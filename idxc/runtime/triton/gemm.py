@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SIZES = 9  # the numbers that come before the axes
 LARGEST_TILES = {2: 128, 4: 64, 8: 64}
+_STAGES = {2: 3, 4: 2, 8: 1}  # by item size; a second stage makes f64 spill on NVIDIA cards
 
 
 def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list[Variant]:
@@ -47,7 +48,7 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
             "gemm_tiles",
             (*parameters, *map(constant, [*options, bool(schedule.joins), joins])),
             threads=256 if m * n >= 64 * 32 else 128,
-            stages=2 if dtype.itemsize > 2 else 3,
+            stages=_STAGES[dtype.itemsize],
         )
         for joins in (False, True)[: 1 + bool(schedule.joins)]
     ]
