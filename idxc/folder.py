@@ -28,7 +28,7 @@ from idxc.files import replacing
 from idxc.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES
 from idxc.manifest import decode_program, encode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _KERNEL_FILE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*_([0-9a-f]{12})\.(c|hip|py)")
 _LOCK_SECONDS = 10

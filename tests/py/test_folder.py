@@ -159,12 +159,14 @@ def test_a_later_format_is_refused(written):
         read_program(written)
 
 
-def test_a_folder_of_the_first_format_still_runs():
-    """It is examples/gcn.mlir. Never compile it again: users cannot be made to."""
+@pytest.mark.parametrize("version", range(1, folder.FORMAT_VERSION + 1))
+def test_a_folder_of_each_format_still_runs(version, monkeypatch):
+    """Each is examples/gcn.mlir. Never compile them again: users cannot be made to."""
     import torch
 
+    monkeypatch.setattr("idxc.runtime.cpu.plans.MIN_CARGO_ENTRIES", 0)
     x, weight, (src, dst) = torch.randn(9, 64), torch.rand(900), torch.randint(9, (2, 900))
-    found = idxc.load(Path(__file__).with_name("saved_folder"))(x, src, dst, weight)
+    found = idxc.load(Path(__file__).parent / "saved_folders" / str(version))(x, src, dst, weight)
     wanted = torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, None])
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
