@@ -173,6 +173,17 @@ def test_f32_power_is_within_a_rounding_and_has_the_usual_corners():
     assert torch.equal(got.signbit()[~wanted.isnan()], wanted.signbit()[~wanted.isnan()])
 
 
+def test_constant_whole_powers_are_within_a_rounding():
+    powers = [-64, -63, -12, -7, -1, 0, 3, 6, 13, 63]
+    run = compiled(lambda b, x: [b.apply("pow", x, float(n)) for n in powers], ((N,), F32))
+    corners = torch.tensor([0.0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan])
+    x = torch.cat([torch.arange(-(2**31), 2**31, 40_009).int().view(torch.float32), corners])
+    for power, got in zip(powers, run(x), strict=True):
+        wanted = x.double().pow(power).float()
+        torch.testing.assert_close(got, wanted, rtol=1.2e-7, atol=2e-45, equal_nan=True)
+        assert torch.equal(got.signbit()[~wanted.isnan()], wanted.signbit()[~wanted.isnan()])
+
+
 def test_f32_functions_are_within_a_few_roundings():
     names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]
     run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F32))

@@ -14,7 +14,7 @@ from idxc.codegen import c_family
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.cpu.layout import Layout
 from idxc.codegen.cpu.schedule import LANES, LINE, static_width
-from idxc.codegen.kernel import Store
+from idxc.codegen.kernel import Node, Store
 from idxc.codegen.text import Writer
 from idxc.dialects.elementwise import ELEMENTWISE
 from idxc.dtypes import BOOL, F32
@@ -107,6 +107,8 @@ class Body:
         elif node.op == "cast" and self.kernel.nodes[node.arguments[0]].dtype == BOOL:
             one = c_family.cast("1.0f", F32, node.dtype)
             text = f"{arguments[0]} ? {one} : 0"
+        elif (power := self._whole_power(node)) is not None:
+            text = f"idx_whole_pow_f32({arguments[0]}, {power})"
         elif node.op == "check":
             index, bound = arguments
             text = f"{index} + ({index} < 0 ? {bound} : 0)" if node.text else index
@@ -118,6 +120,13 @@ class Body:
             guard = "" if node.guard is None else f"v{node.guard} && "
             with self.code.braces(f"if (IDX_RARELY({guard}(uint64_t)v{n} >= (uint64_t){bound}))"):
                 self.code.line(f"idx_fail(call, {node.number}, {index}, {bound});", "return;")
+
+    def _whole_power(self, node: Node) -> int | None:
+        if node.op != "pow" or node.dtype != F32:
+            return None
+        power = self.kernel.nodes[node.arguments[1]]
+        is_whole = power.op == "constant" and power.value in range(-63, 64)
+        return int(power.value) if is_whole else None
 
     def store(self, store: Store) -> Sink:
         needs = (*store.coordinates, store.value)

@@ -82,3 +82,12 @@ IDX_INLINE float idx_pow_f32(float x, float y) {
     float of_fraction = (x < 0.0f) & (x > -__builtin_inff()) ? __builtin_nanf("") : size;
     return __builtin_rintf(y) == y ? of_whole : of_fraction;
 }
+
+/* For a constant power below 64 in size, which leaves only a few products. */
+IDX_INLINE float idx_whole_pow_f32(float x, int power) {
+    double product = 1.0, square = x;
+#pragma GCC unroll 6
+    for (int bit = 0; bit < 6; ++bit, square *= square)
+        if (__builtin_abs(power) >> bit & 1) product *= square;
+    return (float)(power < 0 ? 1.0 / product : product);
+}
