@@ -4,6 +4,7 @@
 #define TILE_ROWS 6
 #define TILE_VECTORS (REGISTERS / 8)
 #define TILE_WIDTH (TILE_VECTORS * LANES)
+#define TURN_STEPS (32 / REGISTERS)  // of k, since one of a narrow tile cannot hide the loop's cost
 #define STRIP_ROWS 48  // packed at a time: whole tiles and whole vectors
 
 // A matrix in a tensor or in scratch. A step goes along k in an operand, and is 1 in a result.
@@ -22,6 +23,16 @@ typedef struct {
 typedef void Tile(const TileShape *, const real *a, const i64 *a_rows, const real *b, real *c,
                   const i64 *c_rows);
 
+INLINE void tile_step(int height, int width, vector sums[][TILE_VECTORS], const real **rows, i64 k,
+                      const real *b) {
+    vector columns[TILE_VECTORS];
+    EACH(j, width) columns[j] = *(const vector *)(b + j * LANES);
+    EACH(i, height) {
+        vector x = splat(((const loose_real *)rows[i])[k]);
+        EACH(j, width) sums[i][j] = tile_multiply_add(x, columns[j], sums[i][j]);
+    }
+}
+
 INLINE void tile(int height, int width, const TileShape *shape, const real *a, const i64 *a_rows,
                  const real *b, real *c, const i64 *c_rows) {
     vector sums[TILE_ROWS][TILE_VECTORS];
@@ -37,15 +48,15 @@ INLINE void tile(int height, int width, const TileShape *shape, const real *a, c
     Lookahead *ahead = shape->ahead;
     const uint64_t rate = ahead->rate;
     uint64_t at = ahead->at;
-    for (i64 left = shape->depth, k = 0; left > 0; left--, k += a_step, b += b_step, at += rate) {
+    i64 k = 0;
+    for (i64 turns = shape->depth / TURN_STEPS; turns > 0; turns--, at += rate) {
         prefetch(ahead->lines[at / WHOLE_LINE]);
-        vector columns[TILE_VECTORS];
-        EACH(j, width) columns[j] = *(const vector *)(b + j * LANES);
-        EACH(i, height) {
-            vector x = splat(((const loose_real *)rows[i])[k]);
-            EACH(j, width) sums[i][j] = tile_multiply_add(x, columns[j], sums[i][j]);
+        EACH(step, TURN_STEPS) {
+            tile_step(height, width, sums, rows, k, b);
+            k += a_step, b += b_step;
         }
     }
+    if (shape->depth % TURN_STEPS) tile_step(height, width, sums, rows, k, b);
     ahead->at = at;
 #if !IS_HALF
     const i64 last_lanes = shape->last_lanes;
@@ -87,7 +98,7 @@ INLINE void multiply_strip(Matrix a, Matrix b, i64 panel_stride, Matrix c, i64 r
                            i64 depth, bool accumulates, Lookahead *ahead) {
     TileShape shape = {depth, a.step, b.step, LANES, accumulates, ahead};
     const i64 row_tiles = parts_of(rows, TILE_ROWS) + (rows % 2 && rows % TILE_ROWS > 1);
-    pace(ahead, row_tiles * parts_of(columns, TILE_WIDTH) * depth);
+    pace(ahead, row_tiles * parts_of(columns, TILE_WIDTH) * (depth / TURN_STEPS));
     for (i64 i = 0, height; i < rows; i += height) {
         const i64 left = rows - i;  // two tiles of 4 rows keep more sums in flight than 6 and 2
         height = left == 8 ? 4 : left >= TILE_ROWS ? TILE_ROWS : left == 1 ? 1 : left & ~1;
