@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from idxc.artifact import Kernel, Launch, Program
@@ -87,16 +88,21 @@ def launch(case, buffers, views, index=None, target="cpu"):
     make_launcher(driver, kernel, Launch(kernel.name, ()))(tuple(buffers), numbers, plans)
 
 
-def expected(case, lhs, rhs, index):
+def extended_einsum(layout, *operands):
+    product = np.einsum(layout, *(x.cpu().numpy().astype(np.longdouble) for x in operands))
+    return torch.tensor(np.array(product, np.float64), device=operands[0].device)
+
+
+def expected(case, lhs, rhs, index, einsum=torch.einsum):
     if not case.pairing:
-        return torch.einsum(case.layout, lhs, rhs)
+        return einsum(case.layout, lhs, rhs)
     entry, segment = case.pairing
     by_entry = case.layout.replace(segment, entry)
     operands = [
         operand.index_select(letters.index(segment), index) if segment in letters else operand
         for operand, letters in zip((lhs, rhs), case.letters, strict=False)
     ]
-    product, result = torch.einsum(by_entry, *operands), case.letters[2]
+    product, result = einsum(by_entry, *operands), case.letters[2]
     if segment not in result:
         return product
     total = product.new_zeros([case.sizes[letter] for letter in result])
@@ -117,6 +123,8 @@ def check(case, target="cpu", device="cpu"):
     # Sums are in f32 or f64 and round once; the last term covers f16's subnormals.
     summing = 32 * EPSILON[DTYPES[case.dtype].computed.name] * scale
     bound = summing + EPSILON[case.dtype] * (wanted.abs() / 2 + 2**-14)
+    if case.dtype == "f64" and ((found - wanted).abs() > bound).any():
+        wanted = expected(case, lhs, rhs, index, extended_einsum)  # torch's own sum may be at fault
     assert bool(((found - wanted).abs() <= bound).all()), case
     assert int(buffers[2].isnan().logical_not().sum()) == found.numel(), f"stray write: {case}"
     return found
