@@ -298,6 +298,7 @@ def test_many_equal_ids_in_bfloat16():
     assert table.grad[:, 0].tolist() == [0, 1024, 0]
 
 
+@pytest.mark.ci
 def test_two_processes_under_ddp_share_one_cache(tmp_path):
     run_two_processes(tmp_path, "eager")
 

@@ -100,6 +100,7 @@ def test_the_folder_is_whole_at_every_step_and_after_a_failure(gcn, other, writt
         replace(source, destination)
 
     monkeypatch.setattr(os, "replace", fail_last)
+    monkeypatch.setattr(folder, "_LOCK_SECONDS", 0)  # this thread holds the writer's lock
     for destination in (written, written.with_name("new")):
         with pytest.raises(ArtifactError, match="No space left"):
             write_program(other, destination)

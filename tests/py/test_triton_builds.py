@@ -99,10 +99,10 @@ def in_rotation(builds):
     return list(zip(builds, itertools.cycle(GPUS)))
 
 
-def test_a_third_of_the_kernels_build_each_for_one_architecture(tmp_path):
+def test_a_sixth_of_the_kernels_build_each_for_one_architecture(tmp_path):
     """A build takes half a second, so the whole product is left to CI."""
     pairs = [(case, grad) for case, grad in VARIANTS if grad == case.grad]
-    check_builds(in_rotation(suite_builds(pairs)[::3]), tmp_path)
+    check_builds(in_rotation(suite_builds(pairs)[::6]), tmp_path)
 
 
 @pytest.mark.ci
@@ -117,6 +117,7 @@ def test_kernels_for_every_layout_build(tmp_path):
     check_builds(in_rotation(suite_builds(VARIANTS, every_layout=True)), tmp_path)
 
 
+@pytest.mark.ci
 def test_rows_move_16_bytes_at_a_time_on_every_architecture(tmp_path):
     """A gather, and the sorted scatter of its gradient with its fix-up, in f32 and in bf16."""
     builds = [
