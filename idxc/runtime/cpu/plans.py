@@ -155,7 +155,7 @@ class Planner:
             if site.is_optional and threads <= MAX_UNSORTED_THREADS and not wide:
                 plans.append(Unsorted(index, site.request))
                 continue
-            cargo = site.cargo(tensors, entries) if entries >= MIN_CARGO_ENTRIES else {}
+            cargo = site.cargo(tensors, entries) if entries > MIN_CARGO_ENTRIES else {}
             if site.request.cached:
                 mark = fingerprint(index.data_ptr(), _TYPES[index.dtype], entries)
                 key = (entries, segments, mark, sum(cargo))
