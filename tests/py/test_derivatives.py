@@ -29,6 +29,7 @@ compiled_cubes, compiled_waves = idxc.compile(cubes), idxc.compile(waves)
 
 
 @pytest.mark.parametrize("rule", COMPOSITIONS, ids=repr)
+@pytest.mark.ci
 def test_fused_compositions(rule):
     compiled, inputs = rule.module(), rule.inputs()
     assert_close(compiled(*inputs), rule.reference(*inputs))

@@ -108,6 +108,7 @@ dense = pytest.mark.parametrize("info", infos(DENSE), ids=label)
 
 
 @indexing
+@pytest.mark.ci
 def test_every_sample_imports_with_its_backward(info, monkeypatch):
     # Symbolic sizes make tracing several times slower. The other tests have them.
     monkeypatch.setattr(tracing, "row_policy", lambda *_: tracing.static_policy)
@@ -115,12 +116,14 @@ def test_every_sample_imports_with_its_backward(info, monkeypatch):
 
 
 @indexing
+@pytest.mark.ci
 def test_other_dtypes_and_the_dialects_own_gradient(info):
     assert sum(check(by_interpreter, info, t, 1) for t in (F64, BF16, torch.int32, torch.bool))
 
 
 @pytest.mark.parametrize("info", {i.name: i for i in infos(INDEXING)}.values(), ids=label)
 @pytest.mark.parametrize("way", [by_compile, by_backend])
+@pytest.mark.ci
 def test_a_sample_in_real_kernels(info, way):
     assert check(way, info, torch.float32, 1)
 
@@ -130,6 +133,7 @@ def first_dtype(info):
 
 
 @pytest.mark.parametrize("info", infos(DENSE)[::3], ids=label)
+@pytest.mark.ci
 def test_samples_of_a_dense_op(info):
     dtype = first_dtype(info)
     assert check(by_aten_backward, info, dtype, 1) or check(by_interpreter, info, dtype, 1)

@@ -137,6 +137,7 @@ func.func @f(%x: !x, %src: tensor<?xi64>, %dst: tensor<?xi32>, %w: tensor<?x24x2
 
 
 @pytest.mark.parametrize("compiler", ["clang", "no OpenMP"])
+@pytest.mark.ci
 def test_the_whole_product_works_with_another_compiler(
     compiler, logged_compiler, tmp_path, monkeypatch
 ):
