@@ -22,7 +22,14 @@ NEEDED = ("torch", "triton", "numpy", "xdsl", "pytest")
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="families, workloads, or `goals` (default: all)")
+    parser.add_argument("only", nargs="*", help="families or workloads (default: all but `models`)")
+    parser.add_argument(
+        "--contenders",
+        type=lambda text: text.split(","),
+        default="triton-sorted,triton-atomic,hip-sorted,hip-atomic",
+        help="which of idxc's to time (default: %(default)s)",
+    )
+    parser.add_argument("--json", type=Path, help="write every step's and kernel's time here")
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--no-timings", action="store_true")
     parser.add_argument("-k", default="", help="which tests, as for pytest")
@@ -30,8 +37,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--jobs",
         type=int,
-        default=max(1, min(8, len(os.sched_getaffinity(0)) // 2)),
-        help="processes that test, and that compile ahead of the timings",
+        default=min(8, len(os.sched_getaffinity(0))),
+        help="processes that test or compile at once, each with its own memory on the card",
     )
     parser.add_argument(
         "--rehearse",
@@ -67,7 +74,8 @@ def run_tests(options: argparse.Namespace) -> bool:
     others = [
         path
         for path in sorted(TESTS.glob("test_*.py"))
-        if path != suite and re.search(r"^from backend_(triton|hip) import", path.read_text(), re.M)
+        if path.name not in (suite.name, "test_triton_builds.py")  # which builds for other cards
+        and re.search(r"^from backend_(triton|hip) import", path.read_text(), re.M)
     ]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     command += ["-k", options.k]
@@ -86,10 +94,10 @@ def main() -> int:
     options = parse_options()
     if missing := [package for package in NEEDED if not find_spec(package)]:
         sys.exit(f"gpu-check: cannot import {', '.join(missing)}: install or put on PYTHONPATH")
-    sys.path[:0] = [str(ROOT), str(TESTS)]
+    sys.path[:0] = [str(ROOT), str(TESTS), str(ROOT / "scripts")]
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(
-        [str(ROOT), *map(os.path.abspath, filter(None, inherited))]
+        [*sys.path[:3], *map(os.path.abspath, filter(None, inherited))]
     )
     os.environ.pop("TRITON_INTERPRET", None)
     machine = describe_machine(options.rehearse)
@@ -98,15 +106,15 @@ def main() -> int:
 
     if unknown := set(options.only) - gpu_timings.NAMES:
         sys.exit(f"gpu-check: no workload {min(unknown)}: choose from {sorted(gpu_timings.NAMES)}")
+    if unknown := set(options.contenders) - set(gpu_timings.OURS):
+        sys.exit(f"gpu-check: no contender {min(unknown)}: choose from {list(gpu_timings.OURS)}")
     print(machine, flush=True)
     verdicts = {}
     if not options.no_tests:
         verdicts["tests"] = run_tests(options)
     if not options.no_timings:
         print(f"\n{machine}", flush=True)
-        verdicts["workloads"] = gpu_timings.report(
-            options.only, options.seconds, options.jobs, options.rehearse
-        )
+        verdicts["workloads"] = gpu_timings.report(options)
     print()
     for name, passed in verdicts.items():
         print(f"{name}: {'passed' if passed else 'FAILED'}")

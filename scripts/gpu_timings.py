@@ -1,167 +1,158 @@
-"""The timings of `make gpu-check`: wall-clock medians of calls that are each waited for."""
+"""The timings of `make gpu-check`: steps that are each waited for, and the kernels within them.
+
+Each workload has a process. Several compile at once, and then they are timed one at a time.
+"""
 
 from __future__ import annotations
 
+import json
 import math
 import multiprocessing
 import os
 import statistics
-import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from gpu_workloads import FAMILIES, GOALS, HOST_TRIP, OURS, PEERS, Contest, contest_for
+from torch.profiler import ProfilerActivity, profile
 
-import idxc
-from idxc.backend import compile_graph
-from idxc.bench.graphs import citation_graph, power_law_graph, zipf
 from idxc.bench.timing import time_in_turns
-from idxc.bench.workloads import FAMILIES, Workload
-from idxc.runtime.gpu import synchronize
 
-OURS = {
-    f"{target}-{schedule}": {"target": target, "atomics": schedule == "atomic"}
-    for target in ("triton", "hip")
-    for schedule in ("sorted", "atomic")
-}
-WORKLOADS = {name: make for family in FAMILIES.values() for name, make in family.items()}
-NAMES = {"goals", *FAMILIES, *WORKLOADS}
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}  # relative, in norm, against float64
+NAMES = {*FAMILIES, *(name for names in FAMILIES.values() for name in names)}
+PROFILED_STEPS = 5
 
 Times = dict[str, float]
 
-
-def rows_gradient(cotangent: Tensor, ids: Tensor) -> Tensor:
-    """The gradient of `x[ids, :, :]`, for an x with as many rows."""
-    return torch.zeros_like(cotangent).index_add_(0, ids, cotangent)
-
-
-def through_the_host(cotangent: Tensor, ids: Tensor) -> Tensor:
-    return rows_gradient(cotangent.cpu(), ids.cpu()).to(cotangent.device)
+# A worker's state.
+_contest = Contest()
+_emulation = ExitStack()
 
 
-def scatter_workload(index: Tensor, rows: int) -> Workload:
-    def scatter(like: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-        return torch.zeros_like(like).index_add_(0, index, updates)
-
-    return Workload(scatter, (torch.zeros(rows, 64), index, torch.randn(len(index), 64)))
-
-
-# These have no backward pass, and are called through `idxc.compile`.
-HOST_TRIP = "rows_gradient"
-GOALS: dict[str, Callable[[], Workload]] = {
-    HOST_TRIP: lambda: Workload(rows_gradient, (torch.randn(8192, 1, 32), torch.randperm(8192))),
-    "scatter_duplicates": lambda: scatter_workload(zipf(4096, 100_000, 1.2), 4096),
-    "scatter_citation": lambda: scatter_workload(*citation_graph()[1:]),
-    "scatter_power_law": lambda: scatter_workload(*power_law_graph(100_000, 1_000_000)[1:]),
-}
-
-
-def shrink(work: Workload) -> Workload:
-    """The same program at sizes that an interpreter can afford. Equal sizes stay equal."""
-
-    def smaller(size: int) -> int:
-        return size if size <= 8 else 8 + 4 * (size % 3)
-
-    def cut(tensor: Tensor) -> Tensor:
-        part = tensor.detach()[tuple(slice(smaller(size)) for size in tensor.shape)]
-        part = part.contiguous().clone() if part.is_floating_point() else part % 8
-        return part.requires_grad_(tensor.requires_grad)
-
-    for cell in work.fn.__closure__ or ():
-        if isinstance(cell.cell_contents, int):
-            cell.cell_contents = smaller(cell.cell_contents)
-    return replace(work, args=tree_map_only(Tensor, cut, work.args))
-
-
-@contextmanager
-def device_for(rehearse: bool) -> Iterator[str]:
+def prepare(name: str, contenders: Sequence[str], rehearse: bool) -> None:
+    global _contest
     warnings.filterwarnings("ignore", message="Sparse|TensorFloat32")
-    if not rehearse:
-        yield "cuda"
-        return
-    from emulator import emulate
-
-    os.environ["TRITON_INTERPRET"] = "1"
-    with emulate():
-        yield "cpu"
-
-
-def step(fn: Callable[..., Any], cotangents: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    outputs = tree_leaves(fn(*args))
-    if not (inputs := [tensor for tensor in tree_leaves(args) if tensor.requires_grad]):
-        return outputs
-    return [*outputs, *torch.autograd.grad(outputs, inputs, cotangents)]
-
-
-def converted(args: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    return tree_map_only(
-        Tensor, lambda t: convert(t.detach()).requires_grad_(t.requires_grad), args
-    )
-
-
-def prepare(name: str, device: str) -> tuple[Workload, dict[str, Callable[..., object]]]:
-    """A workload, with a step for each contender that compiles and gives the right answer."""
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    work = (GOALS | WORKLOADS)[name]()
-    work = shrink(work) if device == "cpu" else work
-    work.args = converted(work.args, lambda tensor: tensor.to(device))
-    functions = {"eager": work.fn}
-    if name in GOALS:
-        functions |= {"host": through_the_host} if name == HOST_TRIP else {}
-        functions |= {who: idxc.compile(work.fn, **options) for who, options in OURS.items()}
-    else:
-        functions["inductor"] = torch.compile(work.fn)
-        for who, options in OURS.items():
-            functions[who] = torch.compile(
-                work.fn, backend=compile_graph, fullgraph=True, options=dict(options)
-            )
-
-    cotangents = [torch.randn_like(output) for output in tree_leaves(work.fn(*work.args))]
-    wide = converted(work.args, lambda t: t.double() if t.is_floating_point() else t)
-    expected = step(work.fn, [cotangent.double() for cotangent in cotangents], *wide)
-    steps: dict[str, Callable[..., object]] = {}
-    for who, fn in functions.items():
-        try:
-            for _ in range(2):  # the second call may reuse a plan
-                results = step(fn, cotangents, *work.args)
-                synchronize()
-                for result, wanted in zip(results, expected, strict=True) if who in OURS else ():
-                    error = ((result - wanted).norm() / wanted.norm()).item()
-                    assert error < TOLERANCES[result.dtype], f"the relative error is {error:.1e}"
-            # A goal's few microseconds leave no room for the wrapper's.
-            steps[who] = fn if name in GOALS else partial(step, fn, cotangents)
-        except Exception:
-            print(f"{name}: {who} FAILED\n{traceback.format_exc(limit=-4)}", flush=True)
-    return work, steps
-
-
-def fill_caches(name: str, rehearse: bool) -> None:
     torch._inductor.config.compile_threads = 1
-    with device_for(rehearse) as device, suppress(Exception):  # the timed run will report it
-        prepare(name, device)
+    torch._dynamo.config.recompile_limit = 32  # every contender's graphs are in one list
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    if rehearse:
+        from emulator import emulate
+
+        os.environ["TRITON_INTERPRET"] = "1"
+        _emulation.enter_context(emulate())
+    # Only the trip through the host computes on the CPU.
+    torch.set_num_threads(torch.get_num_threads() if name == HOST_TRIP else 1)
+    _contest = contest_for(name, "cpu" if rehearse else "cuda", contenders)
+    torch.cuda.empty_cache()
 
 
-def measure(name: str, device: str, seconds: float) -> Times:
-    work, steps = prepare(name, device)
+def wait_for_card() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
-    def arguments(_: str) -> tuple[Any, ...]:
-        if not work.fresh_indices:
-            return work.args
-        roll = partial(torch.roll, shifts=int(torch.randint(1, 1000, ())))
-        rolled = tree_map_only(Tensor, lambda t: t if t.is_floating_point() else roll(t), work.args)
-        return tuple(rolled)
 
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    return time_in_turns(steps, seconds, arguments, wait)
+def time_steps(seconds: float) -> Times:
+    times = time_in_turns(_contest.steps, seconds, _contest.arguments, wait_for_card)
+    torch.cuda.empty_cache()
+    return times
+
+
+def profiling() -> profile:
+    """The profiler slows every later launch, so it comes after the steps' timings."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports each start and stop
+    warnings.filterwarnings("ignore", message=".*Profiler clears events")
+    has_card = torch.cuda.is_initialized()
+    return profile(activities=[ProfilerActivity.CUDA if has_card else ProfilerActivity.CPU])
+
+
+def start_profiler() -> None:
+    with profiling():
+        wait_for_card()
+
+
+def time_kernels() -> dict[str, list[tuple[str, float]]]:
+    """For each contender, the name and the seconds of all that a step runs on the card."""
+    found = {}
+    for who, run in _contest.steps.items():
+        first, *given = [_contest.arguments(who) for _ in range(PROFILED_STEPS + 1)]
+        run(*first)
+        wait_for_card()
+        with profiling() as profiler:
+            for arguments in given:
+                run(*arguments)
+            wait_for_card()
+        events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+        events = [event for event in events if event.device_type().name == "CUDA"]
+        events = [event for event in events if not event.is_user_annotation()]
+        events.sort(key=lambda event: event.start_ns())
+        count = len(events) // PROFILED_STEPS
+        found[who] = [
+            (event.name(), statistics.median(e.duration_ns() for e in events[n::count]) / 1e9)
+            for n, event in enumerate(events[:count])
+        ]
+    torch.cuda.empty_cache()
+    return found
+
+
+def measure_together(names: Sequence[str], options: Namespace) -> dict[str, dict[str, Any]]:
+    # Workers fork from a server that has imported torch, and must not have touched the card.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gpu_timings", "torch._inductor.compile_fx"])
+    results: dict[str, dict[str, Any]] = {name: {"steps": {}, "kernels": {}} for name in names}
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
+
+        def outcome(name: str, future: Future[Any]) -> Any:
+            """One workload's failure must not cost the others their turn on the card."""
+            if error := future.exception():
+                print(f"{name}: FAILED\n{error.__cause__ or error}", flush=True)
+                del workers[name]
+                return {}
+            return future.result()
+
+        prepared = {
+            name: worker.submit(prepare, name, options.contenders, options.rehearse)
+            for name, worker in workers.items()
+        }
+        for name, future in prepared.items():
+            outcome(name, future)
+        seconds = 0 if options.rehearse else options.seconds
+        for name, worker in list(workers.items()):
+            results[name]["steps"] = outcome(name, worker.submit(time_steps, seconds))
+        if options.json:  # in case the profiler hangs
+            options.json.with_suffix(".steps").write_text(json.dumps(results))
+        wait([worker.submit(start_profiler) for worker in workers.values()])
+        for name, worker in list(workers.items()):
+            results[name]["kernels"] = outcome(name, worker.submit(time_kernels))
+        for worker in workers.values():
+            worker.shutdown(wait=False)
+    return results
+
+
+def by_column(times: Times) -> Times:
+    """A workload's specialists share one column, which has the fastest."""
+    columns: Times = defaultdict(lambda: math.inf)
+    for who, seconds in times.items():
+        columns[who.split()[0]] = min(columns[who.split()[0]], seconds)
+    return dict(columns)
+
+
+def print_table(title: str, table: dict[str, Times], contenders: Sequence[str]) -> None:
+    columns = [who for who in PEERS if any(who in times for times in table.values())]
+    columns += contenders
+    print(f"\n{title:26}" + "".join(f"{who:>14}" for who in columns))
+    for name, times in table.items():
+        cells = (
+            f"{1e6 * times[who]:.1f}" if who in times else "FAILED" if who in OURS else "-"
+            for who in columns
+        )
+        print(f"{name:26}" + "".join(f"{cell:>14}" for cell in cells))
 
 
 def print_goal(title: str, target: float, ratios: dict[str, float]) -> None:
@@ -170,42 +161,40 @@ def print_goal(title: str, target: float, ratios: dict[str, float]) -> None:
         print(f"  {who:14}{ratio:7.2f}x  {'met' if ratio >= target else 'missed'}")
 
 
-def print_goals(table: dict[str, Times]) -> None:
+def print_goals(table: dict[str, Times], contenders: Sequence[str]) -> None:
     def speedups(names: Sequence[str], peer: str, who: str) -> list[float]:
         return [table[n].get(peer, math.nan) / table[n].get(who, math.nan) for n in names]
 
     if HOST_TRIP in table:
-        ratios = {who: speedups([HOST_TRIP], "host", who)[0] for who in OURS}
+        ratios = {who: speedups([HOST_TRIP], "host", who)[0] for who in contenders}
         print_goal("The gradient of x[ids,:,:] against a trip through the host", 15, ratios)
-        scatters = [name for name in GOALS if name != HOST_TRIP]
-        ratios = {who: min(speedups(scatters, "eager", who)) for who in OURS if "sorted" in who}
-        print_goal("A cached plan against torch's atomics, the worst of three scatters", 1, ratios)
+    if scatters := [name for name in GOALS if name != HOST_TRIP and name in table]:
+        ratios = {w: min(speedups(scatters, "eager", w)) for w in contenders if "sorted" in w}
+        print_goal("A cached plan against torch's atomics, the worst scatter", 1, ratios)
     if fused := [name for name in FAMILIES["fused"] if name in table]:
-        ratios = {who: statistics.geometric_mean(speedups(fused, "inductor", who)) for who in OURS}
+        ratios = {w: statistics.geometric_mean(speedups(fused, "inductor", w)) for w in contenders}
         print_goal("Fused workloads against Inductor, the geometric mean", 1.5, ratios)
 
 
-def report(only: Sequence[str], seconds: float, jobs: int, rehearse: bool) -> bool:
-    """Prints the table and the goals. It is true if every result of idxc's was right."""
+def report(options: Namespace) -> bool:
+    """Prints the tables and the goals. It is true if every result of idxc's was right."""
+    only, results = options.only, {}
     names = [
         name
-        for family, workloads in {"goals": GOALS, **FAMILIES}.items()
-        for name in workloads
-        if not only or family in only or name in only
+        for family, members in FAMILIES.items()
+        for name in members
+        if family in only or name in only or not (only or family == "models")
     ]
-    if jobs > 1:
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-            for name in names:
-                pool.submit(fill_caches, name, rehearse)
-    columns, table = ["eager", "inductor", "host", *OURS], {}
-    print(f"{'microseconds a step':22}" + "".join(f"{who:>15}" for who in columns), flush=True)
-    with device_for(rehearse) as device:
-        for name in names:
-            times = table[name] = measure(name, device, 0 if rehearse else seconds)
-            cells = (
-                f"{1e6 * times[who]:.1f}" if who in times else "FAILED" if who in OURS else "-"
-                for who in columns
-            )
-            print(f"{name:22}" + "".join(f"{cell:>15}" for cell in cells), flush=True)
-    print_goals(table)
-    return all(who in times for times in table.values() for who in OURS)
+    for start in range(0, len(names), options.jobs):
+        results |= measure_together(names[start : start + options.jobs], options)
+        if options.json:
+            options.json.write_text(json.dumps(results))
+    steps = {name: by_column(result["steps"]) for name, result in results.items()}
+    kernels = {
+        name: by_column({who: sum(t for _, t in ran) for who, ran in result["kernels"].items()})
+        for name, result in results.items()
+    }
+    print_table("microseconds in kernels", kernels, options.contenders)
+    print_table("microseconds a step", steps, options.contenders)
+    print_goals(steps, options.contenders)
+    return all(who in times for times in steps.values() for who in options.contenders)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -128,16 +128,19 @@ def gcn(graph: Callable[[], Graph], fresh: bool = False) -> Workload:
         adjacency = torch.sparse_coo_tensor(
             torch.stack([dst, src]), weight, (nodes, nodes), check_invariants=True
         )
-        forward, backward = (a.coalesce().to_sparse_csr() for a in (adjacency, adjacency.t()))
+
+        @cache
+        def matrices(device: torch.device) -> list[Tensor]:
+            return [a.coalesce().to_sparse_csr().to(device) for a in (adjacency, adjacency.t())]
 
         class PrebuiltCsr(torch.autograd.Function):
             @staticmethod
             def forward(ctx: Any, x: Tensor) -> Tensor:
-                return forward @ x
+                return matrices(x.device)[0] @ x
 
             @staticmethod
             def backward(ctx: Any, grad: Tensor) -> Tensor:
-                return backward @ grad
+                return matrices(grad.device)[1] @ grad
 
         specialists["prebuilt_csr"] = lambda x, *_: PrebuiltCsr.apply(x)
     return Workload(propagate, (param(nodes, 64), weight, src, dst), fresh, specialists, kind="gcn")
