@@ -1,6 +1,6 @@
 /* Four rows that share an index are turned side by side, so that each entry moves one vector. */
 
-enum { IDX_BUNDLE = 4, IDX_BUNDLE_BLOCK = 128 };
+_Static_assert(IDX_BUNDLE == 4, "a bundle is transposed as four vectors of four");
 
 typedef uint32_t idx_quad __attribute__((vector_size(16), aligned(4)));
 

@@ -15,7 +15,7 @@ from idxc.codegen.cpu.cells import allocate
 from idxc.codegen.cpu.reduction import Reduction
 from idxc.codegen.cpu.rows import Loops, Map
 
-BUNDLE_BLOCK = 128  # as in bundles.h
+BUNDLE_BLOCK = 128
 MIN_ENTRIES = 32
 MAX_TABLE = 1 << 15  # elements in a row; four such rows stay in the second-level cache
 _EACH_LANE = "#pragma omp simd\nfor (int64_t lane = 0; lane < IDX_BUNDLE; ++lane)"
