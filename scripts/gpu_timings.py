@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import time
 import warnings
 from argparse import Namespace
 from collections import defaultdict
@@ -26,6 +27,8 @@ from idxc.bench.timing import time_in_turns
 
 NAMES = {*FAMILIES, *(name for names in FAMILIES.values() for name in names)}
 PROFILED_STEPS = 5
+MARK = "spin_kernel"
+CLOCK_SKEW = 0.01  # the profiler drops a kernel that seems to lie outside its window
 
 Times = dict[str, float]
 
@@ -75,28 +78,37 @@ def start_profiler() -> None:
         wait_for_card()
 
 
+def mark() -> None:
+    """Launch the kernel `MARK`, so that one profile can hold many steps."""
+    if torch.cuda.is_initialized():
+        torch.cuda._sleep(1)
+
+
 def time_kernels() -> dict[str, list[tuple[str, float]]]:
     """For each contender, the name and the seconds of all that a step runs on the card."""
-    found = {}
-    for who, run in _contest.steps.items():
-        first, *given = [_contest.arguments(who) for _ in range(PROFILED_STEPS + 1)]
-        run(*first)
-        wait_for_card()
-        with profiling() as profiler:
-            for arguments in given:
+    with profiling() as profiler:
+        time.sleep(CLOCK_SKEW)
+        for who, run in _contest.steps.items():
+            for _ in range(PROFILED_STEPS):
+                arguments = _contest.arguments(who)
+                mark()
                 run(*arguments)
-            wait_for_card()
-        events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
-        events = [event for event in events if event.device_type().name == "CUDA"]
-        events = [event for event in events if not event.is_user_annotation()]
-        events.sort(key=lambda event: event.start_ns())
-        count = len(events) // PROFILED_STEPS
-        found[who] = [
-            (event.name(), statistics.median(e.duration_ns() for e in events[n::count]) / 1e9)
-            for n, event in enumerate(events[:count])
-        ]
+                mark()
+        wait_for_card()
+        time.sleep(CLOCK_SKEW)
+    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = [e for e in events if e.device_type().name == "CUDA" and not e.is_user_annotation()]
+    events.sort(key=lambda event: event.start_ns())
+    marks = [n for n, event in enumerate(events) if MARK in event.name()]
+    steps = [events[start + 1 : stop] for start, stop in zip(marks[::2], marks[1::2], strict=True)]
     torch.cuda.empty_cache()
-    return found
+    return {
+        who: [
+            (same[0].name(), statistics.median(event.duration_ns() for event in same) / 1e9)
+            for same in zip(*steps[n * PROFILED_STEPS : (n + 1) * PROFILED_STEPS], strict=False)
+        ]
+        for n, who in enumerate(_contest.steps)
+    }
 
 
 def measure_together(names: Sequence[str], options: Namespace) -> dict[str, dict[str, Any]]:

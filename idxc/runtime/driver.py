@@ -16,8 +16,9 @@ Plan: TypeAlias = Any  # each driver has its own
 # Members without a plan add nothing to the third tuple.
 Launcher: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...], tuple[Plan, ...]], None]
 # Takes each request's index and then all their cargo, with any shape and strides, and each
-# request's count of segments.
-Planner: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...]], Sequence[Plan]]
+# request's count of segments. If the driver has a method `verify_plans`, a third argument may be a
+# list: the planner adds the checks that it owes to that, and the host code passes it on at its end.
+Planner: TypeAlias = Callable[..., Sequence[Plan]]
 
 
 class Driver(Protocol):

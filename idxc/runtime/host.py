@@ -18,6 +18,7 @@ from idxc.runtime.driver import Driver, driver_for
 from idxc.sizes import Dim, Size, dense_strides, names_in, render
 
 HostFunction = Callable[..., tuple[Any, ...]]
+_guards: Any = torch._C._dynamo.guards
 
 
 def load_functions(program: Program, driver: Driver | None = None) -> dict[str, HostFunction]:
@@ -60,12 +61,16 @@ class _HostCode:
         self.scope: dict[str, Any] = {
             "strided": torch.strided,
             "empty": torch.empty,
-            "empty_cpu": torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
+            "empty_cpu": _guards._empty_strided_cpu,
+            "empty_card": _guards._empty_strided_cuda,
+            "current_card": getattr(torch._C, "_cuda_getDevice", None),
             "is_overridden": torch._C._is_torch_function_mode_enabled,
             "quotient": lambda dividend, divisor: dividend // divisor if divisor else 0,
             "signature": arguments.Signature(function, driver, [kernels[name] for name in used]),
             "segment_ids": driver.segment_ids,
+            "verify_plans": getattr(driver, "verify_plans", None),
         }
+        self.verifies_last = False
 
     def build(self) -> HostFunction:
         function = self.function
@@ -78,6 +83,8 @@ class _HostCode:
             dead = {name for name in _used(step) if last_use[name] == number} - set(results)
             if dead and number + 1 < len(function.steps):
                 self.lines.append(f"del {', '.join(sorted(dead))}")
+        if self.verifies_last:
+            self.lines.append("if unverified: verify_plans(unverified)")
         self.lines.append(f"return {_tuple(results)}")
         source = "\n    ".join(["def run(*args, out=None, scratch=None):", *self.lines])
         exec(compile(source, "<idxc host code>", "exec"), self.scope)
@@ -154,7 +161,8 @@ class _HostCode:
             "    doubt = True",
             "if doubt: return run(*signature.settle(args), out=out, scratch=scratch)",
             "if device != signature.device: signature.accept(device)",
-            "quick = signature.is_cpu and not is_overridden()",
+            "quick = not is_overridden() and (",
+            "    empty_cpu if signature.is_cpu else device.index == current_card() and empty_card)",
         ]  # fmt: skip
 
     def _tensor(self, view: View) -> str:
@@ -177,7 +185,7 @@ class _HostCode:
         fresh = f"empty({shape[1:-3] or '()'}, dtype={dtype}, device=device)"
         # Inductor's allocator is quicker, and never fills a buffer as deterministic mode does.
         strides = self._sizes(dense_strides(slot.shape))
-        fresh = f"(empty_cpu({shape}, {strides}, {dtype}) if quick else {fresh})"
+        fresh = f"(quick({shape}, {strides}, {dtype}) if quick else {fresh})"
         if spare is not None:
             fresh = f"(t{spare:d} if scratch is None else {fresh})"
         if given := self._out(slot):
@@ -185,6 +193,19 @@ class _HostCode:
         else:
             kept = f"signature.scratch(scratch, {slot.buffer:d}, {shape}, {dtype}, device)"
             self.lines.append(f"{name} = {fresh} if scratch is None else {kept}")
+
+    def _verifying_last(self, step: artifact.MakePlans) -> str:
+        """A card starts on its work sooner if the check of reused plans is launched after it.
+
+        That needs indices that stay as they are: arguments, in a call with no destinations.
+        """
+        given = {slot.buffer for slot in self.function.arguments if isinstance(slot, TensorSlot)}
+        if not self.scope["verify_plans"] or any(v.buffer not in given for v in step.views):
+            return ""
+        if not self.verifies_last:
+            self.lines.append("unverified = [] if out is None else None")
+        self.verifies_last = True
+        return ", unverified"
 
     def _run(self, step: Step) -> None:
         add = self.lines.append
@@ -212,7 +233,8 @@ class _HostCode:
                 planner = self._constant(self.driver.planner(requests))
                 indices = _tuple(map(self._tensor, step.views))
                 counts = self._sizes(request.segments for request in requests)
-                add(f"{_tuple(f'p{r.plan:d}' for r in requests)} = {planner}({indices}, {counts})")
+                call = f"{planner}({indices}, {counts}{self._verifying_last(step)})"
+                add(f"{_tuple(f'p{r.plan:d}' for r in requests)} = {call}")
             case artifact.Launch(name, members):
                 launcher = self._constant(self.driver.launcher(self.kernels[name], step))
                 tensors = _tuple(f"t{view.buffer:d}" for m in members for view in m.views)

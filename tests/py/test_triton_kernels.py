@@ -131,7 +131,7 @@ def test_a_segments_bits_depend_on_nothing_but_its_entries():
 
 
 def test_plans_of_64_bit_integers(monkeypatch):
-    monkeypatch.setattr(gpu_driver, "key_type", lambda entries, segments: torch.int64)
+    monkeypatch.setattr(gpu_driver, "plan_type", lambda entries, segments: torch.int64)
     check_backend(SORTED, CASE["add_width_1_f64"], True, range(3000))
 
 

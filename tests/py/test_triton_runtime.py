@@ -90,6 +90,26 @@ def test_small_plans_share_a_sort(monkeypatch):
     assert len(sorts) == 2
 
 
+@pytest.mark.parametrize("segments", [254, 255, 256, 2**15 - 2, 2**15 - 1, 2**15])
+def test_keys_at_the_limits_of_their_types(segments):
+    indices = [on_device([segments - 1, 0, -1, segments // 2, 1][:count]) for count in (4, 5)]
+    for _ in range(2):
+        together = make_plans(indices, [segments] * 2, wrap=True)
+        for index, plan in zip(indices, together, strict=True):
+            assert_is_plan_of(plan, index, segments)
+            assert_is_plan_of(plan_of(index, segments, wrap=True, cached=False), index, segments)
+
+
+def test_many_indices_share_launches_and_keep_their_own_errors():
+    dtypes = [torch.int64] * 35 + [torch.int32] * 3
+    indices = [torch.randint(9, [1 + 60 * n], device=DEVICE).to(t) for n, t in enumerate(dtypes)]
+    for plan, index in zip(make_plans(indices, [9] * 38), indices, strict=True):
+        assert_is_plan_of(plan, index, 9)
+    indices[34].data[2000] = (indices[34][2000] + 1) % 9
+    with pytest.raises(ArgumentError, match="op34: the cached plan is stale, since entry 2000"):
+        make_plans(indices, [9] * 38)
+
+
 def test_a_plan_is_safe_to_use_before_its_error_arrives(monkeypatch):
     monkeypatch.setattr(errors, "_raise_reported", lambda device: None)
     plan = plan_of(on_device([2, 2**40, 0, -1]), 3)
@@ -120,6 +140,25 @@ def test_a_write_that_the_version_misses_is_an_error_and_the_next_call_is_right(
     with pytest.raises(ArgumentError, match="op0: the cached plan is stale, since entry 2"):
         plan_of(index)
     assert_is_plan_of(plan_of(index), index, 4)
+
+
+def test_a_whole_call_finds_a_stale_plan_but_may_change_its_own_index():
+    def add_and_advance(x, index):
+        total = torch.zeros_like(x).index_add(0, index, x)
+        index.copy_((index + 1) % 3)
+        return total
+
+    x, index = on_device([1, 2, 4], torch.float32), on_device([0, 1, 1])
+    add = idxc.compile(lambda x, i: x.index_add(0, i, x), target="triton", atomics=False)
+    assert add(x, index).tolist() == [2, 8, 4]
+    advance = idxc.compile(add_and_advance, target="triton", atomics=False)
+    assert [advance(x, index).tolist() for _ in range(2)] == [[1, 6, 0], [0, 1, 6]]
+    assert add(x, index).tolist() == [7, 2, 5]
+    index.data[0] = 1
+    with pytest.raises(ArgumentError, match="the cached plan is stale"):
+        add(x, index)
+        gpu.synchronize()
+    assert add(x, index).tolist() == [7, 3, 4]
 
 
 def test_callers_can_tell_of_writes_that_the_version_misses():
@@ -172,7 +211,7 @@ def test_a_graph_capture_and_another_stream_sort_for_themselves(monkeypatch):
         patch.setattr(gpu_driver, "is_capturing", lambda device: True)
         assert plan_of(index) is not first
     with monkeypatch.context() as patch:
-        patch.setattr("idxc.runtime.gpu.plan_cache.current_stream", lambda device: 7)
+        patch.setattr(gpu_driver, "current_stream", lambda device: 7)
         assert plan_of(index) is not first
     assert plan_of(index) is first
 

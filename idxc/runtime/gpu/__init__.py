@@ -4,6 +4,7 @@ It works on CPU tensors too, for Triton's interpreter and the wave emulator.
 """
 
 from idxc.runtime.gpu.devices import (
+    allocate,
     current_stream,
     nearest_architecture,
     require_reproducible,
@@ -18,6 +19,7 @@ __all__ = [
     "GpuDriver",
     "Plan",
     "Sites",
+    "allocate",
     "current_stream",
     "forget_plans",
     "index_sites",

@@ -6,6 +6,7 @@ import warnings
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.targets import GPUS, Architecture, Target, find_target
@@ -19,7 +20,9 @@ def target_for(
     return _target_for(device, name, allowed)
 
 
-_is_deterministic = torch.are_deterministic_algorithms_enabled
+_is_deterministic = torch._C._get_deterministic_algorithms
+_is_overridden = torch._C._is_torch_function_mode_enabled
+_empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache
@@ -53,13 +56,22 @@ def nearest_architecture(device: torch.device) -> Architecture:
 
 def current_stream(device: torch.device) -> int:
     """The driver's handle of torch's current stream on a tensor's device."""
-    index = device.index
-    return 0 if index is None or device.type == "cpu" else torch._C._cuda_getCurrentRawStream(index)
+    index = device.index  # a CPU tensor's is None
+    return 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work is being recorded into a CUDA graph instead of run."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.index is not None and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector that deterministic mode does not fill, from Inductor's quicker allocator."""
+    index = device.index
+    if index is None or index != torch._C._cuda_getDevice() or _is_overridden():
+        return torch.empty(count, dtype=dtype, device=device)
+    vector: Tensor = _empty_on_card((count,), (1,), dtype)
+    return vector
 
 
 def require_reproducible(kernel: str) -> None:

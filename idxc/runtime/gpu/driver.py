@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,13 +14,19 @@ from torch import Tensor
 from idxc.artifact import PlanRequest
 from idxc.errors import ArgumentError, IdxcError, IndexRangeError
 from idxc.runtime.driver import Planner
-from idxc.runtime.gpu.devices import is_capturing
+from idxc.runtime.gpu.devices import allocate, current_stream, is_capturing
 from idxc.runtime.gpu.errors import Sites, poll, sites_of
 from idxc.runtime.gpu.plan_cache import PLANS, Key, key_of
-from idxc.runtime.gpu.plans import Plan, first_items, key_type, sort_key_rows, sort_keys
+from idxc.runtime.gpu.plans import Plan, first_items, key_type, plan_type, sort_key_rows, sort_keys
 
 # Launches cost more than sorting this many entries, so such indices share a sort.
 _SMALL = 1 << 16
+
+KEY_WORDS = ("index", "keys", "errors", "site", "stride", "count", "segments", "lowest", "end")
+KEY_SLOTS = 32  # their words fit the 4 KB of an AMD launch
+KEY_BLOCK = 1024
+# Takes the count of programs, and the words of every slot.
+KeyChecker: TypeAlias = Callable[[int, list[int]], None]
 
 
 def _stale_plan(origin: str, entry: int, _: int) -> IdxcError:
@@ -36,34 +43,45 @@ def _bad_offsets(origin: str, _: int, count: int) -> IdxcError:
     return ArgumentError(f"{origin}: offsets must start at 0, never decrease and end at {count}")
 
 
+class _Check(NamedTuple):
+    """An index, and the keys that are to be made from it or compared with it."""
+
+    index: Tensor  # not empty
+    keys: Tensor
+    segments: int
+    wrap: bool
+    sites: Sites
+
+
 @dataclass(slots=True)
 class _Job:
-    """One request in one call."""
+    """A request whose plan has to be made."""
 
+    place: int  # among the requests
     request: PlanRequest
     sites: Sites
     index: Tensor
     segments: int
-    key: Key | None = None  # under which its plan is kept
-    plan: Plan | None = None
+    key: Key | None  # under which its plan is kept
+
+    def check(self, keys: Tensor) -> _Check:
+        return _Check(self.index, keys, self.segments, self.request.wrap, self.sites)
 
 
 class GpuDriver(ABC):
-    @abstractmethod
-    def check_keys(
-        self,
-        index: Tensor,
-        keys: Tensor,
-        segments: int,
-        wrap: bool,
-        verify: bool,
-        errors: int,
-        site: int,
-    ) -> None:
-        """Launch a kernel that turns a strided, non-empty vector of indices into `keys`.
+    def __init__(self) -> None:
+        self._key_checkers: dict[tuple[object, ...], KeyChecker] = {}
 
-        An index out of range fails check 0 and gets the key `segments`. Under `verify` nothing is
-        written, and an entry whose key differs fails check 1, with its position and the bound 0.
+    @abstractmethod
+    def key_checker(
+        self, index: torch.dtype, keys: torch.dtype, slots: int, verify: bool, device: torch.device
+    ) -> KeyChecker:
+        """A kernel that turns `slots` strided vectors of indices into keys.
+
+        Each slot is the words `KEY_WORDS`, and has the programs up to its `end`, which take
+        `KEY_BLOCK` entries each. An index out of range fails check 0 and gets the key `segments`.
+        Under `verify` nothing is written, and an entry whose key differs fails check 1, with its
+        position and the bound 0.
         """
 
     @abstractmethod
@@ -86,61 +104,113 @@ class GpuDriver(ABC):
             sites_of((IndexRangeError.of, request.origin), (_stale_plan, request.origin))
             for request in requests
         ]
-        return partial(self._make_plans, requests, sites)
+        return partial(self._find_plans, requests, sites)
 
-    def _make_plans(
+    def verify_plans(self, unverified: Sequence[_Check]) -> None:
+        """Compare the indices of reused plans with the keys that those were made from."""
+        self._check_keys(unverified, verify=True)
+
+    def _find_plans(
         self,
         requests: Sequence[PlanRequest],
         sites: Sequence[Sites],
         indices: tuple[Tensor, ...],
         segments: tuple[int, ...],
+        unverified: list[_Check] | None = None,
     ) -> list[Plan | None]:
-        jobs = list(map(_Job, requests, sites, indices, segments))
+        """Whoever gives `unverified` passes it to `verify_plans` before the indices change."""
+        device = indices[0].device
         # A CUDA graph must hold its own sort: it is replayed on new contents, and outlives plans.
-        may_cache = not is_capturing(indices[0].device)
-        batches: dict[tuple[int, int], list[_Job]] = {}
-        for job in jobs:
-            index, count = job.index, job.index.numel()
+        may_cache, stream = not is_capturing(device), current_stream(device)
+        reused = [] if unverified is None else unverified
+        plans: list[Plan | None] = []
+        jobs = []
+        for request, own_sites, index, bound in zip(
+            requests, sites, indices, segments, strict=False
+        ):
+            key = None
             # Inference tensors count no writes, so a lawful one would look like a stale plan.
-            if may_cache and job.request.cached and count and not index.is_inference():
-                job.key = key_of(index, job.segments, job.request.wrap)
-                if (found := PLANS.find(job.key, index)) is not None:
-                    self._check(job, found.keys, verify=True)
-                    job.plan = found.plan
+            if may_cache and request.cached and index.numel() and not index.is_inference():
+                key = key_of(index, bound, request.wrap, stream)
+                if (found := PLANS.find(key, index)) is not None:
+                    reused.append(_Check(index, found.keys, bound, request.wrap, own_sites))
+                    plans.append(found.plan)
                     continue
-            if job.request.is_sorted or not count or max(count, job.segments) > _SMALL:
-                self._sort_one(job)
+            jobs.append(_Job(len(plans), request, own_sites, index, bound, key))
+            plans.append(None)
+        if reused and unverified is None:
+            self.verify_plans(reused)
+        for job, plan, keys in self._make_plans(jobs, device) if jobs else ():
+            plans[job.place] = plan
+            if job.key is not None:
+                PLANS.keep(job.key, job.index, plan, keys)
+        return plans
+
+    def _make_plans(
+        self, jobs: Sequence[_Job], device: torch.device
+    ) -> Iterator[tuple[_Job, Plan, Tensor]]:
+        batches: dict[object, list[_Job]] = {}
+        for job in jobs:
+            count = job.index.numel()
+            is_alone = job.request.is_sorted or not count or max(count, job.segments) > _SMALL
+            size = (count.bit_length(), job.segments.bit_length())
+            batches.setdefault(job.place if is_alone else size, []).append(job)
+        tables = [(batch, *_key_table(batch, device)) for batch in batches.values()]
+        checks = [
+            job.check(row)
+            for batch, _, rows in tables
+            for job, row in zip(batch, rows, strict=True)
+            if row.shape[0]
+        ]
+        self._check_keys(checks, verify=False)
+        for batch, table, rows in tables:
+            counts, segments = [row.shape[0] for row in rows], [job.segments for job in batch]
+            dtype = plan_type(max(counts), max(segments))
+            if len(batch) > 1:
+                plans = sort_key_rows(table, counts, segments, dtype)
             else:
-                batches.setdefault((count.bit_length(), job.segments.bit_length()), []).append(job)
-        for batch in batches.values():
-            self._sort_together(batch) if len(batch) > 1 else self._sort_one(batch[0])
-        return [job.plan for job in jobs]
+                plans = [sort_keys(table, segments[0], dtype, batch[0].request.is_sorted)]
+            yield from zip(batch, plans, rows, strict=True)
 
-    def _sort_one(self, job: _Job) -> None:
-        count = job.index.numel()
-        keys = torch.empty(count, dtype=key_type(count, job.segments), device=job.index.device)
-        if count:
-            self._check(job, keys)
-        _finish(job, sort_keys(keys, job.segments, job.request.is_sorted), keys)
+    def _check_keys(self, checks: Sequence[_Check], verify: bool) -> None:
+        """Indices of one type share a launch."""
+        if len(checks) == 1:
+            return self._launch_checks(checks, verify)
+        alike: dict[object, list[_Check]] = {}
+        for check in checks:
+            alike.setdefault((check.index.dtype, check.keys.dtype), []).append(check)
+        for same in alike.values():
+            for start in range(0, len(same), KEY_SLOTS):
+                self._launch_checks(same[start : start + KEY_SLOTS], verify)
 
-    def _sort_together(self, jobs: Sequence[_Job]) -> None:
-        counts, segments = [job.index.numel() for job in jobs], [job.segments for job in jobs]
-        shape, device = (len(jobs), max(counts)), jobs[0].index.device
-        keys = torch.full(shape, _SMALL + 1, dtype=torch.int32, device=device)
-        rows = list(map(first_items, keys.unbind(), counts))
-        for job, row in zip(jobs, rows, strict=True):
-            self._check(job, row)
-        for job, plan, row in zip(jobs, sort_key_rows(keys, counts, segments), rows, strict=True):
-            _finish(job, plan, row)
-
-    def _check(self, job: _Job, keys: Tensor, verify: bool = False) -> None:
-        index = job.index if job.index.dim() == 1 else job.index.reshape(-1)
-        device = index.device
-        self.check_keys(index, keys, job.segments, job.request.wrap, verify, *job.sites.on(device))
+    def _launch_checks(self, checks: Sequence[_Check], verify: bool) -> None:
+        device, programs = checks[0].keys.device, 0
+        words: list[int] = []
+        vectors = []  # a copy must live until the launch
+        for index, keys, segments, wrap, sites in checks:
+            if index.dim() != 1:
+                vectors.append(index := index.reshape(-1))
+            count = index.numel()
+            programs += -(-count // KEY_BLOCK)
+            words += (index.data_ptr(), keys.data_ptr(), *sites.on(device), index.stride(0))
+            words += (count, segments, -segments if wrap else 0, programs)
+        # Spare slots keep the variants few. They end where they start.
+        slots = 1 << (len(checks) - 1).bit_length()
+        words += words[-len(KEY_WORDS) :] * (slots - len(checks))
+        kind = (index.dtype, keys.dtype, slots, verify, device)
+        if (launch := self._key_checkers.get(kind)) is None:
+            launch = self._key_checkers[kind] = self.key_checker(*kind)
+        launch(programs, words)
         poll(device)
 
 
-def _finish(job: _Job, plan: Plan, keys: Tensor) -> None:
-    job.plan = plan
-    if job.key is not None:
-        PLANS.keep(job.key, job.index, plan, keys)
+def _key_table(batch: Sequence[_Job], device: torch.device) -> tuple[Tensor, list[Tensor]]:
+    """What one sort takes, and each job's part of it."""
+    counts, segments = [job.index.numel() for job in batch], max(job.segments for job in batch)
+    is_sorted = batch[0].request.is_sorted
+    dtype = plan_type(counts[0], segments) if is_sorted else key_type(segments)
+    if len(batch) == 1:
+        keys = allocate(counts[0], dtype, device)
+        return keys, [keys]
+    table = torch.full((len(batch), max(counts)), segments + 1, dtype=dtype, device=device)
+    return table, list(map(first_items, table.unbind(), counts))

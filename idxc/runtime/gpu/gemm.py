@@ -31,6 +31,7 @@ from idxc.runtime.gemm_layout import (
     Signature,
     extent,
 )
+from idxc.runtime.gpu.devices import allocate
 
 _BUSY = 256  # programs that fill a card
 _SHORTEST_CHUNK = 256
@@ -170,7 +171,7 @@ def _own_kernel(
         conditions = Conditions(c.device, aligned, is_wide, dtype == F32 and _allows_tf32())
         if conditions not in bound:
             bound[conditions] = bind(schedule, conditions)
-        partials = c.new_empty(partial_elements, dtype=computed) if partial_elements else None
+        partials = allocate(partial_elements, computed, c.device) if partial_elements else None
         scratch = 0 if partials is None else partials.data_ptr()
         bound[conditions]([*starts, scratch, *(plan.addresses if plan else (0, 0, 0))])
 

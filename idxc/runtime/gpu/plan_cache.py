@@ -18,7 +18,6 @@ from typing import TypeAlias
 from torch import Tensor, UntypedStorage
 
 from idxc.errors import ToolchainError
-from idxc.runtime.gpu.devices import current_stream
 from idxc.runtime.gpu.plans import Plan
 
 DEFAULT_LIMIT_MB = 1024
@@ -49,10 +48,10 @@ class _Owner:
     tracked_version: int | None = None
 
 
-def key_of(index: Tensor, segments: int, wrap: bool) -> Key:
+def key_of(index: Tensor, segments: int, wrap: bool, stream: int) -> Key:
     """Each stream has its own plans, so none is read before it is built or after it is freed."""
-    place = (index.storage_offset(), index.shape, index.stride(), index.dtype)
-    return (id(index.untyped_storage()), *place, segments, wrap, current_stream(index.device))
+    storage, offset = id(index.untyped_storage()), index.storage_offset()
+    return (storage, offset, index.shape, index.stride(), index.dtype, segments, wrap, stream)
 
 
 def limit_in_bytes() -> int:
@@ -74,7 +73,8 @@ class PlanCache:
 
     def find(self, key: Key, index: Tensor) -> Entry | None:
         with self._lock:
-            self._drop_dead()
+            if self._dead:
+                self._drop_dead()
             entry = self._entries.get(key)
             if entry is None or entry.version != index._version:
                 return None

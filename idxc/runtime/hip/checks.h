@@ -1,8 +1,10 @@
 // The two kernels that plans need beside torch's sort. They report as a fused kernel's checks do.
 
 typedef long long i64;
-template <int COUNT> struct Words { i64 at[COUNT]; };
-#ifndef IDX_WORDS
+template <int LENGTH> struct Words { i64 at[LENGTH]; };
+#if !defined(IDX_WORDS) && defined(__CUDACC__)
+#define IDX_WORDS(count) const __grid_constant__ Words<count>
+#elif !defined(IDX_WORDS)
 #define IDX_WORDS(count) const Words<count>
 #endif
 
@@ -26,25 +28,47 @@ static __device__ i64 integer_at(i64 array, i64 position, i64 kind) {
                        : ((const unsigned char*)array)[position];
 }
 
-extern "C" __global__ void idx_check_keys(IDX_WORDS(11) words) {
-    const i64 page = words.at[0], site = words.at[1], count = words.at[2], segments = words.at[3];
-    const i64 index = words.at[4], stride = words.at[5], index_kind = words.at[6];
-    const i64 keys = words.at[7], key_kind = words.at[8], wrap = words.at[9], verify = words.at[10];
-    const i64 entry = this_thread();
-    if (entry >= count) return;
-    const i64 kept = verify ? integer_at(keys, entry, key_kind) : 0;
-    const i64 value = integer_at(index, entry * stride, index_kind);
-    i64 key = wrap && value < 0 ? value + segments : value;
-    if (key < 0 || key >= segments) {
-        key = segments;
-        report(page, site, value, segments);
+// KEY_WORDS, KEY_SLOTS and KEY_BLOCK of `GpuDriver`.
+enum { INDEX, KEYS, ERRORS, SITE, STRIDE, COUNT, SEGMENTS, LOWEST, END, SLOT_WORDS };
+enum { HEAD_WORDS = 3, SLOTS = 32, BLOCK = 1024, THREADS = 256 };
+
+extern "C" __global__ void idx_check_keys(IDX_WORDS(HEAD_WORDS + SLOTS * SLOT_WORDS) words) {
+    const i64 index_kind = words.at[0], key_kind = words.at[1], verify = words.at[2];
+    const i64 block = (i64)blockIdx.y * gridDim.x + blockIdx.x;
+    int at = HEAD_WORDS;
+    i64 start = 0;
+    for (int slot = 0; block >= words.at[at + END]; start = words.at[at + END], at += SLOT_WORDS)
+        if (++slot == SLOTS) return;  // a grid of two dimensions has spare blocks
+    const i64 page = words.at[at + ERRORS], site = words.at[at + SITE], keys = words.at[at + KEYS];
+    const i64 count = words.at[at + COUNT], segments = words.at[at + SEGMENTS];
+    const i64 first = (block - start) * BLOCK + threadIdx.x;
+    i64 values[BLOCK / THREADS], kept[BLOCK / THREADS];
+#pragma unroll
+    for (int n = 0; n < BLOCK / THREADS; ++n) {
+        const i64 entry = first + n * THREADS < count ? first + n * THREADS : count - 1;
+        values[n] = integer_at(words.at[at + INDEX], entry * words.at[at + STRIDE], index_kind);
+        kept[n] = verify ? integer_at(keys, entry, key_kind) : 0;
     }
-    if (verify) {
-        if (kept != key) report(page, site + 2, entry, 0);
-    } else if (key_kind == 8) {
-        ((i64*)keys)[entry] = key;
-    } else {
-        ((int*)keys)[entry] = key;
+#pragma unroll
+    for (int n = 0; n < BLOCK / THREADS; ++n) {
+        const i64 entry = first + n * THREADS, value = values[n];
+        if (entry >= count) return;
+        i64 key = value < 0 ? value + segments : value;
+        if (value < words.at[at + LOWEST] || value >= segments) {
+            key = segments;
+            report(page, site, value, segments);
+        }
+        if (verify) {
+            if (kept[n] != key) report(page, site + 2, entry, 0);
+        } else if (key_kind == 8) {
+            ((i64*)keys)[entry] = key;
+        } else if (key_kind == 4) {
+            ((int*)keys)[entry] = key;
+        } else if (key_kind == 2) {
+            ((short*)keys)[entry] = key;
+        } else {
+            ((unsigned char*)keys)[entry] = key;
+        }
     }
 }
 

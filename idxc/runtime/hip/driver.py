@@ -13,6 +13,7 @@ from idxc.artifact import Kernel, Launch, Program
 from idxc.errors import ArgumentError, ArtifactError, ToolchainError
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu import GpuDriver, nearest_architecture
+from idxc.runtime.gpu.driver import KEY_SLOTS, KEY_WORDS, KeyChecker
 from idxc.runtime.hip import gemm, modules
 from idxc.runtime.hip.geometry import THREADS
 from idxc.runtime.hip.launcher import FusedLauncher
@@ -23,8 +24,8 @@ CHECKS = files("idxc.runtime.hip").joinpath("checks.h").read_text(encoding="utf-
 
 class HipDriver(GpuDriver):
     def __init__(self, program: Program) -> None:
+        super().__init__()
         self._program = program
-        self._check_keys = Entry(CHECKS, "idx_check_keys", THREADS, words=11)
         self._check_offsets = Entry(CHECKS, "idx_check_offsets", THREADS, words=5)
 
     def check_device(self, device: torch.device) -> None:
@@ -78,30 +79,13 @@ class HipDriver(GpuDriver):
     ) -> Entry:
         return Entry(kernel.source, name, threads, words, defines)
 
-    def check_keys(
-        self,
-        index: Tensor,
-        keys: Tensor,
-        segments: int,
-        wrap: bool,
-        verify: bool,
-        errors: int,
-        site: int,
-    ) -> None:
-        count, kind = index.shape[0], 0 if index.dtype is torch.uint8 else index.itemsize
-        source = (index.data_ptr(), index.stride(0), kind)
-        words = (
-            errors,
-            site,
-            count,
-            segments,
-            *source,
-            keys.data_ptr(),
-            keys.itemsize,
-            wrap,
-            verify,
-        )
-        self._check_keys(index.device, -(-count // THREADS), words)
+    def key_checker(
+        self, index: torch.dtype, keys: torch.dtype, slots: int, verify: bool, device: torch.device
+    ) -> KeyChecker:
+        head = [*(0 if dtype is torch.uint8 else dtype.itemsize for dtype in (index, keys)), verify]
+        used, capacity = (len(head) + len(KEY_WORDS) * count for count in (slots, KEY_SLOTS))
+        entry = Entry(CHECKS, "idx_check_keys", THREADS, used, capacity=capacity)
+        return lambda blocks, words: entry(device, blocks, head + words)
 
     def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
         length = offsets.shape[0]

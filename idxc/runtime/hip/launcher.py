@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from idxc.artifact import Kernel, Launch
-from idxc.runtime.gpu import Plan, index_sites, poll, require_reproducible
+from idxc.runtime.gpu import Plan, allocate, index_sites, poll, require_reproducible
 from idxc.runtime.hip.geometry import FIX_UP, MAIN, THREADS, Part
 from idxc.runtime.hip.modules import Entry
 
@@ -139,7 +139,7 @@ class FusedLauncher:
             addresses += plan.addresses
         if layout.scratch_bytes:
             # torch's allocator will not hand this out again until the stream has passed here.
-            scratch = torch.empty(layout.scratch_bytes, dtype=torch.uint8, device=device)
+            scratch = allocate(layout.scratch_bytes, torch.uint8, device)
             addresses.append(scratch.data_ptr())
         else:
             addresses.append(0)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 
 from idxc.errors import ToolchainError, UnsupportedError
-from idxc.runtime.gpu import current_stream, poll
 from idxc.runtime.triton.variants import Run, Variant, compile_variant
 
 _MAX_PROGRAMS = 2**31 - 1
@@ -26,7 +25,8 @@ def build(variant: Variant, device: torch.device) -> Run:
             'It needs a C compiler (CC) and Python\'s headers; the target "hip" needs neither.'
         ) from error
     index, current_device = device.index, torch._C._cuda_getDevice
-    no_hooks = (None, None, None)
+    current_stream = torch._C._cuda_getCurrentRawStream
+    function, metadata = kernel.function, kernel.packed_metadata
 
     def run(programs: int, arguments: Sequence[int]) -> None:
         if current_device() != index:
@@ -35,8 +35,8 @@ def build(variant: Variant, device: torch.device) -> Run:
         if programs > _MAX_PROGRAMS:
             raise UnsupportedError(f"{programs} programs are more than one launch can hold")
         if programs:
-            stream, metadata = current_stream(device), kernel.packed_metadata
-            launch(programs, 1, 1, stream, kernel.function, metadata, *no_hooks, *arguments)
-        return poll(device)
+            stream = current_stream(index)
+            launch(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+        return None
 
     return run

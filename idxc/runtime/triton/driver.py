@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.resources import files
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from idxc.artifact import Kernel, Launch, Program
 from idxc.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.runtime.driver import Launcher
-from idxc.runtime.gpu import GpuDriver
+from idxc.runtime.gpu.driver import KEY_BLOCK, KEY_WORDS, GpuDriver, KeyChecker
 from idxc.runtime.triton.fused import FusedLauncher
 from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer
 
@@ -39,6 +40,22 @@ def _plan_kernels() -> str:
 
 
 @cache
+def _key_kernel(slots: int, verify: bool) -> str:
+    """The plan kernels, and an entry point that shares its programs among the slots."""
+    names = [[f"{word}{slot}" for word in KEY_WORDS] for slot in range(slots)]
+    lines = [f"@triton.jit\ndef idxc_check_keys({', '.join(chain(*names))}):"]
+    lines.append("program = tl.program_id(0).to(tl.int64)")
+    start = "0"
+    for *words, end in names:
+        lines.append(f"if (program >= {start}) & (program < {end}):")
+        lines.append(
+            f"    check_keys(program - {start}, {', '.join(words)}, {verify}, {KEY_BLOCK})"
+        )
+        start = end
+    return _plan_kernels() + "\n\n" + "\n    ".join(lines) + "\n"
+
+
+@cache
 def _build(variant: Variant, device: torch.device) -> Run:
     runner = "interpreter" if device.type == "cpu" else "card"
     run: Run = import_module(f"idxc.runtime.triton.{runner}").build(variant, device)
@@ -48,8 +65,8 @@ def _build(variant: Variant, device: torch.device) -> Run:
 class TritonDriver(GpuDriver):
     def __init__(self, program: Program) -> None:
         _require_triton()
+        super().__init__()
         self.program = program
-        self._key_checks: dict[tuple[object, ...], Run] = {}
 
     def check_device(self, device: torch.device) -> None:
         is_interpreted = import_module("triton").knobs.runtime.interpret
@@ -79,25 +96,13 @@ class TritonDriver(GpuDriver):
             return launcher
         return FusedLauncher(self.build, kernel, launch)
 
-    def check_keys(
-        self,
-        index: Tensor,
-        keys: Tensor,
-        segments: int,
-        wrap: bool,
-        verify: bool,
-        errors: int,
-        site: int,
-    ) -> None:
-        key = (index.dtype, keys.dtype, verify, index.device)
-        if (run := self._key_checks.get(key)) is None:
-            pointers = [pointer(_DTYPES[index.dtype]), pointer(_DTYPES[keys.dtype]), pointer(I64)]
-            parameters = [*pointers, *[number()] * 5, constant(verify), constant(_BLOCK)]
-            variant = Variant(_plan_kernels(), "idxc_check_keys", parameters, threads=256)
-            run = self._key_checks[key] = self.build(variant, index.device)
-        count, lowest = index.shape[0], -segments if wrap else 0
-        numbers = (site, index.stride(0), count, segments, lowest, verify, _BLOCK)
-        run(-(-count // _BLOCK), (index.data_ptr(), keys.data_ptr(), errors, *numbers))
+    def key_checker(
+        self, index: torch.dtype, keys: torch.dtype, slots: int, verify: bool, device: torch.device
+    ) -> KeyChecker:
+        slot = [pointer(_DTYPES[index]), pointer(_DTYPES[keys]), pointer(I64)]
+        slot += [number()] * (len(KEY_WORDS) - len(slot))
+        variant = Variant(_key_kernel(slots, verify), "idxc_check_keys", slot * slots, threads=256)
+        return self.build(variant, device)
 
     def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
         parameters = [*[pointer(I64)] * 2, *[number()] * 3, constant(_BLOCK)]

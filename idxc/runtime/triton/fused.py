@@ -13,7 +13,7 @@ from torch import Tensor
 
 from idxc.artifact import Kernel, Launch
 from idxc.dtypes import I64
-from idxc.runtime.gpu import Plan, index_sites, require_reproducible
+from idxc.runtime.gpu import Plan, allocate, index_sites, poll, require_reproducible
 from idxc.runtime.triton.geometry import Function, Layout, Shape, Work
 from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer
 
@@ -112,10 +112,11 @@ class FusedLauncher:
         for plan in plans:
             addresses += plan.addresses
         if scratch_bytes:
-            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+            scratch = allocate(scratch_bytes, torch.uint8, device)
         addresses.append(scratch.data_ptr() if scratch_bytes else 0)
         for run, programs, pick, offsets, rest in launches:
             run(programs, [*map(add, pick(addresses), offsets), *rest])
+        poll(device)
 
     def _prepare(
         self, numbers: Sequence[int], plans: Sequence[Plan], is_aligned: bool, device: torch.device

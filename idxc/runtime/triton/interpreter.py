@@ -33,7 +33,7 @@ def build(variant: Variant, device: torch.device) -> Run:
         with _lock:
             with _interpreting():
                 function[(programs,)](*values)
-            poll(device)
+            poll(device)  # before another thread can take this one's error
 
     return run
 

@@ -14,7 +14,8 @@ def report(errors, site, value, bound, is_bad):
 
 
 @triton.jit
-def idxc_check_keys(
+def check_keys(
+    program,
     index,
     keys,
     errors,
@@ -26,7 +27,7 @@ def idxc_check_keys(
     VERIFY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    entry = program * BLOCK + tl.arange(0, BLOCK)
     live = entry < count
     value = tl.load(index + entry * stride, mask=live, other=0).to(tl.int64)
     is_bad = (value < lowest) | (value >= segments)
