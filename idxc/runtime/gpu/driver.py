@@ -44,9 +44,9 @@ def _bad_offsets(origin: str, _: int, count: int) -> IdxcError:
 
 
 class _Check(NamedTuple):
-    """An index, and the keys that are to be made from it or compared with it."""
+    """Indices, and the keys that are to be made from them or compared with them."""
 
-    index: Tensor  # not empty
+    indices: Tensor  # not empty
     keys: Tensor
     segments: int
     wrap: bool
@@ -178,7 +178,7 @@ class GpuDriver(ABC):
             return self._launch_checks(checks, verify)
         alike: dict[object, list[_Check]] = {}
         for check in checks:
-            alike.setdefault((check.index.dtype, check.keys.dtype), []).append(check)
+            alike.setdefault((check.indices.dtype, check.keys.dtype), []).append(check)
         for same in alike.values():
             for start in range(0, len(same), KEY_SLOTS):
                 self._launch_checks(same[start : start + KEY_SLOTS], verify)
