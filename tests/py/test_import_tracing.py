@@ -334,7 +334,11 @@ def _masked_last(x, i):
         lambda x, i: x.index_reduce(0, i[i > 0], x[i > 0], "mean", include_self=False),
         lambda x, i: x.index_add(0, torch.cat([i[i > 0], i]), torch.cat([x[i > 0], x])),
         lambda x, i: x[(i > 0).nonzero()[:, 0]].sum(),
-        lambda x, i: F.cross_entropy(x[i < 3], i[i < 3]),
+        lambda x, i: F.cross_entropy(x[(kept := i < 3)], i[kept]),
+        pytest.param(
+            lambda x, i: F.cross_entropy(x[i < 3], i[i < 3]),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="it compares the counts"),
+        ),
         _masked_update,
         _masked_last,
     ],

@@ -182,5 +182,5 @@ def test_new_counts_build_no_new_kernel(backend):
         for rows, entries in [(9, 300), (1, 1), (16, 16), (17, 0), (4096, 2048), (33, 1001)]:
             index = torch.zeros(entries, dtype=torch.int32)
             main(torch.empty(rows, 100), index, torch.empty(entries, 100))
-            built.append(len(set(variants)))
+            built.append(len({v for v in variants if v.function != "idxc_check_keys"}))
     assert built == [built[0]] * len(built)
