@@ -19,7 +19,7 @@ test: $(READY) hiprtc
 	$(COLD) $(BIN)/pytest -n 2 -rs $(PYTEST_FLAGS)
 
 test-long: $(READY) hiprtc
-	$(COLD) $(BIN)/pytest -n 2 -rsP -m long $(PYTEST_FLAGS)
+	$(COLD) $(BIN)/pytest -n 2 --dist worksteal -rsP -m long $(PYTEST_FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -105,7 +105,7 @@ def _call_in_each_configuration(function, arguments):
             if not torch.is_tensor(one) or torch.equal(_bits(one), _bits(two)):
                 continue
             assert device.atomics > atomics, "the wave's width or the warps' order changed the bits"
-            scale = one[one.isfinite()].abs().max().clamp(min=1).item()
+            scale = one.nan_to_num(0, 0, 0).abs().max().clamp(min=1).item()
             margin = scale * max(
                 1e3 * torch.finfo(torch.promote_types(one.dtype, torch.float)).eps,
                 2 * torch.finfo(one.dtype).eps,
