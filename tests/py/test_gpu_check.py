@@ -27,7 +27,7 @@ def make(tmp_path):
             (packages / package.name).symlink_to(package)
     venv.create(tmp_path / "python", symlinks=True)
     environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
-    environment.pop("CI", None)  # which selects more tests
+    environment.setdefault("CI", "1")  # which adds the atomic schedule's tests
     environment["PATH"] = f"{tmp_path / 'python/bin'}{os.pathsep}{os.environ['PATH']}"
     environment["PYTHONPATH"] = str(packages)
 
@@ -43,7 +43,7 @@ def test_the_rehearsal_from_a_bare_checkout(make):
     flags = "-k 'edge_dot-grad or two_dimensions' --jobs 2 goals edge_dot"
     done = make("gpu-check-rehearsal", f"GPU_CHECK_FLAGS={flags}")
     assert done.returncode == 0, done.stdout + done.stderr
-    for words in ("3 passed", "hip-atomic", "edge_dot", "against Inductor", "workloads: passed"):
+    for words in ("4 passed", "hip-atomic", "edge_dot", "against Inductor", "workloads: passed"):
         assert words in done.stdout
 
 

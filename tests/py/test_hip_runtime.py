@@ -93,7 +93,7 @@ def test_a_group_of_64_takes_as_few_launches_as_hold_its_arguments(device, archi
 
 
 def test_plans_of_64_bit_integers(device, monkeypatch):
-    monkeypatch.setattr(gpu_driver, "plan_type", lambda entries, segments: torch.int64)
+    monkeypatch.setattr(gpu_driver, "key_type", lambda entries, segments: torch.int64)
     assert_scatters(*scatter_and_inputs(device))
 
 

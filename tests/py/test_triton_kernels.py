@@ -131,7 +131,7 @@ def test_a_segments_bits_depend_on_nothing_but_its_entries():
 
 
 def test_plans_of_64_bit_integers(monkeypatch):
-    monkeypatch.setattr(gpu_driver, "plan_type", lambda entries, segments: torch.int64)
+    monkeypatch.setattr(gpu_driver, "key_type", lambda entries, segments: torch.int64)
     check_backend(SORTED, CASE["add_width_1_f64"], True, range(3000))
 
 
@@ -182,5 +182,5 @@ def test_new_counts_build_no_new_kernel(backend):
         for rows, entries in [(9, 300), (1, 1), (16, 16), (17, 0), (4096, 2048), (33, 1001)]:
             index = torch.zeros(entries, dtype=torch.int32)
             main(torch.empty(rows, 100), index, torch.empty(entries, 100))
-            built.append(len({v for v in variants if v.function != "idxc_check_keys"}))
+            built.append(len(set(variants)))
     assert built == [built[0]] * len(built)

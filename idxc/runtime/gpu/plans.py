@@ -29,35 +29,24 @@ class Plan:
         return self.order.nbytes + self.keys.nbytes + self.offsets.nbytes
 
 
-def plan_type(entries: int, segments: int) -> torch.dtype:
+def key_type(entries: int, segments: int) -> torch.dtype:
     """The margin lets kernels add a chunk's length to a position in the same type."""
     return torch.int32 if max(entries, segments) < 2**31 - 2**16 else torch.int64
 
 
-def key_type(segments: int) -> torch.dtype:
-    """The narrowest that holds `segments + 1`, since a radix sort makes a pass for each byte."""
-    if segments < 2**15 - 1:
-        return torch.uint8 if segments < 2**8 - 1 else torch.int16
-    return plan_type(0, segments)
-
-
-def sort_keys(keys: Tensor, segments: int, dtype: torch.dtype, is_sorted: bool = False) -> Plan:
+def sort_keys(keys: Tensor, segments: int, is_sorted: bool = False) -> Plan:
     if is_sorted:
-        order = torch.arange(keys.shape[0], dtype=dtype, device=keys.device)
+        order = torch.arange(keys.shape[0], dtype=keys.dtype, device=keys.device)
     else:
         keys, order = torch.sort(keys, stable=True)
-    keys = keys.to(dtype)
-    return Plan(order.to(dtype), keys, _find_offsets(keys, segments))
+    return Plan(order.to(keys.dtype), keys, _find_offsets(keys, segments))
 
 
-def sort_key_rows(
-    keys: Tensor, entries: Sequence[int], segments: Sequence[int], dtype: torch.dtype
-) -> list[Plan]:
+def sort_key_rows(keys: Tensor, entries: Sequence[int], segments: Sequence[int]) -> list[Plan]:
     """A plan for each row, from one sort. Short rows are padded with a key above all others."""
     keys, order = torch.sort(keys, dim=1, stable=True)
-    keys = keys.to(dtype)
     offsets = _find_offsets(keys, max(segments))
-    rows = zip(order.to(dtype).unbind(), keys.unbind(), offsets.unbind(), strict=True)
+    rows = zip(order.to(keys.dtype).unbind(), keys.unbind(), offsets.unbind(), strict=True)
     return [
         Plan(*map(first_items, row, (count, count, bound + 1)))
         for row, count, bound in zip(rows, entries, segments, strict=True)
