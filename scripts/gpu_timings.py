@@ -137,8 +137,6 @@ def measure_together(names: Sequence[str], options: Namespace) -> dict[str, dict
         seconds = 0 if options.rehearse else options.seconds
         for name, worker in list(workers.items()):
             results[name]["steps"] = outcome(name, worker.submit(time_steps, seconds))
-        if options.json:  # in case the profiler hangs
-            options.json.with_suffix(".steps").write_text(json.dumps(results))
         wait([worker.submit(start_profiler) for worker in workers.values()])
         for name, worker in list(workers.items()):
             results[name]["kernels"] = outcome(name, worker.submit(time_kernels))
