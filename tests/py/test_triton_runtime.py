@@ -91,7 +91,7 @@ def test_small_plans_share_a_sort(monkeypatch):
 
 
 @pytest.mark.parametrize("segments", [254, 255, 256, 2**15 - 2, 2**15 - 1, 2**15])
-def test_keys_at_the_limits_of_their_types(segments):
+def test_plans_of_the_last_segment_made_together_and_alone(segments):
     indices = [on_device([segments - 1, 0, -1, segments // 2, 1][:count]) for count in (4, 5)]
     for _ in range(2):
         together = make_plans(indices, [segments] * 2, wrap=True)

@@ -17,7 +17,7 @@ from idxc.runtime.driver import Planner
 from idxc.runtime.gpu.devices import allocate, current_stream, is_capturing
 from idxc.runtime.gpu.errors import Sites, poll, sites_of
 from idxc.runtime.gpu.plan_cache import PLANS, Key, key_of
-from idxc.runtime.gpu.plans import Plan, first_items, key_type, plan_type, sort_key_rows, sort_keys
+from idxc.runtime.gpu.plans import Plan, first_items, key_type, sort_key_rows, sort_keys
 
 # Launches cost more than sorting this many entries, so such indices share a sort.
 _SMALL = 1 << 16
@@ -164,12 +164,11 @@ class GpuDriver(ABC):
         ]
         self._check_keys(checks, verify=False)
         for batch, table, rows in tables:
-            counts, segments = [row.shape[0] for row in rows], [job.segments for job in batch]
-            dtype = plan_type(max(counts), max(segments))
+            segments = [job.segments for job in batch]
             if len(batch) > 1:
-                plans = sort_key_rows(table, counts, segments, dtype)
+                plans = sort_key_rows(table, [row.shape[0] for row in rows], segments)
             else:
-                plans = [sort_keys(table, segments[0], dtype, batch[0].request.is_sorted)]
+                plans = [sort_keys(table, segments[0], batch[0].request.is_sorted)]
             yield from zip(batch, plans, rows, strict=True)
 
     def _check_keys(self, checks: Sequence[_Check], verify: bool) -> None:
@@ -207,8 +206,7 @@ class GpuDriver(ABC):
 def _key_table(batch: Sequence[_Job], device: torch.device) -> tuple[Tensor, list[Tensor]]:
     """What one sort takes, and each job's part of it."""
     counts, segments = [job.index.numel() for job in batch], max(job.segments for job in batch)
-    is_sorted = batch[0].request.is_sorted
-    dtype = plan_type(counts[0], segments) if is_sorted else key_type(segments)
+    dtype = key_type(max(counts), segments)
     if len(batch) == 1:
         keys = allocate(counts[0], dtype, device)
         return keys, [keys]

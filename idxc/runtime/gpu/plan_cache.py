@@ -73,8 +73,7 @@ class PlanCache:
 
     def find(self, key: Key, index: Tensor) -> Entry | None:
         with self._lock:
-            if self._dead:
-                self._drop_dead()
+            self._drop_dead()
             entry = self._entries.get(key)
             if entry is None or entry.version != index._version:
                 return None

@@ -62,12 +62,8 @@ extern "C" __global__ void idx_check_keys(IDX_WORDS(HEAD_WORDS + SLOTS * SLOT_WO
             if (kept[n] != key) report(page, site + 2, entry, 0);
         } else if (key_kind == 8) {
             ((i64*)keys)[entry] = key;
-        } else if (key_kind == 4) {
-            ((int*)keys)[entry] = key;
-        } else if (key_kind == 2) {
-            ((short*)keys)[entry] = key;
         } else {
-            ((unsigned char*)keys)[entry] = key;
+            ((int*)keys)[entry] = key;
         }
     }
 }

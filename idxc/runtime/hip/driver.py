@@ -82,7 +82,7 @@ class HipDriver(GpuDriver):
     def key_checker(
         self, index: torch.dtype, keys: torch.dtype, slots: int, verify: bool, device: torch.device
     ) -> KeyChecker:
-        head = [*(0 if dtype is torch.uint8 else dtype.itemsize for dtype in (index, keys)), verify]
+        head = [0 if index is torch.uint8 else index.itemsize, keys.itemsize, verify]
         used, capacity = (len(head) + len(KEY_WORDS) * count for count in (slots, KEY_SLOTS))
         entry = Entry(CHECKS, "idx_check_keys", THREADS, used, capacity=capacity)
         return lambda blocks, words: entry(device, blocks, head + words)
