@@ -5,6 +5,8 @@ import os
 import shutil
 import tempfile
 
+pytest_plugins = ["gpu_targets"]
+
 # Set on import, so that xdist's workers and the tests' subprocesses inherit the one cache.
 if not os.environ.get("IDXC_CACHE_DIR"):
     os.environ["IDXC_CACHE_DIR"] = tempfile.mkdtemp(prefix="idxc-tests-")

@@ -1,39 +1,22 @@
 """The Triton and HIP GEMMs: run with no card, or on one, and built for each architecture."""
 
 import multiprocessing
-import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 
-import backend_triton
-import emulator
 import pytest
 import torch
 import triton_assembly
-from backend_triton import DEVICE, HAS_CARD
+from backend_triton import DEVICE
 from gemm_builds import PROBLEMS, hip_faults, triton_faults
 from gemm_cases import Case, check, gpu_cases, launch, random_case
+from gpu_targets import needs_triton
 
 from idxc.runtime.gpu import gemm
 from idxc.targets import GPUS
 
 long = pytest.mark.long
 FLOATS = ["f32", "bf16", "f16", "f64"]
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-
-
-@pytest.fixture(params=[pytest.param("triton", marks=needs_triton), "hip"])
-def target(request):
-    if request.param == "triton":
-        session = backend_triton.session()
-    elif not (HAS_CARD or shutil.which(emulator.COMPILER)):
-        pytest.skip("the wave emulator needs g++")
-    else:
-        session = nullcontext() if HAS_CARD else emulator.emulate(64, is_reversed=True)
-    with session:
-        yield request.param
 
 
 @pytest.mark.parametrize(
