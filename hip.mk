@@ -3,9 +3,10 @@
 TOOLCHAINS := .toolchains/rtc
 RTC_PACKAGES := hip-runtime-amd=6.3.3 cuda-nvrtc=13.0
 # A GPU machine brings its own torch, so `gpu-check` installs nothing.
+XDSL = $(shell grep -o 'xdsl>=[^"]*' pyproject.toml)
 GPU_PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
 
-.PHONY: hiprtc gpu-check gpu-check-rehearsal
+.PHONY: hiprtc launch-check gpu-wheels gpu-check gpu-check-rehearsal
 
 hiprtc:
 	@if [ -f $(TOOLCHAINS)/.installed ]; then :; \
@@ -20,6 +21,21 @@ hiprtc:
 		echo "SKIPPED: building the HIP kernels with hiprtc and NVRTC."; \
 		echo "         It needs micromamba, to install $(RTC_PACKAGES) from conda-forge."; \
 	fi
+
+# The launch tests, on the oldest Triton that the package takes and on the newest release.
+launch-check: $(READY) hiprtc
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target .toolchains/oldest 'triton==3.6.*'
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target .toolchains/newest triton
+	for triton in oldest newest; do \
+		PYTHONPATH=$(abspath .toolchains)/$$triton $(BIN)/pytest -n 2 -rs -m ci \
+			tests/py/test_stand_ins.py || exit; \
+	done
+
+# What `gpu-check` needs beyond torch, Triton and NumPy. They are pure Python, so suit any machine.
+gpu-wheels:
+	rm -rf .wheels
+	$(GPU_PYTHON) -m pip download -q --only-binary=:all: --platform any --python-version 3.11 \
+		--dest .wheels '$(XDSL)' pytest
 
 gpu-check:
 	$(GPU_PYTHON) scripts/gpu_check.py $(GPU_CHECK_FLAGS)

@@ -1,35 +1,103 @@
-"""Runs the emitters' tests on a GPU, and then times Triton and HIP on both schedules.
+"""Tests and times idxc on a GPU, in stages that can each be run alone.
 
 It installs nothing, and idxc need not be installed: torch and Triton are the machine's own, and
-xdsl and pytest may be on PYTHONPATH. A wrong result makes it fail; a missed goal does not.
+other packages may be on PYTHONPATH or in .wheels. A wrong result makes it fail; a missed goal does
+not.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
-import re
-import subprocess
+import shutil
 import sys
+import tempfile
+import time
+import zipfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests/py"
 NEEDED = ("torch", "triton", "numpy", "xdsl", "pytest")
+REHEARSED_CASES = 4  # of each run of pytest, after the first stage
+OK = ("passed", "skipped")
+
+
+@dataclass(frozen=True)
+class Cases:
+    files: str  # in tests/py
+    selection: str = ""  # as for pytest's -k
+    environment: dict[str, str] = field(default_factory=dict)
+    tool: str = ""  # of compute-sanitizer
+    jobs: int | None = None
+    needs_driver: bool = False  # so a rehearsal gives it a stand-in
+
+
+@dataclass(frozen=True)
+class Stage:
+    cases: Sequence[Cases] = ()
+    timings: Sequence[str] = ()  # families or workloads
+    seconds: int = 560  # which leaves time to start and to report
+
+
+_DEVICE = "gpu_device_cases.py"
+_FIRST = "each_kind or a_repair or graph_replays or (is_seen and reads and not reads_)"
+_SANITIZED = "each_kind or a_repair"
+_RUNTIME = "test_gpu_plans.py test_gpu_training.py test_stored_gpu_folders.py"
+_RUNTIME += " test_triton_runtime.py test_hip_runtime.py"
+_UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or every address would look valid
+
+STAGES = {
+    "first": Stage([Cases(_DEVICE, _FIRST, needs_driver=True)], ["goals", "fused"], 270),
+    "runtime": Stage([Cases(_DEVICE, f"not ({_FIRST})", needs_driver=True), Cases(_RUNTIME)]),
+    "errors": Stage([Cases("gpu_stopping_cases.py", needs_driver=True)]),
+    **{
+        name: Stage([Cases("test_emitters.py", name, {"IDXC_TEST_BACKENDS": "triton,hip"})])
+        for name in ("triton-sorted", "triton-atomic", "hip-sorted", "hip-atomic")
+    },
+    "kernels": Stage(
+        [Cases("test_triton_kernels.py test_hip_kernels.py test_gemm_gpu.py", "not builds")]
+    ),
+    "sanitizer": Stage(
+        [
+            Cases(_DEVICE, _SANITIZED, _UNCACHED, "memcheck"),
+            Cases(_DEVICE, f"({_SANITIZED}) and hip and not atomic", tool="racecheck"),
+        ]
+    ),
+    "scale": Stage([Cases("gpu_scale_cases.py", jobs=1)]),
+    **{family: Stage(timings=[family]) for family in ("index", "gemm", "variety", "large")},
+}
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="families or workloads (default: all but `models`)")
+    parser.add_argument(
+        "only",
+        nargs="*",
+        help=f"stages, families of workloads, or workloads (default: {' '.join(STAGES)})",
+    )
     parser.add_argument(
         "--contenders",
         type=lambda text: text.split(","),
-        default="triton-sorted,triton-atomic,hip-sorted,hip-atomic",
+        default="triton-sorted,triton-atomic,triton-graphs,hip-sorted,hip-atomic",
         help="which of idxc's to time (default: %(default)s)",
     )
-    parser.add_argument("--json", type=Path, help="write every step's and kernel's time here")
+    parser.add_argument(
+        "--json",
+        type=Path,
+        default=ROOT / "build/gpu-check.jsonl",
+        help="add a line here for each result, as it comes (default: build/gpu-check.jsonl)",
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="skip the cases that it has as passed"
+    )
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--no-timings", action="store_true")
     parser.add_argument("-k", default="", help="which tests, as for pytest")
@@ -37,22 +105,34 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--jobs",
         type=int,
-        default=min(8, len(os.sched_getaffinity(0))),
-        help="processes that test or compile at once, each with its own memory on the card",
+        default=min(12, len(os.sched_getaffinity(0))),
+        help="processes that test or compile at once, each with its own memory on the GPU",
     )
     parser.add_argument(
         "--rehearse",
         action="store_true",
-        help="with no GPU: on Triton's interpreter and the wave emulator, at tiny sizes",
+        help="with no GPU: a sample of each stage, at tiny sizes and with no limit of time",
     )
     return parser.parse_args()
 
 
-def installed_version(package: str) -> str:
+def installed_version(package: str) -> str | None:
     try:
         return version(package)
-    except PackageNotFoundError:  # ROCm's Triton has another name
-        return "(unknown version)"
+    except PackageNotFoundError:
+        return None
+
+
+def set_import_paths(scratch: Path) -> None:
+    """Here and in every worker. Only the wheels that this Python lacks are unpacked."""
+    for wheel in sorted(ROOT.glob(".wheels/*.whl")):
+        if not installed_version(wheel.name.partition("-")[0]):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(scratch)
+    ours = list(map(str, (ROOT, TESTS, ROOT / "scripts", scratch)))
+    sys.path[:0] = ours
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join([*ours, *map(os.path.abspath, inherited)])
 
 
 def describe_machine(rehearse: bool) -> str:
@@ -60,66 +140,124 @@ def describe_machine(rehearse: bool) -> str:
 
     from idxc.runtime.hip.compilers import describe
 
-    versions = ", ".join(f"{package} {installed_version(package)}" for package in NEEDED[:4])
+    # ROCm's Triton has another name.
+    versions = ", ".join(f"{name} {installed_version(name) or '(unknown)'}" for name in NEEDED[:4])
     if rehearse:
-        return f"REHEARSAL with no card, so the times mean nothing\n{versions}"
+        return f"REHEARSAL with no GPU, so the times mean nothing; {versions}"
     if not torch.cuda.is_available():
         sys.exit("gpu-check: torch sees no GPU. `make gpu-check-rehearsal` runs without one.")
-    return f"{torch.cuda.get_device_name()}\n{versions}, {describe()}"
+    return f"{torch.cuda.get_device_name()}; {versions}, {describe()}"
 
 
-def run_tests(options: argparse.Namespace) -> bool:
-    """The shared suite in full, and the quick form of every other test that can use a card."""
-    suite = TESTS / "test_emitters.py"
-    others = [
-        path
-        for path in sorted(TESTS.glob("test_*.py"))
-        if path.name not in (suite.name, "test_triton_builds.py")  # which builds for other cards
-        and re.search(r"^from backend_(triton|hip) import", path.read_text(), re.M)
-    ]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    command += ["-k", options.k]
-    if options.jobs > 1 and find_spec("xdist"):
-        command += ["-n", str(options.jobs)]
-    environment = os.environ | {"IDXC_TEST_BACKENDS": "triton,hip", "OMP_NUM_THREADS": "1"}
-    environment["IDXC_GPU_CHECK"] = "0" if options.rehearse else "1"
-    # A mistake in one test file must not keep the rest from a card that is seldom at hand.
-    runs = ([suite, "-m", "not ci"], [*others, "--continue-on-collection-errors"])
-    statuses = [subprocess.call([*command, *run], cwd=ROOT, env=environment) for run in runs]
-    none_selected = 5
-    return 0 in statuses and set(statuses) <= {0, none_selected}
+class Check:
+    def __init__(self, options: argparse.Namespace, machine: str) -> None:
+        self.options, self.machine = options, machine
+        self.outcomes: dict[str, Counter[str]] = {}
+        self.earlier: list[dict[str, Any]] = []
+        if options.resume and options.json.exists():
+            self.earlier = list(map(json.loads, options.json.read_text().splitlines()))
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+
+    def run(self, name: str, stage: Stage) -> None:
+        import gpu_timings
+
+        options, started = self.options, time.monotonic()
+        self.stage, self.outcomes[name] = name, Counter()
+        seconds = 86_400 if options.rehearse else stage.seconds
+        print(f"\n===== {name} ({self.machine})", flush=True)
+        workloads = [] if options.no_timings else gpu_timings.workloads_in(stage.timings)
+        for cases in () if options.no_tests else stage.cases:
+            self.run_cases(cases, started + seconds * (0.5 if workloads else 1))
+        if workloads:
+            sample = workloads[:1] if options.rehearse and name != "first" else workloads
+            gpu_timings.run(sample, options, started + seconds, self.record)
+        print(f"{name} took {time.monotonic() - started:.0f} s", flush=True)
+
+    def run_cases(self, cases: Cases, deadline: float) -> None:
+        from gpu_cases import Run, run_cases
+
+        options, tool, label = self.options, [], f"{cases.tool} " if cases.tool else ""
+        if cases.tool and options.rehearse:
+            print(f"{cases.tool}: its cases are rehearsed without compute-sanitizer")
+        elif cases.tool and not (program := shutil.which("compute-sanitizer")):
+            reason = "compute-sanitizer, which comes with CUDA, is not on PATH"
+            return self.record({"name": cases.tool, "outcome": "skipped", "log": reason})
+        elif cases.tool:
+            tool = [program, f"--tool={cases.tool}", "--error-exitcode=1", "--print-limit=5"]
+            tool += ["--target-processes=application-only", "--report-api-errors=no"]
+        environment = {**os.environ, **cases.environment, "OMP_NUM_THREADS": "1"}
+        environment["IDXC_GPU_CHECK"] = "0" if options.rehearse else "1"
+        environment["CI"] = "1"  # unlike "true", it lets a missing compiler skip its cases
+        if options.rehearse and cases.needs_driver:
+            if all(map(find_spec, ("elftools", "msgpack"))):
+                environment["IDXC_STAND_IN"] = "sm_90"
+            else:
+                print("Without pyelftools and msgpack there is no stand-in for the driver")
+        selection = " and ".join(f"({k})" for k in (cases.selection, options.k) if k)
+        arguments = [str(TESTS / name) for name in cases.files.split()]
+        # The suite's quick and slow tests are both quick enough on a GPU.
+        arguments += ["-k", selection, "-m", "not ci" if "emitters" in cases.files else "not long"]
+        done = [
+            result["name"].removeprefix(label)
+            for result in self.earlier
+            if (result["machine"], result["stage"]) == (self.machine, self.stage)
+            and result["outcome"] == "passed"
+            and result["name"].startswith(label)
+        ]
+        sample = REHEARSED_CASES if options.rehearse and self.stage != "first" else 0
+        run = Run(arguments, environment, cases.jobs or options.jobs, deadline, tool, sample, done)
+        run_cases(run, lambda result: self.record(result | {"name": label + result["name"]}))
+
+    def record(self, result: dict[str, Any]) -> None:
+        self.outcomes[self.stage][result["outcome"]] += 1
+        with self.options.json.open("a") as file:
+            print(json.dumps({"machine": self.machine, "stage": self.stage, **result}), file=file)
+        outcome = result["outcome"] if result["outcome"] in OK else result["outcome"].upper()
+        seconds = f" ({result['seconds']:.1f} s)" if "seconds" in result else ""
+        print(f"{outcome:12}{result['name'].replace('tests/py/', '')}{seconds}", flush=True)
+        if "log" in result:
+            print(result["log"], flush=True)
+
+    def summarise(self) -> bool:
+        print()
+        for name, outcomes in self.outcomes.items():
+            verdict = "passed" if set(outcomes) <= set(OK) else "FAILED"
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+            print(f"{name}: {verdict} ({counts})" if outcomes else f"{name}: nothing was selected")
+        total = sum(self.outcomes.values(), Counter[str]())
+        return bool(total or self.earlier) and set(total) <= set(OK)
 
 
-def main() -> int:
+def main(scratch: Path) -> int:
     options = parse_options()
+    options.json = options.json.absolute()
+    set_import_paths(scratch)
+    os.chdir(ROOT)
     if missing := [package for package in NEEDED if not find_spec(package)]:
-        sys.exit(f"gpu-check: cannot import {', '.join(missing)}: install or put on PYTHONPATH")
-    sys.path[:0] = [str(ROOT), str(TESTS), str(ROOT / "scripts")]
-    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        [*sys.path[:3], *map(os.path.abspath, filter(None, inherited))]
-    )
+        sys.exit(
+            f"gpu-check: cannot import {', '.join(missing)}: install it or put it on PYTHONPATH. "
+            "For a machine with no network, `make gpu-wheels` gathers all but torch's own."
+        )
     os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.setdefault("IDXC_CACHE_DIR", str(scratch / "cache"))  # which all workers share
     machine = describe_machine(options.rehearse)
 
     import gpu_timings
 
-    if unknown := set(options.only) - gpu_timings.NAMES:
-        sys.exit(f"gpu-check: no workload {min(unknown)}: choose from {sorted(gpu_timings.NAMES)}")
+    if unknown := set(options.only) - {*STAGES, *gpu_timings.NAMES}:
+        known = [*STAGES, *sorted(gpu_timings.NAMES - set(STAGES))]
+        sys.exit(f"gpu-check: no stage or workload {min(unknown)}: choose from {', '.join(known)}")
     if unknown := set(options.contenders) - set(gpu_timings.OURS):
         sys.exit(f"gpu-check: no contender {min(unknown)}: choose from {list(gpu_timings.OURS)}")
-    print(machine, flush=True)
-    verdicts = {}
-    if not options.no_tests:
-        verdicts["tests"] = run_tests(options)
-    if not options.no_timings:
-        print(f"\n{machine}", flush=True)
-        verdicts["workloads"] = gpu_timings.report(options)
-    print()
-    for name, passed in verdicts.items():
-        print(f"{name}: {'passed' if passed else 'FAILED'}")
-    return 0 if all(verdicts.values()) else 1
+    check = Check(options, machine)
+    for name in options.only or STAGES:
+        if name in STAGES:
+            check.run(name, STAGES[name])
+    if others := [name for name in options.only if name not in STAGES]:
+        check.run("timings", Stage(timings=others))
+    return 0 if check.summarise() else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
+        sys.exit(main(Path(folder)))

@@ -5,32 +5,34 @@ Each workload has a process. Several compile at once, and then they are timed on
 
 from __future__ import annotations
 
-import json
 import math
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 import warnings
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from gpu_workloads import FAMILIES, GOALS, HOST_TRIP, OURS, PEERS, Contest, contest_for
+from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, OURS, PEERS, Contest, contest_for
 from torch.profiler import ProfilerActivity, profile
 
 from idxc.bench.timing import time_in_turns
 
 NAMES = {*FAMILIES, *(name for names in FAMILIES.values() for name in names)}
 PROFILED_STEPS = 5
+SECONDS_TO_PROFILE = 2  # allowed for each workload
 MARK = "spin_kernel"
 CLOCK_SKEW = 0.01  # the profiler drops a kernel that seems to lie outside its window
 
 Times = dict[str, float]
+Record = Callable[[dict[str, Any]], None]
 
 # A worker's state.
 _contest = Contest()
@@ -111,37 +113,54 @@ def time_kernels() -> dict[str, list[tuple[str, float]]]:
     }
 
 
-def measure_together(names: Sequence[str], options: Namespace) -> dict[str, dict[str, Any]]:
-    # Workers fork from a server that has imported torch, and must not have touched the card.
+def measure_together(
+    names: Sequence[str], options: Namespace, deadline: float, record: Record
+) -> dict[str, dict[str, Any]]:
+    # Workers fork from a server that has imported torch, and must not have touched the GPU.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["gpu_timings", "torch._inductor.compile_fx"])
     results: dict[str, dict[str, Any]] = {name: {"steps": {}, "kernels": {}} for name in names}
-    with ExitStack() as stack:
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
+    workers = {name: ProcessPoolExecutor(1, context) for name in names}
+    processes = {name: worker.submit(os.getpid) for name, worker in workers.items()}
 
-        def outcome(name: str, future: Future[Any]) -> Any:
-            """One workload's failure must not cost the others their turn on the card."""
-            if error := future.exception():
-                print(f"{name}: FAILED\n{error.__cause__ or error}", flush=True)
-                del workers[name]
-                return {}
-            return future.result()
+    def stop(name: str) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(processes[name].result(), signal.SIGKILL)
+        workers.pop(name).shutdown(wait=False)
 
-        prepared = {
-            name: worker.submit(prepare, name, options.contenders, options.rehearse)
-            for name, worker in workers.items()
-        }
-        for name, future in prepared.items():
-            outcome(name, future)
-        seconds = 0 if options.rehearse else options.seconds
-        for name, worker in list(workers.items()):
-            results[name]["steps"] = outcome(name, worker.submit(time_steps, seconds))
-        wait([worker.submit(start_profiler) for worker in workers.values()])
-        for name, worker in list(workers.items()):
-            results[name]["kernels"] = outcome(name, worker.submit(time_kernels))
-        for worker in workers.values():
-            worker.shutdown(wait=False)
+    def outcome(name: str, future: Future[Any], until: float = deadline) -> Any:
+        """One workload's failure must not cost the others their turn on the GPU."""
+        try:
+            return future.result(max(until - time.monotonic(), 0))
+        except TimeoutError:
+            record({"name": name, "outcome": "out of time"})
+        except Exception as error:
+            record({"name": name, "outcome": "crashed", "log": str(error.__cause__ or error)})
+        stop(name)
+        return {}
+
+    prepared = {
+        name: worker.submit(prepare, name, options.contenders, options.rehearse)
+        for name, worker in workers.items()
+    }
+    seconds = 0 if options.rehearse else options.seconds
+    for name, future in prepared.items():
+        # One that compiles for too long must leave time to measure the others.
+        outcome(name, future, deadline - len(names) * (seconds + SECONDS_TO_PROFILE))
+    for name, worker in list(workers.items()):
+        if steps := outcome(name, worker.submit(time_steps, seconds)):
+            results[name]["steps"] = steps
+            is_right = set(options.contenders) <= set(steps)
+            record({"name": name, "outcome": "passed" if is_right else "failed", "steps": steps})
+    started = [worker.submit(start_profiler) for worker in workers.values()]
+    wait(started, max(deadline - time.monotonic(), 0))
+    for name, worker in list(workers.items()):
+        if kernels := outcome(name, worker.submit(time_kernels)):
+            results[name]["kernels"] = kernels
+            record({"name": f"{name}'s kernels", "outcome": "passed", "kernels": kernels})
+    for name in list(workers):
+        stop(name)
     return results
 
 
@@ -156,13 +175,13 @@ def by_column(times: Times) -> Times:
 def print_table(title: str, table: dict[str, Times], contenders: Sequence[str]) -> None:
     columns = [who for who in PEERS if any(who in times for times in table.values())]
     columns += contenders
-    print(f"\n{title:26}" + "".join(f"{who:>14}" for who in columns))
+    print(f"\n{title:26}" + "".join(f"{who:>16}" for who in columns))
     for name, times in table.items():
         cells = (
             f"{1e6 * times[who]:.1f}" if who in times else "FAILED" if who in OURS else "-"
             for who in columns
         )
-        print(f"{name:26}" + "".join(f"{cell:>14}" for cell in cells))
+        print(f"{name:26}" + "".join(f"{cell:>16}" for cell in cells))
 
 
 def print_goal(title: str, target: float, ratios: dict[str, float]) -> None:
@@ -182,23 +201,25 @@ def print_goals(table: dict[str, Times], contenders: Sequence[str]) -> None:
         ratios = {w: min(speedups(scatters, "eager", w)) for w in contenders if "sorted" in w}
         print_goal("A cached plan against torch's atomics, the worst scatter", 1, ratios)
     if fused := [name for name in FAMILIES["fused"] if name in table]:
-        ratios = {w: statistics.geometric_mean(speedups(fused, "inductor", w)) for w in contenders}
-        print_goal("Fused workloads against Inductor, the geometric mean", 1.5, ratios)
+        for peer, title in (("inductor", "Inductor"), (GRAPHS, "Inductor's CUDA graphs")):
+            ratios = {w: statistics.geometric_mean(speedups(fused, peer, w)) for w in contenders}
+            print_goal(f"Fused workloads against {title}, the geometric mean", 1.5, ratios)
 
 
-def report(options: Namespace) -> bool:
-    """Prints the tables and the goals. It is true if every result of idxc's was right."""
-    only, results = options.only, {}
-    names = [
+def workloads_in(chosen: Sequence[str]) -> list[str]:
+    return [
         name
         for family, members in FAMILIES.items()
         for name in members
-        if family in only or name in only or not (only or family == "models")
+        if family in chosen or name in chosen
     ]
+
+
+def run(names: Sequence[str], options: Namespace, deadline: float, record: Record) -> None:
+    """Records each workload as it is measured, and then prints the tables and the goals."""
+    results = {}
     for start in range(0, len(names), options.jobs):
-        results |= measure_together(names[start : start + options.jobs], options)
-        if options.json:
-            options.json.write_text(json.dumps(results))
+        results |= measure_together(names[start : start + options.jobs], options, deadline, record)
     steps = {name: by_column(result["steps"]) for name, result in results.items()}
     kernels = {
         name: by_column({who: sum(t for _, t in ran) for who, ran in result["kernels"].items()})
@@ -207,4 +228,3 @@ def report(options: Namespace) -> bool:
     print_table("microseconds in kernels", kernels, options.contenders)
     print_table("microseconds a step", steps, options.contenders)
     print_goals(steps, options.contenders)
-    return all(who in times for times in steps.values() for who in options.contenders)

@@ -22,13 +22,15 @@ from idxc.bench.workloads import Workload
 from idxc.runtime.gpu import synchronize
 
 OURS = {
-    f"{target}-{schedule}": {"target": target, "atomics": schedule == "atomic"}
+    f"{target}-{way}": {"target": target, "atomics": way != "sorted"}
     for target in ("triton", "hip")
-    for schedule in ("sorted", "atomic")
+    for way in ("sorted", "atomic", "graphs")
 }
+# Under mode="reduce-overhead", as is each of ours whose name ends in the same way.
+GRAPHS = "inductor-graphs"
 # Eager torch under `use_deterministic_algorithms`, which is the peer of the sorted schedule.
 REPRODUCIBLE = "eager-determ"
-PEERS = ("eager", REPRODUCIBLE, "inductor", "specialist", "host")
+PEERS = ("eager", REPRODUCIBLE, "inductor", GRAPHS, "specialist", "host")
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 1e-2}  # relative, in norm
 
 
@@ -48,7 +50,7 @@ def scatter_workload(index: Tensor, rows: int) -> Workload:
     return Workload(scatter, (torch.zeros(rows, 64), index, torch.randn(len(index), 64)))
 
 
-# These have no backward pass, and are called through `idxc.compile`.
+# These have no backward pass, and are called through `idxc.compile` unless in a CUDA graph.
 HOST_TRIP = "rows_gradient"
 GOALS: dict[str, Callable[[], Workload]] = {
     HOST_TRIP: lambda: Workload(rows_gradient, (torch.randn(8192, 1, 32), torch.randperm(8192))),
@@ -93,6 +95,7 @@ class Contest:
     def arguments(self, who: str) -> tuple[Any, ...]:
         """Also sets torch's mode for this contender."""
         torch._C._set_deterministic_algorithms(who == REPRODUCIBLE)
+        torch.compiler.cudagraph_mark_step_begin()
         if not self.fresh_indices:
             return self.given
         roll = partial(torch.roll, shifts=int(torch.randint(1, 1000, ())))
@@ -102,9 +105,10 @@ class Contest:
         return tuple(rolled)
 
     def enter(self, name: str, who: str, check: Callable[[], object], timed: Any) -> None:
-        self.arguments(who)
         try:
-            for _ in range(2):  # the second call may reuse a plan
+            # The second call may reuse a plan or capture a graph, and the third may replay that.
+            for _ in range(3):
+                self.arguments(who)
                 check()
                 synchronize()
             self.steps[who] = timed
@@ -148,10 +152,14 @@ def stepping(fn: Callable[..., Any], args: Any, cotangents: Sequence[Tensor]) ->
 
 
 def compiled_by_all(fn: Any, contenders: Sequence[str], fullgraph: bool) -> dict[str, Any]:
-    ours = partial(torch.compile, fn, backend=compile_graph, fullgraph=fullgraph)
-    return {"inductor": torch.compile(fn)} | {
-        who: ours(options=dict(OURS[who])) for who in contenders
-    }
+    def ours(who: str) -> Any:
+        # torch.compile does not take a mode together with options.
+        backend = partial(compile_graph, options=OURS[who])
+        mode = "reduce-overhead" if who.endswith("-graphs") else None
+        return torch.compile(fn, backend=backend, mode=mode, fullgraph=fullgraph)
+
+    peers = {"inductor": torch.compile(fn), GRAPHS: torch.compile(fn, mode="reduce-overhead")}
+    return peers | {who: ours(who) for who in contenders}
 
 
 def function_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
@@ -160,11 +168,11 @@ def function_contest(name: str, device: str, contenders: Sequence[str]) -> Conte
     args = converted(work.args, lambda tensor: tensor.to(device))
     functions = {"eager": work.fn, REPRODUCIBLE: work.fn}
     functions |= {f"specialist {title}": fn for title, fn in work.specialists.items()}
+    functions |= compiled_by_all(work.fn, contenders, fullgraph=True)
     if name in GOALS:
         functions |= {"host": through_the_host} if name == HOST_TRIP else {}
-        functions |= {who: idxc.compile(work.fn, **OURS[who]) for who in contenders}
-    else:
-        functions |= compiled_by_all(work.fn, contenders, fullgraph=True)
+        direct = [who for who in contenders if not who.endswith("-graphs")]
+        functions |= {who: idxc.compile(work.fn, **OURS[who]) for who in direct}
 
     cotangents = [torch.randn_like(output) for output in tree_leaves(work.fn(*args))]
     wide = converted(args, lambda t: t.double() if t.is_floating_point() else t)

@@ -40,8 +40,11 @@ class InPlaceModule(CompiledModule):
         safe = {
             k: i
             for k, i in self.places.items()
+            # A GPU reads through a read-only cache, and may read an element again after another
+            # thread has written it.
+            if target.architecture.wave_width == 1
             # Autograd must see the write, and must not keep what a later write would spoil.
-            if (not inputs or k in outputs)
+            and (not inputs or k in outputs)
             and count + k not in saved
             and _can_share(results[k], function.args[i])
         }

@@ -57,6 +57,12 @@ def _raise(kind: type[IdxcError], message: str, *arguments: object) -> NoReturn:
     raise kind(message)
 
 
+def _is_for_gpu(carved: Carved) -> bool:
+    return any(region.compiled.target.name != "cpu" for region in carved.calls.values()) or any(
+        tensor.is_cuda for node in carved.source.graph.nodes for tensor in tensors_of(node)
+    )
+
+
 class Compilation:
     """The callbacks that AOTAutograd makes for one of Dynamo's graphs, and what they share."""
 
@@ -137,7 +143,18 @@ class Compilation:
         return boxed(disable(run))
 
     def uses_inductor(self, carved: Carved) -> bool:
-        return carved.leaves_work and self._may_use_inductor(carved.source)
+        has_use = carved.leaves_work or (self._wants_cuda_graphs and _is_for_gpu(carved))
+        return has_use and self._may_use_inductor(carved.source)
+
+    @cached_property
+    def _wants_cuda_graphs(self) -> bool:
+        """Inductor captures them, so it is then given even a graph that has nothing to fuse."""
+        if not self.mode and "torch._inductor.config" not in sys.modules:
+            return False
+        from torch._inductor import config, list_mode_options
+
+        patches = list_mode_options(self.mode) if self.mode else {}
+        return bool(patches.get("triton.cudagraphs", config.triton.cudagraphs))
 
     @cached_property
     def inductor(self) -> Inductor:

@@ -1,7 +1,7 @@
 """Tells a GPU's plan cache of the writes that Inductor hides from it.
 
-That cache knows an index by its storage and `_version`. Inductor refills its buffers without
-raising the version, and makes views that have versions of their own.
+That cache sorts again when an index's `_version` rises, and needs a slower repair for other writes.
+Inductor refills its buffers without raising it, and makes views that have versions of their own.
 """
 
 from __future__ import annotations

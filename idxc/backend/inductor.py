@@ -44,8 +44,6 @@ class Inductor:
 
     def __init__(self, traced: GraphModule, argument_count: int, mode: str | None) -> None:
         self.patches = list_mode_options(mode) if mode else {}
-        # A CUDA graph cannot hold a region, which looks its plans up on the host.
-        self.patches = {**self.patches, "triton.cudagraphs": False}
         self.argument_count = argument_count
         self.output_count = compile_fx.get_num_model_outputs(traced)
         with config.patch(self.patches):

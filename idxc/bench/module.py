@@ -34,7 +34,7 @@ class _Stopwatch:
     def __init__(self, program: Program, device: torch.device) -> None:
         self.driver = driver_for(program)
         self.prepare, self.check_device = self.driver.prepare, self.driver.check_device
-        self.segment_ids = self.driver.segment_ids
+        self.segment_ids, self.supervise = self.driver.segment_ids, self.driver.supervise
         self.wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
         self.samples: dict[tuple[object, str], list[float]] = defaultdict(list)
 

@@ -77,10 +77,13 @@ class Signature:
         self.function, self.driver, self.kernels = function, driver, kernels
         self.device: torch.device | None = None  # the last that the driver accepted
         self.is_cpu = False
+        self._prepared: set[torch.device] = set()
 
     def accept(self, device: torch.device) -> None:
-        self.driver.check_device(device)
-        self.driver.prepare(self.kernels)
+        if device not in self._prepared:
+            self.driver.check_device(device)
+            self.driver.prepare(self.kernels, device)
+            self._prepared.add(device)
         self.device, self.is_cpu = device, device.type == "cpu"
 
     def default(self) -> torch.device:
@@ -141,7 +144,9 @@ class Signature:
         sizes = ", ".join(f"{name} = {value}" for name, value in self._sizes(args).items())
         raise self._error(f"{message} (with {sizes})" if sizes else message)
 
-    def check_out(self, args: Sequence[Any], out: Sequence[Tensor | None]) -> None:
+    def check_out(
+        self, args: Sequence[Any], out: Sequence[Tensor | None], device: torch.device
+    ) -> None:
         if type(out) is Unchecked:
             return
         results, sizes = self.function.results, self._sizes(args)
@@ -154,8 +159,8 @@ class Signature:
             if complaint := _kind_complaint(tensor, slot):
                 raise self._error(f"out {number} {complaint}")
             self._check_shape(f"out {number}", tensor, slot, sizes)
-            if not tensor.is_contiguous() or tensor.is_neg() or tensor.device != self.device:
-                raise self._error(f"out {number} must be contiguous, and on {self.device}")
+            if not tensor.is_contiguous() or tensor.is_neg() or tensor.device != device:
+                raise self._error(f"out {number} must be contiguous, and on {device}")
             if any(overlap(tensor, other) for other in taken):
                 raise self._error(f"out {number} overlaps an argument or another destination")
             taken.append(tensor)

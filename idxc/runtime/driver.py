@@ -9,23 +9,26 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from idxc.artifact import Kernel, Launch, PlanRequest, Program
+from idxc.artifact import Function, Kernel, Launch, PlanRequest, Program
 
 Plan: TypeAlias = Any  # each driver has its own
 # Takes each member's tensors (the buffer of each view), numbers and plan, member after member.
 # Members without a plan add nothing to the third tuple.
 Launcher: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...], tuple[Plan, ...]], None]
 # Takes each request's index and then all their cargo, with any shape and strides, and each
-# request's count of segments. If the driver has a method `verify_plans`, a third argument may be a
-# list: the planner adds the checks that it owes to that, and the host code passes it on at its end.
-Planner: TypeAlias = Callable[..., Sequence[Plan]]
+# request's count of segments.
+Planner: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...]], Sequence[Plan]]
+HostFunction: TypeAlias = Callable[..., tuple[Any, ...]]
 
 
 class Driver(Protocol):
     """`launcher` and `planner` are called once for each step, when a function is loaded."""
 
-    def prepare(self, kernels: Sequence[Kernel]) -> None:
-        """Called before a function first runs: build whichever of these can be built together."""
+    def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
+        """Called before a function first runs on a device: build what can be built together."""
+
+    def supervise(self, function: Function, run: HostFunction) -> HostFunction:
+        """What callers get in place of a function's host code."""
 
     def launcher(self, kernel: Kernel, launch: Launch) -> Launcher: ...
 

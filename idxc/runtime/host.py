@@ -5,7 +5,7 @@ Nothing from the program is pasted into that code but integers: names and messag
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,10 +14,9 @@ from idxc import artifact
 from idxc.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlot, View
 from idxc.errors import ArtifactError
 from idxc.runtime import arguments
-from idxc.runtime.driver import Driver, driver_for
+from idxc.runtime.driver import Driver, HostFunction, driver_for
 from idxc.sizes import Dim, Size, dense_strides, names_in, render
 
-HostFunction = Callable[..., tuple[Any, ...]]
 _guards: Any = torch._C._dynamo.guards
 
 
@@ -68,28 +67,23 @@ class _HostCode:
             "quotient": lambda dividend, divisor: dividend // divisor if divisor else 0,
             "signature": arguments.Signature(function, driver, [kernels[name] for name in used]),
             "segment_ids": driver.segment_ids,
-            "verify_plans": getattr(driver, "verify_plans", None),
         }
-        self.verifies_last = False
 
     def build(self) -> HostFunction:
         function = self.function
         self._bind_arguments()
         results = [self._variable(slot) for slot in function.results]
         last_use = {name: n for n, step in enumerate(function.steps) for name in _used(step)}
-        self.lines.append("if out is not None: signature.check_out(args, out)")
+        self.lines.append("if out is not None: signature.check_out(args, out, device)")
         for number, step in enumerate(function.steps):
             self._run(step)
             dead = {name for name in _used(step) if last_use[name] == number} - set(results)
             if dead and number + 1 < len(function.steps):
                 self.lines.append(f"del {', '.join(sorted(dead))}")
-        if self.verifies_last:
-            self.lines.append("if unverified: verify_plans(unverified)")
         self.lines.append(f"return {_tuple(results)}")
         source = "\n    ".join(["def run(*args, out=None, scratch=None):", *self.lines])
         exec(compile(source, "<idxc host code>", "exec"), self.scope)
-        run: HostFunction = self.scope["run"]
-        return run
+        return self.driver.supervise(function, self.scope["run"])
 
     def _constant(self, value: object) -> str:
         name = f"c{len(self.scope)}"
@@ -194,19 +188,6 @@ class _HostCode:
             kept = f"signature.scratch(scratch, {slot.buffer:d}, {shape}, {dtype}, device)"
             self.lines.append(f"{name} = {fresh} if scratch is None else {kept}")
 
-    def _verifying_last(self, step: artifact.MakePlans) -> str:
-        """A card starts on its work sooner if the check of reused plans is launched after it.
-
-        That needs indices that stay as they are: arguments, in a call with no destinations.
-        """
-        given = {slot.buffer for slot in self.function.arguments if isinstance(slot, TensorSlot)}
-        if not self.scope["verify_plans"] or any(v.buffer not in given for v in step.views):
-            return ""
-        if not self.verifies_last:
-            self.lines.append("unverified = [] if out is None else None")
-        self.verifies_last = True
-        return ", unverified"
-
     def _run(self, step: Step) -> None:
         add = self.lines.append
         match step:
@@ -233,7 +214,7 @@ class _HostCode:
                 planner = self._constant(self.driver.planner(requests))
                 indices = _tuple(map(self._tensor, step.views))
                 counts = self._sizes(request.segments for request in requests)
-                call = f"{planner}({indices}, {counts}{self._verifying_last(step)})"
+                call = f"{planner}({indices}, {counts})"
                 add(f"{_tuple(f'p{r.plan:d}' for r in requests)} = {call}")
             case artifact.Launch(name, members):
                 launcher = self._constant(self.driver.launcher(self.kernels[name], step))

@@ -227,10 +227,12 @@ def _widen(argument, parameter):
     return argument.long() if parameter.is_index else argument
 
 
-def check_runner(runner, case, grad, entries=range(10**9), oracle=None, atomic=False):
+def check_runner(
+    runner, case, grad, entries=range(10**9), oracle=None, atomic=False, is_wanted=None
+):
     """With an oracle the runner is compiled, and unless `atomic` must also repeat its bits."""
     for inputs, cotangents, expected in trials(case, grad):
-        if inputs.entries not in entries:
+        if inputs.entries not in entries or (is_wanted and not is_wanted(inputs)):
             continue
         if inputs.bad_index is not None:
             with pytest.raises(IndexRangeError, match=f"index {inputs.bad_index} is out of range"):
@@ -267,4 +269,6 @@ def check_backend(backend, case, grad, entries=None):
             range(backend.max_entries + 1) if entries is None else entries,
             oracle=Runner.interpreting(module),
             atomic=bool(backend.target.atomics and backend.target.architecture.atomic_adds),
+            # A bad index stops a GPU, so there gpu_stopping_cases.py tries one in each process.
+            is_wanted=lambda inputs: backend.device == "cpu" or inputs.bad_index is None,
         )

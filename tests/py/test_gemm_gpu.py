@@ -1,6 +1,7 @@
 """The Triton and HIP GEMMs: run with no card, or on one, and built for each architecture."""
 
 import multiprocessing
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -64,6 +65,24 @@ def test_tf32_follows_torch(request, setting, wanted):
             tensors = [torch.empty([case.sizes[x] for x in own]) for own in case.letters]
             launch(replace(case, dtype=dtype), tensors, tensors, target="triton")
     assert [variant.parameters[-3].value for variant in recorded] == [wanted, "ieee"]
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("layout", "pairing"),
+    [("blhd,bshd->bhls", ""), ("bhls,bshd->blhd", ""), ("lk,skn->ln", "ls"), ("lk,ln->skn", "ls")],
+)
+def test_changing_lengths_build_few_triton_kernels(layout, pairing):
+    """Those that remain differ in their tiles, in splitting a sum, or in reading vectors."""
+    lengths = random.Random(0)
+    with triton_assembly.recording() as recorded:
+        for _ in range(100):
+            sizes = {"l": 2 * lengths.randint(10, 500), "s": lengths.randint(20, 300)}
+            sizes |= {"b": 3, "h": 4, "d": 16, "k": 32, "n": 32}
+            case = Case(layout, sizes, pairing=pairing)
+            tensors = [torch.empty([sizes[x] for x in own]) for own in case.letters]
+            launch(case, tensors, tensors, torch.zeros(sizes["l"], dtype=torch.int64), "triton")
+    assert len(set(recorded)) <= 6
 
 
 def builds(is_quick):

@@ -95,7 +95,6 @@ def test_every_scalar_function_and_variant_builds(name):
     for case in ("float_functions", "casts"):
         for kernel in kernels_of(case, target):
             compiler_for(gpu.vendor).build(kernel.source, name, {})
-    assert not assemble(CHECKS, gpu).atomics
     [kernel] = kernels_of("unequal_tables", target)
     packed, unpacked = (assemble(kernel.source, gpu, chosen) for chosen in ({}, SLOWEST))
     assert packed.vector_loads
@@ -114,6 +113,29 @@ def test_the_wave_width_comes_from_the_compiler(name):
 def test_a_failed_build_gives_the_compilers_words(name):
     with pytest.raises(ToolchainError, match="no_such_type"):
         compiler_for(GPUS[name].vendor).build("no_such_type x;", name, {})
+
+
+def test_a_failed_check_stops_nvidias_gpu_once_the_host_can_see_why():
+    [kernel] = kernels_of("rows", Target("hip", GPUS["sm_90"]))
+    steps = re.findall(
+        r"STG\.E\.64|MEMBAR\.SC\.SYS|BPT\.TRAP", assemble(kernel.source, GPUS["sm_90"]).text
+    )
+    assert steps == [*["STG.E.64"] * 3, "MEMBAR.SC.SYS", "BPT.TRAP"]
+
+
+@pytest.mark.parametrize("name", ["sm_90", "gfx942", "gfx1100"])
+def test_the_runtimes_own_kernels(name):
+    assembly = assemble(CHECKS, GPUS[name])
+    assert not (assembly.atomics or assembly.stack_accesses)
+    assert re.search(r"BPT\.TRAP|s_trap 2", assembly.text)
+
+
+def test_nvrtc_makes_ptx_for_a_newer_gpu_and_refuses_an_older():
+    compiler = compiler_for("nvidia")
+    assert compiler.build(CHECKS, "sm_120", {}).startswith(b"\x7fELF")
+    assert re.search(rb"\n\.target sm_12\d\n.*\0$", compiler.build(CHECKS, "sm_130", {}), re.S)
+    with pytest.raises(ToolchainError, match="builds for sm_75 and later"):
+        compiler.build(CHECKS, "sm_61", {})
 
 
 def test_nvcc_builds_a_file_as_it_stands(tmp_path):

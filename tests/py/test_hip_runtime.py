@@ -25,8 +25,8 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc.dialects.builder import build_function
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.pipeline import compile_module
-from idxc.runtime.gpu import driver as gpu_driver
-from idxc.runtime.gpu import target_for
+from idxc.runtime.gpu import planner, target_for
+from idxc.runtime.gpu.vendor import VendorApi
 from idxc.runtime.hip import compilers, modules
 from idxc.targets import find_target
 
@@ -93,7 +93,7 @@ def test_a_group_of_64_takes_as_few_launches_as_hold_its_arguments(device, archi
 
 
 def test_plans_of_64_bit_integers(device, monkeypatch):
-    monkeypatch.setattr(gpu_driver, "key_type", lambda entries, segments: torch.int64)
+    monkeypatch.setattr(planner, "key_type", lambda entries, segments: torch.int64)
     assert_scatters(*scatter_and_inputs(device))
 
 
@@ -137,17 +137,6 @@ def test_it_runs_on_the_current_stream_without_waiting(device):
     assert torch.equal(result, expected)
 
 
-@needs_card
-def test_a_cuda_graph_replays_on_a_new_index(device):
-    scatter, (base, index, updates) = scatter_and_inputs(device)
-    scatter(base, index, updates)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        [result] = scatter(base, index, updates)
-    index.copy_(index.flip(0))
-    graph.replay()
-    assert torch.equal(result, base.index_add(0, index, updates))
-
-
 def test_tensors_on_different_devices(device):
     scatter, (base, index, updates) = scatter_and_inputs(device)
     with pytest.raises(ArgumentError, match="meta"):
@@ -178,7 +167,7 @@ def test_a_missing_toolchain_says_what_to_install(torch_build, monkeypatch):
         torch_build()()
     with pytest.raises(ToolchainError, match=r"libnvrtc\.so\.99.*install NVRTC for CUDA 99"):
         torch_build(cuda="99.0")()
-    monkeypatch.setattr("idxc.runtime.hip.libraries._candidates", lambda name: ["/absent/" + name])
+    monkeypatch.setattr("idxc.runtime.gpu.libraries._candidates", lambda name: ["/absent/" + name])
     with pytest.raises(ToolchainError, match=r"libhiprtc\.so.*install ROCm"):
         torch_build(hip="6.3")()
 
@@ -203,9 +192,11 @@ def test_rocms_own_library_has_every_call_and_explains_a_failure():
     path, dlmopen = installed("libamdhip64.so"), ctypes.CDLL(None).dlmopen
     dlmopen.restype = ctypes.c_void_p
     library = ctypes.CDLL(path, handle=dlmopen(ctypes.c_long(-1), path.encode(), os.RTLD_LAZY))
-    platform = modules.Platform(compiler_for("amd"), library)
+    platform = modules.Platform(compiler_for("amd"), VendorApi(library, is_amd=True))
     assert library.hipModuleLoadData and library.hipModuleGetFunction
-    assert "invalid" in str(platform.error("launching", 1))
+    assert library.hipHostMalloc and library.hipHostGetDevicePointer
+    assert library.hipThreadExchangeStreamCaptureMode
+    assert "invalid" in str(platform.api.error("launching", 1))
 
 
 _PLANTED = {

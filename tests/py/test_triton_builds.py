@@ -19,6 +19,7 @@ from idxc.dialects.types import tensor_type
 from idxc.dtypes import F32, F64, I32, I64
 from idxc.errors import IdxcError
 from idxc.pipeline import compile_module
+from idxc.runtime.triton import driver
 from idxc.runtime.triton.variants import Variant
 from idxc.sizes import Size
 from idxc.targets import GPUS, Architecture, Target
@@ -132,6 +133,19 @@ def test_rows_move_16_bytes_at_a_time_on_every_architecture(tmp_path):
         assert assembly.vector_loads, (variant.function, name)
         assert not assembly.spilled_bytes, (variant.function, name)
         assert not assembly.atomics, (variant.function, name)
+
+
+@pytest.mark.ci
+def test_the_runtimes_own_kernels_build(tmp_path):
+    cpu = torch.device("cpu")
+    with recording() as variants:
+        runtime = driver.TritonDriver(None)
+        for slots, keys in ((1, torch.int32), (32, torch.int64)):
+            runtime.checker(cpu, True, slots, torch.int64, keys)
+            runtime.repairer(cpu, slots, keys)
+        driver._guard.__wrapped__(cpu)
+    builds = [Build("runtime", variant) for variant in variants]
+    check_builds(list(itertools.product(builds, GPUS)), tmp_path)
 
 
 def _only_variant(body, types, arguments, target=SORTED):

@@ -18,7 +18,7 @@ from idxc.dialects.types import tensor_type
 from idxc.dtypes import F32, I32, U8
 from idxc.errors import IndexRangeError, UnsupportedError
 from idxc.pipeline import compile_module
-from idxc.runtime.gpu import driver as gpu_driver
+from idxc.runtime.gpu import planner
 from idxc.runtime.host import load_functions
 from idxc.runtime.triton import geometry
 from idxc.sizes import Size
@@ -131,7 +131,7 @@ def test_a_segments_bits_depend_on_nothing_but_its_entries():
 
 
 def test_plans_of_64_bit_integers(monkeypatch):
-    monkeypatch.setattr(gpu_driver, "key_type", lambda entries, segments: torch.int64)
+    monkeypatch.setattr(planner, "key_type", lambda entries, segments: torch.int64)
     check_backend(SORTED, CASE["add_width_1_f64"], True, range(3000))
 
 

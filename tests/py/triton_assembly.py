@@ -9,6 +9,7 @@ import tempfile
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from idxc.runtime.triton import driver, geometry
@@ -52,7 +53,11 @@ def gpu_target(architecture):
 
 
 def assemble(variant, architecture):
-    kernel = compile_variant(variant, gpu_target(architecture))
+    from triton.runtime import driver
+
+    target = gpu_target(architecture)
+    driver.set_active(SimpleNamespace(get_current_target=lambda: target))  # which kernels ask
+    kernel = compile_variant(variant, target)
     return _read_nvidia(kernel) if architecture.vendor == "nvidia" else _read_amd(kernel)
 
 

@@ -52,19 +52,13 @@ IDX_INLINE i64 idx_position_rem(i64 a, i64 b) {
     return (b ? (uint32_t)a : 0) % (b ? (uint32_t)b : 1);
 }
 
-// Whether an index is in range. One that is not becomes 0, and is reported to the host, which
-// owns `errors`, with plain stores.
+// Whether an index is in range. One that is not becomes 0, and is reported.
 IDX_INLINE bool idx_check(i64& checked, i64 index, i64 bound, bool wrap, bool wanted,
                           const i64* header, i64 site) {
     const i64 wrapped = wrap && index < 0 ? index + bound : index;
     const bool is_inside = (uint64_t)wrapped < (uint64_t)bound;
     checked = idx_number(wanted && is_inside ? wrapped : 0);
-    if (__builtin_expect(wanted && !is_inside, 0)) {
-        i64* errors = (i64*)header[IDX_ERRORS];
-        idx_write(errors + site, index);
-        idx_write(errors + site + 1, bound + 1);
-        idx_write(errors, (i64)1);
-    }
+    if (__builtin_expect(wanted && !is_inside, 0)) idx_report(header[IDX_ERRORS], site, index, bound);
     return is_inside;
 }
 

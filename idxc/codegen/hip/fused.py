@@ -54,7 +54,7 @@ def emit_fused(members: Sequence[Fused], target: Target) -> Source:
     out.line(f"// Written by idxc for {target.architecture.name}.", _BUILDING, "//")
     for n, (fused, part) in enumerate(parts):
         out.line(*(f"// {line}" for line in _describe(n, fused, part)))
-    out.line("", prelude("fused", *["runs"] * has_runs, *["atomics"] * is_atomic))
+    out.line("", prelude("report", "fused", *["runs"] * has_runs, *["atomics"] * is_atomic))
     out.line("// ---- This kernel ----")
     capacities = {}
     for entry_point, functions in passes.items():

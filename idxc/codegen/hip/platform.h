@@ -41,8 +41,11 @@ template <int COUNT> struct Words { i64 at[COUNT]; };
 #define IDX_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define IDX_WORDS(count) const __grid_constant__ Words<count>
 #define IDX_SHUFFLE_XOR(team, value, distance) __shfl_xor_sync((uint32_t)(team), value, distance)
+#define IDX_STOPS_AT_ONCE 1
 #elif defined(__HIP__)
 #define IDX_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 #define IDX_WORDS(count) const Words<count>
 #define IDX_SHUFFLE_XOR(team, value, distance) ((void)(team), __shfl_xor(value, distance, IDX_WAVE))
+#define IDX_STOPS_AT_ONCE 0
+#define IDX_TRAP() __builtin_trap()
 #endif

@@ -84,13 +84,14 @@ def _write_kernel(out: Writer, name: str, stem: str, served: list[_Served]) -> N
     *head, last = call_lines(f"def {name}", parameters, ":")
     out.line("", "", "@triton.jit", *head)
     with out.indented(last):
-        out.line("program = tl.program_id(0).to(tl.int64)")
+        out.line("program = program_number()")
         start = "0"
         for (function, n), sharing in groupby(served, key=lambda item: item[1:]):
             members, names = [m for m, _, _ in sharing], [*function.pointers, *function.numbers]
             shared = ["errors", f"ROWS{n}", f"WIDTH{n}"]
             if len(served) == 1:
-                out.line(*call_lines(f"{stem}{n}", ["program", *names, *shared], ""))
+                with out.indented("if program < end:"):
+                    out.line(*call_lines(f"{stem}{n}", ["program", *names, *shared], ""))
                 continue
             end = own(members[-1], "end")
             with out.indented(f"if (program >= {start}) & (program < {end}):"):

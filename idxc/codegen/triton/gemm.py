@@ -36,7 +36,7 @@ $parameters
     first chunk of each segment, then the later chunk that starts in each window. Under SPLITS a
     long segment's chunks leave partial sums, and under JOINS a program adds them up.
     """
-    program = tl.program_id(0).to(tl.int64)
+    program = program_number()
     column_tiles = (columns + TILE_N - 1) // TILE_N
     n = program % column_tiles * TILE_N + tl.arange(0, TILE_N)
     program = program // column_tiles
@@ -47,6 +47,8 @@ $parameters
         program = program // row_tiles
     batch = program % batches
     unit = program // batches
+    if unit >= (windows if JOINS else segments + windows):
+        return
 
     if JOINS:
         window = unit
@@ -122,7 +124,7 @@ $parameters
     TILE_BATCH: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr,
 ):
     """The same product with the batch across the lanes: for small matrices, or an inner batch."""
-    program = tl.program_id(0).to(tl.int64)
+    program = program_number()
     column_tiles = (columns + TILE_N - 1) // TILE_N
     row_tiles = (rows + TILE_M - 1) // TILE_M
     n = program % column_tiles * TILE_N + tl.arange(0, TILE_N)[None, :, None]
@@ -190,6 +192,6 @@ def emit_gemm(gemm: Gemm, target: Target) -> Source:
         wide_x=widen.format("x"),
         wide_y=widen.format("y"),
     )
-    helpers = helper_source(["to_bf16", "from_bf16"] * is_bf16)
+    helpers = helper_source(["program_number", *["to_bf16", "from_bf16"] * is_bf16])
     heading = f'"""Batched GEMM on {dtype}, in any layout."""\n\n'
     return Source(f"{heading}{helpers.rstrip()}\n\n{kernels}", gemm_details(gemm))

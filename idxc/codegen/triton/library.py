@@ -21,6 +21,12 @@ def block(*lengths):
 
 
 @triton.jit
+def program_number():
+    """A grid gets a second dimension, and with it spare programs, when one would be too long."""
+    return (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
+
+
+@triton.jit
 def along(LENGTH: tl.constexpr, DIMENSION: tl.constexpr, RANK: tl.constexpr):
     """0, 1, 2, ... along one dimension of a block."""
     positions = tl.arange(0, LENGTH)
@@ -70,13 +76,45 @@ def check_index(index, bound, WRAP: tl.constexpr):
     return tl.where(is_inside, index, 0), is_inside
 
 
+@triton.constexpr_function
+def is_nvidia():
+    return not INTERPRETED and tl.target_info.is_cuda()
+
+
+@triton.jit
+def report_and_stop_device(errors, site, value, bound, is_bad):
+    """One piece of PTX, so that a thread which traps has made the report itself."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred bad; setp.ne.b32 bad, $5, 0; mov.b32 $0, 0; @!bad bra done;"
+        " st.global.b64 [$2], $3; st.global.b64 [$2+8], $4; st.global.b64 [$1], 1;"
+        " membar.sys; trap; done: }",
+        "=r,l,l,l,l,r",
+        [
+            errors.to(tl.int64),
+            (errors + site).to(tl.int64),
+            value,
+            tl.cast(bound, tl.int64) + 1,
+            is_bad.to(tl.int32),
+        ],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
 @triton.jit
 def report(errors, site, value, bound, is_bad):
-    """Plain stores: whichever thread wins, the host reads a true report."""
-    words, is_bad = tl.broadcast(errors, is_bad)
-    tl.store(words + site, value, mask=is_bad)
-    tl.store(words + site + 1, bound + 1, mask=is_bad)
-    tl.store(words, 1, mask=is_bad)
+    """Plain stores: whichever thread wins, the host reads a true report.
+
+    On AMD's GPUs a later kernel stops the device, once the host has printed the report.
+    """
+    if is_nvidia():
+        report_and_stop_device(errors, site, value, bound, is_bad)
+    else:
+        words, is_bad = tl.broadcast(errors, is_bad)
+        tl.store(words + site, value, mask=is_bad)
+        tl.store(words + site + 1, bound + 1, mask=is_bad)
+        tl.store(words, 1, mask=is_bad)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from idxc.errors import ArgumentError, IndexRangeError
 from idxc.runtime.cpu import gemm, plans
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
-from idxc.runtime.driver import Launcher, Plan, Planner
+from idxc.runtime.driver import HostFunction, Launcher, Plan, Planner
 
 _BAD_INDEX, _OTHER_LAYOUT, _NO_MEMORY = 1, 2, 3
 _ANY_STRIDE = -1
@@ -38,12 +38,15 @@ class CpuDriver:
                 "compile it with --target triton or --target hip, or move them with .cpu()"
             )
 
-    def prepare(self, kernels: Sequence[Kernel]) -> None:
+    def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
         builds: list[Callable[[], object]] = [plans.library] * self._sorts
         builds += [partial(load_library, k.source) for k in kernels if k.kind == "fused"]
         with ThreadPoolExecutor(thread_count()) as pool:
             for build in [pool.submit(build) for build in builds]:
                 build.result()
+
+    def supervise(self, function: Function, run: HostFunction) -> HostFunction:
+        return run
 
     def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
         if kernel.kind == "gemm":

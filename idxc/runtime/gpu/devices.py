@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from functools import cache
 
@@ -63,6 +64,18 @@ def current_stream(device: torch.device) -> int:
 def is_capturing(device: torch.device) -> bool:
     """Whether work is being recorded into a CUDA graph instead of run."""
     return device.index is not None and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def is_in_graph_pool(device: torch.device, stream: int) -> bool:
+    """Whether Inductor is making the warm-up run of a CUDA graph on this stream.
+
+    That run allocates in the graph's pool, whose replays write over all but its results.
+    """
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.index is None:
+        return False
+    manager = trees.get_manager(device.index, create_if_none_exists=False)
+    return manager is not None and manager.in_warmup and manager.stream.cuda_stream == stream
 
 
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:

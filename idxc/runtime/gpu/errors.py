@@ -1,18 +1,21 @@
 """Errors that kernels find, brought to the host without waiting for the device.
 
-Kernels write to pages of pinned host memory, which the host reads after each launch for the price
-of a load. Word 0 of a page says that something failed. Each check owns two more words, the value
-and the bound plus one, so racing threads need no atomic: whichever wins leaves a true report.
+Kernels report to pages of host memory, which the host reads after each launch. Word 0 of a page
+says that something failed, and word 1 that the user has been told. Each check owns two more words,
+the value and the bound plus one, so racing threads need no atomic: each leaves a true report.
+
+A failed check then stops the GPU, as an assertion in one of torch's kernels does, so that nothing
+can read a result. The pages outlive that, and say why it happened.
 """
 
 from __future__ import annotations
 
-import atexit
-import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TypeAlias
 
@@ -20,43 +23,120 @@ import torch
 
 from idxc.errors import IdxcError, IndexRangeError
 from idxc.runtime.gpu.devices import is_capturing
+from idxc.runtime.gpu.exit_status import fail_at_exit_if
+from idxc.runtime.gpu.vendor import HostWords
 
 # Makes the error from a check's origin and the two numbers that it reported.
 Complaint: TypeAlias = Callable[[str, int, int], IdxcError]
 Check: TypeAlias = tuple[Complaint, str]
 
-_PAGE_WORDS = 8192
+_FAILED, _PRINTED, _FIRST_SITE = range(3)
+_PAGE_WORDS = 1 << 15
+_WATCH_SECONDS = 0.05
 _WAITS = "1" in (os.environ.get("CUDA_LAUNCH_BLOCKING"), os.environ.get("HIP_LAUNCH_BLOCKING"))
+_LOST = "This process can no longer use the GPU, as after an assertion in one of torch's kernels."
 _LATE = (
     "A GPU reports errors late, so this one may come from an earlier call. "
     "Set CUDA_LAUNCH_BLOCKING=1 to have it raised by the call that causes it."
 )
 
 
-class _Page:
+class _Page(HostWords):
     def __init__(self, device: torch.device, words: int) -> None:
-        is_pinned = device.type == "cuda"
-        self.memory = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
-        self.address = self.memory.data_ptr()
-        self.words = (ctypes.c_int64 * words).from_address(self.address)
+        super().__init__(device, words)
         self.checks: list[Check] = []
 
-    def has_room(self, checks: int) -> bool:
-        return 1 + 2 * (len(self.checks) + checks) <= len(self.words)
+    @property
+    def next_site(self) -> int:
+        return _FIRST_SITE + 2 * len(self.checks)
 
-    def take_errors(self) -> list[IdxcError]:
-        words = self.words
-        errors = [
-            complain(origin, words[2 * n + 1], words[2 * n + 2] - 1)
-            for n, (complain, origin) in enumerate(self.checks)
-            if words[2 * n + 2]
-        ]
-        ctypes.memset(self.address, 0, ctypes.sizeof(words))
-        return errors
+    def first_error(self) -> IdxcError | None:
+        for number, (complain, origin) in enumerate(self.checks):
+            site = _FIRST_SITE + 2 * number
+            if self.words[site + 1]:
+                return complain(origin, self.words[site], self.words[site + 1] - 1)
+        return None
 
 
-# Pages are never freed: a kernel in flight, or a CUDA graph, may hold their addresses.
-_pages: dict[torch.device, list[_Page]] = {}
+class _Reports:
+    """One device's pages. A GPU's error lasts, and one on CPU tensors is raised once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.is_gpu = device, device.type == "cuda"
+        self.pages: list[_Page] = []
+        self._was_raised = self._was_printed = False
+        fail_at_exit_if(self._is_unhandled)
+        if self.is_gpu:
+            threading.Thread(target=self._watch, name="idxc errors", daemon=True).start()
+
+    def reserve(self, checks: Sequence[Check]) -> tuple[int, int]:
+        needed = 2 * len(checks)
+        if not self.pages or self.pages[-1].next_site + needed > len(self.pages[-1].words):
+            self.pages.append(_Page(self.device, max(_PAGE_WORDS, _FIRST_SITE + needed)))
+        page = self.pages[-1]
+        site = page.next_site
+        page.checks += checks
+        return page.address, site
+
+    def has_failed(self) -> bool:
+        return any(page.words[_FAILED] for page in self.pages)
+
+    def wait(self) -> None:
+        """Raises the device's error only if no kernel of ours has reported the reason."""
+        try:
+            if self.is_gpu:
+                torch.cuda.synchronize(self.device)
+        except RuntimeError:
+            if not self.has_failed():
+                raise
+
+    def raise_reported(self) -> None:
+        if not self.has_failed():
+            return
+        self.wait()  # the flag may have overtaken the report
+        with _lock:
+            error = self._first_error()
+            if not self.is_gpu:
+                for page in self.pages:
+                    page.clear()
+        if error is None:  # another thread has taken it
+            return
+        if self.is_gpu:
+            self._was_raised = True
+            error.add_note(_LOST if _WAITS else f"{_LOST} {_LATE}")
+        raise error
+
+    def _first_error(self) -> IdxcError | None:
+        return next(filter(None, (page.first_error() for page in self.pages)), None)
+
+    def _watch(self) -> None:
+        """torch's next wait raises an error that knows nothing of the index, and older versions of
+        ROCm abort instead. A loop of graph replays runs none of our Python, so a thread tells why.
+        """
+        while not self.has_failed():
+            time.sleep(_WATCH_SECONDS)
+        time.sleep(_WATCH_SECONDS)  # the flag may have overtaken the report
+        self._print()
+
+    def _print(self) -> None:
+        with _lock:
+            if not self._was_printed:
+                print(f"idxc: a kernel failed: {self._first_error()}", file=sys.stderr, flush=True)
+            self._was_printed = True
+            for page in self.pages:
+                page.words[_PRINTED] = 1
+
+    def _is_unhandled(self) -> bool:
+        """The last call of a program has no later one to raise its error."""
+        with suppress(RuntimeError):  # the device has failed for reasons of its own
+            self.wait()
+        if self._was_raised or not self.has_failed():
+            return False
+        self._print()
+        return True
+
+
+_reports: dict[torch.device, _Reports] = {}
 _lock = threading.Lock()
 
 
@@ -72,15 +152,11 @@ class Sites:
         return self._places.get(device) or self._reserve(device)
 
     def _reserve(self, device: torch.device) -> tuple[int, int]:
-        count = len(self._checks)
         with _lock:
-            pages = _pages.setdefault(device, [])
-            if not pages or not pages[-1].has_room(count):
-                pages.append(_Page(device, max(_PAGE_WORDS, 1 + 2 * count)))
-            page = pages[-1]
-            self._places[device] = (page.address, 1 + 2 * len(page.checks))
-            page.checks += self._checks
-        return self._places[device]
+            if device not in _reports:
+                _reports[device] = _Reports(device)
+            place = self._places[device] = _reports[device].reserve(self._checks)
+        return place
 
 
 @cache
@@ -93,42 +169,34 @@ def index_sites(origins: Sequence[str]) -> Sites:
     return sites_of(*((IndexRangeError.of, origin) for origin in origins))
 
 
+def page_addresses(device: torch.device) -> list[int]:
+    return [page.address for page in _reports[device].pages] if device in _reports else []
+
+
 def poll(device: torch.device) -> None:
     """Raise an error that a kernel has already reported. It waits only if there is one."""
-    if _WAITS and device.type == "cuda" and not is_capturing(device):
-        torch.cuda.synchronize(device)
-    for page in _pages.get(device, ()):
-        if page.words[0] and not is_capturing(device):
-            _raise_reported(device)
+    if (reports := _reports.get(device)) is None:
+        return
+    if _WAITS and not is_capturing(device):
+        reports.wait()
+    for page in reports.pages:
+        if page.words[_FAILED] and not is_capturing(device):
+            reports.raise_reported()
+
+
+def raise_reported() -> None:
+    """Raise the error for which a kernel has stopped some GPU, if one has."""
+    for reports in list(_reports.values()):
+        if reports.is_gpu:
+            reports.raise_reported()
 
 
 def synchronize() -> None:
     """Wait for idxc's kernels on every device, and raise the first error that they have met."""
-    for device in list(_pages):
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        poll(device)
-
-
-def _raise_reported(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # the flag may have overtaken the report
-    with _lock:
-        errors = [error for page in _pages[device] for error in page.take_errors()]
-    if errors:
-        if device.type == "cuda" and not _WAITS:
-            errors[0].add_note(_LATE)
-        raise errors[0]
-
-
-@atexit.register
-def _print_unraised(process: int = os.getpid()) -> None:
-    """The last call of a program has no later one to raise its error."""
-    if os.getpid() != process:  # a forked child cannot use its parent's device
-        return
     try:
-        synchronize()
-    except IdxcError as error:
-        print(f"idxc: a kernel failed after the last call: {error}", file=sys.stderr)
+        for reports in list(_reports.values()):
+            reports.wait()
+            reports.raise_reported()
     except RuntimeError:
-        pass  # the device itself has failed, and torch has said so
+        raise_reported()  # one GPU's failure can show on another
+        raise

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import gcd
 from typing import TypeAlias
 
 import torch
@@ -101,6 +102,17 @@ def _fitting(size: int, smallest: int, largest: int) -> int:
 
 def _is_innermost(role: Role, tensor: int) -> bool:
     return role[-1].strides[tensor] == 1
+
+
+def holds_vectors(layout: Layout, tensor: int, role: Role, length: int) -> bool:
+    """Whether every run of that many elements along a role is contiguous and aligned."""
+    inner = role[-1]
+    is_plan = layout.paired and len(role) == 1 and role is getattr(layout, layout.paired)
+    if inner.strides[tensor] != 1 or is_plan:
+        return False
+    others = [axis for axes in (*layout.roles, [layout.segments]) for axis in axes]
+    others.remove(inner)
+    return gcd(inner.size, *(axis.strides[tensor] for axis in others)) % length == 0
 
 
 def schedule_for(layout: Layout, largest_tile: int) -> Schedule:

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# On a GPU, torch refuses to sort 2^31 elements or more at once.
+LONGEST_SORT = 2**31 - 1
+
 
 class Plan:
     """A reverse index: three contiguous tensors of one integer type.
@@ -37,9 +40,30 @@ def key_type(entries: int, segments: int) -> torch.dtype:
 def sort_keys(keys: Tensor, segments: int, is_sorted: bool = False) -> Plan:
     if is_sorted:
         order = torch.arange(keys.shape[0], dtype=keys.dtype, device=keys.device)
+    elif keys.shape[0] > LONGEST_SORT:
+        return _sort_in_pieces(keys, segments)
     else:
         keys, order = torch.sort(keys, stable=True)
     return Plan(order.to(keys.dtype), keys, _find_offsets(keys, segments))
+
+
+def _sort_in_pieces(keys: Tensor, segments: int) -> Plan:
+    """Within each segment, a piece's entries go after those of the pieces before it."""
+    length = LONGEST_SORT // 8  # which leaves room for the sort's own memory
+    pieces = keys.split(length)
+    sizes = torch.zeros(segments + 1, dtype=torch.int64, device=keys.device)
+    for piece in pieces:
+        sizes.index_add_(0, piece, sizes.new_ones(()).expand(piece.shape))
+    offsets = sizes.cumsum(0) - sizes
+    order, sorted_keys, ends = torch.empty_like(keys), torch.empty_like(keys), offsets.clone()
+    for number, piece in enumerate(pieces):
+        own_keys, own_order = torch.sort(piece, stable=True)
+        starts = _find_offsets(own_keys, segments + 1)
+        places = (ends - starts[:-1])[own_keys] + torch.arange(len(piece), device=keys.device)
+        order[places] = (own_order + number * length).to(keys.dtype)
+        sorted_keys[places] = own_keys
+        ends += starts.diff()
+    return Plan(order, sorted_keys, offsets.to(keys.dtype))
 
 
 def sort_key_rows(keys: Tensor, entries: Sequence[int], segments: Sequence[int]) -> list[Plan]:

@@ -16,7 +16,7 @@ import torch
 
 from idxc.errors import IdxcError, ToolchainError
 from idxc.runtime.cache import cached_file
-from idxc.runtime.hip.libraries import open_library
+from idxc.runtime.gpu.libraries import open_library
 
 NO_GPU_BUILD = (
     "the hip target runs on ROCm or CUDA, but this build of torch has neither: "
@@ -59,18 +59,34 @@ class Compiler:
         return major.value, minor.value
 
     def build(self, source: str, architecture: str, defines: Mapping[str, int]) -> bytes:
-        """The machine code for `source`, through the disk cache."""
+        """What the driver loads for `source`, through the disk cache."""
+        binary = self.vendor.binary
+        if self.vendor is NVIDIA and (virtual := self._virtual_architecture(architecture)):
+            architecture, binary = virtual, "PTX"
         flags = [f"{self.vendor.architecture_flag}={architecture}", *self.vendor.flags]
         flags += [f"-D{name}={value}" for name, value in defines.items()]
 
         def build(destination: Path) -> None:
-            destination.write_bytes(self._compile(source, flags))
+            destination.write_bytes(self._compile(source, flags, binary))
 
         # hiprtc's own version number stays the same from one ROCm to the next.
         identity = (str(self), os.path.realpath(self.path), torch.__version__)
         return cached_file([*identity, *flags, source], ".bin", build).read_bytes()
 
-    def _compile(self, source: str, flags: list[str]) -> bytes:
+    def _virtual_architecture(self, architecture: str) -> str | None:
+        """For a GPU that NVRTC does not know, the newest PTX that its driver can compile."""
+        count, wanted = c_int(), int(architecture.removeprefix("sm_"))
+        self._call("GetNumSupportedArchs", byref(count))
+        known = (c_int * count.value)()
+        self._call("GetSupportedArchs", known)
+        if wanted < min(known):
+            raise ToolchainError(
+                f"{self} builds for sm_{min(known)} and later, but this GPU is {architecture}: "
+                "install a build of torch for an older CUDA"
+            )
+        return None if wanted in known else f"compute_{max(n for n in known if n < wanted)}"
+
+    def _compile(self, source: str, flags: list[str], binary: str) -> bytes:
         program = c_void_p()
         self._call("CreateProgram", byref(program), source.encode(), b"kernel.hip", 0, None, None)
         try:
@@ -78,7 +94,7 @@ class Compiler:
             if self._function("CompileProgram")(program, len(flags), options):
                 log = self._fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
                 raise ToolchainError(f"{self} failed with {' '.join(flags)}:\n{log[:4000]}")
-            return self._fetch(self.vendor.binary, program)
+            return self._fetch(binary, program)
         finally:
             self._call("DestroyProgram", byref(program))
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from typing import TYPE_CHECKING
 
 from idxc.artifact import Kernel, Launch
 from idxc.dtypes import DTYPES
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gemm_layout import A, B, C, Layout, Role, extent
-from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher
+from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors
 
 if TYPE_CHECKING:
     from idxc.runtime.hip.driver import HipDriver
@@ -21,14 +20,7 @@ LARGEST_TILES = {2: 128, 4: 128, 8: 64}
 
 
 def _pack(layout: Layout, tensor: int, role: Role, most: int) -> int:
-    """`most`, if every run of that many along a role is contiguous and aligned, and otherwise 1."""
-    inner = role[-1]
-    is_plan = len(role) == 1 and role is getattr(layout, layout.paired or "batch")
-    if inner.strides[tensor] != 1 or is_plan:
-        return 1
-    others = [axis for axes in (*layout.roles, [layout.segments]) for axis in axes]
-    others.remove(inner)
-    return most if gcd(inner.size, *(axis.strides[tensor] for axis in others)) % most == 0 else 1
+    return most if holds_vectors(layout, tensor, role, most) else 1
 
 
 def defines(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> dict[str, int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.resources import files
-from itertools import chain
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -15,12 +15,14 @@ from idxc.artifact import Kernel, Launch, Program
 from idxc.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.runtime.driver import Launcher
-from idxc.runtime.gpu.driver import KEY_BLOCK, KEY_WORDS, GpuDriver, KeyChecker
+from idxc.runtime.gpu.driver import GUARD_PATIENCE, GpuDriver
+from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, REPAIR_WORDS, SlotKernel
 from idxc.runtime.triton.fused import FusedLauncher
-from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer
+from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer, triton_version
 
 _OLDEST = (3, 6)
 _BLOCK = 1024
+_REPAIR_BLOCK = 2048
 _DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
 
@@ -30,28 +32,28 @@ def _require_triton() -> None:
         version = import_module("triton").__version__
     except ImportError as error:
         raise ToolchainError(f"the triton target needs Triton ({error}): {remedy}") from None
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+    if triton_version() < _OLDEST:
         raise ToolchainError(f"Triton {version} is too old for idxc: {remedy}")
 
 
 @cache
 def _plan_kernels() -> str:
-    return files("idxc.runtime.triton").joinpath("plan_kernels.py").read_text(encoding="utf-8")
+    paths = ("codegen/triton/library.py", "runtime/triton/plan_kernels.py")
+    return "\n\n".join(files("idxc").joinpath(path).read_text(encoding="utf-8") for path in paths)
 
 
 @cache
-def _key_kernel(slots: int, verify: bool) -> str:
-    """The plan kernels, and an entry point that shares its programs among the slots."""
-    names = [[f"{word}{slot}" for word in KEY_WORDS] for slot in range(slots)]
-    lines = [f"@triton.jit\ndef idxc_check_keys({', '.join(chain(*names))}):"]
-    lines.append("program = tl.program_id(0).to(tl.int64)")
-    start = "0"
-    for *words, end in names:
-        lines.append(f"if (program >= {start}) & (program < {end}):")
-        lines.append(
-            f"    check_keys(program - {start}, {', '.join(words)}, {verify}, {KEY_BLOCK})"
-        )
-        start = end
+def _with_slots(function: str, words: Sequence[str], slots: int, *constants: int) -> str:
+    """The plan kernels, and an entry point that gives each program its slot's words."""
+    names = [[f"{word}{slot}" for word in words] for slot in range(slots)]
+    lines = [f"@triton.jit\ndef idxc_{function}({', '.join(chain(*names))}):"]
+    lines += ["program = program_number()", "start = tl.full([], 0, tl.int64)"]
+    lines += [f"{word} = {word}0" for word in words[:-1]]
+    for (*_, end), (*later, _) in pairwise(names):
+        for word, value in zip(("start", *words), (end, *later), strict=False):
+            lines.append(f"{word} = tl.where(program >= {end}, {value}, {word})")
+    arguments = ", ".join(["program - start", *words[:-1], *map(str, constants)])
+    lines += [f"if program < {names[-1][-1]}:", f"    {function}({arguments})"]
     return _plan_kernels() + "\n\n" + "\n    ".join(lines) + "\n"
 
 
@@ -62,11 +64,15 @@ def _build(variant: Variant, device: torch.device) -> Run:
     return run
 
 
+@cache
+def _guard(device: torch.device) -> Run:
+    return _build(Variant(_plan_kernels(), "idxc_guard", (pointer(I64), number()), 32), device)
+
+
 class TritonDriver(GpuDriver):
     def __init__(self, program: Program) -> None:
         _require_triton()
-        super().__init__()
-        self.program = program
+        super().__init__(program)
 
     def check_device(self, device: torch.device) -> None:
         is_interpreted = import_module("triton").knobs.runtime.interpret
@@ -83,7 +89,7 @@ class TritonDriver(GpuDriver):
             f"this was compiled for the target triton, but its tensors are on {device}: {remedy}"
         )
 
-    def prepare(self, kernels: Sequence[Kernel]) -> None:
+    def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
         """What to build depends on the strides, which only the first launch knows."""
 
     def build(self, variant: Variant, device: torch.device) -> Run:
@@ -96,13 +102,22 @@ class TritonDriver(GpuDriver):
             return launcher
         return FusedLauncher(self.build, kernel, launch)
 
-    def key_checker(
-        self, index: torch.dtype, keys: torch.dtype, slots: int, verify: bool, device: torch.device
-    ) -> KeyChecker:
-        slot = [pointer(_DTYPES[index]), pointer(_DTYPES[keys]), pointer(I64)]
-        slot += [number()] * (len(KEY_WORDS) - len(slot))
-        variant = Variant(_key_kernel(slots, verify), "idxc_check_keys", slot * slots, threads=256)
-        return self.build(variant, device)
+    def checker(
+        self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype
+    ) -> SlotKernel:
+        slot = [pointer(_DTYPES[index]), pointer(_DTYPES[keys]), pointer(I64), pointer(I64)]
+        slot += [number()] * (len(CHECK_WORDS) - len(slot))
+        source = _with_slots("check_keys", CHECK_WORDS, slots, verify, CHECK_BLOCK)
+        return self.build(Variant(source, "idxc_check_keys", slot * slots, threads=256), device)
+
+    def repairer(self, device: torch.device, slots: int, keys: torch.dtype) -> SlotKernel:
+        slot = [*[pointer(_DTYPES[keys])] * 4, pointer(I64), pointer(I64)]
+        slot += [number()] * (len(REPAIR_WORDS) - len(slot))
+        source = _with_slots("repair", REPAIR_WORDS, slots, _REPAIR_BLOCK)
+        return self.build(Variant(source, "idxc_repair", slot * slots, threads=512), device)
+
+    def guard(self, device: torch.device, errors: int) -> None:
+        _guard(device)(1, (errors, GUARD_PATIENCE))
 
     def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
         parameters = [*[pointer(I64)] * 2, *[number()] * 3, constant(_BLOCK)]

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import TYPE_CHECKING
+
+import torch
 
 from idxc.artifact import Kernel, Launch
 from idxc.dtypes import DTYPES, I32, I64
 from idxc.runtime.driver import Launcher
-from idxc.runtime.gpu import nearest_architecture
-from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher
-from idxc.runtime.triton.variants import Variant, constant, number, pointer
+from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout
+from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors
+from idxc.runtime.triton.card import active_target
+from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
 
 if TYPE_CHECKING:
     from idxc.runtime.triton.driver import TritonDriver
 
-_SIZES = 9  # the numbers that come before the axes
+_M, _K = 1, 3  # places among a layout's roles
 LARGEST_TILES = {2: 128, 4: 64, 8: 64}
 _STAGES = {2: 3, 4: 2, 8: 1}  # by item size; a second stage makes f64 spill on NVIDIA cards
 
@@ -24,17 +27,12 @@ _STAGES = {2: 3, 4: 2, 8: 1}  # by item size; a second stage makes f64 spill on 
 def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list[Variant]:
     """The kernel that multiplies, and then the one that joins partial sums, if there are any."""
     dtype, layout = DTYPES[kernel.details["dtype"]], schedule.layout
-    numbers = schedule.numbers(kernel.details["rank"])
     parameters = [pointer(dtype, aligned) for aligned in conditions.aligned]
     parameters += [
         pointer(dtype.computed, True),
         *[pointer(I64 if conditions.is_wide else I32, False)] * 3,
     ]
-    # Triton reads whole vectors only where it knows of a stride of 1, and of the others' divisors.
-    parameters += [
-        constant(value) if value <= 1 and position >= _SIZES else number(max(gcd(value, 16), 1))
-        for position, value in enumerate(numbers)
-    ]
+    parameters += _numbers(schedule, conditions, kernel.details["rank"], 16 // dtype.itemsize)
     if schedule.by_lanes:
         threads = min(256, max(64, prod(schedule.tile) // 4))
         lanes = (*parameters, *map(constant, schedule.tile))
@@ -54,11 +52,53 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
     ]
 
 
+def _numbers(schedule: Schedule, conditions: Conditions, rank: int, vector: int) -> list[Parameter]:
+    """Triton reads whole vectors only where it knows of a stride of 1, and that the sizes and the
+    other strides hold whole vectors. Each tensor gets all of those promises or none, and nothing
+    else is promised of a size, so that changing lengths build few variants.
+
+    The order is that of `Schedule.numbers`.
+    """
+    layout = schedule.layout
+    walked = {tensor: _walked_role(layout, tensor, vector) for tensor in (A, B, C)}
+    walked = {t: role for t, role in walked.items() if role is not None and conditions.aligned[t]}
+    whole = set(walked.values())  # roles, by their places
+
+    def promise(holds: bool) -> Parameter:
+        return number(vector if holds else 1)
+
+    has_segments, cut = (B, _M) if layout.paired == "m" else (C, _K)
+    numbers = [number(), promise(has_segments in walked), promise(layout.paired_number in whole)]
+    numbers += [promise(cut in whole and schedule.chunk % vector == 0), number()]
+    numbers += [promise(place in whole) for place in range(len(layout.roles))]
+    for place, role in enumerate(layout.roles):
+        for depth, axis in enumerate(role):
+            is_inner = depth > 0 and axis is role[-1]
+            numbers.append(promise(is_inner and place in whole))
+            numbers += [
+                constant(stride) if stride in (0, 1) else promise(tensor in walked)
+                for tensor, stride in enumerate(axis.strides)
+            ]
+        numbers += map(constant, (UNIT.size, *UNIT.strides) * (rank - len(role)))
+    return numbers
+
+
+def _walked_role(layout: Layout, tensor: int, vector: int) -> int | None:
+    """The place of the role along which this tensor lies in whole vectors, if there is one."""
+    for place, role in enumerate(layout.roles):
+        if holds_vectors(layout, tensor, role, vector):
+            return place
+    return None
+
+
 def _has_tf32(conditions: Conditions) -> bool:
     if conditions.device.type == "cpu":  # the interpreter takes the option, and ignores it
         return True
-    architecture = nearest_architecture(conditions.device)
-    return architecture.vendor == "nvidia" or architecture.name == "gfx942"
+    from triton.compiler import make_backend
+
+    with torch.cuda.device(conditions.device):
+        options = make_backend(active_target()).parse_options({"enable_fp_fusion": False})
+    return "tf32" in options.allowed_dot_input_precisions
 
 
 def make_launcher(driver: TritonDriver, kernel: Kernel, launch: Launch) -> Launcher:

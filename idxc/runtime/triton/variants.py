@@ -51,6 +51,12 @@ class Variant(NamedTuple):
     spends_registers: bool = False
 
 
+def triton_version() -> tuple[int, ...]:
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
 @cache
 def load_source(source: str, is_interpreted: bool) -> ModuleType:
     """`triton.jit` reads its function from a file, and picks the interpreter as it decorates."""

@@ -13,8 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 from idxc.runtime.cache import cached_file
+from idxc.runtime.gpu.vendor import VendorApi
 from idxc.runtime.hip import modules
-from idxc.runtime.hip.compilers import NVIDIA
 
 HERE = Path(__file__).parent
 COMPILER = "g++"
@@ -48,8 +48,6 @@ def _build(source, flags):
 
 
 class _Compiler:
-    vendor = NVIDIA  # the stricter driver: it wants a context, and a mask for each shuffle
-
     def build(self, source, architecture, defines):
         defines = dict(defines)
         chosen = [defines.pop(f"IDX_{n}", 0) for n in ("UNPACKED", "WIDE_NUMBERS", "WIDE_PLANS")]
@@ -66,7 +64,8 @@ class Emulator(modules.Platform):
         path = _build((HERE / "driver.cpp").read_text(), ["-O2"])
         # PyDLL keeps the GIL, which makes it one device that runs one kernel at a time.
         self.library = ctypes.PyDLL(str(path), ctypes.RTLD_GLOBAL)
-        super().__init__(_Compiler(), self.library)
+        # NVIDIA's is the stricter driver: it wants a context, and a mask for each shuffle.
+        super().__init__(_Compiler(), VendorApi(self.library, is_amd=False))
 
     def current_device(self):
         return None

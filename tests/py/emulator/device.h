@@ -8,11 +8,12 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 extern "C" {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 // Run-time choices here, so that one build serves them all.
-extern int emulator_wave;
+extern int emulator_wave, emulator_stops_at_once;
 extern unsigned long long emulator_unpacked, emulator_wide_numbers, emulator_wide_plans;
 void __syncthreads();
 unsigned long long emulator_shuffle_xor(unsigned long long team, unsigned long long bits, int distance);
 void emulator_note_atomic();
+void emulator_trap();
 
 #define EMULATOR_MATHS(name) float name##f(float); double name(double);
 EMULATOR_MATHS(floor) EMULATOR_MATHS(sqrt) EMULATOR_MATHS(exp) EMULATOR_MATHS(expm1)
@@ -36,6 +37,8 @@ double pow(double, double), fma(double, double, double);
 #define IDX_KERNEL(threads) extern "C" void
 #define IDX_WORDS(count) const Words<count>&
 #define IDX_SHUFFLE_XOR shuffle_xor
+#define IDX_STOPS_AT_ONCE emulator_stops_at_once
+#define IDX_TRAP emulator_trap
 
 template <class T> T shuffle_xor(unsigned long long team, T value, int distance) {
     union { unsigned long long bits; T value; } word = {0};

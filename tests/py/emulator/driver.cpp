@@ -17,7 +17,7 @@ typedef unsigned long long Bits;
 
 extern "C" {
 Index threadIdx, blockIdx, blockDim, gridDim;
-int emulator_wave = 32, emulator_reversed;
+int emulator_wave = 32, emulator_reversed, emulator_stops_at_once;
 Bits emulator_unpacked, emulator_wide_numbers, emulator_wide_plans, emulator_launches, emulator_atomics;
 }
 
@@ -137,6 +137,7 @@ void run_block() {
 extern "C" {
 
 void emulator_note_atomic() { ++emulator_atomics; }
+void emulator_trap() { failure = "a kernel trapped"; }
 void __syncthreads() { wait(AT_BARRIER); }
 
 Bits emulator_shuffle_xor(Bits team, Bits bits, int distance) {
@@ -152,7 +153,8 @@ Bits emulator_shuffle_xor(Bits team, Bits bits, int distance) {
     return self.received;
 }
 
-int cuInit(unsigned) { return SUCCESS; }
+int cuThreadExchangeStreamCaptureMode(int*) { return SUCCESS; }
+int cuCtxGetCurrent(void** context) { return *context = has_context ? &scheduler : nullptr, SUCCESS; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, SUCCESS; }
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &scheduler, SUCCESS; }
 int cuCtxSetCurrent(void* context) { return has_context = context == &scheduler, SUCCESS; }

@@ -27,7 +27,7 @@ def open_library(name: str, remedy: str) -> ctypes.CDLL:
         except OSError as error:
             if candidate != name:
                 problem = str(error)
-    raise ToolchainError(f"the hip target needs {name}, but {problem}: {remedy}")
+    raise ToolchainError(f"idxc needs {name}, but {problem}: {remedy}")
 
 
 def _candidates(name: str) -> Iterator[str]:
