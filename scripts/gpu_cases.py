@@ -179,9 +179,9 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
         faulthandler.dump_traceback_later(_CASE_SECONDS, exit=True)
         _reports.clear()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
-        outcome, log = next(
-            ((r.outcome, r.longreprtext) for r in _reports if not r.passed), ("passed", "")
-        )
+        last = next((report for report in _reports if not report.passed), _reports[-1])
+        outcome = last.outcome
+        log = last.longrepr[2] if isinstance(last.longrepr, tuple) else last.longreprtext
         failure = _device_failure()
         faulthandler.cancel_dump_traceback_later()
         # A case may stop the GPU with a bad index on purpose, but in no other way.

@@ -127,7 +127,7 @@ def measure_together(
     def stop(name: str) -> None:
         with suppress(ProcessLookupError):
             os.kill(processes[name].result(), signal.SIGKILL)
-        workers.pop(name).shutdown(wait=False)
+        workers.pop(name).shutdown()
 
     def outcome(name: str, future: Future[Any], until: float = deadline) -> Any:
         """One workload's failure must not cost the others their turn on the GPU."""

@@ -110,9 +110,6 @@ def handles_it(target):
 
 
 def is_aborted_by_rocm(target):
-    from idxc.runtime.hip import driver
-
-    driver.GUARD_PATIENCE *= 1000  # the emulator reads a page that much faster than a GPU
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     stand_in.machine().driver.aborts = True
     reads(target)

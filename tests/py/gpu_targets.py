@@ -6,9 +6,10 @@ from importlib.util import find_spec
 
 import backend_triton
 import emulator
-import hip_assembly
 import pytest
 import stand_in
+
+from idxc.runtime.hip import modules
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
@@ -20,7 +21,7 @@ def target(request):
     elif stand_in.ARCHITECTURE:
         stand_in.machine()
         if request.param == "hip":
-            hip_assembly.installed("libhiprtc.so")
+            modules.find_compiler()  # which skips the test if `make hiprtc` has not run
         session = nullcontext()
     elif request.param == "triton":
         session = backend_triton.session()

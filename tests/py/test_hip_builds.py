@@ -127,7 +127,7 @@ def test_a_failed_check_stops_nvidias_gpu_once_the_host_can_see_why():
 def test_the_runtimes_own_kernels(name):
     assembly = assemble(CHECKS, GPUS[name])
     assert not (assembly.atomics or assembly.stack_accesses)
-    assert re.search(r"BPT\.TRAP|s_trap 2", assembly.text)
+    assert re.search(r"BPT\.TRAP|s_sleep.*s_trap 2", assembly.text, re.S)
 
 
 def test_nvrtc_makes_ptx_for_a_newer_gpu_and_refuses_an_older():

@@ -125,7 +125,7 @@ def test_rows_move_16_bytes_at_a_time_on_every_architecture(tmp_path):
         build
         for name in ("rows", "embedding_bf16")
         for build in case_builds(CASE[name], True, SORTED)
-        if "check" not in build.variant.function
+        if build.variant.function in ("idxc_fused", "idxc_fix_up")
     ]
     assert len(builds) == 6
     jobs = [(build.variant, name) for build in builds for name in GPUS]
@@ -146,6 +146,15 @@ def test_the_runtimes_own_kernels_build(tmp_path):
         driver._guard.__wrapped__(cpu)
     builds = [Build("runtime", variant) for variant in variants]
     check_builds(list(itertools.product(builds, GPUS)), tmp_path)
+
+
+def test_what_stops_the_device_survives_the_compiler(tmp_path):
+    with recording() as variants:
+        driver._guard.__wrapped__(torch.device("cpu"))
+    variants.append(case_builds(CASE["rows"], False, SORTED)[0].variant)
+    jobs = list(itertools.product(variants, ["sm_90", "gfx942"]))
+    stops = [assembly.stops for assembly in assemble_apart(jobs, tmp_path)]
+    assert stops == [{"trap"}, {"s_sleep", "s_trap"}, {"membar.sys", "trap"}, set()]
 
 
 def _only_variant(body, types, arguments, target=SORTED):

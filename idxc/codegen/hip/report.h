@@ -10,7 +10,7 @@ IDX_INLINE void idx_stop_device() {
 }
 
 // Tells the host, which owns the page, with plain stores. On AMD's GPUs a later kernel stops the
-// device, once the host has printed the report.
+// device, once the host has had time to print this.
 IDX_INLINE void idx_report(i64 page, i64 site, i64 value, i64 bound) {
     i64* errors = (i64*)page;
     idx_write(errors + site, value);

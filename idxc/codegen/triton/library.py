@@ -106,7 +106,7 @@ def report_and_stop_device(errors, site, value, bound, is_bad):
 def report(errors, site, value, bound, is_bad):
     """Plain stores: whichever thread wins, the host reads a true report.
 
-    On AMD's GPUs a later kernel stops the device, once the host has printed the report.
+    On AMD's GPUs a later kernel stops the device, once the host has had time to print this.
     """
     if is_nvidia():
         report_and_stop_device(errors, site, value, bound, is_bad)

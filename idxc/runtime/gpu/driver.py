@@ -18,8 +18,8 @@ from idxc.runtime.gpu.plan_cache import PLANS
 from idxc.runtime.gpu.planner import GpuPlanner
 from idxc.runtime.gpu.slots import SlotKernel
 
-# How often the guard reads a page before it gives up on the host: a few seconds over PCIe.
-GUARD_PATIENCE = 1 << 21
+# AMD's longest sleep is about 8,000 cycles, so this many take about a second.
+GUARD_SLEEPS = 1 << 18
 
 
 def _bad_offsets(origin: str, _: int, count: int) -> IdxcError:
@@ -49,8 +49,8 @@ class GpuDriver(ABC):
 
     @abstractmethod
     def guard(self, device: torch.device, errors: int) -> None:
-        """Launch a kernel that stops the GPU if this page holds an error. It first waits for the
-        host to print that, because older versions of ROCm then abort the process.
+        """Launch a kernel that stops the GPU if this page holds an error. On AMD's it first gives
+        the host time to print that, because older versions of ROCm then abort the process.
         """
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:

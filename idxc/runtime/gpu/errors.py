@@ -1,8 +1,8 @@
 """Errors that kernels find, brought to the host without waiting for the device.
 
 Kernels report to pages of host memory, which the host reads after each launch. Word 0 of a page
-says that something failed, and word 1 that the user has been told. Each check owns two more words,
-the value and the bound plus one, so racing threads need no atomic: each leaves a true report.
+says that something failed. Each check owns two more words, the value and the bound plus one, so
+racing threads need no atomic: whichever wins leaves a true report.
 
 A failed check then stops the GPU, as an assertion in one of torch's kernels does, so that nothing
 can read a result. The pages outlive that, and say why it happened.
@@ -30,7 +30,7 @@ from idxc.runtime.gpu.vendor import HostWords
 Complaint: TypeAlias = Callable[[str, int, int], IdxcError]
 Check: TypeAlias = tuple[Complaint, str]
 
-_FAILED, _PRINTED, _FIRST_SITE = range(3)
+_FAILED, _FIRST_SITE = 0, 1
 _PAGE_WORDS = 1 << 15
 _WATCH_SECONDS = 0.05
 _WAITS = "1" in (os.environ.get("CUDA_LAUNCH_BLOCKING"), os.environ.get("HIP_LAUNCH_BLOCKING"))
@@ -123,8 +123,6 @@ class _Reports:
             if not self._was_printed:
                 print(f"idxc: a kernel failed: {self._first_error()}", file=sys.stderr, flush=True)
             self._was_printed = True
-            for page in self.pages:
-                page.words[_PRINTED] = 1
 
     def _is_unhandled(self) -> bool:
         """The last call of a program has no later one to raise its error."""

@@ -29,7 +29,8 @@ from idxc.runtime.gpu.slots import Slot, repair_slot
 from idxc.runtime.gpu.vendor import HostWords
 
 _SHARE_OF_MEMORY = 8  # by default plans take up to an eighth of a GPU's memory
-_CPU_LIMIT = 1 << 30  # under the interpreter and the emulator
+_FULL = 0.9  # of that memory
+_SMALL_CACHE = 1 << 30
 # The allocator rounds each of a plan's five tensors up to 512 bytes.
 _LEAST_BYTES = 3072
 # An index that needs two repairs within this many uses is not cached for the next FIRST_PAUSE
@@ -129,19 +130,26 @@ def _version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def limit_in_bytes(device: torch.device) -> int:
-    if not (text := os.environ.get("IDXC_PLAN_CACHE_MB")):
-        return _default_limit(device)
-    if not (text.isascii() and text.isdigit()):
-        raise ToolchainError(f"IDXC_PLAN_CACHE_MB must be a whole number, not {text!r}")
-    return int(text) << 20
+def limit_in_bytes(device: torch.device, held: int, added: int) -> int:
+    """What plans may take on a device that holds some, and is about to be given more."""
+    if text := os.environ.get("IDXC_PLAN_CACHE_MB"):
+        if not (text.isascii() and text.isdigit()):
+            raise ToolchainError(f"IDXC_PLAN_CACHE_MB must be a whole number, not {text!r}")
+        return int(text) << 20
+    if device.type == "cpu":  # under the interpreter or the emulator
+        return _SMALL_CACHE
+    total = _total_memory(device)
+    limit = total // _SHARE_OF_MEMORY
+    # When torch's own ops run out of memory idxc cannot make way, so a large cache stops growing
+    # before that. The peak is slow to read.
+    if held + added > _SMALL_CACHE and torch.cuda.max_memory_allocated(device) > _FULL * total:
+        return min(limit, max(held, _SMALL_CACHE))
+    return limit
 
 
 @cache
-def _default_limit(device: torch.device) -> int:
-    if device.type == "cpu":
-        return _CPU_LIMIT
-    return int(torch.cuda.get_device_properties(device).total_memory) // _SHARE_OF_MEMORY
+def _total_memory(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 class PlanCache:
@@ -178,17 +186,17 @@ class PlanCache:
 
     def keep(self, key: Key, index: Tensor, plan: Plan, keys: Tensor) -> None:
         device, version = keys.device, _version_of(index)
-        limit = limit_in_bytes(device)
         with self._lock:
             owner = self._owner_of(index)
             history = owner.history(key)
             history.uses += 1
             if history.is_paused:
                 return
-            warns = history.evicted_version == version and limit and not self._has_warned
-            self._has_warned |= bool(warns)
             self._drop(key, device)
             entry, entries = Entry(plan, keys, version, owner, history), self._entries[device]
+            limit = limit_in_bytes(device, self._nbytes[device], entry.nbytes)
+            warns = history.evicted_version == version and limit > 0 and not self._has_warned
+            self._has_warned |= warns
             entries[key] = entry
             owner.keys.add(key)
             self._nbytes[device] += entry.nbytes

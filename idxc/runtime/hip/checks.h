@@ -26,24 +26,24 @@ struct Array {
 };
 
 // The words of this block's slot, and its number among that slot's blocks. A grid of two
-// dimensions has spare blocks, which get no words.
+// dimensions has spare blocks, whose number is -1. A null pointer for those would make AMD's
+// compiler copy all the words to each thread's stack.
 struct Share { const i64* words; i64 block; };
 
 IDX_INLINE Share find_slot(const i64* words, int length) {
     const i64 block = idx_block();
+    int at = 0;
     i64 start = 0;
-    for (int slot = 0; slot < MAX_SLOTS; ++slot, words += length) {
-        if (block < words[length - 1]) return {words, block - start};
-        start = words[length - 1];
-    }
-    return {nullptr, 0};
+    for (; at < (MAX_SLOTS - 1) * length && block >= words[at + length - 1]; at += length)
+        start = words[at + length - 1];
+    return {words + at, block < words[at + length - 1] ? block - start : -1};
 }
 
 IDX_KERNEL(THREADS) idx_check_keys(IDX_WORDS(3 + MAX_SLOTS * CHECK_WORDS) words) {
     enum { ITEMS = CHECK_BLOCK / THREADS };
     const i64 index_kind = words.at[0], verify = words.at[2];
     const auto [own, block] = find_slot(words.at + 3, CHECK_WORDS);
-    if (!own) return;
+    if (block < 0) return;
     const Array keys = {own[CHECK_KEYS], words.at[1]};
     const i64 count = own[CHECK_COUNT], segments = own[CHECK_SEGMENTS];
     const i64 first = block * CHECK_BLOCK + threadIdx.x;
@@ -110,7 +110,7 @@ template <class Pick> IDX_DEVICE i64 append(Array target, i64 end, i64 first, i6
 IDX_KERNEL(THREADS) idx_repair(IDX_WORDS(1 + MAX_SLOTS * REPAIR_WORDS) words) {
     const Share share = find_slot(words.at + 1, REPAIR_WORDS);
     const i64 *const own = share.words, block = share.block, kind = words.at[0];
-    if (!own) return;
+    if (block < 0) return;
     i64* const state = (i64*)own[REPAIR_STATE];
     const i64 ticket = state[0];
     if (state[1 + block] == ticket) return;
@@ -165,8 +165,9 @@ IDX_KERNEL(THREADS) idx_check_offsets(IDX_WORDS(5) words) {
 }
 
 IDX_KERNEL(1) idx_guard(IDX_WORDS(2) words) {
-    const volatile i64* errors = (const volatile i64*)words.at[0];
-    if (!errors[0]) return;
-    for (i64 patience = words.at[1]; patience && !errors[1];) --patience;
+    if (!*(const i64*)words.at[0]) return;
+#ifndef __CUDACC__
+    for (i64 sleeps = words.at[1]; sleeps; --sleeps) __builtin_amdgcn_s_sleep(127);
+#endif
     idx_stop_device();
 }

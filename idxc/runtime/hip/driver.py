@@ -13,7 +13,7 @@ from idxc.artifact import Kernel, Launch, Program
 from idxc.errors import ArgumentError, ArtifactError, ToolchainError
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu import GpuDriver, nearest_architecture
-from idxc.runtime.gpu.driver import GUARD_PATIENCE
+from idxc.runtime.gpu.driver import GUARD_SLEEPS
 from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, MAX_SLOTS, REPAIR_WORDS, SlotKernel
 from idxc.runtime.hip import gemm, modules
 from idxc.runtime.hip.geometry import THREADS
@@ -114,7 +114,7 @@ class HipDriver(GpuDriver):
         return _slot_kernel("idx_repair", device, [keys.itemsize], slots, len(REPAIR_WORDS))
 
     def guard(self, device: torch.device, errors: int) -> None:
-        self._guard(device, 1, (errors, GUARD_PATIENCE))
+        self._guard(device, 1, (errors, GUARD_SLEEPS))
 
     def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
         length = offsets.shape[0]

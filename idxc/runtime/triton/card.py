@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from idxc.errors import ToolchainError, UnsupportedError
+from idxc.errors import ArtifactError, ToolchainError, UnsupportedError
+from idxc.runtime.gpu import nearest_architecture
 from idxc.runtime.gpu.vendor import vendor_api
 from idxc.runtime.triton.variants import Run, Variant, compile_variant, triton_version
 
@@ -20,6 +21,13 @@ AMD_MAX_THREADS = 2**32 - 1  # along one dimension of a grid
 
 
 def build(variant: Variant, device: torch.device) -> Run:
+    architecture = nearest_architecture(device)
+    passed = sum(parameter.type != "constexpr" for parameter in variant.parameters)
+    if 8 * (passed + 2) > architecture.parameter_bytes:  # Triton adds two
+        raise ArtifactError(
+            f"this program's launches are too large for {device}: "
+            f"compile it with --arch {architecture.name}"
+        )
     with torch.cuda.device(device):
         kernel = _load(variant)
     index, current_device = device.index, torch._C._cuda_getDevice

@@ -15,7 +15,7 @@ from idxc.artifact import Kernel, Launch, Program
 from idxc.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.runtime.driver import Launcher
-from idxc.runtime.gpu.driver import GUARD_PATIENCE, GpuDriver
+from idxc.runtime.gpu.driver import GUARD_SLEEPS, GpuDriver
 from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, REPAIR_WORDS, SlotKernel
 from idxc.runtime.triton.fused import FusedLauncher
 from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer, triton_version
@@ -114,10 +114,11 @@ class TritonDriver(GpuDriver):
         slot = [*[pointer(_DTYPES[keys])] * 4, pointer(I64), pointer(I64)]
         slot += [number()] * (len(REPAIR_WORDS) - len(slot))
         source = _with_slots("repair", REPAIR_WORDS, slots, _REPAIR_BLOCK)
-        return self.build(Variant(source, "idxc_repair", slot * slots, threads=512), device)
+        variant = Variant(source, "idxc_repair", slot * slots, threads=512, spends_registers=True)
+        return self.build(variant, device)
 
     def guard(self, device: torch.device, errors: int) -> None:
-        _guard(device)(1, (errors, GUARD_PATIENCE))
+        _guard(device)(1, (errors, GUARD_SLEEPS))
 
     def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
         parameters = [*[pointer(I64)] * 2, *[number()] * 3, constant(_BLOCK)]

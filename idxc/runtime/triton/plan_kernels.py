@@ -131,21 +131,11 @@ def idxc_check_offsets(offsets, errors, site, length, count, BLOCK: tl.constexpr
 
 
 @triton.jit
-def idxc_guard(errors, patience):
+def idxc_guard(errors, sleeps):
     if tl.load(errors) != 0:
-        while (patience > 0) & (load_afresh(errors + 1) == 0):
-            patience -= 1
-        if tl.target_info.is_cuda():
+        if is_nvidia():
             tl.inline_asm_elementwise("trap; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
         else:
+            for _ in range(0, sleeps):
+                tl.inline_asm_elementwise("s_sleep 127", "=v", [], tl.int32, False, 1)
             tl.inline_asm_elementwise("s_trap 2", "=v", [], tl.int32, False, 1)
-
-
-@triton.jit
-def load_afresh(address):
-    """Each vendor's backend has its own way to say that memory may change meanwhile."""
-    if tl.target_info.is_cuda():
-        value = tl.load(address, volatile=True)
-    else:
-        value = tl.load(address, cache_modifier=".cv")
-    return value

@@ -14,6 +14,7 @@ void __syncthreads();
 unsigned long long emulator_shuffle_xor(unsigned long long team, unsigned long long bits, int distance);
 void emulator_note_atomic();
 void emulator_trap();
+void emulator_sleep(int);
 
 #define EMULATOR_MATHS(name) float name##f(float); double name(double);
 EMULATOR_MATHS(floor) EMULATOR_MATHS(sqrt) EMULATOR_MATHS(exp) EMULATOR_MATHS(expm1)
@@ -29,6 +30,7 @@ double pow(double, double), fma(double, double, double);
 #define __forceinline__ inline
 #define __shared__ static  // blocks run one after another
 #define unsafeAtomicAdd atomicAdd
+#define __builtin_amdgcn_s_sleep emulator_sleep
 
 #define IDX_WAVE emulator_wave
 #define IDX_UNPACKED emulator_unpacked

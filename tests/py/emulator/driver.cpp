@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #define EMULATOR_ITSELF
 #include "device.h"
@@ -138,6 +139,11 @@ extern "C" {
 
 void emulator_note_atomic() { ++emulator_atomics; }
 void emulator_trap() { failure = "a kernel trapped"; }
+// 64 cycles to a unit, at 2 GHz. Sleeps are gathered, since the host's own are never that short.
+void emulator_sleep(int units) {
+    static long nanoseconds;
+    if ((nanoseconds += 32 * units) > 10000000) usleep(nanoseconds / 1000), nanoseconds = 0;
+}
 void __syncthreads() { wait(AT_BARRIER); }
 
 Bits emulator_shuffle_xor(Bits team, Bits bits, int distance) {

@@ -11,13 +11,17 @@ import torch
 from gpu_device_cases import run_failure
 from test_gpu_training import pool, pool_inputs
 from test_triton_runtime import GCN
+from triton_programs import group_module
 
 import idxc
 import stand_in
+from idxc.pipeline import compile_module
 from idxc.runtime.gpu.plan_cache import PLANS
 from idxc.runtime.hip import modules
 from idxc.runtime.hip.driver import HipDriver
+from idxc.runtime.host import load_functions
 from idxc.runtime.triton import card
+from idxc.targets import find_target
 from stand_in import drivers
 
 IS_AMD = stand_in.ARCHITECTURE.startswith("gfx")
@@ -137,6 +141,13 @@ def test_a_stored_folder_refuses_a_grid_that_it_cannot_fold(machine, monkeypatch
 
 
 @amd_only
+def test_a_group_compiled_for_nvidia_that_is_too_large_says_so(machine, target):
+    program = compile_module(group_module([8] * 100), find_target(target, "sm_90"))
+    with pytest.raises(idxc.ArtifactError, match="compile it with --arch gfx942"):
+        load_functions(program)["main"](*torch.randn(100, 2, 8), *torch.zeros(100, 1).long())
+
+
+@amd_only
 @pytest.mark.ci
 def test_the_report_is_printed_before_rocm_aborts(machine, target):
     done, reports = run_failure("is_aborted_by_rocm", target)
@@ -179,12 +190,15 @@ def test_the_warm_up_run_of_a_cuda_graph_keeps_no_plan(machine, target, monkeypa
     assert PLANS.nbytes > 0
 
 
-def test_120_million_edges_keep_both_plans_on_80_gb(machine):
+@pytest.mark.parametrize(("peak_gb", "kept"), [(60, 2), (75, 0)])
+def test_120_million_edges_keep_their_plans_on_80_gb_unless_it_is_full(
+    machine, peak_gb, kept, monkeypatch
+):
     from idxc.runtime.gpu.plan_cache import key_of
     from idxc.runtime.gpu.plans import Plan
 
     @machine.on_gpu
-    def keep_and_find():
+    def keep_both():
         # Pages that are never touched take no memory.
         edges = torch.empty(2, 120_000_000, dtype=torch.int64)
         keys = [key_of(index, 2_500_000, False, 0) for index in edges]
@@ -194,7 +208,9 @@ def test_120_million_edges_keep_both_plans_on_80_gb(machine):
             PLANS.keep(key, index, plan, unsorted)
         return PLANS.nbytes
 
-    assert keep_and_find() > 2 * 12 * 120_000_000
+    PLANS.clear()
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: peak_gb << 30)
+    assert keep_both() // (12 * 120_000_000) == kept
 
 
 class Launcher:

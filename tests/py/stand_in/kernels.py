@@ -3,6 +3,7 @@
 import ctypes
 import re
 import threading
+import time
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +14,9 @@ import numpy as np
 import torch
 
 from idxc.runtime.hip.compilers import Compiler
-from idxc.runtime.triton import card, variants
+from idxc.runtime.triton import card, driver, variants
+
+_SLEEPS_IN_ONE = 4096  # which saves the interpreter a long loop
 
 
 class Trap(Exception):
@@ -37,6 +40,7 @@ class Kernels:
             return image
 
         card.compile_variant, Compiler.build = note_variant, note_source
+        driver.GUARD_SLEEPS //= _SLEEPS_IN_ONE
 
     def code_of(self, image):
         return self._code.get(image) or self._code.get(image.rstrip(b"\0"))
@@ -128,6 +132,8 @@ def _assembly(traps, text, constraints, operands, results, is_pure, pack):
             elif instruction == "membar.sys":
                 for address, word in unsent.items():
                     ctypes.c_int64.from_address(address).value = word
+            elif match := re.fullmatch(r"s_sleep (\d+)", instruction):
+                time.sleep(int(match[1]) * 32e-9 * _SLEEPS_IN_ONE)
             elif instruction in ("trap", "s_trap 2"):
                 traps.append(instruction)
                 break

@@ -33,6 +33,7 @@ class Machine:
         self.total_memory = 80 << 30
         self.streams = [0] * DEVICES
         self._in_flight = []  # tensors that queued kernels may use
+        self._has_own_compiler = bool(torch.version.hip if self.is_amd else torch.version.cuda)
         self._replace_torch()
         self._tell_idxc()
 
@@ -99,7 +100,9 @@ class Machine:
     def _replace_torch(self):
         import triton
 
-        torch.version.hip, torch.version.cuda = ("7.0", None) if self.is_amd else (None, "13.0")
+        if not self._has_own_compiler:
+            versions = ("7.0", None) if self.is_amd else (None, "13.0")
+            torch.version.hip, torch.version.cuda = versions
         cuda, is_available = torch.cuda, torch.cuda.is_available
         cuda.current_device = torch._C._cuda_getDevice = self.current_device
         cuda.device, cuda.synchronize, cuda._sleep = self.switch_to, self.synchronize, self._sleep
@@ -124,8 +127,9 @@ class Machine:
         return wait_and_call
 
     def _tell_idxc(self):
-        vendor = "amd" if self.is_amd else "nvidia"
-        modules.find_compiler = partial(hip_assembly.compiler_for, vendor)
+        if not self._has_own_compiler:
+            vendor = "amd" if self.is_amd else "nvidia"
+            modules.find_compiler = partial(hip_assembly.compiler_for, vendor)
         record = gpu.nearest_architecture(self.device)
         targets.DEFAULT_ARCHITECTURES.update(triton=record, hip=record)
         build = host._HostCode.build
