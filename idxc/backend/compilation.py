@@ -120,6 +120,9 @@ class Compilation:
     def build(self, forward: Carved, backward: Carved | None, inputs: Sequence[Any]) -> Boxed:
         facts = self.facts = TracingContext.get().fw_metadata
         assert facts is not None
+        uses = {self.uses_inductor(carved) for carved in (forward, backward) if carved is not None}
+        if len(uses) > 1 and self._wants_cuda_graphs:
+            self.inductor.skip_cuda_graphs("one of the forward and backward graphs runs eagerly")
         if self.uses_inductor(forward):
             return self.inductor.compile_forward(forward, inputs, is_inference=backward is None)
         run = run_eagerly(forward)

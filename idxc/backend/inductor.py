@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config, list_mode_options
+from torch._inductor.cudagraph_utils import log_cudagraph_skip_and_bump_counter
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
@@ -50,6 +51,12 @@ class Inductor:
             create: Any = compile_fx.create_compiler_config_extra
             # Torch 2.11 wants its configuration here, and later versions the graph.
             self.extra = create(config if "config" in signature(create).parameters else traced)
+
+    def skip_cuda_graphs(self, reason: str) -> None:
+        """A forward and its backward share a graph's memory, so both are captured or neither is."""
+        self.patches = {**self.patches, "triton.cudagraphs": False}
+        self.extra.cudagraphs.value = False
+        log_cudagraph_skip_and_bump_counter(f"skipping cudagraphs because {reason}")
 
     def prepare(self, module: GraphModule, inputs: Any) -> GraphModule:
         """Decompose and rewrite the whole graph as Inductor would, short of hiding its indexing."""

@@ -67,7 +67,7 @@ class Unchecked(list[Tensor | None]):
 
 
 def _note_write(tensor: Tensor) -> None:
-    """Kernels write behind torch's back, and autograd and a GPU's plans both go by the version."""
+    """Kernels write behind torch's back, and the version tells autograd and a GPU's plan cache."""
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
 

@@ -77,7 +77,7 @@ def test_an_alias_with_a_version_of_its_own(target):
         torch.testing.assert_close(compiled(x, index.data), pool(x, index))
 
 
-@pytest.mark.parametrize("way", ["idxc.compile", "backend"])
+@pytest.mark.parametrize("way", ["idxc.compile", pytest.param("backend", marks=pytest.mark.ci)])
 def test_a_program_that_changes_its_own_index(target, way):
     def pool_and_advance(x, index):
         result = pool(x, index)
@@ -85,15 +85,15 @@ def test_a_program_that_changes_its_own_index(target, way):
         return result
 
     if way == "backend":
-        options = {"target": target, "rest": "eager"}
-        compiled = torch.compile(pool_and_advance, backend="idxc", options=options)
+        compiled = torch.compile(pool_and_advance, backend="idxc", options={"target": target})
     else:
         compiled = idxc.compile(pool_and_advance, target=target)
     x, index = pool_inputs()
-    theirs = index.clone()
+    theirs, afterwards = index.clone(), idxc.compile(pool, target=target)
     for _ in range(4):
         torch.testing.assert_close(compiled(x, index), pool_and_advance(x, theirs))
-        assert torch.equal(index, theirs)
+        # AOTAutograd raised the version before the graph ran, and not after its write.
+        torch.testing.assert_close(afterwards(x, index), pool(x, theirs))
 
 
 def test_no_kernel_writes_over_what_it_reads(target, monkeypatch):
@@ -148,19 +148,35 @@ def dense(x, *unused):
     return x @ x.T
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize(("function", "name"), [(propagate, "triton"), (normalised, "hip")])
-@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
-def test_inductor_is_asked_for_cuda_graphs(function, name, mode, monkeypatch):
-    """Even where the whole graph is idxc's. Whether they are captured, only a GPU shows."""
+@pytest.fixture
+def asked(monkeypatch):
+    """For each forward graph that Inductor compiles, whether it is to capture that."""
     from torch._inductor import compile_fx
 
     def record(*arguments, cudagraphs, **options):
-        asked.append(bool(cudagraphs.value) or options.get("is_backward"))
+        found.append("backward" if options.get("is_backward") else cudagraphs.value)
         return inner(*arguments, cudagraphs=cudagraphs, **options)
 
-    asked, inner = [], compile_fx._compile_fx_inner
+    found, inner = [], compile_fx._compile_fx_inner
     monkeypatch.setattr(compile_fx, "_compile_fx_inner", record)
+    return found
+
+
+@pytest.mark.ci
+def test_a_sparse_gradient_keeps_its_forward_out_of_cuda_graphs(asked):
+    table = torch.nn.Embedding(9, 4, sparse=True).to(DEVICE)
+    ids = torch.tensor([1, 1, 5], device=DEVICE)
+    compiled = torch.compile(lambda i: table(i).softmax(-1), backend="idxc", mode="reduce-overhead")
+    compiled(ids)[:, 0].sum().backward()
+    assert table.weight.grad.is_sparse
+    assert asked == [False]
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("function", "name"), [(propagate, "triton"), (normalised, "hip")])
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
+def test_inductor_is_asked_for_cuda_graphs(function, name, mode, asked):
+    """Even where the whole graph is idxc's. Whether they are captured, only a GPU shows."""
     backend = partial(compile_graph, options={"target": name})
     x, *rest = graph()
     with session(), nullcontext() if HAS_CARD else emulate():
@@ -169,7 +185,7 @@ def test_inductor_is_asked_for_cuda_graphs(function, name, mode, monkeypatch):
     wanted = function(x, *rest)
     wanted = wanted, *torch.autograd.grad(wanted.sum(), x)
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
-    assert (asked == [True, True]) == (mode == "reduce-overhead")
+    assert (asked == [True, "backward"]) == (mode == "reduce-overhead")
 
 
 class Gcn(torch.nn.Module):

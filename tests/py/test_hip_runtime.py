@@ -128,7 +128,8 @@ def test_it_runs_on_the_current_stream_without_waiting(device):
     expected, stream = base.index_add(0, index, updates + 1), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        scatter(base, index, updates + 1)  # loading a kernel, or allocating, may wait
+        for _ in range(2):  # loading a kernel, or allocating, may wait
+            scatter(base, index, updates + 1)
         torch.cuda._sleep(500_000_000)
         updates += 1
         [result] = scatter(base, index, updates)

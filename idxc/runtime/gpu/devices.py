@@ -66,8 +66,8 @@ def is_capturing(device: torch.device) -> bool:
     return device.index is not None and torch._C._cuda_isCurrentStreamCapturing()
 
 
-def is_in_graph_pool(device: torch.device, stream: int) -> bool:
-    """Whether Inductor is making the warm-up run of a CUDA graph on this stream.
+def is_in_graph_pool(device: torch.device) -> bool:
+    """Whether Inductor is making the warm-up run of a CUDA graph on the current stream.
 
     That run allocates in the graph's pool, whose replays write over all but its results.
     """
@@ -75,7 +75,9 @@ def is_in_graph_pool(device: torch.device, stream: int) -> bool:
     if trees is None or device.index is None:
         return False
     manager = trees.get_manager(device.index, create_if_none_exists=False)
-    return manager is not None and manager.in_warmup and manager.stream.cuda_stream == stream
+    if manager is None or not manager.in_warmup:
+        return False
+    return bool(manager.stream.cuda_stream == current_stream(device))
 
 
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:

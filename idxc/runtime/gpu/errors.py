@@ -128,10 +128,10 @@ class _Reports:
         """The last call of a program has no later one to raise its error."""
         with suppress(RuntimeError):  # the device has failed for reasons of its own
             self.wait()
-        if self._was_raised or not self.has_failed():
+        if not self.has_failed():
             return False
         self._print()
-        return True
+        return not self._was_raised
 
 
 _reports: dict[torch.device, _Reports] = {}

@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from idxc.errors import ToolchainError
+from idxc.runtime.gpu.devices import is_in_graph_pool
 from idxc.runtime.gpu.plans import Plan
 from idxc.runtime.gpu.slots import Slot, repair_slot
 from idxc.runtime.gpu.vendor import HostWords
@@ -179,6 +180,8 @@ class PlanCache:
                 self._drop(key, device)
                 return None
             if entry.repair is None:
+                if is_in_graph_pool(device):
+                    return None
                 entry.prepare_repair()
             entry.history.uses += 1
             entries.move_to_end(key)
@@ -186,6 +189,8 @@ class PlanCache:
 
     def keep(self, key: Key, index: Tensor, plan: Plan, keys: Tensor) -> None:
         device, version = keys.device, _version_of(index)
+        if is_in_graph_pool(device):
+            return
         with self._lock:
             owner = self._owner_of(index)
             history = owner.history(key)

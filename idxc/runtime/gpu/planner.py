@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from idxc.artifact import PlanRequest
-from idxc.runtime.gpu.devices import allocate, current_stream, is_capturing, is_in_graph_pool
+from idxc.runtime.gpu.devices import allocate, current_stream, is_capturing
 from idxc.runtime.gpu.errors import Sites, index_sites, poll
 from idxc.runtime.gpu.plan_cache import PLANS, Key, key_of
 from idxc.runtime.gpu.plans import Plan, first_items, key_type, sort_key_rows, sort_keys
@@ -69,12 +69,10 @@ class GpuPlanner:
             launch_slots(checks, partial(self._checker, device, True))
             launch_slots([*repairs.values()], partial(self._repairer, device))
             poll(device)
-        if jobs:
-            may_keep = may_cache and not is_in_graph_pool(device, stream)
-            for job, plan, keys in self._make_plans(jobs, device):
-                plans[job.place] = plan
-                if job.key is not None and may_keep:
-                    PLANS.keep(job.key, job.index, plan, keys)
+        for job, plan, keys in self._make_plans(jobs, device) if jobs else ():
+            plans[job.place] = plan
+            if job.key is not None:
+                PLANS.keep(job.key, job.index, plan, keys)
         return plans
 
     def _make_plans(

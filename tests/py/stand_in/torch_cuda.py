@@ -188,7 +188,7 @@ class _Recorder(TorchDispatchMode):
             with torch.no_grad():
                 for old, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
                     if old is not new:
-                        old.copy_(new)
+                        old.data.copy_(new)  # a replay raises no version
 
         if not function.is_view:
             self.work.append(replay)
