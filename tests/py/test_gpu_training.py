@@ -79,21 +79,23 @@ def test_an_alias_with_a_version_of_its_own(target):
 
 @pytest.mark.parametrize("way", ["idxc.compile", pytest.param("backend", marks=pytest.mark.ci)])
 def test_a_program_that_changes_its_own_index(target, way):
-    def pool_and_advance(x, index):
-        result = pool(x, index)
+    def add(x, index):
+        return x.new_zeros(5, 4).index_add(0, index, x.softmax(-1))
+
+    def add_and_advance(x, index):
+        result = add(x, index)
         index.copy_((index + 1) % 5)
         return result
 
-    if way == "backend":
-        compiled = torch.compile(pool_and_advance, backend="idxc", options={"target": target})
-    else:
-        compiled = idxc.compile(pool_and_advance, target=target)
-    x, index = pool_inputs()
-    theirs, afterwards = index.clone(), idxc.compile(pool, target=target)
+    options = {"target": target, "atomics": False}
+    by_backend = partial(torch.compile, backend="idxc", options=options)
+    way_in = by_backend if way == "backend" else partial(idxc.compile, **options)
+    advance, afterwards, (x, index) = way_in(add_and_advance), way_in(add), pool_inputs()
+    theirs = index.clone()
     for _ in range(4):
-        torch.testing.assert_close(compiled(x, index), pool_and_advance(x, theirs))
+        torch.testing.assert_close(advance(x, index), add_and_advance(x, theirs))
         # AOTAutograd raised the version before the graph ran, and not after its write.
-        torch.testing.assert_close(afterwards(x, index), pool(x, theirs))
+        torch.testing.assert_close(afterwards(x, index), add(x, theirs))
 
 
 def test_no_kernel_writes_over_what_it_reads(target, monkeypatch):

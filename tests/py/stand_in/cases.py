@@ -9,12 +9,13 @@ from math import prod
 import pytest
 import torch
 from gpu_device_cases import run_failure
-from test_gpu_training import pool, pool_inputs
-from test_triton_runtime import GCN
+from test_gpu_training import normalised, pool, pool_inputs
+from test_triton_runtime import GCN, graph, propagate
 from triton_programs import group_module
 
 import idxc
 import stand_in
+from idxc.backend import compile_graph
 from idxc.pipeline import compile_module
 from idxc.runtime.gpu.plan_cache import PLANS
 from idxc.runtime.hip import modules
@@ -172,6 +173,41 @@ def test_a_kernel_that_does_not_compile_is_not_blamed_on_the_c_compiler(machine)
     with pytest.raises(idxc.ToolchainError, match="no_such_name") as caught:
         card.build(Variant(source, "broken", ()), machine.device)
     assert "C compiler" not in str(caught.value)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("function", [propagate, normalised])
+def test_every_launch_is_in_what_inductor_would_capture(machine, function, monkeypatch):
+    """Inductor is kept from noticing that the tensors are on the CPU."""
+    from torch._inductor import compile_fx, cudagraph_utils, output_code
+    from torch._inductor.scheduler import Scheduler
+
+    def should_partition(*arguments, original=Scheduler.should_partition):
+        reason = original(*arguments)
+        return None if reason == "cpu ops" else reason
+
+    def on_a_gpu(inputs, graph, *rest, original=output_code.cudagraph_partition_post_compile):
+        graph.device_idxs = {machine.device.index}
+        original(inputs, graph, *rest)
+
+    def cudagraphify(model, is_backward, **options):
+        def run(inputs):
+            before, results = len(machine.driver.launches), model(inputs)
+            captured.append((is_backward, len(machine.driver.launches) - before))
+            return results
+
+        return run
+
+    monkeypatch.setattr(Scheduler, "should_partition", should_partition)
+    monkeypatch.setattr(cudagraph_utils, "check_lowering_disable_cudagraph", lambda devices: None)
+    monkeypatch.setattr(output_code, "cudagraph_partition_post_compile", on_a_gpu)
+    monkeypatch.setattr(compile_fx, "cudagraphify", cudagraphify)
+    captured, backend = [], partial(compile_graph, options={"target": "triton"})
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        torch.compile(function, backend=backend, mode="reduce-overhead")(*graph()).sum().backward()
+    [(_, forward), (is_backward, backward)] = captured
+    assert is_backward and forward and backward
+    assert forward + backward == len(machine.driver.launches)
 
 
 def test_the_warm_up_run_of_a_cuda_graph_keeps_no_plan(machine, target, monkeypatch):
