@@ -231,7 +231,7 @@ def test_an_unchanged_index_is_not_repaired():
 def test_two_requests_for_one_index_share_one_repair(monkeypatch):
     """Two at once would race."""
     launched, launch = [], planner.launch_slots
-    monkeypatch.setattr(planner, "launch_slots", lambda s, k: (launched.append(s), launch(s, k)))
+    monkeypatch.setattr(planner, "launch_slots", lambda *a: (launched.append(a[0]), launch(*a)))
     index = on_device([2, 0, 1])
     plan_of(index)
     index.data[0] = 0

@@ -14,7 +14,7 @@ from idxc.runtime.gpu.devices import allocate, current_stream, is_capturing
 from idxc.runtime.gpu.errors import Sites, index_sites, poll
 from idxc.runtime.gpu.plan_cache import PLANS, Key, key_of
 from idxc.runtime.gpu.plans import Plan, first_items, key_type, sort_key_rows, sort_keys
-from idxc.runtime.gpu.slots import Slot, SlotKernel, check_slot, launch_slots
+from idxc.runtime.gpu.slots import MAX_REPAIR_SLOTS, Slot, SlotKernel, check_slot, launch_slots
 
 # Launches cost more than sorting this many entries, so such indices share a sort.
 _SMALL = 1 << 16
@@ -67,7 +67,7 @@ class GpuPlanner:
             plans.append(None)
         if checks:
             launch_slots(checks, partial(self._checker, device, True))
-            launch_slots([*repairs.values()], partial(self._repairer, device))
+            launch_slots([*repairs.values()], partial(self._repairer, device), MAX_REPAIR_SLOTS)
             poll(device)
         for job, plan, keys in self._make_plans(jobs, device) if jobs else ():
             plans[job.place] = plan

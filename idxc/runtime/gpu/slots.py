@@ -16,6 +16,7 @@ from idxc.runtime.gpu.errors import Sites
 from idxc.runtime.gpu.plans import Plan
 
 MAX_SLOTS = 32  # their words fit the 4 KB of an AMD launch
+MAX_REPAIR_SLOTS = 16  # with more, Triton's kernel spills on AMD
 
 # Turns a strided vector of indices into keys. One that is out of range fails the check at `site`,
 # and gets the key `segments`. Under `verify` the keys are there already: only those that differ
@@ -75,7 +76,9 @@ def repair_slot(plan: Plan, keys: Tensor, notice: int, number: int) -> Slot:
     return Slot((keys.dtype,), -(-distinct // span), (*words, *numbers), state)
 
 
-def launch_slots(slots: Sequence[Slot], kernel_for: Callable[..., SlotKernel]) -> None:
+def launch_slots(
+    slots: Sequence[Slot], kernel_for: Callable[..., SlotKernel], most: int = MAX_SLOTS
+) -> None:
     """`kernel_for` takes a count of slots, and their dtypes."""
     if len(slots) == 1:
         [(dtypes, programs, words, _)] = slots
@@ -84,8 +87,8 @@ def launch_slots(slots: Sequence[Slot], kernel_for: Callable[..., SlotKernel]) -
     for slot in slots:
         alike.setdefault(slot.dtypes, []).append(slot)
     for dtypes, same in alike.items():
-        for start in range(0, len(same), MAX_SLOTS):
-            batch, programs, joined = same[start : start + MAX_SLOTS], 0, list[int]()
+        for start in range(0, len(same), most):
+            batch, programs, joined = same[start : start + most], 0, list[int]()
             for slot in batch:
                 programs += slot.programs
                 joined += (*slot.words, programs)

@@ -22,7 +22,6 @@ from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer
 
 _OLDEST = (3, 6)
 _BLOCK = 1024
-_REPAIR_BLOCK = 2048
 _DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
 
@@ -113,7 +112,7 @@ class TritonDriver(GpuDriver):
     def repairer(self, device: torch.device, slots: int, keys: torch.dtype) -> SlotKernel:
         slot = [*[pointer(_DTYPES[keys])] * 4, pointer(I64), pointer(I64)]
         slot += [number()] * (len(REPAIR_WORDS) - len(slot))
-        source = _with_slots("repair", REPAIR_WORDS, slots, _REPAIR_BLOCK)
+        source = _with_slots("repair", REPAIR_WORDS, slots, _BLOCK)
         variant = Variant(source, "idxc_repair", slot * slots, threads=512, spends_registers=True)
         return self.build(variant, device)
 

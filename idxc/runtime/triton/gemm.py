@@ -32,7 +32,9 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
         pointer(dtype.computed, True),
         *[pointer(I64 if conditions.is_wide else I32, False)] * 3,
     ]
-    parameters += _numbers(schedule, conditions, kernel.details["rank"], 16 // dtype.itemsize)
+    vector = 16 // dtype.itemsize
+    walked = _walked_roles(layout, conditions.aligned, vector)
+    parameters += _numbers(schedule, walked, kernel.details["rank"], vector)
     if schedule.by_lanes:
         threads = min(256, max(64, prod(schedule.tile) // 4))
         lanes = (*parameters, *map(constant, schedule.tile))
@@ -47,12 +49,14 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
             (*parameters, *map(constant, [*options, bool(schedule.joins), joins])),
             threads=256 if m * n >= 64 * 32 else 128,
             stages=_STAGES[dtype.itemsize],
+            # Single elements need an address each, for which NVIDIA's assembler would spill.
+            spends_registers=not (joins or (A in walked and B in walked)),
         )
         for joins in (False, True)[: 1 + bool(schedule.joins)]
     ]
 
 
-def _numbers(schedule: Schedule, conditions: Conditions, rank: int, vector: int) -> list[Parameter]:
+def _numbers(schedule: Schedule, walked: dict[int, int], rank: int, vector: int) -> list[Parameter]:
     """Triton reads whole vectors only where it knows of a stride of 1, and that the sizes and the
     other strides hold whole vectors. Each tensor gets all of those promises or none, and nothing
     else is promised of a size, so that changing lengths build few variants.
@@ -60,8 +64,6 @@ def _numbers(schedule: Schedule, conditions: Conditions, rank: int, vector: int)
     The order is that of `Schedule.numbers`.
     """
     layout = schedule.layout
-    walked = {tensor: _walked_role(layout, tensor, vector) for tensor in (A, B, C)}
-    walked = {t: role for t, role in walked.items() if role is not None and conditions.aligned[t]}
     whole = set(walked.values())  # roles, by their places
 
     def promise(holds: bool) -> Parameter:
@@ -83,12 +85,14 @@ def _numbers(schedule: Schedule, conditions: Conditions, rank: int, vector: int)
     return numbers
 
 
-def _walked_role(layout: Layout, tensor: int, vector: int) -> int | None:
-    """The place of the role along which this tensor lies in whole vectors, if there is one."""
-    for place, role in enumerate(layout.roles):
-        if holds_vectors(layout, tensor, role, vector):
-            return place
-    return None
+def _walked_roles(layout: Layout, aligned: Sequence[bool], vector: int) -> dict[int, int]:
+    """For each tensor that lies in whole vectors, the place of the role along which it does."""
+    return {
+        tensor: place
+        for tensor in (A, B, C)
+        for place, role in enumerate(layout.roles)
+        if aligned[tensor] and holds_vectors(layout, tensor, role, vector)
+    }
 
 
 def _has_tf32(conditions: Conditions) -> bool:
