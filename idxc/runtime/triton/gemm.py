@@ -50,7 +50,7 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
             threads=256 if m * n >= 64 * 32 else 128,
             stages=_STAGES[dtype.itemsize],
             # Single elements need an address each, for which NVIDIA's assembler would spill.
-            spends_registers=not (joins or (A in walked and B in walked)),
+            spends_registers=not joins and len(walked) < 3,
         )
         for joins in (False, True)[: 1 + bool(schedule.joins)]
     ]
