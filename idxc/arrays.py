@@ -5,11 +5,13 @@ NumPy has no bfloat16, so such a tensor is saved as float32, which holds it exac
 
 from __future__ import annotations
 
+import hashlib
 import io
 import math
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
+from typing import IO
 
 import numpy as np
 import torch
@@ -22,13 +24,52 @@ from idxc.errors import ArgumentError
 from idxc.files import writing_atomically
 
 _SAVEZ = "numpy.savez(file, arg0=..., arg1=...)"
+_UNREADABLE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile)
 
 
-def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Tensor | int]) -> None:
+def save_arrays(
+    path: str | os.PathLike[str], arrays: Mapping[str, Tensor | int], marked: bool = False
+) -> None:
+    """The mark, which `is_marked` finds, is the zip file's comment. NumPy ignores it."""
     with writing_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, to_numpy(value), allow_pickle=False)
+        if marked:
+            archive.comment = _mark(archive)
+
+
+def _mark(archive: zipfile.ZipFile) -> bytes:
+    """It depends on the contents, because a tool that updates a zip file keeps the comment."""
+    members = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
+    return b"idxc " + hashlib.sha256(ascii(members).encode()).hexdigest().encode()
+
+
+def is_marked(path: str | os.PathLike[str]) -> bool:
+    """Whether `save_arrays` marked this file, and its arrays have not changed since."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == _mark(archive)
+    except _UNREADABLE:
+        return False
+
+
+def plain_headers(path: str | os.PathLike[str]) -> dict[str, tuple[tuple[int, ...], str]] | None:
+    """Each array's shape and dtype, or None if the file is not as an unmarked one is saved."""
+    headers = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.comment:
+                return None
+            for member in archive.infolist():
+                if member.compress_type != zipfile.ZIP_STORED:
+                    return None
+                with archive.open(member) as stream:
+                    shape, dtype = _read_header(stream)
+                headers[member.filename.removesuffix(".npy")] = shape, dtype.name
+    except _UNREADABLE:
+        return None
+    return headers
 
 
 def to_numpy(value: Tensor | int) -> np.ndarray:
@@ -55,15 +96,18 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     return arrays
 
 
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    try:
+        is_first = npy.read_magic(stream) == (1, 0)
+    except ValueError:  # as in what torch.save writes, which is a zip file too
+        raise ValueError(f"it is not a NumPy array: write the file with {_SAVEZ}") from None
+    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
+    return shape, dtype
+
+
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Tensor:
     with archive.open(member) as stream:
-        try:
-            is_first = npy.read_magic(stream) == (1, 0)
-        except ValueError:  # as in what torch.save writes, which is a zip file too
-            raise ValueError(f"it is not a NumPy array: write the file with {_SAVEZ}") from None
-        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
-            stream
-        )
+        shape, dtype = _read_header(stream)
         if dtype.kind not in "fiub" and dtype != np.dtype("V2"):
             raise ValueError(f"it holds {dtype}, and only arrays of numbers are read")
         if math.prod(shape) * dtype.itemsize > member.file_size:  # before anything is allocated

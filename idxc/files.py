@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees the old contents or the new, and never a part."""
+"""Which files a command may replace, and how: a reader sees the old contents or the new, whole."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from idxc.errors import IdxcError
+from idxc.errors import ArgumentError, IdxcError
 
 _STANDARD = {"/dev/stdout": 1, "/dev/stderr": 2}
 
@@ -38,6 +39,41 @@ def is_replaceable(path: str | os.PathLike[str]) -> bool:
     if descriptor_of(path) is not None or not os.path.basename(path):
         return False
     return os.path.isfile(path) or not os.path.exists(path)
+
+
+def check_output(
+    path: str | os.PathLike[str],
+    inputs: Iterable[str | os.PathLike[str] | None] = (),
+    is_own: Callable[[Path], bool] | None = None,
+    error: type[IdxcError] = ArgumentError,
+) -> None:
+    """Refuses to replace one of `inputs`, in which the string `-` is standard input.
+
+    For a file that the user did not name, `is_own` says whether idxc wrote what is there now.
+    """
+    final = Path(os.path.realpath(path))  # as `replacing` finds it
+    if not os.path.exists(final):
+        return
+    if is_replaceable(path):
+        for source in filter(None, inputs):
+            if _is_same_file(source, final):
+                what = "standard input" if source == "-" else f"the input {os.fspath(source)}"
+                raise error(f"cannot write {os.fspath(path)}: that would replace {what}")
+    if is_own is not None and not (final.is_file() and is_own(final)):
+        raise error(
+            f"{os.fspath(path)} is not idxc's, and would be replaced: "
+            "move it, or choose another output with -o"
+        )
+
+
+def _is_same_file(source: str | os.PathLike[str], final: Path) -> bool:
+    if source == "-" and sys.stdin is None:
+        return False
+    try:
+        status = os.fstat(sys.stdin.fileno()) if source == "-" else os.stat(source)
+        return os.path.samestat(status, final.stat())
+    except (OSError, ValueError):  # the command reports an input that it cannot read
+        return False
 
 
 @contextmanager

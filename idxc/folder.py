@@ -15,31 +15,74 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from idxc import __version__
 from idxc.artifact import Kernel, Program
 from idxc.errors import ArgumentError, ArtifactError
-from idxc.files import replacing
+from idxc.files import check_output, replacing
 from idxc.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES
 from idxc.manifest import decode_program, encode
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _KERNEL_FILE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*_([0-9a-f]{12})\.(c|hip|py)")
+_MANIFEST_START = '{"generator": "idxc '
 _LOCK_SECONDS = 10
+
+
+def program_files(directory: str | os.PathLike[str]) -> list[Path]:
+    """The manifest, and the files named like kernels. `directory` may be the manifest's path."""
+    folder = Path(directory)
+    if folder.name == MANIFEST and not os.path.isdir(folder):
+        folder = folder.parent
+    files = [folder / MANIFEST]
+    with suppress(OSError):
+        files += [path for path in folder.iterdir() if _KERNEL_FILE.fullmatch(path.name)]
+    return files
+
+
+def check_folder(directory: str | os.PathLike[str], inputs: Iterable[str] = ()) -> None:
+    """Refuses a folder that no program may be written to."""
+    if os.path.lexists(directory) and not os.path.isdir(directory):
+        raise ArtifactError(f"cannot write {os.fspath(directory)}: it exists, and is not a folder")
+
+    def is_own(path: Path) -> bool:
+        text = _read(path, MAX_MANIFEST_BYTES)
+        if _names_idxc(text):
+            return True
+        # A manifest that was damaged beyond recognition still has its kernels beside it.
+        return _is_garbage(text) and any(map(_is_generated, program_files(directory)))
+
+    check_output(Path(directory, MANIFEST), inputs, is_own, ArtifactError)
+
+
+def _names_idxc(manifest: str) -> bool:
+    """It may have been cut short, or laid out again by a formatter."""
+    try:
+        return str(json.loads(manifest)["generator"]).startswith("idxc ")
+    except (ValueError, RecursionError, TypeError, KeyError):
+        return manifest.startswith(_MANIFEST_START)
+
+
+def _is_garbage(text: str) -> bool:
+    """Neither JSON, nor text that a person might have written."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return False
+    return _MANIFEST_START.startswith(text) or "\0" in text or not re.search(r"\w", text)
 
 
 def write_program(program: Program, directory: str | os.PathLike[str]) -> None:
     folder = Path(directory)
     try:
         if os.path.lexists(folder) or not _create(program, folder):
-            if not folder.is_dir():
-                raise ArtifactError(f"cannot write {folder}: it exists, and is not a folder")
             with _locked(folder, fcntl.LOCK_EX):
                 _replace_contents(program, folder)
     except OSError as error:
@@ -181,13 +224,18 @@ def _readable(manifest: dict[str, Any]) -> str:
     return json.dumps(manifest).replace('{"is": ', '\n{"is": ') + "\n"
 
 
+def _set_aside(path: Path) -> None:
+    """Damage cannot be told from an edit, so a file that is being mended is kept."""
+    names = (path.with_name(f"{path.name}.saved{number}") for number in count(1))
+    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+    warnings.warn(f"{path} was edited or damaged, and is kept as {kept.name}", stacklevel=1)
+
+
 def _replace_contents(program: Program, folder: Path) -> None:
+    check_folder(folder)
     path = folder / MANIFEST
     previous = _read(path, MAX_MANIFEST_BYTES) if path.exists() else ""
-    # A manifest that was damaged beyond recognition still has its kernels beside it.
-    is_foreign = previous.strip() and '"generator": "idxc' not in previous
-    if is_foreign and not any(map(_is_generated, folder.iterdir())):
-        raise ArtifactError(f"{path} is not idxc's: move it, or write to another folder")
+    old_kernels = {match[0] for match in _KERNEL_FILE.finditer(previous)}
     files = {kernel_file(kernel): kernel.source for kernel in program.kernels}
     listed = tuple(replace(kernel, source=kernel_file(kernel)) for kernel in program.kernels)
     encoded = encode(replace(program, kernels=listed))
@@ -201,6 +249,13 @@ def _replace_contents(program: Program, folder: Path) -> None:
     if len(text) > MAX_MANIFEST_BYTES:  # it could never be loaded
         limit = f"{MAX_MANIFEST_BYTES >> 20} MiB"
         raise ArtifactError(f"the manifest would be larger than the limit of {limit}")
+    changed = [n for n in files if (folder / n).is_file() and not _is_generated(folder / n)]
+    for name in changed:
+        check_output(folder / name, (), lambda file: file.name in old_kernels, ArtifactError)
+    for name in changed:
+        _set_aside(folder / name)
+    if previous and not _names_idxc(previous):
+        _set_aside(path)
     added = [folder / name for name in files if not (folder / name).exists()]
     try:
         for name, contents in (*files.items(), (MANIFEST, text)):
@@ -210,6 +265,6 @@ def _replace_contents(program: Program, folder: Path) -> None:
         for file in added:
             file.unlink(missing_ok=True)
         raise
-    for name in {match[0] for match in _KERNEL_FILE.finditer(previous)} - files.keys():
+    for name in old_kernels - files.keys():
         if _is_generated(folder / name):
             (folder / name).unlink(missing_ok=True)

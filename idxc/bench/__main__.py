@@ -20,7 +20,7 @@ from idxc.bench.timing import blas_rate, keep_freed_memory
 from idxc.bench.variety import variety
 from idxc.bench.workloads import families
 from idxc.errors import IdxcError
-from idxc.files import write_atomically
+from idxc.files import check_output, write_atomically
 
 _HEADER = (
     f"{'workload':22}{'idxc ms':>9}{'peer ms':>9}  {'fastest peer':18}{'speed':>7}{'floor':>7}"
@@ -59,6 +59,29 @@ def _row(name: str, result: Result) -> str:
     )
 
 
+def _is_own_table(path: Path) -> bool:
+    try:
+        document = json.loads(path.read_bytes())
+        is_ours = document.keys() == {"machine", "workloads"}
+        return is_ours and all("from_floor" in row for row in document["workloads"].values())
+    except (ValueError, AttributeError, TypeError):
+        return False
+
+
+def _is_own_plot(path: Path) -> bool:
+    from idxc.bench.plot import TITLE
+
+    return f">{TITLE}".encode() in path.read_bytes()
+
+
+def _check_outputs(directory: Path, graph: Path | None) -> None:
+    if directory.exists() and not directory.is_dir():
+        raise IdxcError(f"cannot write {directory}: it exists, and is not a folder")
+    check_output(directory / "results.json", [graph], _is_own_table)
+    if find_spec("matplotlib"):
+        check_output(directory / "results.svg", [graph], _is_own_plot)
+
+
 def _save(results: dict[str, Result], machine: str, directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     figures = {
@@ -81,6 +104,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.threads < 1:
         parser.error("--threads must be at least 1")
+    _check_outputs(options.output, options.graph)
     graph = graphs.read_graph(options.graph) if options.graph else None
     make_graph = (lambda: graph) if graph else graphs.citation_graph
     everything = {**families(make_graph), "variety": variety(make_graph)}

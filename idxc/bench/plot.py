@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 
 from idxc.bench.measure import OURS, Result
 
+TITLE = "idxc, forward plus backward: "  # also how a later run knows the plot as its own
+
 
 def draw(results: Mapping[str, Result], machine: str, path: Path) -> None:
     panels = {
@@ -20,7 +22,7 @@ def draw(results: Mapping[str, Result], machine: str, path: Path) -> None:
         ],
     }
     figure = Figure(figsize=(11, 1.4 + 0.27 * len(results)), layout="constrained")
-    figure.suptitle(f"idxc, forward plus backward: {machine}")
+    figure.suptitle(TITLE + machine)
     plots = figure.subplots(1, len(panels), sharey=True)
     for plot, (title, values) in zip(plots, panels.items(), strict=True):
         plot.bar_label(plot.barh(list(results), values, color="#3572a5"), fmt="%.2fx", padding=3)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from idxc.artifact import Program
 from idxc.cli.arguments import target_of
-from idxc.folder import write_program
+from idxc.folder import check_folder, write_program
 from idxc.manifest import check_derivatives
 from idxc.pipeline import compile_module
 from idxc.source import read_module
@@ -21,9 +21,10 @@ def compile_input(options: Namespace) -> Program:
 
 
 def main(options: Namespace) -> int:
-    program = compile_input(options)
     stem = "module" if options.input == "-" else Path(options.input).stem
     folder = options.output or f"{stem}.idxc"
+    check_folder(folder, [options.input])
+    program = compile_input(options)
     write_program(program, folder)
     count = len(program.kernels)
     print(f"wrote {count} {program.target} kernel{'s' * (count != 1)} and a manifest to {folder}")

@@ -1,12 +1,28 @@
-"""`idxc import`."""
+"""`idxc import`. Both kinds of source are code: a factory is run, and a .pt2 file holds pickles."""
 
 from __future__ import annotations
 
+import logging
+import os
+import runpy
+import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
-from idxc.errors import ArgumentError
-from idxc.files import is_replaceable
+from xdsl.dialects.builtin import TensorType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from idxc.dialects.types import dtype_of, shape_of
+from idxc.dtypes import BF16, F32
+from idxc.errors import ArgumentError, IdxcError
+from idxc.files import check_output, is_replaceable, write_atomically
+from idxc.source import parse_module, read_text
+
+# It also tells this module from one whose values were saved with no mark.
+_HEADER = "// Written by `idxc import`, with an .npz of the arguments' values.\n"
+_COPY_SECONDS = 2  # copying two files, or checking them out, may swap the order of their times
 
 
 def main(options: Namespace) -> int:
@@ -15,7 +31,116 @@ def main(options: Namespace) -> int:
         raise ArgumentError(
             f"cannot write {output}: -o must name a file, as the parameters are saved beside it"
         )
-    from idxc.frontend.export_command import run
-
     run(options.input, None if output is None else Path(output))
     return 0
+
+
+def run(source: str, output: Path | None) -> None:
+    """Writes the module, and beside it an .npz of its arguments. With no output, prints it."""
+    file, _, factory = source.rpartition(":")
+    is_factory = file.endswith(".py") and factory.isidentifier()
+    path = Path(file if is_factory else source)
+    if output is not None:
+        _check_outputs(path, output)
+
+    from idxc.arrays import save_arrays
+    from idxc.frontend.export import export
+
+    try:
+        exported = export(*_call_factory(path, factory) if is_factory else _load(path))
+    except IdxcError:
+        raise
+    except Exception as error:
+        raise ArgumentError(f"{source}: {type(error).__name__}: {error}") from error
+    if output is None:
+        print(exported.module)
+        return
+    _check_outputs(path, output)  # again, as a factory may download a data set to that name
+    values = {f"arg{k}": tensor.detach().cpu() for k, tensor in enumerate(exported.arguments)}
+    save_arrays(output.with_suffix(".npz"), values, marked=True)
+    write_atomically(output, _HEADER + str(exported.module) + "\n")
+
+
+def _check_outputs(source: Path, output: Path) -> None:
+    values = output.with_suffix(".npz")
+    if os.path.realpath(output) == os.path.realpath(values):
+        raise ArgumentError(f"{output}: that name is needed for the parameters' values")
+    check_output(output, [source])
+    check_output(values, [source], lambda file: _is_own(file, output))
+
+
+def _is_own(values: Path, module: Path) -> bool:
+    from idxc.arrays import is_marked
+
+    return is_marked(values) or _is_from_earlier_release(values, module)
+
+
+def _is_from_earlier_release(values: Path, module: Path) -> bool:
+    """Those saved the arguments with no mark, and then the module with no header."""
+    from idxc.arrays import plain_headers
+
+    try:
+        if values.stat().st_mtime > module.stat().st_mtime + _COPY_SECONDS:
+            return False
+        text = read_text(module.absolute())
+        if not text.startswith("builtin.module"):
+            return False
+        functions = list(parse_module(text).ops)
+    except (OSError, IdxcError):
+        return False
+    if len(functions) != 1 or not isinstance(functions[0], FuncOp):
+        return False
+    arguments = {f"arg{k}": argument for k, argument in enumerate(functions[0].args)}
+    headers = plain_headers(values)
+    if headers is None or headers.keys() != arguments.keys():
+        return False
+    return all(_fits(arguments[name], *header) for name, header in headers.items())
+
+
+def _fits(argument: SSAValue, shape: tuple[int, ...], dtype: str) -> bool:
+    if not isinstance(argument.type, TensorType):
+        return False
+    saved_as = F32 if dtype_of(argument) == BF16 else dtype_of(argument)
+    dims = shape_of(argument)
+    if dtype != saved_as.torch_name or len(dims) != len(shape):
+        return False
+    return all(dim == size for dim, size in zip(dims, shape, strict=True) if isinstance(dim, int))
+
+
+def _load(path: Path) -> tuple[Any, None]:
+    if path.suffix == ".py":
+        raise ArgumentError(f"{path}: name the function that makes the model, as in {path}:factory")
+    _check_exists(path)
+    import torch
+
+    logging.disable(logging.WARNING)  # Torch logs a traceback for each format that it tries.
+    try:
+        return torch.export.load(path), None
+    except Exception:
+        raise ArgumentError(f"{path}: not a file that torch.export.save wrote") from None
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _call_factory(path: Path, name: str) -> tuple[Any, Any]:
+    import torch
+
+    _check_exists(path)
+    sys.path.insert(0, folder := str(path.resolve().parent))
+    try:
+        factory = runpy.run_path(str(path), run_name=path.stem).get(name)
+        if not callable(factory):
+            raise ArgumentError(f"{path} has no function {name!r}")
+        made = factory()
+    finally:
+        sys.path.remove(folder)
+    if isinstance(made, torch.export.ExportedProgram):
+        return made, None
+    if not isinstance(made, tuple | list) or len(made) != 2:
+        raise ArgumentError(f"{path}: {name}() must return a model and its example inputs")
+    return made[0], made[1]
+
+
+def _check_exists(path: Path) -> None:
+    if not path.is_file():
+        raise ArgumentError(f"{path}: no such file")

@@ -13,7 +13,7 @@ from idxc.cli import describe
 from idxc.cli.arguments import target_of
 from idxc.cli.terminal import report
 from idxc.errors import IdxcError
-from idxc.files import write_atomically
+from idxc.files import check_output, write_atomically
 from idxc.source import display_name, parse_module, read_text
 
 _SEPARATOR = "// -----"
@@ -25,6 +25,8 @@ def main(options: Namespace) -> int:
 
         print("\n".join(PASSES))
         return 0
+    if options.output not in (None, "-"):
+        check_output(options.output, [options.input])
     text = read_text(options.input)
     parts = re.split(rf"(?m)^{_SEPARATOR}[ \t\r]*$", text) if options.split_input_file else [text]
     printed, lines = [], 0

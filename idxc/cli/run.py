@@ -5,13 +5,18 @@ from __future__ import annotations
 import os
 import warnings
 from argparse import Namespace
+from pathlib import Path
 
 from idxc.artifact import Program
 from idxc.errors import ArtifactError
-from idxc.folder import MANIFEST, read_program
+from idxc.files import check_output
+from idxc.folder import MANIFEST, program_files, read_program
 
 
 def main(options: Namespace) -> int:
+    if options.output not in (None, "-"):
+        sources = program_files(options.input) if _is_folder(options.input) else [options.input]
+        check_output(options.output, [*sources, Path(options.inputs) if options.inputs else None])
     program = _program(options)  # first, so that a bad module does not wait for torch's import
 
     from idxc.cli.session import Session
@@ -30,9 +35,13 @@ def main(options: Namespace) -> int:
     return 0
 
 
+def _is_folder(source: str) -> bool:
+    return os.path.isdir(source) or os.path.basename(source) == MANIFEST
+
+
 def _program(options: Namespace) -> Program:
     source = options.input
-    if not (os.path.isdir(source) or os.path.basename(source) == MANIFEST):
+    if not _is_folder(source):
         from idxc.cli.compile import compile_input
 
         if options.target not in (None, "cpu") and options.arch is None:

@@ -11,9 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_geometric import nn as geometric
 
 import idxc
-from idxc.cli import main
+from idxc.cli import import_model, main
 from idxc.dialects.builder import functions
-from idxc.frontend import export_command
 from idxc.source import parse_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -235,7 +234,7 @@ def test_what_cannot_be_imported_is_named_with_its_line():
 def test_the_command_writes_the_values_beside_the_module(tmp_path):
     model, output = Lookup(), tmp_path / "module.mlir"
     torch.export.save(exported(model), tmp_path / "model.pt2")
-    export_command.run(str(tmp_path / "model.pt2"), output)
+    import_model.run(str(tmp_path / "model.pt2"), output)
     values = np.load(tmp_path / "module.npz")
     arguments = [torch.from_numpy(values[f"arg{k}"]) for k in range(len(values))]
     torch.testing.assert_close(arguments, [IDS, *model.parameters(), *model.buffers()])
@@ -256,4 +255,4 @@ def test_the_command_writes_the_values_beside_the_module(tmp_path):
 def test_the_command_names_a_bad_source(name, text, complaint, tmp_path):
     (tmp_path / name.partition(":")[0]).write_text(text)
     with pytest.raises(idxc.IdxcError, match=complaint):
-        export_command.run(str(tmp_path / name), None)
+        import_model.run(str(tmp_path / name), None)
