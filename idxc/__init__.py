@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from idxc.errors import (
     ArgumentError,
     ArtifactError,
+    DivisionByZeroError,
     IdxcError,
     IndexRangeError,
     InvalidModuleError,
@@ -32,6 +33,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "ArtifactError",
+    "DivisionByZeroError",
     "IdxcError",
     "IndexRangeError",
     "InvalidModuleError",

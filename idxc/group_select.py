@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
@@ -14,7 +15,7 @@ from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.types import tensor_type
 from idxc.errors import ArgumentError
 from idxc.library import Specialisations, element_type, require_tensor
-from idxc.runtime.autograd import is_dynamo_compiling, is_traced, outside_dynamo
+from idxc.runtime.autograd import IN_GRAPH, in_graph, is_traced, is_transformed, outside_dynamo
 from idxc.sizes import Size
 
 # For each table, its dtype and rank, and then its index's.
@@ -29,7 +30,9 @@ def group_index_select(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> l
     As in `index_select`, a negative index is an error.
     """
     if is_dynamo_compiling():
-        return list(outside_dynamo(group_index_select, inputs, indices))
+        if is_transformed() or not inputs:
+            return list(outside_dynamo(group_index_select, inputs, indices))
+        return list(in_graph(_KEY, inputs, indices))
     if len(inputs) != len(indices):
         counts = f"{len(inputs)} inputs and {len(indices)} indices"
         raise ArgumentError(f"group_index_select needs an index for each input, but got {counts}")
@@ -69,3 +72,5 @@ def _build(signature: _Signature, widths: _Widths | None) -> FuncOp:
 
 
 _MODULES = Specialisations(_build)
+_KEY = id(group_index_select)
+IN_GRAPH[_KEY] = group_index_select

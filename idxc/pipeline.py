@@ -49,11 +49,13 @@ def compile_module(
     return compile_kernels(module, target)
 
 
-def compile_tensors(module: ModuleOp, target: Target) -> None:
+def compile_tensors(
+    module: ModuleOp, target: Target, passes: Iterable[str] = TENSOR_PASSES
+) -> None:
     """The first half, for a module that has all its derivatives."""
     for function in functions(module):
         drop_cofactors(function.body.block)
-    run_passes(module, TENSOR_PASSES, target, verify=False)
+    run_passes(module, passes, target, verify=False)
 
 
 def compile_kernels(module: ModuleOp, target: Target) -> Program:

@@ -1,35 +1,39 @@
-"""`idxc.compile`: traces a function when it must, and calls the compiled trace."""
+"""`idxc.compile`: the front end of `torch.compile`, set to take all that it can."""
 
 from __future__ import annotations
 
+import itertools
 import os
-import threading
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial, update_wrapper
-from types import MethodType
+import warnings
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Self
 
-from torch import is_grad_enabled, nn
-from torch._C import _len_torch_dispatch_stack
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 from xdsl.dialects.builtin import ModuleOp
 
-from idxc.api.in_place import InPlaceModule, can_be_overwritten
+from idxc import torch_private as private
 from idxc.api.module import CompiledModule
 from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.runtime.autograd import Run, is_traced, is_transformed, outside_dynamo
+from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
 from idxc.targets import find_target
+from idxc.torch_private import dispatch_mode_count, is_traced, is_transformed
 
 if TYPE_CHECKING:
-    from idxc.frontend.tracing import Trace
+    from idxc.api.pure import Trace
+    from idxc.backend.options import Options
 
-# Each call tries the traces in turn, so a function that keeps making new ones forgets the oldest.
+# Each call tries the traces in turn. Past this many, a pure function forgets its oldest, and Dynamo
+# runs the others eagerly.
 MAX_TRACES = 64
-# A width is compiled in until the function has been traced with this many sets of shapes.
-SPECIALIZED_SHAPES = 2
+# What a trace returns where its guards fail, and where only Dynamo's way gives eager's answer.
+MISS, UNFIT = object(), object()
+_numbers = itertools.count()
 
 
 def compile(
@@ -37,17 +41,21 @@ def compile(
     *,
     target: str | None = None,
     atomics: bool = True,
+    pure: bool = False,
 ) -> Any:
     """Compile a function, an `nn.Module`, a module, or the path of an `.mlir` file.
 
     The result is called on tensors, and is differentiable to any order in both modes. The target
     follows the tensors' device unless `target` names one. With `atomics=False`, or under
     `torch.use_deterministic_algorithms(True)`, a GPU gives the same bits on every run.
+
+    With `pure=True` you vouch that the function depends only on its arguments, parameters and
+    buffers. It is then recorded without Dynamo, and costs less to call.
     """
     if target is not None:
         find_target(target)
     if function is None:
-        return lambda decorated: compile(decorated, target=target, atomics=atomics)
+        return partial(compile, target=target, atomics=atomics, pure=pure)
     if isinstance(function, str | os.PathLike | ModuleOp):
         module = function.clone() if isinstance(function, ModuleOp) else read_module(function)
         return Functions(
@@ -58,59 +66,36 @@ def compile(
             "idxc.compile takes a function, an nn.Module or the path of an .mlir file, "
             f"not a {type(function).__name__}"
         )
-    compiled = CompiledFunction(function, target, atomics)
+    compiled = (PureFunction if pure else CompiledFunction)(function, target, atomics)
     return CompiledModel(function, compiled) if isinstance(function, nn.Module) else compiled
 
 
-class Specialization:
-    """One trace of a function, and its compiled module."""
+def with_own_code(function: Any) -> Any:
+    """Dynamo keeps its compilations, their count and what it knows of sizes with a code object."""
+    name = f"{function.__name__}_{next(_numbers)}"
+    code = function.__code__.replace(co_name=name)
+    return FunctionType(code, function.__globals__, name, closure=function.__closure__)
 
-    def __init__(self, trace: Trace, target: str | None, atomics: bool) -> None:
-        self.trace, function = trace, next(functions(trace.module))
-        options: dict[str, Any] = {"device": trace.device, "underivable": trace.underivable}
-        self.module = CompiledModule(function, target=target, atomics=atomics, **options)
-        self.run_for = self.module.run_for
-        if trace.mutated:
-            first = len(self.module.interface.influences) - len(trace.mutated)
-            self._in_place = InPlaceModule(function, target=target, atomics=atomics, **options)
-            self._in_place.places = dict(enumerate(trace.mutated, first))
-            self.run_for = self._mutating_run_for
 
-    @cached_property
-    def _needed_later(self) -> list[int]:
-        """The arguments that the call overwrites, and whose old values a gradient may read."""
-        module = self.module
-        try:
-            read = module.residuals(module.inputs).arguments if module.inputs else ()
-        except UnsupportedError:  # then there will be no gradient
-            read = ()
-        return [position for position in self.trace.mutated if position in read]
+def _warn_of_failure(code: CodeType, error: Exception) -> None:
+    if code.co_filename != __file__:
+        reason = str(error).partition("\n")[0]
+        message = f"Dynamo fails on {code.co_name}, so torch runs it (try pure=True): {reason}"
+        warnings.warn_explicit(message, UserWarning, code.co_filename, code.co_firstlineno)
 
-    def _mutating_run_for(self, arguments: tuple[Any, ...], grad: bool) -> Run:
-        is_recorded = grad and self.module.needs_gradient(arguments)
-        if is_recorded and self._needed_later:
-            return partial(self.call_on_copies, self._needed_later)
-        for position in self.trace.mutated:
-            if not can_be_overwritten(arguments[position], is_recorded):
-                return self.module.run_for(arguments, grad)
-        return self._in_place.run_for(arguments, grad)
 
-    def call_on_copies(self, copied: Sequence[int], *arguments: Any) -> tuple[Any, ...]:
-        return self.module.call(*[a.clone() if i in copied else a for i, a in enumerate(arguments)])
+def under_dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return private.lenient_dynamo(backend, MAX_TRACES, _warn_of_failure)(with_own_code(call))
 
 
 class CompiledFunction:
-    """A Python function, and its traces so far."""
-
-    keeps_sparse = True  # whether torch looks up `sparse=True` embeddings, outside the module
-
     def __init__(self, function: Callable[..., Any], target: str | None, atomics: bool) -> None:
         update_wrapper(self, function, updated=())
         self.definition = function, target, atomics
-        self._specializations: tuple[
-            Specialization, ...
-        ] = ()  # the oldest, and so the most special, first
-        self._tracing = threading.RLock()
+        self._guarded: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return f"idxc.compile({self.definition[0]!r})"
@@ -119,50 +104,62 @@ class CompiledFunction:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledFunction, self.definition
+        return type(self), self.definition
+
+    @property
+    def options(self) -> Options:
+        from idxc.backend.options import Options
+
+        _, target, atomics = self.definition
+        return Options(rest="eager", target=target, atomics=atomics, takes_all=True)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (dispatch_mode_count() and is_traced()):
+            return self.definition[0](*args, **kwargs)
+        if self._guarded is None:
+            from idxc.backend.compilation import compile_with
+
+            options = self.options
+            self._guarded = under_dynamo(self.definition[0], lambda g, _: compile_with(g, options))
+        return self._guarded(*args, **kwargs)
+
+
+class PureFunction(CompiledFunction):
+    traces: tuple[Trace, ...] = ()  # the oldest, and so the most special, first
+    is_recordable = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return outside_dynamo(self, *args, **kwargs)
-        if _len_torch_dispatch_stack() and is_traced():
+        if dispatch_mode_count() and is_traced():
             return self.definition[0](*args, **kwargs)
-        if not is_transformed():
-            for known in self._specializations:
-                trace = known.trace
-                if (arguments := trace.bind(args, kwargs)) is not None:
-                    run = known.run_for(arguments, is_grad_enabled())
-                    return trace.finish(run(*arguments), arguments)
-        known, arguments = self.specialize(args, kwargs)
-        if is_transformed():
-            results = known.call_on_copies(known.trace.mutated, *arguments)
+        for trace in self.traces:
+            if (result := trace.run(args, kwargs)) is not MISS:
+                return super().__call__(*args, **kwargs) if result is UNFIT else result
+        if not self.is_recordable:
+            return super().__call__(*args, **kwargs)
+        try:
+            trace = self.record(args, kwargs)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
         else:
-            results = known.run_for(arguments, is_grad_enabled())(*arguments)
-        return known.trace.finish(results, arguments)
+            if (result := trace.run(args, kwargs)) is not MISS:
+                return super().__call__(*args, **kwargs) if result is UNFIT else result
+            reason = "it changes what it is guarded on"
+        result = super().__call__(*args, **kwargs)  # which raises, if the call itself is wrong
+        self.is_recordable = False
+        name = getattr(self, "__name__", type(self.definition[0]).__name__)
+        warnings.warn(
+            f"{name} cannot be recorded as pure, so Dynamo reads it: {reason}", stacklevel=2
+        )
+        return result
 
-    def specialize(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Specialization, tuple[Any, ...]]:
-        """The trace that fits this call, and the arguments of its module."""
-        with self._tracing:
-            for known in self._specializations:
-                if (arguments := known.trace.bind(args, kwargs)) is not None:
-                    return known, arguments
-            from idxc.frontend.tracing import trace
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        from idxc.api.pure import trace
 
-            earlier = [known.trace for known in self._specializations]
-            if len({tuple(t.shapes.items()) for t in earlier}) < SPECIALIZED_SHAPES:
-                earlier = []
-            function, target, atomics = self.definition
-            traced = trace(function, args, kwargs, earlier=earlier, sparse=self.keeps_sparse)
-            known = Specialization(traced, target, atomics)
-            arguments = traced.bind(args, kwargs)
-            if arguments is None:
-                raise UnsupportedError(
-                    f"{self!r} changes Python state that it also reads, such as a counter: "
-                    "keep that state in a tensor, or change it outside the function"
-                )
-            self._specializations = (*self._specializations[1 - MAX_TRACES :], known)
-            return known, arguments
+        made = trace(self.definition[0], args, kwargs, self.options, self.traces)
+        self.traces = (*self.traces[1 - MAX_TRACES :], made)
+        return made
 
 
 class CompiledModel(nn.Module):
@@ -170,15 +167,24 @@ class CompiledModel(nn.Module):
 
     def __init__(self, model: nn.Module, compiled: CompiledFunction) -> None:
         super().__init__()
-        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-        vars(self).update({name: vars(model)[name] for name in shared}, _idxc_model=model)
-        self.forward, self.training = compiled, model.training
+        private.share_members(self, model)
+        del vars(self)["training"]
+        vars(self).update(_idxc_model=model, forward=compiled)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            return super().__getattr__(name)
-        return getattr(self._idxc_model, name)
+        if "_idxc_model" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(vars(self)["_idxc_model"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or "_idxc_model" not in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._idxc_model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._idxc_model, name)
 
     def train(self, mode: bool = True) -> Self:
-        self.training = vars(self)["_idxc_model"].train(mode).training
+        vars(self)["_idxc_model"].train(mode)
         return self

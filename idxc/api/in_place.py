@@ -18,19 +18,30 @@ from idxc.dialects.kernels import FusedOp, GroupOp, StoreOp
 from idxc.runtime.arguments import Unchecked
 from idxc.runtime.autograd import Positions, Run
 from idxc.targets import Target
+from idxc.torch_private import is_transformed, is_view_tensor
 
 
-def can_be_overwritten(tensor: Tensor, is_recorded: bool) -> bool:
+def _can_be_overwritten(tensor: Tensor, is_recorded: bool) -> bool:
     """Whatever autograd has special rules for is left to `copy_`, which knows them."""
     if tensor.requires_grad and is_grad_enabled() and (tensor.is_leaf or not is_recorded):
         return False
-    return tensor.is_contiguous() and not (tensor._is_view() or tensor.is_inference())
+    return tensor.is_contiguous() and not (is_view_tensor(tensor) or tensor.is_inference())
 
 
 class InPlaceModule(CompiledModule):
     """Where it is safe, each result in `places` is that argument itself, overwritten."""
 
-    places: Mapping[int, int]
+    def __init__(self, fresh: CompiledModule, places: Mapping[int, int]) -> None:
+        super().__init__(fresh.function, **fresh.settings)
+        self.fresh, self.places = fresh, places
+
+    def call(self, *arguments: Any) -> tuple[Any, ...]:
+        grad = is_grad_enabled()
+        is_recorded = grad and self.needs_gradient(arguments)
+        for position in self.places.values():
+            if is_transformed() or not _can_be_overwritten(arguments[position], is_recorded):
+                return self.fresh.call(*arguments)
+        return self.run_for(arguments, grad)(*arguments)
 
     def load(
         self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()

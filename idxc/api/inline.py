@@ -5,7 +5,9 @@ The importer replaces the op by the module's own ops, which then fuse with those
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,63 +15,63 @@ from torch import Tensor
 from xdsl.ir import Attribute, SSAValue
 from xdsl.rewriter import Rewriter
 
+from idxc import torch_private as private
 from idxc.autodiff.functions import body_of, results_of
-from idxc.dialects.types import (
-    DimsAttr,
-    PlanType,
-    SizeType,
-    dtype_of,
-    is_tensor,
-    shape_of,
-    tensor_type,
-)
+from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, shape_of, tensor_type
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.terms import Term
 from idxc.runtime.autograd import Transformed
-from idxc.sizes import Dim, Size, render, substitute
+from idxc.sizes import Dim, render, substitute
 
 if TYPE_CHECKING:
     from idxc.api.module import CompiledModule
 
-_MODULES: dict[int, CompiledModule] = {}  # by handle: a graph may outlive any other reference
+_MODULES: dict[str, CompiledModule] = {}  # by handle: a graph may outlive any other reference
 _LIBRARY = torch.library.Library("idxc", "FRAGMENT")
-_LIBRARY.define("call_module(int handle, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+# `rewritten` lists the indices that are in buffers which Inductor has just filled again.
+_LIBRARY.define(
+    "call_module(str handle, Tensor[] tensors, SymInt[] sizes, int[] rewritten) -> Tensor[]",
+    tags=[torch.Tag.flexible_layout],
+)
 
 
 def call_traced(module: CompiledModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
     name = module.interface.name
-    has_tangent = any(
-        torch.autograd.forward_ad.unpack_dual(arguments[i]).tangent is not None
-        for i in module.inputs
-    )
-    if has_tangent or torch._C._are_functorch_transforms_active():
-        raise UnsupportedError(
-            f"{name} is under torch.func or forward mode inside a traced function: "
-            "apply the transform to the compiled function instead"
-        )
-    if not all(map(is_tensor, results_of(module.function))):
-        raise UnsupportedError(f"{name} returns a size or a plan, and so cannot be traced")
+    if not module.can_be_traced:
+        raise UnsupportedError(f"{name} has kernels that are already fused, or returns no tensor")
+    if private.is_transformed():
+        raise UnsupportedError(f"{name} is under torch.func or forward mode in a traced function")
     if module.needs_gradient(arguments):
         # Not by `Function.apply`, in which the tracer sees a backward that it cannot follow.
         results: tuple[Any, ...] = super(torch.autograd.Function, _Traced).apply(module, *arguments)
         return results
-    return _record(module, arguments)
+    return record_call(module, arguments)
 
 
-def _record(module: CompiledModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    _MODULES[id(module)] = module
+def record_call(
+    module: CompiledModule, arguments: Sequence[Any], rewritten: Sequence[int] = ()
+) -> tuple[Any, ...]:
+    """The handle says all that the op does, so that no cache of Inductor's can confuse two."""
+    identity = f"{module.function}{module.settings}".encode
+    handle = module.remember("handle", lambda: hashlib.sha256(identity()).hexdigest()[:20])
+    _MODULES.setdefault(handle, module)
     tensors = [a for a in arguments if isinstance(a, Tensor)]
     sizes = [a for a in arguments if not isinstance(a, Tensor)]
-    with torch._C._AutoDispatchBelowAutograd():
-        return tuple(torch.ops.idxc.call_module(id(module), tensors, sizes))
+    with private.below_autograd():
+        return tuple(torch.ops.idxc.call_module(handle, tensors, sizes, list(rewritten)))
 
 
 class _Traced(Transformed):
     @staticmethod
     def forward(function: Any, *arguments: Any) -> tuple[Any, ...]:
         with torch.enable_grad():  # or the tracer would stop gradients here
-            return _record(function, arguments)
+            return record_call(function, arguments)
+
+
+def evaluate(dim: Dim, bound: Mapping[str, Any]) -> Any:
+    """By Python's arithmetic, since the sizes may be torch's symbols."""
+    return eval(render(dim, lambda name: f"bound[{name!r}]"), {"bound": bound})
 
 
 def _in_order(module: CompiledModule, tensors: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
@@ -77,20 +79,22 @@ def _in_order(module: CompiledModule, tensors: Sequence[Any], sizes: Sequence[An
     return [next(sources[kind]) for kind in module.interface.is_tensor]
 
 
-def _run(handle: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def _run(
+    handle: str, tensors: list[Tensor], sizes: list[int], rewritten: list[int]
+) -> list[Tensor]:
     arguments = _in_order(_MODULES[handle], tensors, sizes)
+    for position in rewritten:
+        import_module("idxc.runtime.gpu").forget_plans(arguments[position])
     return list(_MODULES[handle].run_for(tuple(arguments), grad=False)(*arguments))
 
 
-def _fake(handle: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def _fake(handle: str, tensors: list[Tensor], sizes: list[int], _: list[int]) -> list[Tensor]:
     module = _MODULES[handle]
     arguments = _in_order(module, tensors, sizes)
     bound = module.sizes_in(arguments)
 
     def described(value: SSAValue) -> tuple[list[Any], torch.dtype]:
-        """By Python's arithmetic, since the sizes may be torch's symbols."""
-        sources = (render(dim, lambda name: f"bound[{name!r}]") for dim in shape_of(value))
-        shape = [eval(source, {"bound": bound}) for source in sources]
+        shape = [evaluate(dim, bound) for dim in shape_of(value)]
         return shape, getattr(torch, dtype_of(value).torch_name)
 
     for declared, given in zip(module.function.args, arguments, strict=True):
@@ -99,7 +103,7 @@ def _fake(handle: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
                 f"{module.interface.name}: argument {declared.index} must be {declared.type}, "
                 f"but is {[*given.shape]} of {given.dtype}"
             )
-    device = tensors[0].device if tensors else None
+    device = tensors[0].device if tensors else module.settings["device"]
     results = map(described, results_of(module.function))
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
 
@@ -115,7 +119,7 @@ def _renamed(kind: Attribute, bound: Mapping[str, Dim]) -> Attribute:
 
 
 @rule("idxc::call_module", OpClass.INDEXING)
-def _inline(call: Call, handle: int, tensors: list[Term], sizes: list[int | Size]) -> list[Term]:
+def _inline(call: Call, handle: str, tensors: list[Term], sizes: list[Dim], _: Any) -> list[Term]:
     module = _MODULES[handle]
     arguments = _in_order(module, tensors, sizes)
     bound = module.sizes_in(arguments)
@@ -124,8 +128,6 @@ def _inline(call: Call, handle: int, tensors: list[Term], sizes: list[int | Size
         for declared, given in zip(module.function.args, arguments, strict=True)
     }
     for op in body_of(module.function):
-        if op.regions:
-            raise UnsupportedError(f"{module.interface.name} has kernels that are already fused")
         properties = {
             name: _renamed(value, bound) if isinstance(value, DimsAttr) else value
             for name, value in op.properties.items()

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from idxc.api.function import CompiledFunction, CompiledModel
 from idxc.api.module import CompiledModule
@@ -21,6 +20,7 @@ from idxc.runtime.arguments import overlap
 from idxc.runtime.autograd import Differentiable, is_traced, is_transformed, outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.sizes import format_shape, substitute
+from idxc.torch_private import tree_leaves, tree_map_only
 
 # On a CPU, wide enough to share a chunk's primal work and narrow enough to stay in registers. A GPU
 # needs more work for each launch.
@@ -50,16 +50,19 @@ def jacobian(
         )
     default = CPU_CHUNK if x.is_cpu else GPU_CHUNK
     width = min(default if chunk is None else _checked_chunk(chunk), max(x.numel(), 1))
-    module, arguments, finish = _bind(fn, x)
+    if (bound := _bind(fn, x)) is None:
+        result = _by_transforms(fn, x, width, out)
+        return (result, fn(x)) if return_value else result
+    module, arguments, finish = bound
     columns = module.remember(("columns", width), lambda: _Columns(module, width))
     if out is not None:
-        columns.check_out(out, arguments)
+        _check_out(out, arguments, columns.kinds(arguments))
         result = columns.fill([out], arguments, keep_scratch=True)[0]
     elif is_transformed() or module.needs_gradient(arguments):
-        result = finish(columns.join(arguments), arguments)
+        result = finish(columns.join(arguments))
     else:
-        result = finish(columns.fill(columns.allocate(arguments), arguments), arguments)
-    return (result, finish(module.call(*arguments), arguments)) if return_value else result
+        result = finish(columns.fill(columns.allocate(arguments), arguments))
+    return (result, finish(module.call(*arguments))) if return_value else result
 
 
 def _checked_chunk(chunk: Any) -> int:
@@ -68,42 +71,74 @@ def _checked_chunk(chunk: Any) -> int:
     return index(chunk)
 
 
-def _row_major(x: Tensor, fn: Callable[..., Any]) -> Any:
-    """A trace keeps its results' memory order, and would permute a Jacobian as it does them."""
-    return tree_map_only(Tensor, Tensor.contiguous, fn(x))
-
-
-@lru_cache(maxsize=32)
-def _traces_of(kind: Hashable, target: str | None, atomics: bool) -> CompiledFunction:
-    """`fn` is an argument of what is traced, so a lambda that is made anew finds its old trace."""
-    traces = CompiledFunction(_row_major, target, atomics)
-    traces.keeps_sparse = False  # `x` may be the table
-    return traces
-
-
-def _stand_in(x: Tensor) -> Tensor:
-    """What to trace in place of `x`: not the object that `fn` may capture, and never permuted."""
-    return x.view(x.shape) if x.is_contiguous() else x.as_strided(x.shape, [0] * x.dim())
-
-
-def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable[..., Any]]:
+def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable[..., Any]] | None:
     """The module of `fn`, its arguments, and what gives its results the structure of `fn`'s."""
     if isinstance(fn, Functions):
         fn = fn.__entry__
     if isinstance(fn, CompiledModule):
         fn.check_arguments((x,))
-        return fn, (x,), lambda results, _: results[0] if len(results) == 1 else tuple(results)
+        return fn, (x,), lambda results: results[0] if len(results) == 1 else tuple(results)
     if isinstance(fn, Differentiable) or not callable(fn):
         raise ArgumentError(
             f"jacobian: fn must be a function, or what idxc.compile returns, not {fn!r:.60}"
         )
+    from idxc.api.whole import capture
+
+    compiled = _compiled(fn)
+    return capture(compiled.definition[0], x, compiled.options)
+
+
+def _compiled(fn: Any) -> CompiledFunction:
     fn = fn.forward if isinstance(fn, CompiledModel) else fn
-    fn, *options = fn.definition if isinstance(fn, CompiledFunction) else (fn, None, True)
-    kind: Any = getattr(fn, "__code__", fn if isinstance(fn, Hashable) else type(fn))
-    known, arguments = _traces_of(kind, *options).specialize((_stand_in(x), fn), {})
-    if known.trace.mutated:
-        raise UnsupportedError("jacobian: fn changes a tensor in place: let it work on a clone")
-    return known.module, (x, *arguments[1:]), known.trace.finish
+    return fn if isinstance(fn, CompiledFunction) else CompiledFunction(fn, None, True)
+
+
+def _apply(x: Tensor, fn: Callable[..., Any]) -> Any:
+    return fn(x)
+
+
+@lru_cache(maxsize=32)
+def _applier(kind: Hashable) -> CompiledFunction:
+    return CompiledFunction(_apply, None, True)
+
+
+def _by_transforms(fn: Any, x: Tensor, width: int, out: Tensor | None) -> Any:
+    """For a function of which torch runs a part, and which is therefore no single module."""
+    if not isinstance(fn, CompiledFunction | CompiledModel):
+        fn = partial(_applier(getattr(fn, "__code__", type(fn))), fn=fn)
+    positions, point = torch.arange(x.numel(), device=x.device), x.contiguous()
+
+    def column(position: Tensor) -> Any:
+        return torch.func.jvp(fn, (point,), ((positions == position).to(x.dtype).view(x.shape),))[1]
+
+    columns = torch.vmap(column, out_dims=-1, randomness="same", chunk_size=width)(positions)
+    result = tree_map_only(Tensor, lambda c: c.reshape(*c.shape[:-1], *x.shape), columns)
+    if out is None:
+        return result
+    results = tree_leaves(result)
+    _check_out(out, (x,), [(r.shape, r.dtype) for r in results])
+    return out.copy_(results[0].detach())
+
+
+def _check_out(out: Any, arguments: Sequence[Any], kinds: Sequence[tuple[Any, Any]]) -> None:
+    x, (shape, dtype) = arguments[0], kinds[0]
+    wanted = f"a tensor of shape {format_shape(shape)} and dtype {dtype} on {x.device}"
+    if len(kinds) > 1:
+        complaint = "is for a function with one result"
+    elif not isinstance(out, Tensor):
+        complaint = f"must be {wanted}, not a {type(out).__name__}"
+    elif (out.shape, out.dtype, out.device, out.layout) != (shape, dtype, x.device, x.layout):
+        found = f"{format_shape(out.shape)} and {out.dtype} on {out.device}"
+        complaint = f"must be {wanted}, but has {found}"
+    elif out.requires_grad or is_transformed():
+        complaint = "cannot take part in autograd: leave it out for a differentiable Jacobian"
+    elif any(n > 1 and stride == 0 for n, stride in zip(shape, out.stride(), strict=True)):
+        complaint = "has elements that share memory"
+    elif any(isinstance(argument, Tensor) and overlap(out, argument) for argument in arguments):
+        complaint = "overlaps a tensor that fn reads"
+    else:
+        return
+    raise ArgumentError(f"jacobian: out {complaint}")
 
 
 class _Columns:
@@ -124,30 +159,14 @@ class _Columns:
         sizes = self.module.sizes_in(arguments)
         return [tuple(substitute(dim, sizes) for dim in shape) for shape in self.shapes]
 
-    def allocate(self, arguments: Sequence[Any]) -> list[Tensor]:
-        x, pairs = arguments[0], zip(self._shapes(arguments), self.dtypes, strict=True)
-        return [x.new_empty((*shape, *x.shape), dtype=dtype) for shape, dtype in pairs]
+    def kinds(self, arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
+        shapes = [(*shape, *arguments[0].shape) for shape in self._shapes(arguments)]
+        return list(zip(shapes, self.dtypes, strict=True))
 
-    def check_out(self, out: Any, arguments: Sequence[Any]) -> None:
-        x, dtype = arguments[0], self.dtypes[0]
-        shape = (*self._shapes(arguments)[0], *x.shape)
-        wanted = f"a tensor of shape {format_shape(shape)} and dtype {dtype} on {x.device}"
-        if len(self.shapes) > 1:
-            complaint = "is for a function with one result"
-        elif not isinstance(out, Tensor):
-            complaint = f"must be {wanted}, not a {type(out).__name__}"
-        elif (out.shape, out.dtype, out.device, out.layout) != (shape, dtype, x.device, x.layout):
-            found = f"{format_shape(out.shape)} and {out.dtype} on {out.device}"
-            complaint = f"must be {wanted}, but has {found}"
-        elif out.requires_grad or is_transformed():
-            complaint = "cannot take part in autograd: leave it out for a differentiable Jacobian"
-        elif any(n > 1 and stride == 0 for n, stride in zip(shape, out.stride(), strict=True)):
-            complaint = "has elements that share memory"
-        elif any(isinstance(argument, Tensor) and overlap(out, argument) for argument in arguments):
-            complaint = "overlaps a tensor that fn reads"
-        else:
-            return
-        raise ArgumentError(f"jacobian: out {complaint}")
+    def allocate(self, arguments: Sequence[Any]) -> list[Tensor]:
+        return [
+            arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in self.kinds(arguments)
+        ]
 
     def join(self, arguments: Sequence[Any]) -> list[Tensor]:
         """Through calls that autograd and `torch.func` can follow."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,10 +17,9 @@ from idxc.autodiff.batch import batch_function
 from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import (
     ancestors,
+    body_of,
     dims_of,
-    float_positions,
     influences,
-    is_float,
     restrict,
     results_of,
     size_type,
@@ -27,8 +28,7 @@ from idxc.autodiff.functions import (
 from idxc.autodiff.links import link, positions_of
 from idxc.dialects.builder import functions
 from idxc.dialects.types import is_tensor
-from idxc.errors import UnsupportedError
-from idxc.pipeline import compile_kernels, compile_tensors
+from idxc.pipeline import TENSOR_PASSES, compile_kernels, compile_tensors
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
 from idxc.runtime.host import load_functions
 from idxc.sizes import Size, names_in
@@ -37,10 +37,13 @@ from idxc.targets import Target, find_target
 T = TypeVar("T")
 
 
-def lower_tensors(function: FuncOp, target: Target) -> list[FuncOp]:
+def lower_tensors(
+    function: FuncOp, target: Target, passes: Sequence[str] = TENSOR_PASSES
+) -> list[FuncOp]:
     """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
     module = ModuleOp([function.clone()])
-    compile_tensors(module, target)
+    _debug("before lowering", module)
+    compile_tensors(module, target, passes)
     lowered = list(functions(module))
     for half in lowered:
         half.detach()
@@ -49,14 +52,25 @@ def lower_tensors(function: FuncOp, target: Target) -> list[FuncOp]:
 
 def load_function(function: FuncOp, target: Target) -> Run:
     """Fuse and build, in place, what `lower_tensors` gave."""
-    return load_functions(compile_kernels(ModuleOp([function]), target))[function.sym_name.data]
+    module = ModuleOp([function])
+    program = compile_kernels(module, target)
+    _debug(f"lowered for {target.name}", module)
+    return load_functions(program)[function.sym_name.data]
+
+
+def debug_level() -> int:
+    """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds the Python around them."""
+    setting = os.environ.get("IDXC_DEBUG") or "0"
+    return int(setting) if setting.isdigit() else 1
+
+
+def _debug(title: str, module: ModuleOp) -> None:
+    if debug_level():
+        print(f"// ----- idxc: {title}\n{module}", file=sys.stderr, flush=True)
 
 
 class CompiledModule(Differentiable):
-    """`function` is at the tensor level, and is never changed.
-
-    `underivable` is the reason, if any, for which its derivatives would be wrong.
-    """
+    """`function` is at the tensor level, and is never changed."""
 
     def __init__(
         self,
@@ -65,24 +79,16 @@ class CompiledModule(Differentiable):
         target: str | None = None,
         atomics: bool = True,
         device: torch.device | None = None,
-        underivable: str | None = None,
         is_derived: bool = False,
     ) -> None:
         if target is not None:
             find_target(target)
-        kinds = tuple(map(is_tensor, function.args))
+        kinds, gives = (tuple(map(is_tensor, vs)) for vs in (function.args, results_of(function)))
         found = influences(function, through_masks=is_derived)
-        if underivable:  # the IR may have lost a path, and the error must not be lost with it
-            floats = frozenset(float_positions(function.args))
-            found = tuple(floats if is_float(r) else frozenset() for r in results_of(function))
-        super().__init__(
-            Interface(
-                function.sym_name.data, kinds, tuple(map(is_tensor, results_of(function))), found
-            ),
-            device,
-        )
-        self.function, self.underivable = function, underivable
-        self._target, self._atomics = target, atomics
+        super().__init__(Interface(function.sym_name.data, kinds, gives, found), device)
+        self.function = function
+        self.settings: dict[str, Any] = {"target": target, "atomics": atomics, "device": device}
+        self.can_be_traced = all(gives) and not any(op.regions for op in body_of(function))
         self._made: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
@@ -94,24 +100,15 @@ class CompiledModule(Differentiable):
         made: T = self._made[key]
         return made
 
-    def derive(self, transform: Callable[[FuncOp], FuncOp], order: int = 1) -> CompiledModule:
-        """The module of `transform(function)`, which takes `order` derivatives."""
-        if order and self.underivable:
-            raise UnsupportedError(self.underivable)
-        return CompiledModule(
-            transform(self.function),
-            target=self._target,
-            atomics=self._atomics,
-            underivable=self.underivable,
-            is_derived=True,
-        )
+    def derive(self, transform: Callable[[FuncOp], FuncOp]) -> CompiledModule:
+        return CompiledModule(transform(self.function), **self.settings, is_derived=True)
 
-    def _target_for(self, device: torch.device) -> Target:
-        if device.type == "cpu" and self._target in (None, "cpu"):
+    def target_for(self, device: torch.device) -> Target:
+        if device.type == "cpu" and self.settings["target"] in (None, "cpu"):
             return find_target("cpu")
         from idxc.runtime.gpu import target_for
 
-        return target_for(device, self._target, self._atomics)
+        return target_for(device, self.settings["target"], self.settings["atomics"])
 
     def load(
         self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
@@ -132,16 +129,14 @@ class CompiledModule(Differentiable):
         }
 
     def primal(self, device: torch.device) -> Run:
-        target = self._target_for(device)
+        target = self.target_for(device)
 
         def make() -> Run:
             return self.load(lower_tensors(self.function, target)[0], target)[0]
 
         return self.remember(("primal", target), make)
 
-    def _joint(self, inputs: Positions) -> FuncOp:
-        if self.underivable:
-            raise UnsupportedError(self.underivable)
+    def joint(self, inputs: Positions) -> FuncOp:
         name, outputs = self.interface.name, self.interface.outputs_of(inputs)
         return self.remember(
             ("joint", inputs),
@@ -155,8 +150,8 @@ class CompiledModule(Differentiable):
         )
 
     def split(self, device: torch.device, inputs: Positions) -> Split:
-        target, outputs = self._target_for(device), self.interface.outputs_of(inputs)
-        forward, backward = lower_tensors(self._joint(inputs), target)
+        target, outputs = self.target_for(device), self.interface.outputs_of(inputs)
+        forward, backward = lower_tensors(self.joint(inputs), target)
         saved = positions_of(backward, "saved")
 
         def load_backward(wanted: Positions, present: Positions) -> Run:
@@ -187,7 +182,7 @@ class CompiledModule(Differentiable):
 
     def residuals(self, inputs: Positions) -> Residuals:
         def make() -> Residuals:
-            joint = self._joint(inputs)
+            joint = self.joint(inputs)
             _, sources = ancestors(results_of(joint)[-len(inputs) :])
             arguments = joint.args[: len(self.function.args)]
             kept = [a for a in arguments if a in sources or not is_tensor(a)]
@@ -221,7 +216,7 @@ class CompiledModule(Differentiable):
         def make() -> tuple[Run, tuple[bool, ...]]:
             size = self.fresh_size("_batch")
             _, has_axis = batch_function(self.function, mapped, size, innermost)
-            module = self.derive(lambda f: batch_function(f, mapped, size, innermost)[0], order=0)
+            module = self.derive(lambda f: batch_function(f, mapped, size, innermost)[0])
             return module.call, has_axis
 
         return self.remember(("batched", mapped, innermost), make)

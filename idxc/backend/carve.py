@@ -1,4 +1,4 @@
-"""Rewrites an ATen graph so that idxc's nodes become calls of regions.
+"""Cuts a recorded graph into steps: regions, and the ops that are left to torch.
 
 Nodes are visited once, in order. idxc's wait until a node of the rest needs one of them, and then
 all that wait become one region. So regions are as large as the order allows, and cannot form a
@@ -7,105 +7,123 @@ cycle. Views, constants and gathered values are repeated in each region that nee
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from operator import attrgetter, getitem
+from itertools import takewhile
+from operator import getitem
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from idxc.backend.in_place import is_small_update
 from idxc.backend.options import Options
 from idxc.backend.ownership import Ownership, choose_ownership
-from idxc.backend.regions import Region, compile_region
-from idxc.backend.roles import (
-    ANCHORS,
-    REFUSAL,
-    Role,
-    producer_of,
-    reads,
-    role_of,
-    tensors_of,
-    value_of,
-)
-from idxc.backend.strides import memory_order, same_sizes
+from idxc.backend.regions import Region, make_region
+from idxc.backend.roles import REFUSAL, Role, has_sparse_gradient, producer_of, tensors_of, value_of
 from idxc.errors import UnsupportedError
-
-REGION = "idxc_region"  # the key of `node.meta` under which a call holds its region
+from idxc.frontend.recorder import DRAWS
+from idxc.frontend.recording import Recording, binds_size, is_random, unbacked_symbols
+from idxc.frontend.strides import is_dense
 
 
 @dataclass
 class Carved:
-    source: GraphModule
-    graph: Graph  # whose region calls get their targets from whatever runs it
-    left: dict[Node, str]
+    recording: Recording
+    draws: list[Node]  # random ops that run first, so that the steps can be run again
+    steps: list[Node | Region]
+    left: dict[Node, str]  # the indexing ops and batched GEMMs among them, with the reason
     leaves_work: bool
 
     @property
-    def calls(self) -> dict[Node, Region]:
-        return {node: node.meta[REGION] for node in self.graph.nodes if REGION in node.meta}
+    def regions(self) -> list[Region]:
+        return [step for step in self.steps if isinstance(step, Region)]
 
 
-class _Refused(Exception):
-    """A region did not compile, and its nodes are now marked as torch's."""
-
-
-def carve(module: GraphModule, options: Options, layouts: dict[Node, Tensor]) -> Carved:
-    """`layouts` proposes other strides for those outputs whose layout is free."""
-    while True:
-        ownership = choose_ownership(module.graph)
-        try:
-            graph = _Carver(module.graph, ownership, options, layouts).run()
-        except _Refused:
-            continue
-        left = ownership.left | _nested_anchors(module)
-        return Carved(module, graph, left, ownership.leaves_work(module.graph))
-
-
-def _nested_anchors(module: GraphModule) -> dict[Node, str]:
-    names = [node.target for node in module.graph.find_nodes(op="get_attr")]
-    bodies = [body for name in names if isinstance(body := attrgetter(name)(module), GraphModule)]
-    return {
-        node: "it is in the body of a higher-order op, such as torch.cond"
-        for body in bodies
-        for inner in body.modules()
-        if isinstance(inner, GraphModule)
-        for node in inner.graph.nodes
-        if role_of(node) in ANCHORS and node is producer_of(node)
+def carve(recording: Recording, options: Options) -> Carved:
+    nodes = list(recording.graph.nodes)
+    # Eager's order of random ops is kept.
+    random = filter(is_random, nodes)
+    draws = list(takewhile(lambda n: n.target in DRAWS and not unbacked_symbols(n), random))
+    # Autograd may be asked about a result, and has to see the uses that lead from it to the others.
+    observed = {
+        node
+        for node in {output.base for output in recording.outputs.values()}
+        if node.op != "placeholder" and any(user.meta.get("is_tracked") for user in node.users)
+        if value_of(node).requires_grad
     }
+    if (
+        any(map(binds_size, nodes))
+        and not observed
+        and (region := _whole(recording, draws, options))
+    ):
+        return Carved(recording, draws, [region], {}, leaves_work=False)
+    while True:
+        ownership = choose_ownership(recording.graph, options.takes_all)
+        carver = _Carver(nodes, ownership, options, [*recording.inputs, *draws], observed)
+        with suppress(_RefusedError):
+            return Carved(
+                recording,
+                draws,
+                carver.run(),
+                ownership.left,
+                ownership.leaves_work(recording.graph),
+            )
 
 
-def unbound_region(*arguments: object) -> None:
-    raise AssertionError("a region's call was never given its target")
+class _RefusedError(Exception):
+    """A region could not be imported, though each of its ops can. They are now marked as torch's."""
+
+
+def _whole(recording: Recording, draws: list[Node], options: Options) -> Region | None:
+    """One region with the masks inside it, where no result shows how many rows they select."""
+    inputs = [node for node in (*recording.inputs, *draws) if node.users]
+    nodes = [n for n in recording.graph.nodes if n.op == "call_function" and n not in draws]
+    devices = {t.device for node in (*inputs, *recording.results) for t in tensors_of(node)}
+    needs_torch = any(value_of(n) is None or is_random(n) or has_sparse_gradient(n) for n in nodes)
+    if needs_torch or len(devices) > 1 or not recording.results:
+        return None
+    try:
+        return make_region(nodes, inputs, recording.results, options, is_whole=True)
+    except UnsupportedError:
+        return None
 
 
 class _Carver:
     def __init__(
-        self, source: Graph, ownership: Ownership, options: Options, layouts: dict[Node, Tensor]
+        self,
+        nodes: list[Node],
+        ownership: Ownership,
+        options: Options,
+        given: Iterable[Node],
+        observed: set[Node],
     ) -> None:
-        self.source, self.options, self.layouts = source, options, layouts
+        self.nodes, self.options, self.observed = nodes, options, observed
         self.roles, self.taken = ownership.roles, set(ownership.taken)
-        self.recomputed = set(ownership.recomputed)
-        self.position = {node: number for number, node in enumerate(source.nodes)}
-        self.graph = Graph()
-        self.copies: dict[Node, Node] = {}
+        self.recomputed = ownership.recomputed
+        self.position = {node: number for number, node in enumerate(nodes)}
+        self.steps: list[Node | Region] = []
+        self.made = set(given)
+        self.binders = [node for node in nodes if binds_size(node)]  # those that have yet to run
         self.waiting: dict[Node, None] = {}
         self.enqueued: set[Node] = set()
         self.final_views: set[Node] = set()
         self.needed = self._needed_by_rest()
         self._take_final_reshapes()
 
-    def run(self) -> Graph:
-        for node in self.source.nodes:
+    def run(self) -> list[Node | Region]:
+        for node in self.nodes:
             if node in self.taken:
                 self._enqueue(node)
             elif not self.roles.is_free(node):
-                if _writes(node) or is_small_update(node):
-                    self._materialise_recomputed()
-                self._copy(node)
-        return self.graph
+                self._make(node)
+            if node in self.observed:
+                self._make(node)
+            if self.binders and node is self.binders[0]:
+                del self.binders[0]
+        return self.steps
 
     def _enqueue(self, node: Node) -> None:
         """Together with its several results, or with the view that stands for its one result."""
@@ -118,26 +136,19 @@ class _Carver:
                 self.taken.add(user)
                 self._enqueue(user)
 
-    def _materialise_recomputed(self) -> None:
-        """What has been gathered from an input cannot be gathered again once that is written."""
-        earlier = self.recomputed & self.enqueued
-        self.recomputed -= earlier
-        self.waiting.update(dict.fromkeys(sorted(earlier, key=self.position.__getitem__)))
-        self._flush()
-
     def _is_repeatable(self, node: Node) -> bool:
-        return node not in self.taken and self.roles.is_free(node)
+        return node not in self.taken and node not in self.observed and self.roles.is_free(node)
 
     def _needed_by_rest(self) -> set[Node]:
         needed: set[Node] = set()
-        for node in reversed(self.source.nodes):
+        for node in reversed(self.nodes):
             if node not in self.taken and (node in needed or not self.roles.is_free(node)):
                 needed.update(node.all_input_nodes)
         return needed
 
     def _take_final_reshapes(self) -> None:
         """A dense view that is a result's only use becomes the result, as nothing aliases it."""
-        for node in self.source.nodes:
+        for node in self.nodes:
             if node not in self.needed or self.roles.of(node) is not Role.VIEW:
                 continue
             value, source = value_of(node), node.all_input_nodes[0]
@@ -145,22 +156,28 @@ class _Carver:
                 source in self.taken
                 and len(source.users) == 1
                 and isinstance(value, Tensor)
+                and node.target is not getitem
                 and self.roles.is_free(node)
-                and same_sizes([value.numel()], [value_of(source).numel()])
-                and memory_order(value) is not None
+                and statically_known_true(value.numel() == value_of(source).numel())
+                and is_dense(value)
+                and not unbacked_symbols(node)
             ):
                 self.taken.add(node)
                 self.final_views.add(node)
                 self.needed.remove(source)
 
-    def _copy(self, node: Node) -> Node:
-        """The node in the new graph, made now if it has been put off."""
-        if node not in self.copies:
-            if node in self.taken:
-                self._flush()
-            else:
-                self.copies[node] = self.graph.node_copy(node, self._copy)
-        return self.copies[node]
+    def _make(self, node: Node) -> None:
+        """Has the node computed now, if it has been put off."""
+        if node in self.made:
+            return
+        if node in self.taken:
+            self._flush()
+            return
+        for operand in node.all_input_nodes:
+            self._make(operand)
+        self.made.add(node)
+        if node.op == "call_function":
+            self.steps.append(node)
 
     def _flush(self) -> None:
         self._enqueue_ready_consumers()
@@ -176,7 +193,7 @@ class _Carver:
 
         by_device: dict[torch.device, list[Node]] = {}
         for node in waiting:
-            if not isinstance(value_of(node), Tensor) or node in self.copies:
+            if not isinstance(value_of(node), Tensor) or node in self.made:
                 continue
             if node in self.needed or (
                 node not in self.recomputed
@@ -185,64 +202,47 @@ class _Carver:
             ):
                 by_device.setdefault(value_of(node).device, []).append(node)
         for outputs in by_device.values():
-            self._emit_region(outputs)
+            self._add_region(outputs)
 
     def _enqueue_ready_consumers(self) -> None:
         """A value's only consumer joins its region if it could run now, and so may fuse with it."""
 
+        def has_operands(node: Node) -> bool:
+            has_sizes = not (self.binders and unbacked_symbols(node))
+            return has_sizes and all(map(is_available, node.all_input_nodes))
+
         @cache
         def can_be_made(node: Node) -> bool:
-            can_repeat = node in self.recomputed or self._is_repeatable(node)
-            return can_repeat and all(map(is_available, node.all_input_nodes))
+            return (node in self.recomputed or self._is_repeatable(node)) and has_operands(node)
 
         def is_available(node: Node) -> bool:
-            return node in self.copies or node in self.enqueued or can_be_made(node)
+            is_near = node not in self.observed and (node in self.enqueued or can_be_made(node))
+            return is_near or node in self.made
 
         pending = [node for node in self.waiting if node not in self.recomputed]
         while pending:
             match self.roles.consumers(pending.pop()):
                 case [user] if user in self.taken and user not in self.enqueued:
-                    if all(map(is_available, user.all_input_nodes)):
+                    if has_operands(user):
                         self._enqueue(user)
                         pending.append(user)
 
-    def _emit_region(self, outputs: list[Node]) -> None:
-        members, inputs, pending = set(outputs), set[Node](), list(outputs)
+    def _add_region(self, outputs: list[Node]) -> None:
+        members, pending = set(outputs), list(outputs)
         while pending:
-            for operand in reads(pending.pop()):
-                is_ours = operand in self.taken and operand not in self.copies
-                if not (is_ours or self._is_repeatable(operand)):
-                    inputs.add(operand)
-                elif operand not in members:
+            for operand in pending.pop().all_input_nodes:
+                is_ours = operand in self.taken and operand not in self.made
+                if (is_ours or self._is_repeatable(operand)) and operand not in members:
                     members.add(operand)
                     pending.append(operand)
         nodes = sorted(members, key=self.position.__getitem__)
-        for output in outputs:
-            if output in self.layouts:
-                output.meta["val"] = self.layouts[output]
+        inputs = [*dict.fromkeys(v for n in nodes for v in n.all_input_nodes if v not in members)]
+        for node in inputs:
+            self._make(node)
         try:
-            ordered = list(dict.fromkeys(v for n in nodes for v in reads(n) if v in inputs))
-            region = compile_region(nodes, ordered, outputs, self.options)
+            self.steps.append(make_region(nodes, inputs, outputs, self.options))
         except UnsupportedError as error:
-            self._refuse(nodes, error)
-            raise _Refused from None
-        call = self.graph.call_function(unbound_region, tuple(map(self._copy, region.inputs)))
-        call.meta = {REGION: region, "val": tuple(map(value_of, outputs))}
-        for number, output in enumerate(outputs):
-            result = self.graph.create_node(
-                "call_function", getitem, (call, number), name=output.name
-            )
-            result.meta = dict(output.meta)
-            self.copies[output] = result
-
-    def _refuse(self, nodes: list[Node], error: UnsupportedError) -> None:
-        anchors = [node for node in nodes if self.roles.of(node) in ANCHORS]
-        for node in anchors or nodes:
-            producer_of(node).meta[REFUSAL] = str(error)
-        if anchors:
-            warnings.warn(f"idxc leaves part of a graph to torch: {error}", stacklevel=2)
-
-
-def _writes(node: Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and schema.is_mutable and bool(tensors_of(node))
+            for node in nodes:
+                producer_of(node).meta[REFUSAL] = str(error)
+            raise _RefusedError from None
+        self.made.update(outputs)

@@ -1,38 +1,34 @@
-"""From Dynamo's graph to a callable: trace with AOTAutograd, partition, carve, and run."""
+"""From Dynamo's graph to a callable: split it into stretches, and write the Python for each."""
 
 from __future__ import annotations
 
-import copy
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NoReturn
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import getitem
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
-from torch._dynamo import disable
-from torch._dynamo.utils import counters, flatten_graph_inputs
-from torch._functorch import config as functorch_config
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
 
-from idxc.backend import flat
-from idxc.backend.carve import Carved, carve
-from idxc.backend.eager import Boxed, boxed, run_eagerly
-from idxc.backend.false_uses import remove_false_uses
-from idxc.backend.in_place import leave_small_updates
-from idxc.backend.layouts import gradient_layouts
+from idxc import torch_private as private
+from idxc.backend import inductor, steps
 from idxc.backend.options import Options
-from idxc.backend.ownership import choose_ownership
-from idxc.backend.partition import partition
-from idxc.backend.regions import debug_level
-from idxc.backend.roles import tensors_of
+from idxc.backend.regions import Region
+from idxc.backend.roles import ANCHORS, producer_of, role_of, value_of
+from idxc.backend.stretches import Between, Split, Stretch, example_of, name_of, split
+from idxc.backend.watch import Watch, refuse, unwatched
 from idxc.errors import IdxcError, UnsupportedError
-from idxc.frontend.importer import source_line
+from idxc.explain.report import LeftOp
+from idxc.frontend.code import Code
+from idxc.frontend.locations import source_line
+from idxc.frontend.recording import apart_from_caller, parts_of
+from idxc.frontend.symbols import SYMBOLIC
+from idxc.torch_private import dispatch_mode_count, has_autocast, is_traced
 
-if TYPE_CHECKING:
-    from idxc.backend.inductor import Inductor
+Run = Callable[..., Any]
 
 
 def compile_graph(
@@ -40,14 +36,10 @@ def compile_graph(
     example_inputs: Sequence[Any],
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
-) -> Callable[..., Any]:
+) -> Run:
     """The entry point that Dynamo calls. `mode` is one of Inductor's, and applies to the rest."""
-    if any(isinstance(value, list | tuple | dict) for value in example_inputs):
-        again = partial(compile_graph, options=options, mode=mode)
-        flattened: Callable[..., Any] = flatten_graph_inputs(graph, example_inputs, again)
-        return flattened
     try:
-        return Compilation(graph, Options.parse(options or {}), mode).run(example_inputs)
+        return compile_with(graph, Options.parse(options or {}), mode)
     except IdxcError as error:
         # Raised now, Dynamo would wrap it in an error of its own, or suppress it.
         return partial(_raise, type(error), str(error))
@@ -57,143 +49,240 @@ def _raise(kind: type[IdxcError], message: str, *arguments: object) -> NoReturn:
     raise kind(message)
 
 
-def _is_for_gpu(carved: Carved) -> bool:
-    return any(region.compiled.target.name != "cpu" for region in carved.calls.values()) or any(
-        tensor.is_cuda for node in carved.source.graph.nodes for tensor in tensors_of(node)
+def _watch_if_strict(backend: Any, keywords: dict[str, Any]) -> type[Watch] | None:
+    is_strict = backend is compile_graph and keywords.get("options", {}).get("strict") is True
+    return Watch if is_strict else None
+
+
+private.around_calls(_watch_if_strict)
+
+
+def compile_with(graph: GraphModule, options: Options, mode: str | None = None) -> Run:
+    parts = split(graph, options, private.is_transformed())
+    if options.strict and (left := list(left_in(parts))):
+        refuse(*left)
+    builder = Builder(partial(compile_stretch, options, mode), refuse if options.strict else None)
+    return builder.build(parts)
+
+
+def _is_compiled_inside(node: Node) -> bool:
+    """Autocast is off in a backward pass, but Dynamo traces a custom one with it on."""
+    name = name_of(node)
+    return name == "tag_activation_checkpoint" or (
+        name == "autograd_function_apply" and not has_autocast()
     )
 
 
-class Compilation:
-    """The callbacks that AOTAutograd makes for one of Dynamo's graphs, and what they share."""
+def stretches_in(parts: Split) -> Iterator[tuple[Stretch, Split]]:
+    for part in parts.parts:
+        if isinstance(part, Stretch):
+            yield part, parts
+        elif _is_compiled_inside(part.node):
+            for body in part.bodies.values():
+                yield from stretches_in(body)
 
-    joint_backward: GraphModule  # as the partitioner left it
-    backward: Carved
-    facts: Any  # what AOTAutograd knows of the graph's inputs and outputs
 
-    def __init__(self, traced: GraphModule, options: Options, mode: str | None = None) -> None:
-        self.traced, self.options, self.mode = traced, options, mode
-        self.flat: Callable[..., Any] | None = None
-        self.argument_count = 0
+def left_in(parts: Split, reason: str | None = None) -> Iterator[LeftOp]:
+    """What is known to be left to torch before anything runs. With `reason`, everything is."""
+    for part in parts.parts:
+        if isinstance(part, Between):
+            inner = reason or (None if _is_compiled_inside(part.node) else part.reason)
+            for body in part.bodies.values():
+                yield from left_in(body, inner)
+            continue
+        nodes = part.carved.recording.graph.nodes
+        anchors = [n for n in nodes if reason and role_of(n) in ANCHORS and n is producer_of(n)]
+        for node, why in (dict.fromkeys(anchors, reason or "") or part.carved.left).items():
+            yield LeftOp(str(node.target), why, source_line(node))
 
-    def run(self, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        self.argument_count = len(example_inputs)
-        # DDP's graph splitter reads this to learn that the backend uses AOTAutograd.
-        counters["aot_autograd"]["total"] += 1
-        # AOTAutograd's cache cannot tell one compiler from another, so it is never ours to use.
-        with functorch_config.patch(
-            enable_autograd_cache=False,
-            enable_remote_autograd_cache=False,
-            unlift_effect_tokens=True,
-        ):
-            wrapped = aot_module_simplified(
-                self.traced,
-                example_inputs,
-                fw_compiler=self.compile_forward,
-                bw_compiler=disable(self.compile_backward),
-                inference_compiler=self.compile_inference,
-                partition_fn=self.partition,
-                keep_inference_input_mutations=True,
-            )
-        return self.flat or wrapped
 
-    def partition(
-        self, joint: GraphModule, inputs: Any, **settings: Any
-    ) -> tuple[GraphModule, GraphModule]:
-        joint = self._prepare(joint, inputs)
-        # Torch's search for common subexpressions imports Inductor. Regions make their own.
-        with functorch_config.patch(cse=functorch_config.cse and "inductor" in vars(self)):
-            forward, self.joint_backward = partition(joint, inputs, **settings)
-        return forward, self.joint_backward
+class Builder:
+    """Makes Dynamo's graph again, with a call in place of each stretch that `compile` gives one."""
 
-    def compile_inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
-        forward = self._carve("forward", self._prepare(gm, example_inputs), {})
-        return self.build(forward, None, example_inputs)
+    def __init__(
+        self, compile: Callable[[Stretch, Split], Run | None], report: Callable[..., None] | None
+    ) -> None:
+        self.compile, self.report = compile, report
 
-    def compile_forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
-        forward = self._carve("forward", gm, {})
-        # Now, so that `strict` fails early. On a copy, as compiled autograd traces the original.
-        with unset_fake_temporarily():
-            source = copy.deepcopy(self.joint_backward)
-        self.backward = self._carve("backward", source, gradient_layouts(gm, source))
-        return self.build(forward, self.backward, example_inputs)
+    def build(self, parts: Split) -> Run:
+        graph, copies = Graph(), dict[Node, Node]()
+        for node in parts.given:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        for part in parts.parts:
+            if isinstance(part, Between):
+                copies[part.node] = self._between(graph, part, copies)
+            elif run := self.compile(part, parts):
+                call = graph.call_function(run, tuple(copies[node] for node in part.inputs))
+                for number, node in enumerate(part.outputs):
+                    copies[node] = graph.call_function(getitem, (call, number))
+            else:
+                for node in part.nodes:
+                    copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.node_copy(parts.module.graph.output_node(), copies.__getitem__)
+        forward = GraphModule(parts.module, graph).forward
+        return unwatched(forward) if self.report else forward
 
-    def build(self, forward: Carved, backward: Carved | None, inputs: Sequence[Any]) -> Boxed:
-        facts = self.facts = TracingContext.get().fw_metadata
-        assert facts is not None
-        uses = {self.uses_inductor(carved) for carved in (forward, backward) if carved is not None}
-        if len(uses) > 1 and self._wants_cuda_graphs:
-            self.inductor.skip_cuda_graphs("one of the forward and backward graphs runs eagerly")
-        if self.uses_inductor(forward):
-            return self.inductor.compile_forward(forward, inputs, is_inference=backward is None)
-        run = run_eagerly(forward)
-        graphs = [carved.source for carved in (forward, backward) if carved is not None]
-        if flat.needs_no_wrappers(facts, graphs, self.argument_count):
-            if backward is None:
-                self.flat = flat.flat_inference(facts, run)
-            elif not self.uses_inductor(backward):
-                self.flat = flat.flat_training(facts, forward.source, backward, run)
-        return run
+    def _between(self, graph: Graph, part: Between, copies: dict[Node, Node]) -> Node:
+        node, report = part.node, self.report
+        made = graph.node_copy(node, copies.__getitem__)
+        if _is_compiled_inside(node):
+            bodies = [self.build(body) for body in part.bodies.values()]
+            if name_of(node) == "tag_activation_checkpoint":
+                made.target = _function(partial(checkpoint, *bodies, use_reentrant=False))
+            else:
+                named = zip(bodies, part.bodies.values(), strict=True)
+                modules = [_calling(run, body.module) for run, body in named]
+                made.target = _function(partial(node.target, *modules))  # type: ignore[arg-type]
+            made.args = made.args[len(bodies) :]
+        elif report and not part.bodies and node.op in ("call_function", "call_method"):
+            line, target = source_line(node), node.target
 
-    def compile_backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
-        if self.uses_inductor(self.backward):
-            # Under DDP, several graphs share one context.
-            TracingContext.get().fw_metadata = self.facts
-            run = self.inductor.compile_backward(self.backward, inputs)
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                with Watch(report, part.reason, line):
+                    if isinstance(target, str):
+                        return getattr(args[0], target)(*args[1:], **kwargs)
+                    return target(*args, **kwargs)
+
+            # A mode that is entered under the watch would be left with it.
+            if any(isinstance(example_of(n), Tensor) for n in node.all_input_nodes):
+                made.op, made.target = "call_function", watched
+        return made
+
+
+def _function(call: Run) -> Run:
+    """FX wants a target with a name."""
+    return lambda *args, **kwargs: call(*args, **kwargs)
+
+
+def _calling(run: Run, like: GraphModule) -> GraphModule:
+    graph = Graph()
+    arguments = [graph.placeholder(n.name) for n in like.graph.find_nodes(op="placeholder")]
+    graph.output(graph.call_function(_function(run), tuple(arguments)))
+    return GraphModule({}, graph)
+
+
+def uses_inductor(stretch: Stretch, parts: Split, options: Options, mode: str | None) -> bool:
+    carved = stretch.carved
+    has_use = carved.leaves_work or inductor.wants_cuda_graphs(carved, mode)
+    is_allowed = options.rest == "inductor" and not parts.has_transform
+    return is_allowed and has_use and bool(carved.recording.results)
+
+
+def _as_written(stretch: Stretch) -> Run:
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in stretch.inputs}
+    for node in stretch.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in stretch.outputs))
+    return GraphModule({}, graph).forward  # type: ignore[no-any-return]
+
+
+def compile_stretch(
+    options: Options,
+    mode: str | None,
+    stretch: Stretch,
+    parts: Split,
+    call_of: Callable[[Region], Run] = steps.call_of,
+) -> Run | None:
+    carved, recording = stretch.carved, stretch.carved.recording
+    has_inductor = uses_inductor(stretch, parts, options, mode)
+    if not (carved.regions or has_inductor):
+        return None
+    code, original = Code(), _as_written(stretch)
+    parameters = ", ".join(f"a{number}" for number in range(len(stretch.inputs)))
+    inputs = {node: code.hold(tensor) for node, tensor in stretch.constants.items()}
+    owners = _name_inputs(code, stretch, inputs)
+    changed = {write.target for write in recording.writes}
+    changed |= {node for node, owner in owners.items() if owner in stretch.changed_later}
+
+    def fall_back(reason: object, *arguments: Any) -> Any:
+        line = source_line(stretch.nodes[0])
+        if options.strict:
+            refuse(LeftOp("the ops that start", str(reason), line))
+        warnings.warn(f"idxc leaves the ops that start at {line} to torch: {reason}", stacklevel=2)
+        return original(*arguments)
+
+    # DDP runs what it has compiled on fakes.
+    is_fake = f"{code.hold(dispatch_mode_count)}() and {code.hold(is_traced)}()"
+    code.lines.append(f"if {is_fake}: return {code.hold(original)}({parameters})")
+    if shares := steps.aliasing_test(code, carved, inputs):
+        reason = code.hold("they write to a tensor that shares memory with another")
+        code.lines.append(f"if {shares}: return {code.hold(fall_back)}({reason}, {parameters})")
+    names = dict(inputs)
+    steps.write_draws(code, carved, names)
+    with code.block("try:"), steps.without_autocast(code, stretch.has_autocast):
+        if has_inductor:
+            static = {n for n, owner in owners.items() if private.is_static_input(owner)}
+            _write_inductor_call(code, stretch, names, changed, static, mode)
         else:
-            run = run_eagerly(self.backward)
-            # Only Inductor writes over saved tensors, which would forbid `retain_graph`.
-            self.facts.bw_donated_idxs = []
-        return boxed(disable(run))
+            steps.write_eager_steps(code, carved, names, changed, call_of)
+    with code.block(f"except {code.hold(UnsupportedError)} as error:"):
+        code.lines.append(f"return {code.hold(fall_back)}(error, {parameters})")
+    steps.write_effects(code, carved, inputs, names)
+    known = steps.spell_outputs(code, carved, names | inputs)
+    outputs = code.build(tuple(stretch.returned), known)
+    for fake in stretch.returned:
+        sizes = enumerate(fake.shape if isinstance(fake, Tensor) else ())
+        axes = frozenset(k for k, size in sizes if isinstance(size, SYMBOLIC))
+        if (
+            axes
+            and recording.outputs.get(id(fake))
+            and recording.outputs[id(fake)].base not in inputs
+        ):
+            code.lines.append(code.call(private.mark_dynamic_axes, (fake, axes), {}, known))
+    code.lines.append(f"return {outputs}")
+    return code.define(parameters)
 
-    def uses_inductor(self, carved: Carved) -> bool:
-        has_use = carved.leaves_work or (self._wants_cuda_graphs and _is_for_gpu(carved))
-        return has_use and self._may_use_inductor(carved.source)
 
-    @cached_property
-    def _wants_cuda_graphs(self) -> bool:
-        """Inductor captures them, so it is then given even a graph that has nothing to fuse."""
-        if not self.mode and "torch._inductor.config" not in sys.modules:
-            return False
-        from torch._inductor import config, list_mode_options
+def _name_inputs(code: Code, stretch: Stretch, names: steps.Names) -> dict[Node, Node]:
+    """Spells the recording's inputs, and gives the node of Dynamo's that each is part of."""
+    nodes = {id(value_of(node)): node for node in stretch.carved.recording.inputs}
+    owners = {}
 
-        patches = list_mode_options(self.mode) if self.mode else {}
-        return bool(patches.get("triton.cudagraphs", config.triton.cudagraphs))
+    def visit(value: Any, source: str, owner: Node) -> None:
+        code.offer(value, source)
+        if isinstance(value, list | tuple):
+            for number, item in enumerate(value):
+                visit(item, f"{source}[{number}]", owner)
+        elif isinstance(value, Tensor) and id(value) in nodes:
+            names[nodes[id(value)]], owners[nodes[id(value)]] = source, owner
+        elif isinstance(value, Tensor):
+            for name, part in (parts_of(value) or {}).items():
+                visit(part, f"getattr({source}, {code.hold(name)})", owner)
 
-    @cached_property
-    def inductor(self) -> Inductor:
-        from idxc.backend.inductor import Inductor
+    for number, (owner, value) in enumerate(zip(stretch.inputs, stretch.arguments, strict=True)):
+        visit(value, f"a{number}", owner)
+    return owners
 
-        return Inductor(self.traced, self.argument_count, self.mode)
 
-    def _may_use_inductor(self, module: GraphModule) -> bool:
-        return self.options.rest == "inductor" and not any(
-            tensor.is_sparse for node in module.graph.nodes for tensor in tensors_of(node)
+def _write_inductor_call(
+    code: Code,
+    stretch: Stretch,
+    names: steps.Names,
+    changed: set[Node],
+    static: set[Node],
+    mode: str | None,
+) -> None:
+    carved = stretch.carved
+    numbers = {
+        value.node.expr: value
+        for value in private.tree_leaves(stretch.arguments)
+        if isinstance(value, SYMBOLIC) and value.node.expr.free_symbols
+    }
+    with (
+        apart_from_caller(),
+        private.without_autocast(),
+        torch.set_grad_enabled(stretch.is_grad_enabled),
+    ):
+        run, inputs = inductor.compile_steps(carved, list(numbers.values()), static, mode)
+    is_tracked = any(node.meta.get("is_tracked") for node in carved.recording.graph.nodes)
+    arguments = [names[n] + ".clone()" * (is_tracked and n in changed) for n in inputs]
+    for expr, value in numbers.items():
+        number = code.expression(expr)
+        is_float = isinstance(value, torch.SymFloat)
+        arguments.append(
+            f"torch.tensor({number}, dtype=torch.float64, device='cpu')" if is_float else number
         )
-
-    def _prepare(self, module: GraphModule, inputs: Any) -> GraphModule:
-        graph = module.graph
-        remove_false_uses(graph)
-        graph.eliminate_dead_code()
-        if not self.options.strict:
-            leave_small_updates(graph)
-        if self._may_use_inductor(module) and choose_ownership(graph).leaves_work(graph):
-            module = self.inductor.prepare(module, inputs)
-        module.recompile()
-        return module
-
-    def _carve(self, direction: str, module: GraphModule, layouts: dict[Node, Tensor]) -> Carved:
-        carved = carve(module, self.options, layouts)
-        if debug_level() > 1:
-            code = carved.graph.python_code("self", verbose=True).src
-            print(f"# ----- idxc: {direction} graph{code}", file=sys.stderr, flush=True)
-        if self.options.strict and carved.left:
-            self.reject(direction, carved)
-        return carved
-
-    def reject(self, direction: str, carved: Carved) -> None:
-        lines = [
-            f"  {node.target}{f' at {line}' if (line := source_line(node)) else ''}: {reason}"
-            for node, reason in carved.left.items()
-        ]
-        heading = f"strict is set, and the {direction} graph leaves these ops to torch:"
-        raise UnsupportedError("\n".join([heading, *lines]))
+    results = code.assign(f"{code.hold(run)}({', '.join(arguments)})")
+    for position, node in enumerate(carved.recording.results):
+        names[node] = code.assign(f"{results}[{position}]")

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-import torch
-
 from idxc.errors import ArgumentError
-from idxc.targets import DEFAULT_ARCHITECTURES, Target, find_target
+from idxc.targets import DEFAULT_ARCHITECTURES
 
 RESTS = ("inductor", "eager")
 
@@ -20,10 +18,11 @@ class Options:
     rest: str = "inductor"  # what runs the ops that idxc does not take
     target: str | None = None  # None follows the tensors' device
     atomics: bool = True
+    takes_all: bool = False  # as `idxc.compile` does; no option of the backend's
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        known = [field.name for field in fields(cls)]
+        known = [field.name for field in fields(cls)][:-1]
         for name in given:
             if name not in known:
                 raise ArgumentError(f"unknown option {name!r}: choose from {', '.join(known)}")
@@ -37,11 +36,3 @@ class Options:
             targets = ", ".join(DEFAULT_ARCHITECTURES)
             raise ArgumentError(f"unknown target {options.target!r}: choose from {targets}")
         return options
-
-    def target_on(self, device: torch.device) -> Target:
-        atomics = self.atomics and not torch.are_deterministic_algorithms_enabled()
-        if device.type == "cpu" and self.target in (None, "cpu"):
-            return find_target("cpu", atomics=atomics)
-        from idxc.runtime.gpu import target_for
-
-        return target_for(device, self.target, atomics)

@@ -11,23 +11,27 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
+from idxc.backend.options import Options
 from idxc.backend.roles import (
     ANCHORS,
-    DECOMPOSED,
     FREE,
     FUSIBLE,
+    PRODUCTS,
     Role,
     Roles,
     aten,
     packet_of,
     producer_of,
-    reads,
+    storage_owner,
+    role_of,
+    tensors_of,
     value_of,
     widest_operands,
 )
 
 # A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
 MAX_RECOMPUTED_DEPTH = 32
+_DENSE_MARKS = ("attention", "convolution", "grouped_mm")
 _READ_TABLES = {aten._embedding_bag, aten._embedding_bag_forward_only}
 
 
@@ -46,11 +50,40 @@ class Ownership:
         return any(
             roles.of(node) is Role.FOREIGN or not fusible.isdisjoint(roles.consumers(node))
             for node in rest
-            if roles.of(node) in (Role.FOREIGN, *FUSIBLE) and packet_of(node) is not aten.copy_
-        ) or any(DECOMPOSED in node.meta for node in fusible)
+            if roles.of(node) in (Role.FOREIGN, *FUSIBLE)
+        )
 
 
-def choose_ownership(graph: Graph) -> Ownership:
+def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
+    """Whether idxc should take all that it can of a graph, and so need no other compiler.
+
+    It should where there are no dense layers. On the CPU it also should where they lie on a graph's
+    nodes and edges, as its own products then win and fuse: that shows in a scatter, or in a gather
+    of computed values. Attention, convolution and grouped products mark a dense model.
+    """
+    import os
+
+    if "TAKE" in os.environ:
+        return os.environ["TAKE"] == "1"
+    roles = {node: role_of(node) for node in nodes}
+    indexing = [node for node in nodes if roles[node] in (Role.GATHER, Role.SCATTER)]
+    has_layers = any(
+        roles[node] in (Role.FOREIGN, Role.GEMM) or packet_of(node) in PRODUCTS for node in nodes
+    )
+    if not indexing or not has_layers:
+        return bool(indexing)
+    is_cpu = all(tensor.is_cpu for node in indexing for tensor in tensors_of(node))
+    moves_activations = any(
+        (roles[node] is Role.SCATTER and packet_of(node) not in _READ_TABLES)
+        or storage_owner(producer_of(node).all_input_nodes[0]).op != "placeholder"
+        for node in indexing
+        if any(tensor.is_floating_point() for tensor in tensors_of(node))
+    )
+    is_dense = any(mark in str(node.target) for node in nodes for mark in _DENSE_MARKS)
+    return is_cpu and options.target in (None, "cpu") and moves_activations and not is_dense
+
+
+def choose_ownership(graph: Graph, takes_all: bool) -> Ownership:
     nodes, roles = list(graph.nodes), Roles()
     ownership = Ownership(roles)
     for node in nodes:
@@ -59,11 +92,12 @@ def choose_ownership(graph: Graph) -> Ownership:
                 ownership.taken.add(node)
             elif node is producer_of(node):
                 ownership.left[node] = reason
-    if ownership.taken:
-        per_entry = _take_consumers(nodes, ownership)
-        producers = _take_producers(nodes, ownership)
-        _take_remainder(nodes, ownership)
-        _choose_recomputed(nodes, ownership, per_entry | producers)
+    per_entry = _take_consumers(nodes, ownership)
+    producers = _take_producers(nodes, ownership)
+    _choose_recomputed(nodes, ownership, per_entry | producers)
+    if takes_all:
+        work = (n for n in nodes if n.op == "call_function" and roles.of(n) not in FREE)
+        ownership.taken.update(node for node in work if roles.obstacle(node) is None)
     return ownership
 
 
@@ -110,7 +144,7 @@ def _take_consumers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
 
 def _is_result_layout(node: Node, roles: Roles) -> bool:
     """Whether the op before it can write this value directly: a copy, or a sum of products."""
-    source = roles.base(reads(node)[0])
+    source = roles.base(node.all_input_nodes[0])
     is_sum = packet_of(node) is aten.sum and roles.of(source) is Role.GEMM
     folds = roles.of(node) is Role.COPY or (is_sum and roles.consumers(source) == [node])
     return folds and roles.obstacle(node) is None
@@ -139,32 +173,12 @@ def _take_producers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
     return found
 
 
-def _take_remainder(nodes: Sequence[Node], ownership: Ownership) -> None:
-    """An indexing program with no dense layer in it is taken whole, and needs no other compiler."""
-    roles, taken = ownership.roles, ownership.taken
-    if all(roles.of(node) is Role.GEMM or roles.of(node) not in ANCHORS for node in taken):
-        return
-    remainder = [
-        node
-        for node in nodes
-        if node not in taken
-        and roles.of(node) not in FREE
-        and (roles.of(node) is not Role.INERT or packet_of(node) in (aten.mm, aten.addmm))
-        and packet_of(node) is not aten.copy_
-    ]
-    is_simple = all(roles.of(node) in FUSIBLE for node in remainder) and not any(
-        roles.of(node) is Role.REDUCTION and DECOMPOSED in node.meta for node in remainder
-    )
-    if is_simple and all(roles.obstacle(node) is None for node in remainder):
-        taken.update(remainder)
-
-
 def _choose_recomputed(nodes: Sequence[Node], ownership: Ownership, wide: set[Node]) -> None:
     roles = ownership.roles
     depths: dict[Node, int] = {}
     for node in nodes:
         if node in wide and roles.of(node) is not Role.REDUCTION and node is producer_of(node):
-            depth = 1 + max((depths.get(roles.base(v), 0) for v in reads(node)), default=0)
+            depth = 1 + max((depths.get(roles.base(v), 0) for v in node.all_input_nodes), default=0)
             if depth <= MAX_RECOMPUTED_DEPTH:
                 depths[node] = depth
     ownership.recomputed.update(depths)

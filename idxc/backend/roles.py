@@ -1,4 +1,4 @@
-"""What part each node of an ATen graph can play when regions are chosen."""
+"""What part each node of a recorded graph can play when regions are chosen."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
-from idxc.frontend.importer import OpClass, classify, data_inputs, why_not
+from idxc.frontend.importer import classify, why_not
+from idxc.frontend.recorder import DRAWS, constant, with_defaults
+from idxc.frontend.rules.registry import OpClass
+from idxc.torch_private import OpOverload, tree_leaves
 
 aten = torch.ops.aten
-
-# Keys of `node.meta`, which survives the copies that torch makes of a graph.
-DECOMPOSED = "idxc_decomposed"  # came from Inductor's expansion of some other op
-REFUSAL = "idxc_refusal"  # why the region around it could not be compiled
+REFUSAL = "refusal"  # the key of `node.meta` that says why the region around it failed
 
 
 class Role(Enum):
@@ -41,9 +40,7 @@ FUSIBLE = frozenset({Role.COPY, Role.ELEMENTWISE, Role.REDUCTION})
 _GATHERS = {aten.index, aten._unsafe_index, aten.index_select, aten.gather, aten.embedding}
 _GATHERS |= {aten.take, aten.take_along_dim}
 _PLAIN_REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.amin, aten.prod, aten.linalg_vector_norm}
-_LIBRARY_CALLS = {aten.mm, aten.addmm, aten.lift_fresh_copy}
-# Their meaning depends on strides, which are free inside a region.
-STRIDE_BOUND = {aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy}
+PRODUCTS = {aten.mm, aten.addmm}
 
 
 def value_of(node: Node) -> Any:
@@ -77,9 +74,8 @@ def tensors_of(node: Node) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, Tensor)]
 
 
-def reads(node: Node) -> list[Node]:
-    """The nodes whose values an importable node reads."""
-    return node.all_input_nodes if node.target is operator.getitem else data_inputs(node)
+def has_sparse_gradient(node: Node) -> bool:
+    return bool(node.meta.get("has_sparse_gradient"))
 
 
 def role_of(node: Node) -> Role:
@@ -88,12 +84,9 @@ def role_of(node: Node) -> Role:
         return Role.INERT
     node = producer_of(node)
     packet = packet_of(node)
-    if packet in _LIBRARY_CALLS:
+    if packet in PRODUCTS or node.target in DRAWS:
         return Role.INERT
-    match classify(node):
-        case OpClass.INDEXING | OpClass.BATCHED_GEMM if DECOMPOSED in node.meta:
-            # Inductor fuses these with the rest of the op that they came from: a loss, a resize.
-            return Role.FOREIGN
+    match classify(node.target):
         case OpClass.INDEXING:
             return Role.GATHER if packet in _GATHERS else Role.SCATTER
         case OpClass.BATCHED_GEMM:
@@ -114,17 +107,22 @@ def obstacle(node: Node) -> str | None:
     node = producer_of(node)
     if refusal := node.meta.get(REFUSAL):
         return str(refusal)
-    if packet_of(node) in STRIDE_BOUND:
-        return "it depends on strides"
+    if has_sparse_gradient(node):
+        return "its gradient is a sparse tensor"
     if reason := why_not(node):
         return reason
-    devices = {tensor.device for other in (node, *reads(node)) for tensor in tensors_of(other)}
-    return "its tensors are on different devices" if len(devices) > 1 else None
+    # A small constant is written into the kernel, on whatever device.
+    placed = [node, *(other for other in node.all_input_nodes if other.target is not constant)]
+    devices = {tensor.device for other in placed for tensor in tensors_of(other)}
+    if len(devices) > 1:
+        return "its tensors are on different devices"
+    kind = devices.pop().type if devices else "cpu"
+    return None if kind in ("cpu", "cuda") else f"idxc has no target for {kind} tensors"
 
 
 def widest_operands(node: Node) -> list[Node]:
     """The operands that are not broadcast relative to another operand."""
-    operands = reads(node)
+    operands = node.all_input_nodes
     if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
         return operands
     spans = [_spanned_axes(value_of(operand)) for operand in operands]
@@ -163,7 +161,7 @@ class Roles:
 
     def _base(self, node: Node) -> Node:
         while self.of(node) is Role.VIEW and self.is_free(node):
-            node = reads(node)[0]
+            node = node.all_input_nodes[0]
         return node
 
     def _consumers(self, node: Node) -> list[Node]:

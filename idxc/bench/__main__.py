@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from idxc import torch_private as private
 from idxc.bench import graphs, peers
 from idxc.bench.measure import OURS, Result, measure
 from idxc.bench.timing import blas_rate, keep_freed_memory
@@ -119,7 +120,7 @@ def main() -> None:
     keep_freed_memory()
     warnings.filterwarnings("ignore", message="Sparse")
     # Each thread count makes torch compile again.
-    torch._dynamo.config.recompile_limit = 64
+    private.dynamo_config.recompile_limit = 64
     counts = sorted({options.threads, *(1 << k for k in range(options.threads.bit_length()))})
     machine = f"{_processor()}, {options.threads} threads, torch {torch.__version__}"
     print(f"{machine}. Other libraries: {', '.join(peers.installed()) or 'none'}.\n{_HEADER}")

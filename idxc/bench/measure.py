@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from idxc.backend import compile_graph
 from idxc.bench.peers import Step, extra_peers
 from idxc.bench.timing import copy_bandwidth, peak_bytes, time_in_turns
 from idxc.bench.workloads import Workload
 from idxc.errors import IdxcError
+from idxc.torch_private import tree_leaves, tree_map_only
 
 OURS = "idxc"
 SERIAL = "inductor_1_thread"  # on one thread Inductor needs no atomics, and often beats itself
@@ -83,7 +83,7 @@ def bytes_moved(work: Workload, cotangents: list[Tensor]) -> int:
 
 
 def measure(work: Workload, seconds: float, thread_counts: list[int], flop_rate: float) -> Result:
-    torch._dynamo.reset()
+    torch.compiler.reset()
     threads = torch.get_num_threads()
     cotangents = [torch.randn_like(output) for output in tree_leaves(work.fn(*work.args))]
     functions = {"eager": work.fn, "inductor": torch.compile(work.fn), **work.specialists}

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from idxc import torch_private as private
 from idxc.bench.model_zoo import MODELS
 from idxc.bench.timing import keep_freed_memory, peak_bytes, time_in_turns
 from idxc.errors import IdxcError
+from idxc.torch_private import tree_map_only
 
 TOLERANCE = 1e-3
 PEERS = ("eager", "inductor")
@@ -78,7 +79,7 @@ def training_step(run: Callable[..., Tensor], model: nn.Module, args: Any) -> Ca
 
 
 def measure(name: str, seconds: float, full: bool = True, rest: str = "inductor") -> Result:
-    torch._dynamo.reset()
+    torch.compiler.reset()
     torch.manual_seed(0)
     example = MODELS[name](full)
     model, args = example.model, example.inputs(0)
@@ -89,7 +90,7 @@ def measure(name: str, seconds: float, full: bool = True, rest: str = "inductor"
     contenders: dict[str, Any] = {"eager": model, "inductor": torch.compile(model), "idxc": ours}
     steps = {who: training_step(run, model, args) for who, run in contenders.items()}
     # Dynamo keeps each backend's graphs for a function in one list, which has a limit.
-    with torch._dynamo.config.patch(recompile_limit=32):
+    with private.dynamo_config.patch(recompile_limit=32):
         times = time_in_turns(steps, seconds)
         peaks = {who: peak_bytes(step) for who, step in steps.items()}
     return Result(error, {who: 1e3 * taken for who, taken in times.items()}, peaks)

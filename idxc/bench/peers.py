@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from idxc.bench.workloads import Workload
+from idxc.torch_private import tree_flatten, tree_leaves, tree_unflatten
 
 Step = Callable[..., list[Tensor]]  # from a workload's inputs to its results and gradients
 LIBRARIES = {"jax": "jax", "fbgemm": "fbgemm_gpu", "pyg": "torch_geometric"}

@@ -34,7 +34,7 @@ print(time.perf_counter() - start)
 
 def _gcn(graph: Graph, fresh: bool) -> tuple[Workload, partial[Any], int]:
     """The workload, its compiled step, and the bytes that the step must move."""
-    torch._dynamo.reset()
+    torch.compiler.reset()
     work = weighted_sum(lambda: graph, 64)
     work.fresh_indices = fresh
     cotangents = [torch.randn_like(work.args[0])]

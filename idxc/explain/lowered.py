@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -27,18 +27,18 @@ def describe_module(
     target: Target,
     grad: bool = False,
     jvp: bool = False,
-    argument_names: Sequence[str] = (),
+    has_names: bool = False,
 ) -> tuple[Function, ...]:
     module = source.clone()
     run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp, target)
     unfused = {function.sym_name.data: _temporary_bytes(function) for function in functions(module)}
     compile_tensors(module, target)
-    if grad or jvp:
-        # Only now are the two passes of a gradient functions of their own.
-        unfused = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
+    # Only now are the two passes of a gradient functions of their own.
+    later = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
+    unfused = later if grad or jvp else later | unfused
     program = compile_kernels(module, target)
     return tuple(
-        _Describer(function, argument_names).describe(compiled, target, unfused[compiled.name])
+        _Describer(function, has_names).describe(compiled, target, unfused[compiled.name])
         for function, compiled in zip(functions(module), program.functions, strict=True)
     )
 
@@ -75,11 +75,12 @@ def _allocated_bytes(function: artifact.Function) -> Dim:
 
 
 class _Describer:
-    def __init__(self, function: FuncOp, argument_names: Sequence[str]) -> None:
+    def __init__(self, function: FuncOp, has_names: bool) -> None:
+        """With `has_names` the arguments' hints are the user's own names, and get no `%`."""
         self.function = function
-        self.names: dict[SSAValue, str] = dict(
-            zip(function.body.block.args, argument_names, strict=False)
-        )
+        self.names: dict[SSAValue, str] = {
+            a: a.name_hint for a in function.args if has_names and a.name_hint
+        }
 
     def describe(self, compiled: artifact.Function, target: Target, unfused: Dim) -> Function:
         block = self.function.body.block

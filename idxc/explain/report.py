@@ -85,6 +85,7 @@ class Graph:
 class Explanation:
     graphs: tuple[Graph, ...]
     breaks: tuple[LeftOp, ...] = ()  # what Dynamo could not trace, and so runs eagerly
+    outside: tuple[LeftOp, ...] = ()  # what torch was seen to run, other than the graphs' `left`
 
     @property
     def functions(self) -> list[Function]:
@@ -96,7 +97,7 @@ class Explanation:
 
     @property
     def left(self) -> list[LeftOp]:
-        return [op for graph in self.graphs for op in graph.left]
+        return [*(op for graph in self.graphs for op in graph.left), *self.outside]
 
     @property
     def bytes_not_materialised(self) -> Dim:
@@ -118,6 +119,7 @@ class Explanation:
         if shared := self._plans_across_functions():
             yield "plans shared between functions:"
             yield from shared
+        yield from (f"left to torch: {op}" for op in self.outside)
         if self.breaks:
             yield "graph breaks, at which torch runs an op eagerly:"
             yield from (f"  {place}" for place in self.breaks)

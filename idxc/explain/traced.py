@@ -1,30 +1,32 @@
-"""Explains a torch function, by taking it through the backend without building anything."""
+"""Explains a torch function, by taking it through the front end without building anything."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo import config
-from torch._dynamo.utils import graph_break_reasons
 from torch.fx import GraphModule, Node
 from xdsl.dialects.builtin import ModuleOp
 
+from idxc import torch_private as private
+from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
 from idxc.backend.carve import Carved
-from idxc.backend.compilation import Compilation
-from idxc.backend.eager import boxed
+from idxc.backend.compilation import Builder, left_in, stretches_in, uses_inductor
 from idxc.backend.options import Options
 from idxc.backend.regions import Region
 from idxc.backend.roles import Role, is_view, producer_of, role_of, tensors_of, value_of
+from idxc.backend.stretches import split
+from idxc.backend.watch import Watch
 from idxc.explain.lowered import describe_module
 from idxc.explain.report import Explanation, Function, Graph, LeftOp
-from idxc.frontend.importer import source_line
-from idxc.source import parse_module
+from idxc.frontend.locations import source_line
+
+_NOISE = re.compile(r"^[lg]_|_(modules|parameters|buffers)(?=_)|_+$", re.IGNORECASE)
 
 
 def explain_call(
@@ -34,84 +36,82 @@ def explain_call(
     options: Mapping[str, Any],
     fullgraph: bool,
 ) -> Explanation:
-    parsed = Options.parse(options)
+    parsed, fn = Options.parse(options), fn.forward if isinstance(fn, CompiledModel) else fn
     graphs: list[Graph] = []
+    outside: list[LeftOp] = []
     graph_numbers, region_numbers = itertools.count(1), itertools.count(1)
 
+    def describe(carved: Carved, names: Mapping[Node, str], number: int, rest: str) -> None:
+        described = [_describe(r, names, region_numbers) for r in carved.regions]
+        others = _op_names([step for step in carved.steps if isinstance(step, Node)])
+        graphs.append(Graph(tuple(d[0] for d in described), number, "forward", (), rest, others))
+        if backward := tuple(half for halves in reversed(described) for half in halves[1:]):
+            graphs.append(Graph(backward, number, "backward", (), rest))
+
     def backend(traced: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        survey = _Survey(traced, parsed)
-        survey.run(inputs)
-        number = next(graph_numbers)
-        names = _input_names(traced, survey.found[0][1].source)
-        for direction, carved, rest in survey.found:
-            functions = tuple(
-                _describe(region, f"region {next(region_numbers)}", names)
-                for region in carved.calls.values()
-            )
-            left = tuple(LeftOp(str(n.target), r, source_line(n)) for n, r in carved.left.items())
-            others = _op_names([n for n in carved.graph.nodes if n not in carved.calls])
-            graphs.append(Graph(functions, number, direction, left, rest, others))
-        return traced.forward
+        parts, number, first = split(traced, parsed, False), next(graph_numbers), len(graphs)
+        for stretch, within in stretches_in(parts):
+            pairs = zip(stretch.inputs, stretch.arguments, strict=True)
+            given = {id(fake): _NOISE.sub("", node.name) for node, fake in pairs}
+            nodes = stretch.carved.recording.inputs
+            names = {n: given[id(value_of(n))] for n in nodes if id(value_of(n)) in given}
+            rest = "Inductor" if uses_inductor(stretch, within, parsed, None) else "eager torch"
+            describe(stretch.carved, names, number, rest)
+        if len(graphs) == first:
+            graphs.append(Graph((), number, rest="eager torch"))
+        graphs[first] = replace(graphs[first], left=tuple(left_in(parts)))
+        return Builder(lambda stretch, within: None, outside.append).build(parts)
 
-    earlier = len(graph_break_reasons)
+    if isinstance(fn, PureFunction) and fn.is_recordable:
+        trace = fn.record(tuple(args), dict(kwargs))
+        describe(trace.carved, {}, 1, "eager torch")
+        left = [LeftOp(str(n.target), why, source_line(n)) for n, why in trace.carved.left.items()]
+        return Explanation((replace(graphs[0], left=tuple(left)), *graphs[1:]))
+    if isinstance(fn, CompiledFunction):
+        parsed, fn = fn.options, fn.definition[0]
+    earlier = len(private.graph_break_reasons)
     # Each explanation is a new backend to Dynamo, and must not find its allowance used up.
-    original = getattr(fn, "_torchdynamo_orig_callable", getattr(fn, "_orig_mod", fn))
-    with config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
-        torch.compile(original, backend=backend, fullgraph=fullgraph, dynamic=False)(
-            *args, **kwargs
-        )
-    breaks = dict.fromkeys(map(_describe_break, graph_break_reasons[earlier:]))
-    return Explanation(tuple(graphs), tuple(breaks))
+    limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+    compiled = torch.compile(
+        private.original_of(fn), backend=backend, fullgraph=fullgraph, dynamic=False
+    )
+    with private.dynamo_config.patch(limits), Watch(outside.append):
+        compiled(*args, **kwargs)
+    breaks = dict.fromkeys(map(_describe_break, private.graph_break_reasons[earlier:]))
+    return Explanation(tuple(graphs), tuple(breaks), tuple(dict.fromkeys(outside)))
 
 
-class _Survey(Compilation):
-    """A compilation that stops once its graphs are carved."""
-
-    def __init__(self, traced: GraphModule, options: Options) -> None:
-        super().__init__(traced, options)
-        self.found: list[tuple[str, Carved, str]] = []
-
-    def build(self, forward: Carved, backward: Carved | None, inputs: Sequence[Any]) -> Any:
-        for direction, carved in (("forward", forward), ("backward", backward)):
-            if carved is not None:
-                rest = "Inductor" if self.uses_inductor(carved) else "eager torch"
-                self.found.append((direction, carved, rest))
-        return self.compile_backward(forward.source, inputs)
-
-    def reject(self, direction: str, carved: Carved) -> None:
-        """The report lists what `strict` would refuse."""
-
-    def compile_backward(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        return boxed(list)  # never called: Dynamo's own graph runs instead
-
-
-def _input_names(traced: GraphModule, forward: GraphModule) -> dict[str, str]:
-    """The user's names for the inputs that AOTAutograd has numbered."""
-    theirs, ours = (module.graph.find_nodes(op="placeholder") for module in (traced, forward))
-    if len(theirs) != len(ours):
-        return {}
-    noise = re.compile(r"^[lg]_|_(modules|parameters|buffers)(?=_)|_+$", re.IGNORECASE)
-    return {new.name: noise.sub("", old.name) for old, new in zip(theirs, ours, strict=True)}
-
-
-def _describe(region: Region, name: str, names: Mapping[str, str]) -> Function:
-    module: ModuleOp = parse_module(region.compiled.text)
-    arguments = [names.get(node.name, node.name) for node in region.inputs if tensors_of(node)]
-    (function,) = describe_module(module, region.compiled.target, argument_names=arguments)
+def _describe(region: Region, names: Mapping[Node, str], numbers: Iterator[int]) -> list[Function]:
+    """The region, and its gradient if one is needed."""
+    module, tensors = region.module, list(region.imported.tensors)
+    target = module.target_for(region.device)
+    arguments = [names.get(node, f"t{position}") for position, node in enumerate(tensors)]
+    is_tracked = any(node.meta.get("is_tracked") for node in region.nodes)
+    inputs = tuple(
+        i for i in module.inputs if i < len(tensors) and value_of(tensors[i]).requires_grad
+    )
+    function = (module.joint(inputs) if inputs and is_tracked else module.function).clone()
+    for argument, name in zip(function.args, arguments, strict=False):
+        argument.name_hint = name
+    forward, *backward = describe_module(ModuleOp([function]), target, has_names=True)
     # The module does not show the copies that torch makes before a GEMM.
-    copies = [n for n in region.nodes if role_of(n) is Role.COPY and n not in region.outputs]
+    copies = [
+        n for n in region.nodes if role_of(n) is Role.COPY and n not in region.imported.results
+    ]
     sizes = [value_of(node).numel() * value_of(node).itemsize for node in copies]
-    unfused = function.unfused_bytes + sum(size for size in sizes if isinstance(size, int))
-    return replace(function, name=name, source_ops=_op_names(region.nodes), unfused_bytes=unfused)
+    unfused = forward.unfused_bytes + sum(size for size in sizes if isinstance(size, int))
+    name = f"region {next(numbers)}"
+    forward = replace(forward, name=name, source_ops=_op_names(region.nodes), unfused_bytes=unfused)
+    return [forward, *(replace(half, name=f"gradient of {name}") for half in backward)]
 
 
 def _op_names(nodes: Sequence[Node]) -> tuple[str, ...]:
-    return tuple(
+    names = [
         getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
         for node in nodes
-        if node.op == "call_function" and node is producer_of(node)
-        if tensors_of(node) and not is_view(node)
-    )
+        if node is producer_of(node) and tensors_of(node) and not is_view(node)
+    ]
+    return tuple(name for name in names if name != "empty_strided")
 
 
 def _describe_break(cause: Any) -> LeftOp:

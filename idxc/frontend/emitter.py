@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -23,10 +23,11 @@ from idxc.frontend.constants import emit_runs
 from idxc.frontend.locations import source_line
 from idxc.frontend.recorder import constant, decompose, keep_gradient, with_defaults
 from idxc.frontend.rules.registry import RULES, Call
-from idxc.frontend.signature import inverse
+from idxc.frontend.strides import inverse
 from idxc.frontend.symbols import SYMBOLIC, Symbols, dtype_for
 from idxc.frontend.terms import Term, with_gradient_of
 from idxc.sizes import Size
+from idxc.torch_private import OpOverload, schema_of
 
 
 def describe(node: Node) -> str:
@@ -37,7 +38,7 @@ def describe(node: Node) -> str:
 
 def schema_arguments(node: Node) -> list[Any]:
     assert isinstance(node.target, OpOverload)
-    return with_defaults(node.target, node.args, node.kwargs)
+    return [*with_defaults(node.target, node.args, node.kwargs).values()]
 
 
 def fake_value(argument: Any) -> Any:
@@ -51,8 +52,7 @@ def is_tensor_node(node: Node) -> bool:
 class Emitter:
     """Builds one function. A node that cannot be imported fails only those that read it."""
 
-    def __init__(self, differentiable: bool) -> None:
-        self.differentiable = differentiable
+    def __init__(self) -> None:
         self.block = Block()
         self.builder = Builder.at_end(self.block)
         self.symbols = Symbols(self.builder)
@@ -88,12 +88,19 @@ class Emitter:
             raise value.kind(f"cannot import {value.origin}: {value.reason}")
         return value
 
+    def result(self, node: Node) -> Term:
+        term: Term = self.term(node)
+        return term
+
+    def size_named(self, name: str) -> sympy.Expr:
+        return next(expr for expr, given in self.symbols.names.items() if given == name)
+
     def reason(self, node: Node) -> str | None:
         value = self.values[node]
         return value.reason if isinstance(value, _Failed) else None
 
     def finish(self, name: str, results: Sequence[SSAValue]) -> tuple[FuncOp, list[str]]:
-        """The function, and the sizes that it takes after its tensors."""
+        """The function, and the sizes that it takes after its tensors and its numbers."""
         self.block.add_op(ReturnOp(*results))
         erase_dead_ops(self.block)
         order = list(self.symbols.names.values())
@@ -103,19 +110,23 @@ class Emitter:
         types = [a.type for a in self.block.args], [result.type for result in results]
         return FuncOp(name, types, Region(self.block)), sizes
 
-    def read(self, argument: Any) -> Any:
+    def read(self, argument: Any, is_position: bool = True) -> Any:
         if isinstance(argument, list | tuple):
             return [self.read(item) for item in argument]
         if isinstance(argument, Node):
-            fake = argument.meta.get("val")
-            if isinstance(fake, (*SYMBOLIC, int, float)):
-                return self.read(fake)
             if isinstance(self.values[argument], _Failed):
                 raise self.values[argument]
             return self.values[argument]
         if isinstance(argument, torch.Tensor):
             raise UnsupportedError("a tensor is written into the graph")
-        return self.symbols.operand(argument) if isinstance(argument, SYMBOLIC) else argument
+        is_symbolic = isinstance(argument, SYMBOLIC)
+        return self.symbols.operand(argument, is_position) if is_symbolic else argument
+
+    def arguments(self, node: Node) -> list[Any]:
+        """What the node's rule takes."""
+        assert isinstance(node.target, OpOverload)
+        pairs = zip(schema_arguments(node), schema_of(node.target).arguments, strict=True)
+        return [self.read(given, "int" in str(declared.type)) for given, declared in pairs]
 
     def evaluate(self, node: Node, origin: str) -> Any:
         if node.target is operator.getitem:
@@ -124,30 +135,20 @@ class Emitter:
             return self.apply(emit_runs, [node.meta["runs"]], [], node.meta["val"], origin)
         if node.target is keep_gradient:
             new, old = self.read(node.args)
-            is_plain = old.constant is not None or not self.differentiable
-            return new.detached() if is_plain else with_gradient_of(new, old)
-        if "refusal" in node.meta:
-            raise UnsupportedError(node.meta["refusal"])
+            return new.detached() if old.constant is not None else with_gradient_of(new, old)
         if not isinstance(node.target, OpOverload) or node.target not in RULES:
             is_part = origin != describe(node)
             raise UnsupportedError(f"idxc has no rule for {node.target if is_part else 'this op'}")
-        if "val" not in node.meta:
-            raise UnsupportedError("the graph does not say what shape it has")
         rule, fake = RULES[node.target], node.meta["val"]
         results = list(fake) if isinstance(fake, list | tuple) else [fake]
         present = [result for result in results if result is not None]
         inputs = [n.meta["val"] for n in node.all_input_nodes if is_tensor_node(n)]
         for tensor in inputs + present:
             _check_tensor(tensor)
-        # A whole program has its arguments on one device, and its constants on none.
-        devices = {tensor.device for tensor in inputs[not rule.reads_first :] + present}
-        if len(devices) > 1 and not self.differentiable:
-            raise UnsupportedError("its tensors are on different devices")
         if rule.emit is None:
             return self._decompose(node, origin)
-        given = schema_arguments(node)
-        arguments = self.read(given if rule.reads_first else [None, *given[1:]])
-        return self.apply(rule.emit, arguments, fake_value(given), fake, origin)
+        fakes = fake_value(schema_arguments(node))
+        return self.apply(rule.emit, self.arguments(node), fakes, fake, origin)
 
     def apply(
         self, emit: Callable[..., Any], arguments: Sequence[Any], fakes: Any, fake: Any, origin: str
@@ -156,7 +157,7 @@ class Emitter:
         results = fake if is_many else [fake]
         shapes = [self.symbols.shape(result) for result in results]
         dtypes = [dtype_for(result.dtype) for result in results]
-        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin, self.differentiable)
+        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin, True)
         before = self.block.last_op
         try:
             made = emit(call, *arguments)

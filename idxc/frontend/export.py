@@ -12,18 +12,19 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.frontend.captures import Captures
 from idxc.frontend.constants import emit_runs, runs_of
 from idxc.frontend.emitter import describe
 from idxc.frontend.program import ProgramEmitter
-from idxc.frontend.recorder import DRAWS, MAX_CONSTANT_RUNS, Recorder
+from idxc.frontend.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
+from idxc.frontend.recording import is_random
 from idxc.frontend.standins import Policy, StandIns, row_policy
-from idxc.frontend.tracing import recording, with_static_fallback
+from idxc.frontend.tracing import LOCK, modules_behind, record, with_static_fallback
 from idxc.sizes import Dim, Size, is_never_negative
+from idxc.torch_private import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def export(model: Any, example_inputs: Any = None) -> Exported:
         example_inputs, kwargs = (), example_inputs
     args = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
     attempt = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
-    return with_static_fallback(attempt, row_policy([], dynamic=False))
+    with LOCK, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+        return with_static_fallback(attempt, row_policy([]))
 
 
 def _state_names(program: ExportedProgram) -> list[str]:
@@ -102,45 +104,45 @@ def _runner(model: Any, recorder: Recorder) -> Callable[..., Any]:
 def _export(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], state: Sequence[Any], policy: Policy
 ) -> Exported:
-    stand_ins = StandIns(Captures(model, args, kwargs), policy, MAX_CONSTANT_RUNS, as_given=True)
-    recorder, (leaves, spec) = stand_ins.recorder, tree_flatten((args, kwargs))
-    with recording(stand_ins) as run:
-        leaves = [stand_ins.add(leaf) if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        for tensor in state:
-            stand_ins.add(tensor)
-        declared, (fake_args, fake_kwargs) = len(stand_ins.all), tree_unflatten(leaves, spec)
+    stand_ins = StandIns(policy, MAX_CONSTANT_RUNS)
+    recorder = stand_ins.recorder
 
-        def call() -> list[Node]:
-            results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
-            tensors = [result for result in results if torch.is_tensor(result)]
-            return [recorder.node_of(stand_ins.fake_of(tensor)) for tensor in tensors]
+    declare = partial(stand_ins.add, key="", is_argument=True)
+    fake_args, fake_kwargs = tree_map_only(torch.Tensor, declare, (args, kwargs))
+    for tensor in state:
+        declare(tensor, is_argument=False)
+    declared = len(stand_ins.all)
 
-        outputs = run(call)
-    if not outputs and not any(stand_in.value.is_written for stand_in in stand_ins.all):
+    def call() -> list[Node]:
+        results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
+        tensors = [result for result in results if torch.is_tensor(result)]
+        return [recorder.node_of(stand_ins.fake_of(tensor)) for tensor in tensors]
+
+    modules = [module for root in modules_behind(model) for module in root.modules()]
+    outputs, _ = record(stand_ins, call, model, modules)
+    outputs += [value.node for value in recorder.inputs.values() if value.is_written]
+    if not outputs:
         raise ArgumentError("the model returns no tensor")
-    if custom := recorder.custom_function:
-        raise UnsupportedError(f"cannot import {custom}: a module cannot hold its backward")
-    for node in recorder.graph.nodes:
-        if node.target in DRAWS:
-            hint = "it draws random numbers (for dropout, call model.eval() first)"
-            raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
+    for node in filter(is_random, recorder.graph.nodes):
+        hint = "it draws random numbers (for dropout, call model.eval() first)"
+        raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
 
     emitter, arguments = ProgramEmitter(), []
     for number, stand_in in enumerate(stand_ins.all):
-        fake = stand_in.value.fake
-        is_constant = not (stand_in.value.is_written or fake.requires_grad or _is_dynamic(fake))
-        runs = (
-            runs_of(stand_in.real, MAX_CONSTANT_RUNS)
-            if number >= declared and is_constant
-            else None
-        )
+        fake = stand_in.fake
+        is_written = recorder.inputs[stand_in.node].is_written
+        is_constant = number >= declared and not (is_written or fake.requires_grad)
+        runs = runs_of(stand_in.real, MAX_CONSTANT_RUNS) if is_constant else None
         if runs is None:
             emitter.add_argument(stand_in.node)
             arguments.append(stand_in.real)
         else:
             emitter.values[stand_in.node] = emitter.apply(emit_runs, [runs], [], fake, "")
-    emitter.emit_graph(recorder.graph)
-    outputs += [stand_in.value.node for stand_in in stand_ins.all if stand_in.value.is_written]
+    for node in recorder.graph.nodes:
+        if node.target is new_leaf:
+            emitter.values[node] = emitter.values[node.all_input_nodes[0]]
+        elif node.op == "call_function":
+            emitter.emit(node)
     results = [emitter.result(node).dense() for node in outputs]
     for guard in dict.fromkeys(guard.expr for guard in stand_ins.shape_env.guards):
         _require(emitter, guard.xreplace(stand_ins.shape_env.replacements))
@@ -148,10 +150,6 @@ def _export(
     if sizes:
         raise UnsupportedError(f"no input has the size {emitter.size_named(sizes[0])}")
     return Exported(ModuleOp([function]), tuple(arguments))
-
-
-def _is_dynamic(fake: torch.Tensor) -> bool:
-    return any(isinstance(size, torch.SymInt) for size in fake.shape)
 
 
 def _require(emitter: ProgramEmitter, guard: Any) -> None:

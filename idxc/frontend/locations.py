@@ -47,7 +47,7 @@ def blamed(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
     return (own or others)[-1] if own or others else None
 
 
-def _spell(frames: Sequence[tuple[str, int]]) -> str:
+def spell(frames: Sequence[tuple[str, int]]) -> str:
     frame = blamed(frames)
     return f"{Path(frame[0]).name}:{frame[1]}" if frame else ""
 
@@ -55,11 +55,11 @@ def _spell(frames: Sequence[tuple[str, int]]) -> str:
 def source_line(node: Node) -> str:
     """Such as "model.py:12", or nothing where the graph does not say."""
     found = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return _spell([(file, int(line)) for file, line in found])
+    return spell([(file, int(line)) for file, line in found])
 
 
 def at_line(frames: Sequence[tuple[str, int]]) -> str:
-    line = _spell(frames)
+    line = spell(frames)
     return line and f" at {line}"
 
 

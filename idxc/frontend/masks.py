@@ -58,7 +58,7 @@ def _refuse(what: str) -> UnsupportedError:
 
 class MaskingEmitter(Emitter):
     def __init__(self) -> None:
-        super().__init__(differentiable=True)
+        super().__init__()
         # For each size that a mask gave: which rows are real, and what that was made from.
         self.masks: dict[sympy.Expr, tuple[Term, Any]] = {}
         self._repeats: dict[sympy.Expr, sympy.Expr] = {}  # from masks that were computed twice

@@ -7,21 +7,26 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from idxc.frontend.signature import inverse
+from idxc.frontend.strides import inverse
+from idxc.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "alias", "view_of"}
 
 
+def name_of(op: OpOverload) -> str:
+    """`add` for `aten.add.Tensor`."""
+    return op.overloadpacket.__name__
+
+
 def writes_first(op: OpOverload) -> bool:
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
 
 
 def out_names(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments if argument.is_out]
+    return [argument.name for argument in schema_of(op).arguments if argument.is_out]
 
 
 @cache
@@ -29,17 +34,17 @@ def pure_twin(op: OpOverload) -> OpOverload | None:
     """`add.Tensor` for `add_.Tensor` and for `add.out`."""
 
     def inputs(overload: OpOverload, keywords: bool) -> list[str]:
-        arguments = overload._schema.arguments
+        arguments = schema_of(overload).arguments
         return [str(a.type) for a in arguments if not a.is_out and (keywords or not a.kwarg_only)]
 
-    name = op._opname
+    name = name_of(op)
     name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     twins: list[OpOverload] = [getattr(packet, o) for o in packet.overloads()] if packet else []
     # A factory's `out` stands for its dtype and device, so its keywords differ.
     for keywords in (True, False):
         for twin in twins:
-            if not twin._schema.is_mutable and inputs(twin, keywords) == inputs(op, keywords):
+            if not schema_of(twin).is_mutable and inputs(twin, keywords) == inputs(op, keywords):
                 return twin
     return None
 
@@ -50,7 +55,7 @@ def undo_view(
     """The op that gives the parent from the view's new value, whether it first takes the old
     parent, and its other arguments. `arguments` are the view's, after its tensor.
     """
-    name = op._opname
+    name = name_of(op)
     if name in _RESHAPES or name == "expand":  # A write to a true expansion is refused earlier.
         return aten._unsafe_view.default, False, [list(parent.shape)]
     if name in ("t", "transpose") and op.namespace == "aten":

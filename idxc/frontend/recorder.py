@@ -15,50 +15,66 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
+from idxc import torch_private as private
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
 from idxc.frontend.constants import runs_of
-from idxc.frontend.locations import at_line, blamed
-from idxc.frontend.mutation import out_names, pure_twin, undo_view, writes_first
+from idxc.frontend.locations import blamed
+from idxc.frontend.mutation import name_of, out_names, pure_twin, undo_view, writes_first
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
+from idxc.torch_private import FakeTensor, OpOverload, TorchDispatchMode, schema_of, tree_map_only
 
 aten = torch.ops.aten
 MAX_CONSTANT_RUNS = 256
 
 # These write to running statistics, though not all of their schemas say so.
 _BATCH_NORMS = set(overloads("native_batch_norm _native_batch_norm_legit"))
-# Random ops that read no elements. The caller draws their results and passes them in.
-DRAWS = set(
-    overloads("""
-        bernoulli_.float bernoulli.p uniform_ normal_ exponential_ random_ random_.to random_.from
-        rand randn randint randint.low randperm rand_like randn_like randint_like
-        rand.generator randn.generator randint.generator randint.low_generator randperm.generator
-    """)
-)
+_PLAIN = (FakeTensor, torch.Tensor, torch.nn.Parameter)
 
 
 def constant(runs: Any) -> None:
     """A node's target: a tensor whose elements `constants.emit_runs` writes."""
 
 
-def keep_gradient(new: Any, old: Any) -> None:
+def keep_gradient(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     """A node's target: a write that autograd does not see, so `old` still gets the gradient."""
+    result = old.clone()
+    result.detach().copy_(new.detach())
+    return result
 
 
-def with_defaults(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def new_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    """A node's target: a tensor of the function's own, on which it calls `requires_grad_()`."""
+    return tensor.detach().requires_grad_()
+
+
+def dropout_mask(like: torch.Tensor, p: float) -> torch.Tensor:
+    """A node's target: what a GPU's fused dropout keeps."""
+    return torch.native_dropout(like, p, True)[1]
+
+
+# Random ops that read no elements, and so can be drawn before anything else runs.
+DRAWS = {
+    dropout_mask,
+    *overloads("""
+        bernoulli_.float bernoulli.p uniform_ normal_ exponential_ random_ random_.to random_.from
+        rand randn randint randint.low randperm rand_like randn_like randint_like
+        rand.generator randn.generator randint.generator randint.low_generator randperm.generator
+    """),
+}
+
+
+def with_defaults(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument of the op's schema, in order."""
-    rest = op._schema.arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+    return {
+        argument.name: args[k]
+        if k < len(args)
+        else kwargs.get(argument.name, argument.default_value)
+        for k, argument in enumerate(schema_of(op).arguments)
+    }
 
 
 @dataclass(eq=False)
@@ -80,24 +96,40 @@ class Value:
 
 
 class Recorder(TorchDispatchMode):
-    """`lift` gives the fake that stands for a real tensor, having called `add_input` for it."""
+    """`lift` gives the fake that stands for a real tensor, having called `add_input` for it.
 
-    def __init__(self, lift: Callable[[torch.Tensor], torch.Tensor], max_runs: int) -> None:
+    With `is_tracking` false, `no_grad` stops no gradient: the graph will itself be run under it.
+    """
+
+    def __init__(
+        self, lift: Callable[[torch.Tensor], torch.Tensor], max_runs: int, is_tracking: bool = True
+    ) -> None:
         super().__init__()
         self.graph = Graph()
-        self.lift, self.max_runs = lift, max_runs
+        self.lift, self.max_runs, self.is_tracking = lift, max_runs, is_tracking
         self.values: dict[int, Value] = {}
-        self.constants: set[int] = set()  # the lifted tensors that the function itself made
+        self.inputs: dict[Node, Value] = {}
+        self.new_leaves: set[Node] = set()  # inputs that were made to require a gradient
         self.stack_trace = ""
         self.fixed_trace: str | None = None  # set while a graph, rather than source, is run
-        self.custom_function: str | None = None  # names one that ran, if any did
-        self.is_differentiable = True
+        self.keeps_sparse = True  # false where gradients must be dense, as under `torch.func`
+        self.called: Any = None  # what that graph calls: a custom op brings its own derivative
+        self.grad_modes: set[bool] = set()  # those that ops have run under
         self._updates_statistics = False
 
-    def add_input(self, fake: torch.Tensor) -> Value:
+    def add_input(self, fake: torch.Tensor) -> Node:
         node = self.graph.placeholder("input")
         node.meta["val"] = fake
-        return self._bind(fake, node)
+        self.inputs[node] = self._bind(fake, node)
+        return node
+
+    def make_leaf(self, fake: torch.Tensor) -> None:
+        """After `fake.requires_grad_()`. For an input the caller does that, before the graph."""
+        value = self.values.get(id(fake))
+        if inputs := [node for node, given in self.inputs.items() if given is value]:
+            self.new_leaves.update(inputs)
+        elif value is not None:
+            self._bind(fake, self._add(new_leaf, [self.current(value)], {}, fake))
 
     def _bind(self, fake: torch.Tensor, node: Node) -> Value:
         self.values[id(fake)] = value = Value(fake, node)
@@ -158,8 +190,7 @@ class Recorder(TorchDispatchMode):
                 operands = [self.current(parent), node] if takes_parent else [node]
                 whole = self._add(inverse, [*operands, *rest], {}, parent.fake)
             else:
-                whole = self._add(op, [self.current(parent), *arguments], {}, parent.fake)
-                whole.meta["refusal"] = "writing through this view is not supported"
+                raise UnsupportedError(f"a write through {op.overloadpacket} is not supported")
             if value.stops:
                 whole = self._unseen(parent, whole)
             self.write(parent, whole, is_seen and not value.stops)
@@ -179,7 +210,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if op.namespace == "prim" or op._opname.startswith(("sym_", "is_")):
+        if any(kind not in _PLAIN for kind in types):
+            return NotImplemented  # The subclass comes back with ops on its plain tensors.
+        if op.namespace == "prim" or name_of(op).startswith(("sym_", "is_")):
             return op(*args, **(kwargs or {}))
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             if not isinstance(args[0], FakeTensor):
@@ -189,16 +222,15 @@ class Recorder(TorchDispatchMode):
         args, kwargs = map_aggregate((args, kwargs or {}), self._fake)
         if (expanded := self._expand(op, args, kwargs)) is not NotImplemented:
             return expanded
-        is_tracked = torch.is_grad_enabled() or not self.is_differentiable
-        self._locate(is_tracked)
-        if self.is_differentiable:
-            _equate_index_sizes(op, args)
+        is_tracked = self._is_tracked(op)
+        self._locate()
+        _equate_index_sizes(op, args)
         if torch.Tag.inplace_view in op.tags:
             return self._change_view(op, args, kwargs)
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             return self._mutate(op, args, kwargs, is_tracked)
         result = op(*args, **kwargs)
-        if op is aten._local_scalar_dense.default or _tensors_in(result):
+        if op is aten._local_scalar_dense.default or result is None or _tensors_in(result):
             node = self._record(op, args, kwargs, result, is_tracked or op.is_view)
             pieces = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
             for number, fake in pieces:
@@ -210,7 +242,7 @@ class Recorder(TorchDispatchMode):
 
     def _fake(self, argument: Any) -> Any:
         is_real = isinstance(argument, torch.Tensor) and not isinstance(argument, FakeTensor)
-        if is_real and argument._is_zerotensor():
+        if is_real and private.is_zero_tensor(argument):
             with self:
                 return torch.zeros(argument.shape, dtype=argument.dtype, device=argument.device)
         return self.lift(argument) if is_real else argument
@@ -218,8 +250,7 @@ class Recorder(TorchDispatchMode):
     def _expand(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs the op as the ops that it is made of, if that is how it is to be recorded."""
         if op is aten.native_dropout.default:
-            with self:
-                return _dropout(*args, **kwargs)
+            return self._dropout(*args, **kwargs)
         if op in _BATCH_NORMS:
             self._updates_statistics = True
             try:
@@ -227,16 +258,27 @@ class Recorder(TorchDispatchMode):
                     return _decomposition(op)(*args, **kwargs)
             finally:
                 self._updates_statistics = False
-        if op in RULES or not op._can_decompose():
+        if op in RULES or not private.is_composite(op):
             return NotImplemented
         with self:
             return op.decompose(*args, **kwargs)
 
+    def _dropout(self, x: torch.Tensor, p: float, train: bool | None) -> tuple[Any, Any]:
+        """Draws its mask as eager does, so that one seed gives both the same."""
+        if train is False or p == 0:
+            with self:
+                return x.clone(), torch.ones_like(x, dtype=torch.bool)
+        if x.is_cuda:
+            kept = torch.empty_like(x, dtype=torch.bool)
+            self._bind(kept, self._add(dropout_mask, [self._blank(x), p], {}, kept))
+        with self:
+            kept = kept if x.is_cuda else torch.empty_like(x).bernoulli_(1 - p)
+            return x * kept * (1 / (1 - p) if p < 1 else 0), kept.bool()
+
     def _constant(self, real: torch.Tensor) -> torch.Tensor:
-        with _disable_current_modes():
+        with private.without_modes():
             runs = runs_of(real, self.max_runs)
         if runs is None:
-            self.constants.add(id(real))
             with self:
                 return self.lift(real).clone()
         fake: torch.Tensor = aten.lift_fresh.default(real)
@@ -245,18 +287,33 @@ class Recorder(TorchDispatchMode):
         self._bind(fake, node)
         return fake
 
-    def _locate(self, is_tracked: bool) -> None:
+    def _is_tracked(self, op: OpOverload) -> bool:
+        """Whether autograd follows the op."""
+        is_on = torch.is_grad_enabled()
+        # A custom function's forward runs with both modes of differentiation off.
+        if not (is_on or private.is_forward_mode_allowed() or torch.is_inference_mode_enabled()):
+            if self.called in (op, op.overloadpacket):
+                return True
+            raise UnsupportedError("a torch.autograd.Function has a backward of its own")
+        self.grad_modes.add(is_on)
+        return is_on or not self.is_tracking
+
+    def _locate(self) -> None:
         places: list[tuple[str, int]] = []
-        for frame, line in traceback.walk_stack(sys._getframe(1)):
+        for frame, line in () if self.fixed_trace else traceback.walk_stack(sys._getframe(1)):
             if frame.f_code is run_recorded.__code__:
                 break
             places.insert(0, (frame.f_code.co_filename, line))
         file, line = blamed(places) or ("", 0)
         self.stack_trace = self.fixed_trace or (file and f'File "{file}", line {line}')
-        # A custom function's forward runs with both modes of differentiation off.
-        is_off = not (is_tracked or torch._C._is_fwd_grad_enabled())
-        if is_off and not torch.is_inference_mode_enabled():
-            self.custom_function = f"the torch.autograd.Function{at_line(places)}"
+
+    def _blank(self, like: torch.Tensor, has_shape: bool = True) -> Node:
+        """Stands for an operand that only lends its type and layout, and so is never computed."""
+        layout = [[*like.shape], [*like.stride()]] if has_shape else [[0], [1]]
+        kind = {"dtype": like.dtype, "device": like.device}
+        return self._add(
+            aten.empty_strided.default, layout, kind, aten.empty_strided(*layout, **kind)
+        )
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any, fake: Any, is_tracked: bool) -> Node:
         def operand(argument: Any) -> Any:
@@ -264,13 +321,26 @@ class Recorder(TorchDispatchMode):
                 return argument
             return self.node_of(argument) if is_tracked else self._stopped(self.node_of(argument))
 
-        return self._add(op, map_aggregate(args, operand), map_aggregate(kwargs, operand), fake)
+        only_lends = op in DRAWS or (op in RULES and not RULES[op].reads_first)
+        if only_lends and args and isinstance(args[0], torch.Tensor):
+            args = (self._blank(args[0], not name_of(op).startswith("new_")), *args[1:])
+        node = self._add(op, map_aggregate(args, operand), map_aggregate(kwargs, operand), fake)
+        # Whether autograd records it in eager, which the fake learns only once the op has returned.
+        node.meta["is_tracked"] = torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in _tensors_in(args)
+        )
+        given = with_defaults(op, args, kwargs)
+        is_sparse = given.get("sparse", given.get("sparse_grad")) is True
+        node.meta["has_sparse_gradient"] = (
+            is_sparse and node.meta["is_tracked"] and self.keeps_sparse
+        )
+        return node
 
     def _mark_view(
         self, value: Value, op: OpOverload, args: Any, kwargs: Any, piece: Any, is_tracked: bool
     ) -> None:
         value.parent = self.value_of(args[0])
-        value.view = op, with_defaults(op, args, kwargs)[1:], piece
+        value.view = op, [*with_defaults(op, args, kwargs).values()][1:], piece
         # A view made under no_grad passes that on, where `detach` has a node to say it.
         inherited = value.parent.stops and not _is_detached(value.parent)
         value.stops = op is aten.detach.default or not is_tracked or inherited
@@ -280,7 +350,7 @@ class Recorder(TorchDispatchMode):
         """`squeeze_` and the like: the tensor becomes a view of what it was."""
         tensor, twin = args[0], pure_twin(op)
         value = self.value_of(tensor)
-        if twin is None or not twin.is_view or value.node.op == "placeholder":
+        if twin is None or not twin.is_view or value in self.inputs.values():
             raise UnsupportedError(f"{op} changes the shape of a tensor in place")
         value.fake = former = aten.alias.default(tensor)
         self.values[id(former)] = value
@@ -313,8 +383,10 @@ class Recorder(TorchDispatchMode):
                 if is_related and (names or self._is_same_view(targets[0], operand)):
                     raise ArgumentError(f"{op} writes to a tensor that it also reads")
         kept = {name: value for name, value in kwargs.items() if name not in names}
-        if op in DRAWS or twin is None:
+        if op in DRAWS:
             twin, results = op, targets
+        elif twin is None:
+            raise UnsupportedError(f"cannot import {op}: it works only in place")
         else:
             results = _tensors_in(twin(*args, **kept))
         node = self._record(
@@ -328,23 +400,28 @@ class Recorder(TorchDispatchMode):
             if len(shape) != target.dim() or not statically_known_true(sym_eq(shape, target.shape)):
                 # Torch hands out what a factory makes as a detached alias.
                 is_view = value.parent is not None and not _is_detached(value)
-                if is_view or value.root.node.op == "placeholder":
+                if is_view or value.root in self.inputs.values():
                     raise UnsupportedError(f"{op} changes the shape of a tensor in place")
                 self._bind(target, new)
                 continue
-            new = self._add(aten.copy.default, [self.current(value), new], {}, target)
+            if not _has_layout_of(new.meta["val"], target):
+                new = self._add(aten.copy.default, [self._blank(target), new], {}, target)
             is_seen = is_tracked and not (self._updates_statistics and not value.root.has_history)
             self.write(value, new if is_seen else self._unseen(value, new), is_seen)
         return returned
 
     def _is_same_view(self, a: torch.Tensor, b: Any) -> bool:
         """`x[i] += v` ends by copying `x[i]` onto itself."""
-        if not isinstance(b, torch.Tensor) or (a.dim(), a.dtype) != (b.dim(), b.dtype):
+        if not isinstance(b, torch.Tensor):
             return False
         first, second = self.value_of(a), self.value_of(b)
-        layouts = [(*t.shape, *t.stride(), t.storage_offset()) for t in (a, b)]
-        is_related = first.root is second.root and first.stops == second.stops
-        return is_related and statically_known_true(sym_eq(*layouts))
+        return first.root is second.root and first.stops == second.stops and _has_layout_of(a, b)
+
+
+def _has_layout_of(a: torch.Tensor, b: torch.Tensor) -> bool:
+    layouts = [(*t.shape, *t.stride(), t.storage_offset()) for t in (a, b)]
+    is_alike = (a.dim(), a.dtype, a.device) == (b.dim(), b.dtype, b.device)
+    return is_alike and statically_known_true(sym_eq(*layouts))
 
 
 def _equate_index_sizes(op: OpOverload, args: Sequence[Any]) -> None:
@@ -352,12 +429,12 @@ def _equate_index_sizes(op: OpOverload, args: Sequence[Any]) -> None:
 
     Comparing them leaves a guard, and where they are equal spares the module a slice.
     """
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    named = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False))
     index, source = named.get("index"), named.get("src", named.get("source"))
     if not isinstance(index, torch.Tensor) or "dim" not in named or not index.dim():
         return
     pairs = []
-    if op._opname.startswith("index_"):
+    if name_of(op).startswith("index_"):
         pairs = [(index, 0, source, named["dim"])]
     elif index.dim() == args[0].dim():
         axes = range(index.dim())
@@ -368,32 +445,24 @@ def _equate_index_sizes(op: OpOverload, args: Sequence[Any]) -> None:
             guard_or_false(first.shape[a] == second.shape[b])
 
 
-def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Draws its mask as eager does on the CPU, so that one seed gives both the same."""
-    if train is False or p == 0:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = torch.empty_like(x).bernoulli_(1 - p)
-    return x * kept * (1 / (1 - p) if p < 1 else 0), kept.bool()
-
-
 def _is_detached(value: Value) -> bool:
     return value.view is not None and value.view[0] is aten.detach.default
 
 
-def _tensors_in(result: Any) -> list[torch.Tensor]:
+def _tensors_in(result: Any) -> list[Any]:
     items = result if isinstance(result, list | tuple) else [result]
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 
 def _decomposition(op: OpOverload) -> Callable[..., Any]:
-    found = get_decompositions([op]).get(op)
+    found: Callable[..., Any] | None = private.get_decompositions([op]).get(op)
     if found is None:
         raise UnsupportedError(f"this version of torch has no decomposition of {op}")
     return found
 
 
 def run_recorded(recorder: Recorder, fake_mode: Any, function: Callable[[], Any]) -> Any:
-    with fake_mode, enable_python_dispatcher(), recorder:
+    with fake_mode, private.python_dispatcher(), recorder:
         return function()
 
 
@@ -404,9 +473,8 @@ def decompose(node: Node) -> tuple[Graph, dict[Node, Node], Any]:
         raise UnsupportedError("its decomposition holds a large constant")
 
     assert isinstance(node.target, OpOverload)
-    recorder, inputs = Recorder(refuse, MAX_CONSTANT_RUNS), {}
-    recorder.is_differentiable = False
-    fake_mode = detect_fake_mode(_tensors_in(node.meta["val"]))
+    recorder, inputs = Recorder(refuse, MAX_CONSTANT_RUNS, is_tracking=False), {}
+    fake_mode = _tensors_in(node.meta["val"])[0].fake_mode
     function = _decomposition(node.target)
 
     def operand(outer: Node) -> Any:
@@ -414,7 +482,7 @@ def decompose(node: Node) -> tuple[Graph, dict[Node, Node], Any]:
         if isinstance(fake, torch.Tensor):
             # Two nodes may share one fake, so each use gets its own.
             fake = aten.detach.default(fake)
-            inputs[recorder.add_input(fake).node] = outer
+            inputs[recorder.add_input(fake)] = outer
         return fake
 
     def run() -> Any:
@@ -422,7 +490,7 @@ def decompose(node: Node) -> tuple[Graph, dict[Node, Node], Any]:
         return tree_map_only(torch.Tensor, recorder.node_of, results)
 
     try:
-        with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+        with private.without_modes(), torch.no_grad(), private.without_autocast():
             args, kwargs = map_arg((node.args, node.kwargs), operand)
             return recorder.graph, inputs, run_recorded(recorder, fake_mode, run)
     except IdxcError:

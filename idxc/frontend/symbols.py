@@ -9,13 +9,14 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils._sympy.printers import PythonPrinter
 
 from idxc.dialects.builder import Builder
+from idxc.dialects.types import tensor_type
 from idxc.dtypes import BOOL, DTYPES, F64, I64, DType
 from idxc.errors import UnsupportedError
 from idxc.frontend.terms import Operand, Term, apply
 from idxc.sizes import Dim, Shape, Size, product, total
+from idxc.torch_private import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
@@ -57,6 +58,7 @@ class Symbols:
     """Names sizes in order of appearance, so that equal graphs give equal text.
 
     What is no polynomial, such as `max(1, n)`, gets a name of its own, which the caller computes.
+    A float, or an integer that may be negative, is an argument of rank 0.
     """
 
     def __init__(self, builder: Builder) -> None:
@@ -66,6 +68,7 @@ class Symbols:
         self.items: dict[sympy.Symbol, Term] = {}
         # Sizes that stand for another, as the count of a mask stands for the mask's length.
         self.aliases: dict[sympy.Symbol, Dim] = {}
+        self.numbers: dict[sympy.Expr, Term] = {}
 
     def dim(self, value: int | torch.SymInt) -> Dim:
         if isinstance(value, int):
@@ -73,7 +76,17 @@ class Symbols:
         # Broadcasting may have relied on a compound size, such as n // 2, being 1.
         if value.node.hint == 1 and guard_or_false(value == 1):
             return 1
-        return self.polynomial(value.node.expr)
+        if self._is_of_sizes(value):
+            return self.polynomial(value.node.expr)
+        if guard_or_false(value >= 0):
+            return self.name(value.node.expr)
+        if value.node.hint is None:
+            raise UnsupportedError("the sign of a position depends on data")
+        return int(value)
+
+    def _is_of_sizes(self, value: Any) -> bool:
+        ranges, symbols = value.node.shape_env.var_to_range, value.node.expr.free_symbols
+        return all(s in self.items or (s.is_integer and ranges[s].lower >= 0) for s in symbols)
 
     def name(self, expr: sympy.Expr) -> Size:
         """From now on the expression is a name, whatever it is made of."""
@@ -102,25 +115,35 @@ class Symbols:
                 return a // b if kind.endswith("Div") else a - b * (a // b)
         return self.name(expr)
 
-    def operand(self, value: Any) -> Operand:
+    def operand(self, value: Any, is_position: bool) -> Operand:
         """A symbolic number: a size where it is one, and otherwise a term of rank 0."""
         expr = value.node.expr
         if expr in self.items:
             return self.items[expr]
-        if isinstance(value, torch.SymInt) and not expr.free_symbols & self.items.keys():
+        is_size = isinstance(value, torch.SymInt) and (is_position or self._is_of_sizes(value))
+        if is_size and not expr.free_symbols & self.items.keys():
             return self.dim(value)
         if expr.is_number:
             return float(expr)
         if isinstance(value, torch.SymBool):
             return Term.full(self.builder, bool(value), (), BOOL)
-        return self._evaluate(expr)
+        is_known = expr.free_symbols & self.items.keys() or self._is_of_sizes(value)
+        return self._evaluate(expr) if is_known else self._argument(expr)
+
+    def _argument(self, expr: sympy.Expr) -> Term:
+        if expr not in self.numbers:
+            block, kind = self.builder.point.block, tensor_type([], I64 if expr.is_integer else F64)
+            self.numbers[expr] = Term.of(self.builder, block.insert_arg(kind, len(block.args)))
+        return self.numbers[expr]
 
     def _evaluate(self, expr: sympy.Expr) -> Term:
         dtype, kind = I64 if expr.is_integer else F64, type(expr).__name__
         if expr in self.items:
             return self.items[expr].to(dtype)
-        if expr.is_integer and not expr.free_symbols & self.items.keys():
+        if expr.is_integer and all(s.is_positive for s in expr.free_symbols):
             return Term.full(self.builder, self.polynomial(expr), (), I64)
+        if expr.is_Symbol:
+            return self._argument(expr)
         if expr.is_number:
             return Term.full(self.builder, float(expr), (), F64)
         parts = [self._evaluate(part).to(dtype) for part in expr.args]

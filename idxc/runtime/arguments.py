@@ -12,6 +12,11 @@ from idxc.artifact import Function, Kernel, PlanSlot, SizeSlot, Slot, TensorSlot
 from idxc.errors import ArgumentError
 from idxc.runtime.driver import Driver
 from idxc.sizes import Dim, Size, format_shape, names_in, substitute
+from idxc.torch_private import has_own_dispatch, is_zero_tensor, without_overrides
+
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+# These hold their elements in one plain tensor, which serves without a copy.
+_WRAPPERS = {"torch_geometric.edge_index.EdgeIndex", "torch_geometric.index.Index"}
 
 
 def _declared(slot: Slot) -> tuple[Dim, ...]:
@@ -51,8 +56,19 @@ def _span(tensor: Tensor) -> range:
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
-    """Torch has zeros that own no memory, and views whose sign is only a flag."""
-    if tensor._is_zerotensor():
+    """Torch has zeros that own no memory, views whose sign is only a flag, and subclasses."""
+    if (kind := type(tensor)) not in PLAIN:
+        if f"{kind.__module__}.{kind.__name__}" in _WRAPPERS:
+            return tensor.as_tensor()  # type: ignore[attr-defined, no-any-return]
+        if not has_own_dispatch(tensor):
+            with without_overrides():
+                return tensor.as_subclass(Tensor)
+        with torch.no_grad():  # only the subclass knows what its elements are
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        if type(copy) is not Tensor:
+            raise RuntimeError("it is copied only into its own kind")
+        return copy
+    if is_zero_tensor(tensor):
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     return tensor.detach().resolve_neg() if tensor.is_neg() else tensor
 
@@ -116,7 +132,14 @@ class Signature:
 
     def settle(self, args: Sequence[Any]) -> list[Any]:
         """The arguments, with lazy negations and zeros written out; or else their fault."""
-        settled = [_in_memory(value) if isinstance(value, Tensor) else value for value in args]
+        settled = list(args)
+        for number, value in enumerate(args):
+            try:
+                is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+                settled[number] = _in_memory(value) if is_dense else value
+            except (RuntimeError, TypeError, AssertionError) as error:
+                complaint = f"is a {type(value).__name__}, which gives no plain tensor"
+                raise self._error(f"argument {number} {complaint}") from error
         if all(new is old for new, old in zip(settled, args, strict=True)):
             self.reject(args)
         return settled
@@ -159,8 +182,9 @@ class Signature:
             if complaint := _kind_complaint(tensor, slot):
                 raise self._error(f"out {number} {complaint}")
             self._check_shape(f"out {number}", tensor, slot, sizes)
-            if not tensor.is_contiguous() or tensor.is_neg() or tensor.device != device:
-                raise self._error(f"out {number} must be contiguous, and on {device}")
+            is_plain = not (tensor.is_neg() or has_own_dispatch(tensor))
+            if not (is_plain and tensor.is_contiguous()) or tensor.device != device:
+                raise self._error(f"out {number} must be contiguous, plain and on {device}")
             if any(overlap(tensor, other) for other in taken):
                 raise self._error(f"out {number} overlaps an argument or another destination")
             taken.append(tensor)

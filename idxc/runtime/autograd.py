@@ -12,20 +12,22 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_deterministic_algorithms,
-    _len_torch_dispatch_stack,
-)
-from torch._C._functorch import is_legacy_batchedtensor
-from torch._functorch.utils import unwrap_dead_wrappers
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
+from idxc import torch_private as private
 from idxc.errors import ArgumentError, UnsupportedError
+from idxc.torch_private import (
+    dispatch_mode_count,
+    has_hidden_axis,
+    is_traced,
+    is_transformed,
+    uses_all_gradients,
+)
 
 Run: TypeAlias = Callable[..., tuple[Any, ...]]
 Positions: TypeAlias = tuple[int, ...]
@@ -33,8 +35,8 @@ Positions: TypeAlias = tuple[int, ...]
 # Asking the engine whether it will use a gradient can take tens of microseconds, which a backward
 # on fewer elements than this, for each of its gradients, cannot win back.
 WORTH_ASKING = 1 << 15
-# True in a plain `backward()`, and false where `autograd.grad` names the gradients that it wants.
-_uses_all_gradients = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+# What Dynamo may put in a graph as one call, by the `id` that the graph holds.
+IN_GRAPH: WeakValueDictionary[int, Callable[..., Any]] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class Split:
 class Differentiable(ABC):
     """A function of tensors and sizes, and the derivatives that it can supply."""
 
+    can_be_traced = False
+
     def __init__(self, interface: Interface, device: torch.device | None = None) -> None:
         self.interface = interface
         self.inputs = interface.inputs_of(range(len(interface.influences)))
@@ -94,9 +98,10 @@ class Differentiable(ABC):
         needs = "".join(f"grad and a[{i:d}].requires_grad, " for i in self.inputs)
         self._key = eval(
             f"lambda a, grad: ({device_key}{needs}is_fixed())",
-            {"is_fixed": _get_deterministic_algorithms},
+            {"is_fixed": private.is_deterministic},
         )
         self._runs: dict[Hashable, Run] = {}
+        self._id, IN_GRAPH[id(self)] = id(self), self
 
     @abstractmethod
     def primal(self, device: torch.device) -> Run: ...
@@ -131,8 +136,11 @@ class Differentiable(ABC):
     def call(self, *arguments: Any) -> tuple[Any, ...]:
         results: tuple[Any, ...]
         if is_dynamo_compiling():
+            if self.can_be_traced and not is_transformed():
+                results = in_graph(self._id, *arguments)
+                return results if len(self.interface.influences) > 1 else (results,)
             results = outside_dynamo(self.call, *arguments)
-        elif _len_torch_dispatch_stack() and is_traced():
+        elif dispatch_mode_count() and is_traced():
             self.check_arguments(arguments)
             results = self.call_traced(arguments)
         elif is_transformed():
@@ -171,17 +179,14 @@ class Differentiable(ABC):
                 raise ArgumentError(f"argument {position} of {name} must be a tensor, not {kind}")
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward mode is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+def in_graph(key: int, /, *args: Any) -> Any:
+    """Under Dynamo, have the graph hold this call. The import is not traced, but run."""
+    from idxc.runtime.in_graph import call
+
+    return call(key, *args)
 
 
-def is_traced() -> bool:
-    keys = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
-
-
-@torch._disable_dynamo
+@private.disable_dynamo  # type: ignore[untyped-decorator]
 def outside_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Under `torch.compile`, break the graph and call."""
     return function(*args, **kwargs)
@@ -222,8 +227,9 @@ class _Recording:
         self.worth_asking = WORTH_ASKING * len(inputs)
         self.backward_for = cache(self.split.backward)
         self.scope: dict[str, Any] = {
-            **{f.__name__: f for f in (is_grad_enabled, is_transformed, is_legacy_batchedtensor)},
-            "uses_all_gradients": _uses_all_gradients,
+            **{f.__name__: f for f in (is_grad_enabled, is_transformed)},
+            "has_hidden_axis": has_hidden_axis,
+            "uses_all_gradients": uses_all_gradients,
             "run_forward": self.split.forward,
             "run_backward": self._first_backward,
             "unusual": self._unusual_backward,
@@ -232,11 +238,8 @@ class _Recording:
     def build(self) -> Run:
         exec(compile(self._forward() + self._backward(), "<idxc autograd>", "exec"), self.scope)
         methods = {name: staticmethod(self.scope[name]) for name in ("forward", "backward")}
-        made: Any = type("Compiled", (Function,), methods)
-        # These skip two layers of torch's Python, whose checks `Differentiable.call` has made.
-        made._backward_cls.apply = self.scope["backward"]
-        apply: Run = super(Function, made).apply  # type: ignore[misc]
-        return apply
+        # `Differentiable.call` has made the checks that this skips.
+        return private.direct_apply(type("Compiled", (Function,), methods))
 
     def _forward(self) -> str:
         first, count = len(self.interface.is_tensor), len(self.interface.influences)
@@ -261,7 +264,7 @@ class _Recording:
         sizes = "_, " * len(self.residuals.extents)
         doubts = ["is_grad_enabled() or is_transformed()"]
         for g in (f"g{k}" for k in self.outputs):
-            doubts.append(f"{g} is None or is_legacy_batchedtensor({g})")
+            doubts.append(f"{g} is None or {g}.is_sparse or has_hidden_axis({g})")
         if len(self.inputs) > 1:
             read = [*(f"v{k}" for k in self.tensors), *(f"g{k}" for k in self.outputs)]
             work = f"sum(({''.join(f'{name}.numel(), ' for name in read)}))"
@@ -288,10 +291,10 @@ class _Recording:
         others = getattr(ctx, "others", ())
         values = dict(zip(self.tensors + self.others, (*tensors, *others), strict=False))
         present = tuple(k for k in self.outputs if cotangents[k] is not None)
-        given, wanted = [cotangents[k] for k in present], self.inputs
+        given, wanted = [cotangents[k].to_dense() for k in present], self.inputs
         if len(wanted) > 1 and sum(t.numel() for t in (*tensors, *given)) >= self.worth_asking:
             wanted = _used_by_engine(ctx, self.interface, wanted)
-        if is_grad_enabled() or is_transformed() or any(map(is_legacy_batchedtensor, given)):
+        if is_grad_enabled() or is_transformed() or any(map(has_hidden_axis, given)):
             residuals = [*map(values.get, self.residuals.arguments), *others[len(self.others) :]]
             return _pull(self.function, self.residuals, wanted, present, [*residuals, *given])
         wanted = tuple(i for i in self.interface.inputs_of(present) if i in wanted)
@@ -310,13 +313,14 @@ def _function(header: str, *lines: str) -> str:
 
 def _used_by_engine(ctx: Any, interface: Interface, inputs: Positions) -> Positions:
     """Those inputs whose gradients lead to what `autograd.grad` was asked for."""
-    if _uses_all_gradients():
+    # True in a plain `backward()`, and false where `autograd.grad` names what it wants.
+    if uses_all_gradients():
         return inputs
     nodes, unused, refusals = ctx.next_functions, [], 0
     for position in inputs:
         try:
             node = nodes[sum(interface.is_tensor[:position])][0]
-            unused += [position] * (not torch._C._will_engine_execute_node(node))
+            unused += [position] * (not private.will_execute(node))
         except RuntimeError:  # the slow way in which torch answers for a leaf that was asked for
             refusals += 1
             if refusals > len(unused) + 1:
@@ -339,18 +343,18 @@ def _pull(
 
 def _call(run: Run, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Call on what autograd hands over, which under `is_grads_batched` has a hidden axis."""
-    arguments = unwrap_dead_wrappers(tuple(arguments))
-    hidden = [isinstance(a, Tensor) and is_legacy_batchedtensor(a) for a in arguments]
+    arguments = private.unwrap_dead_wrappers(tuple(arguments))
+    hidden = [isinstance(a, Tensor) and has_hidden_axis(a) for a in arguments]
     if not any(hidden):
         return run(*arguments)
     # Revealing a level that a tensor lacks gives an axis of the size asked for: here 0.
     probe = arguments[hidden.index(True)]
-    level = next(n for n in range(1, 64) if torch._remove_batch_dim(probe, n, 0, 0).shape[0])
-    size = torch._remove_batch_dim(probe, level, 0, 0).shape[0]
+    level = next(n for n in range(1, 64) if private.reveal_axis(probe, n, 0, 0).shape[0])
+    size = private.reveal_axis(probe, level, 0, 0).shape[0]
     pairs = zip(arguments, hidden, strict=True)
-    plain = [torch._remove_batch_dim(a, level, size, 0) if has else a for a, has in pairs]
+    plain = [private.reveal_axis(a, level, size, 0) if has else a for a, has in pairs]
     results = torch.vmap(run, tuple(0 if has else None for has in hidden))(*plain)
-    return tuple(torch._add_batch_dim(result, 0, level) for result in results)
+    return tuple(private.hide_axis(result, 0, level) for result in results)
 
 
 class Transformed(Function):

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from idxc import artifact
+from idxc import torch_private as private
 from idxc.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlot, View
 from idxc.errors import ArtifactError
 from idxc.runtime import arguments
 from idxc.runtime.driver import Driver, HostFunction, driver_for
 from idxc.sizes import Dim, Size, dense_strides, names_in, render
-
-_guards: Any = torch._C._dynamo.guards
 
 
 def load_functions(program: Program, driver: Driver | None = None) -> dict[str, HostFunction]:
@@ -60,10 +59,12 @@ class _HostCode:
         self.scope: dict[str, Any] = {
             "strided": torch.strided,
             "empty": torch.empty,
-            "empty_cpu": _guards._empty_strided_cpu,
-            "empty_card": _guards._empty_strided_cuda,
-            "current_card": getattr(torch._C, "_cuda_getDevice", None),
-            "is_overridden": torch._C._is_torch_function_mode_enabled,
+            "empty_cpu": private.empty_on_cpu,
+            "empty_card": private.empty_on_card,
+            "current_card": getattr(private, "current_card", None),
+            "is_overridden": private.has_function_mode,
+            "is_zero": private.is_zero_tensor,
+            "plain": arguments.PLAIN,
             "quotient": lambda dividend, divisor: dividend // divisor if divisor else 0,
             "signature": arguments.Signature(function, driver, [kernels[name] for name in used]),
             "segment_ids": driver.segment_ids,
@@ -131,8 +132,9 @@ class _HostCode:
                 reads += [f"{_tuple(own)} = {name}.shape", self._read_strides(slot)]
                 dtype = self._constant(getattr(torch, slot.dtype.torch_name))
                 doubts.append(f"{name}.dtype is not {dtype} or {name}.layout is not strided")
+                doubts.append(f"type({name}) not in plain")
                 if slot.dtype.is_float:  # these hold other values than their memory does
-                    doubts.append(f"{name}.is_neg() or {name}._is_zerotensor()")
+                    doubts.append(f"{name}.is_neg() or is_zero({name})")
                 extents += zip(own, slot.shape, strict=True)
             elif isinstance(slot, PlanSlot):
                 extents += [(f"{name}.entries", slot.entries), (f"{name}.segments", slot.segments)]

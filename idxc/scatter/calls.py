@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, SSAValue
 
@@ -16,7 +17,7 @@ from idxc.dialects.types import SizeType, dtype_of, tensor_type
 from idxc.dtypes import BOOL, I32
 from idxc.errors import ArgumentError
 from idxc.library import Specialisations, element_type, require_tensor
-from idxc.runtime.autograd import is_dynamo_compiling, is_traced, is_transformed, outside_dynamo
+from idxc.runtime.autograd import IN_GRAPH, in_graph, is_traced, is_transformed, outside_dynamo
 from idxc.scatter import grouping
 from idxc.scatter.formulas import FORMULAS
 from idxc.scatter.utils import aligned_shape
@@ -162,9 +163,11 @@ def by_index(
 ) -> tuple[Tensor, ...]:
     """A `dim` of None is the index's last axis."""
     if is_dynamo_compiling():
-        return tuple(
-            outside_dynamo(by_index, name, formula, src, index, dim, out, dim_size, *options)
-        )
+        given = name, formula, src, index, dim, out, dim_size, *options
+        reads_index = dim_size is None and out is None and formula != "gather"
+        if reads_index or is_transformed():
+            return tuple(outside_dynamo(by_index, *given))
+        return tuple(in_graph(_BY_INDEX, *given))
     _check_tensors(name, src, index, out, "index")
     shape = tuple(src.shape)
     dim = _check_dim(name, max(index.dim() - 1, 0) if dim is None else dim, len(shape))
@@ -192,7 +195,10 @@ def by_offsets(
     name: str, formula: str, src: Tensor, indptr: Tensor, out: Tensor | None, *options: Any
 ) -> tuple[Tensor, ...]:
     if is_dynamo_compiling():
-        return tuple(outside_dynamo(by_offsets, name, formula, src, indptr, out, *options))
+        given = name, formula, src, indptr, out, *options
+        if (formula == "gather" and out is None) or is_transformed():
+            return tuple(outside_dynamo(by_offsets, *given))
+        return tuple(in_graph(_BY_OFFSETS, *given))
     _check_tensors(name, src, indptr, out, "indptr")
     if indptr.dim() == 0:
         raise ArgumentError(f"{name}: indptr is a scalar, and must have an axis")
@@ -233,6 +239,10 @@ def by_offsets(
         out is not None and formula == "gather" and not covers_all,
     )
     return _run(call, src, indptr, length, out)
+
+
+_BY_INDEX, _BY_OFFSETS = id(by_index), id(by_offsets)
+IN_GRAPH.update({_BY_INDEX: by_index, _BY_OFFSETS: by_offsets})
 
 
 def formula_of(name: str, reduce: str, choices: Sequence[str]) -> tuple[str, tuple[Any, ...]]:

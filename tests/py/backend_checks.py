@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from idxc.backend import regions
+from idxc.api import module as api
 
 ATEN_INDEXING = {
     f"aten::{name}"
@@ -99,5 +99,15 @@ def saved_shapes(fn, *args):
     return shapes
 
 
-def kernel_names():
-    return {k.name for compiled in regions._remembered.values() for k in compiled.program.kernels}
+@pytest.fixture
+def built(monkeypatch):
+    """The name of each function that is compiled."""
+    names, load = [], api.load_function
+
+    def counting(function, target):
+        names.append(function.sym_name.data)
+        return load(function, target)
+
+    monkeypatch.setattr(api, "load_function", counting)
+    monkeypatch.setattr("idxc.backend.regions._remembered", {})
+    return names

@@ -32,6 +32,7 @@ def interpreted(monkeypatch):
         )
 
     monkeypatch.setattr(api, "load_function", load)
+    monkeypatch.setattr("idxc.backend.regions._remembered", {})
 
 
 @dataclass(frozen=True, repr=False)

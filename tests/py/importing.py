@@ -1,13 +1,20 @@
 """Runs torch functions through the importer and the interpreter, which needs no C compiler."""
 
+from unittest.mock import patch
+
 import torch
 from harness import call_interpreter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from idxc.autodiff.derive import vjp_function
 from idxc.autodiff.functions import float_positions, results_of
-from idxc.dialects.builder import functions
-from idxc.frontend.tracing import trace
+from idxc.api.function import MISS, UNFIT
+from idxc.api.module import CompiledModule
+from idxc.api.pure import trace
+from idxc.backend import regions, steps
+from idxc.backend.options import Options
+from idxc.backend.roles import Roles
+from idxc.errors import UnsupportedError
 
 
 class _Interpreted(torch.autograd.Function):
@@ -27,23 +34,43 @@ class _Interpreted(torch.autograd.Function):
         return None, *map(gradients.get, range(len(ctx.arguments)))
 
 
+class _Module(CompiledModule):
+    def call(self, *arguments):
+        self.function.verify()
+        return _Interpreted.apply(self.function, *arguments)
+
+
+def whole_trace(fn, args, kwargs=None, earlier=()):
+    """A recording of which torch runs only views and constants."""
+    with (
+        patch.multiple(regions, CompiledModule=_Module, _remembered={}),
+        patch.object(steps, "InPlaceModule", lambda fresh, places: fresh),
+    ):
+        traced = trace(fn, args, kwargs or {}, Options(takes_all=True), earlier)
+    for step in traced.carved.steps:
+        if isinstance(step, torch.fx.Node) and not Roles().is_free(step):
+            if step.meta["val"] is not None:
+                raise UnsupportedError(f"{step.target} is left to torch")
+    return traced
+
+
 class Interpreted:
-    """As `idxc.compile`, with first derivatives only."""
+    """As `idxc.compile(fn, pure=True)`, with first derivatives only, and nothing to fall back on."""
 
     def __init__(self, fn):
         self.fn, self.traces = fn, []
 
     def __call__(self, *args, **kwargs):
         for traced in self.traces:
-            if (arguments := traced.bind(args, kwargs)) is not None:
+            if (result := traced.run(args, kwargs)) is not MISS:
                 break
         else:
-            traced = trace(self.fn, args, kwargs, earlier=self.traces)
-            traced.module.verify()
-            self.traces.append(traced)
-            arguments = traced.bind(args, kwargs)
-        results = _Interpreted.apply(next(functions(traced.module)), *arguments)
-        return traced.finish(results, arguments)
+            self.traces.append(whole_trace(self.fn, args, kwargs, self.traces))
+            result = self.traces[-1].run(args, kwargs)
+        assert result is not MISS
+        if result is UNFIT:
+            raise UnsupportedError("a tensor that is written to shares memory with another")
+        return result
 
 
 def copy_inputs(inputs, dtype=None):

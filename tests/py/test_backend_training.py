@@ -13,7 +13,7 @@ from backend_checks import (
     compiled,
     fresh_dynamo,  # noqa: F401
     indexing_ops,
-    kernel_names,
+    built,  # noqa: F401
     parameter,
     profiled,
     saved_shapes,
@@ -39,15 +39,15 @@ def squares(x, i):
     return x[i] * x[i]
 
 
-def test_once_sizes_are_dynamic_nothing_more_is_built():
+def test_once_sizes_are_dynamic_nothing_more_is_built(built):  # noqa: F811
     ours = compiled(layer)
     check(ours, layer, *graph(7, 23))
     check(ours, layer, *graph(9, 31))
-    built = kernel_names()
+    assert len(built) == 4
     with torch.compiler.set_stance("fail_on_recompile"):
         for nodes, edges in ((11, 5), (300, 2000), (2, 2)):
             check(ours, layer, *graph(nodes, edges))
-    assert kernel_names() == built
+    assert len(built) == 4
     check(ours, layer, *graph(5, 0))
     check(ours, layer, *graph(1, 1))
 

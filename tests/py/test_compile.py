@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from backend_checks import built  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -43,28 +44,16 @@ def source_inputs():
     return torch.randn(5, 4, requires_grad=True), INDEX, torch.randn(3, 4, requires_grad=True)
 
 
-@pytest.fixture
-def built(monkeypatch):
-    """The name of each function that is compiled."""
-    names, load = [], api.load_function
-
-    def counting(function, target):
-        names.append(function.sym_name.data)
-        return load(function, target)
-
-    monkeypatch.setattr(api, "load_function", counting)
-    return names
-
-
 @on_interpreter
-def test_row_counts_never_rebuild_and_widths_only_until_they_keep_changing(built):
-    compiled = idxc.compile(lambda x, i: x[i].exp())
+@pytest.mark.parametrize("pure, wanted", [(False, [1, 2, 3, 3, 3, 3]), (True, [1, 1, 2, 3, 3, 3])])
+def test_sizes_that_keep_changing_stop_rebuilding(built, pure, wanted):
+    compiled = idxc.compile(lambda x, i: x[i].exp(), pure=pure)
     counts = []
     for rows, width in ((5, 4), (9, 4), (7, 6), (7, 8), (3, 10), (8, 12)):
         x, i = torch.randn(rows, width), torch.randint(rows, (2 * rows,))
         assert_close(compiled(x, i), x[i].exp())
         counts.append(len(built))
-    assert counts == [1, 1, 2, 3, 3, 3]
+    assert counts == wanted
 
 
 @on_interpreter
@@ -242,7 +231,7 @@ def test_compiled_functions_inline_when_traced(built):
         scaled = sine(rows(x, i, w)[0])
         return torch.autograd.grad(scaled.square().sum(), x, create_graph=True)[0]
 
-    compiled = idxc.compile(partial(outer, from_ir, inner))
+    compiled = idxc.compile(partial(outer, from_ir, inner), pure=True)
     for rows in (5, 7):
         inputs = torch.randn(rows, 4, requires_grad=True), *source_inputs()[1:]
         found, expected = compiled(*inputs), outer(source_in_torch, torch.sin, *inputs)
@@ -264,8 +253,9 @@ def test_the_scatter_library_inlines(built):
 
 def test_a_traced_call_checks_its_arguments():
     doubled = idxc.compile(parse_module(SOURCE)).doubled
-    with pytest.raises(idxc.ArgumentError, match=r"argument 0 must be tensor<\?x4xf32"):
-        idxc.compile(lambda x: doubled(x))(torch.ones(2, 5))
+    for pure in (False, True):
+        with pytest.raises(idxc.ArgumentError, match=r"argument 0 must have shape \[d0, 4\]"):
+            idxc.compile(lambda x: doubled(x), pure=pure)(torch.ones(2, 5))
 
 
 def test_under_torch_compile(folder):
@@ -303,11 +293,11 @@ def test_a_sparse_embedding_has_the_gradient_that_eager_gives(name):
 
 
 @on_interpreter
-def test_a_sparse_embedding_warns_where_its_gradient_is_dense():
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_sparse_lookup_by_a_computed_index(pure):
     def look_up(w, x):
         return F.embedding(x.sin().argmax(1), w, sparse=True).sum()
 
     table, x = torch.randn(3, 4, requires_grad=True), torch.randn(5, 3)
-    with pytest.warns(UserWarning, match=r"test_compile.py:\d+ has sparse=True, but gets a dense"):
-        (found,) = torch.autograd.grad(idxc.compile(look_up)(table, x), table)
-    assert_close(found, torch.autograd.grad(look_up(table, x), table)[0].to_dense())
+    ways = idxc.compile(look_up, pure=pure), look_up
+    assert_close(*(torch.autograd.grad(f(table, x), table)[0].coalesce() for f in ways))

@@ -1,28 +1,17 @@
-"""What the backend asks of the importer, on AOTAutograd's graphs, and the shape of the IR."""
+"""What is asked of the importer, op by op, and the shape of the IR."""
 
 import re
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from functorch.compile import aot_function, make_boxed_func
-from harness import call_interpreter
-from importing import Interpreted, assert_same_as_eager
-from torch.fx.experimental.proxy_tensor import make_fx
+from importing import Interpreted, assert_same_as_eager, whole_trace
 
 import idxc
-from idxc.frontend.importer import (
-    OpClass,
-    classify,
-    data_inputs,
-    import_subgraph,
-    supported_ops,
-    why_not,
-)
-from idxc.frontend.tracing import trace
+from idxc.backend import carve
+from idxc.frontend.rules.registry import RULES, OpClass
 
 IDS = torch.tensor([3, 0, 3, 1, 1, 4, 0])
 
@@ -32,37 +21,6 @@ def floats(*shape, dtype=torch.float64):
     return torch.randn(shape, generator=generator).to(dtype).requires_grad_()
 
 
-def calls(graph):
-    return [
-        node
-        for node in graph.nodes
-        if node.op == "call_function" and not isinstance(node.meta.get("val"), torch.SymInt)
-    ]
-
-
-def node_by_node(module, examples):
-    """Imports each op alone, so that every value, with its strides, crosses a function's edge."""
-
-    class Importing(torch.fx.Interpreter):
-        def run_node(self, node):
-            if node not in calls(module.graph) or node.target.__name__ == "getitem":
-                return super().run_node(node)
-            assert why_not(node) is None
-            is_many = isinstance(node.meta["val"], list | tuple)
-            outputs = list(node.users) if is_many else [node]
-            nodes = [node, *outputs] if is_many else outputs
-            imported = import_subgraph(nodes, data_inputs(node), outputs)
-            imported.function.verify()
-            run = imported.wrap(partial(call_interpreter, imported.function))
-            results = run(*(self.env[given] for given in imported.inputs))
-            if is_many:
-                return {item.args[1]: r for item, r in zip(outputs, results, strict=True)}
-            return results[0]
-
-    return make_boxed_func(Importing(module, garbage_collect_values=False).run)
-
-
-@pytest.mark.parametrize("dynamic", [True, pytest.param(False, marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "fn",
     [
@@ -74,69 +32,45 @@ def node_by_node(module, examples):
         lambda x, i: F.layer_norm(F.embedding(i, x, padding_idx=0), [6]).softmax(0),
     ],
 )
-def test_each_node_of_both_graphs_imports_alone(fn, dynamic):
-    compiled = aot_function(fn, node_by_node, node_by_node, dynamic=dynamic)
-    assert_same_as_eager(fn, floats(5, 6), IDS, compiled=compiled)
+def test_each_op_imports_alone(fn, monkeypatch):
+    """So that every value, with its strides, crosses a function's edge."""
 
+    def one_at_a_time(self, node, enqueue=carve._Carver._enqueue):
+        enqueue(self, node)
+        if not any(user in self.enqueued for user in node.all_input_nodes if user not in self.made):
+            self._flush()
 
-def graph_of(fn, *args):
-    return make_fx(fn, tracing_mode="symbolic")(*args).graph
-
-
-def whole(graph):
-    inputs = graph.find_nodes(op="placeholder")
-    return import_subgraph(calls(graph), inputs, graph.output_node().all_input_nodes)
-
-
-def test_classes_reasons_and_false_uses():
-    def fn(x, i):
-        return torch.zeros_like(x).index_put((x > 0,), x[i].sum()).sort(), torch.bmm(*[x[None]] * 2)
-
-    nodes = {n.target.__name__.split(".")[0]: n for n in calls(graph_of(fn, torch.rand(5, 5), IDS))}
-    assert {name: classify(node).name for name, node in nodes.items()} == {
-        "zeros_like": "CREATION",
-        "gt": "ELEMENTWISE",
-        "index": "INDEXING",
-        "sum": "REDUCTION",
-        "index_put": "INDEXING",
-        "sort": "OTHER",
-        "getitem": "OTHER",
-        "unsqueeze": "VIEW",
-        "bmm": "BATCHED_GEMM",
-    }
-    assert {name for name, node in nodes.items() if why_not(node)} == {"sort", "getitem"}
-    assert data_inputs(nodes["zeros_like"]) == []
-    [node] = calls(graph_of(lambda x, i: x[i], torch.rand(5, dtype=torch.cfloat), IDS))
-    assert "complex64" in why_not(node)
+    monkeypatch.setattr(carve._Carver, "_enqueue", one_at_a_time)
+    monkeypatch.setattr(carve._Carver, "_enqueue_ready_consumers", lambda self: None)
+    monkeypatch.setattr("idxc.backend.ownership.MAX_RECOMPUTED_DEPTH", 0)
+    traced = Interpreted(fn)
+    assert_same_as_eager(fn, floats(5, 6), IDS, compiled=traced)
+    assert len(traced.traces[0].carved.regions) > ("mean" not in fn.__code__.co_consts)
 
 
 def test_strides_say_what_an_input_is():
     x, index = torch.rand(3, 5).t(), IDS[:, None].expand(7, 3)
-    imported = whole(graph_of(lambda x, i: (x.gather(0, i), x * 2), x, index))
-    assert "iota" not in str(imported.function)
-
-    def compiled(*arguments):
-        assert arguments[0].is_contiguous()
-        return call_interpreter(imported.function, *arguments)
-
-    results = imported.wrap(compiled)(x, index)
-    torch.testing.assert_close(results, (x.gather(0, index), x * 2), check_stride=True)
+    traced = Interpreted(lambda x, i: (x.gather(0, i), x * 2))
+    torch.testing.assert_close(traced(x, index), traced.fn(x, index), check_stride=True)
+    (region,) = traced.traces[0].carved.regions
+    assert "iota" not in str(region.module.function)
+    assert next(iter(region.imported.tensors.values())) == (1, 0)
 
 
 def test_a_size_that_depends_on_data_may_be_zero():
-    graph = graph_of(lambda x, m: torch.cat([x[m], x]).flip(0)[2:], torch.rand(5, 3), IDS[:5] > 1)
-    masked, *others = calls(graph)
-    assert "mask" in why_not(masked)
-    x = torch.rand(5, 3)
-    imported = import_subgraph(others, [masked, next(iter(graph.nodes))], others[-1:])
-    run = imported.wrap(partial(call_interpreter, imported.function))
-    for rows in (x[:0], x[:1], x[1:]):
-        assert torch.equal(run(rows, x)[0], torch.cat([rows, x]).flip(0)[2:])
+    def fn(x, mask):
+        return torch.cat([x[mask], x]).flip(0)[2:]
+
+    x, compiled = torch.rand(5, 3), idxc.compile(fn, pure=True)
+    for count in (0, 1, 4):
+        assert torch.equal(compiled(x, torch.arange(5) < count), fn(x, torch.arange(5) < count))
+    (trace,) = compiled.traces
+    assert len(trace.carved.regions) == len(trace.carved.left) == 1
 
 
 def ops_of(fn, *args):
-    function = next(iter(trace(fn, args).module.ops))
-    return [op for op in function.body.block.ops if op.name != "func.return"]
+    (region,) = whole_trace(fn, args).carved.regions
+    return [op for op in region.module.function.body.block.ops if op.name != "func.return"]
 
 
 def names_of(fn, *args):
@@ -288,7 +222,7 @@ def test_the_manual_lists_exactly_the_supported_ops():
     for row in re.findall(r"^\| (\w[\w ]*) \| (`.*`) \|$", page.partition("## Supported")[2], re.M):
         listed.setdefault(OpClass(row[0]), set()).update(re.findall(r"`(\w+)`", row[1]))
     supported = {}
-    for op, kind in supported_ops().items():
+    for op, rule in RULES.items():
         if op.namespace == "aten":
-            supported.setdefault(kind, set()).add(op.overloadpacket.__name__)
+            supported.setdefault(rule.kind, set()).add(op.overloadpacket.__name__)
     assert listed == supported

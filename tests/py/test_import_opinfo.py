@@ -14,7 +14,7 @@ from opinfo_ops import DENSE, INDEXING, error_inputs, infos, label, samples
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import idxc
-from idxc.frontend import tracing
+from idxc.api import pure
 from idxc.runtime.arguments import overlap
 
 F64, BF16 = torch.float64, torch.bfloat16
@@ -79,7 +79,7 @@ def check(way, info, dtype, count=None):
     if count is not None and count < len(chosen):
         chosen = random.Random(info.full_name + way.__name__).sample(chosen, count)
     for sample in chosen:
-        if way is not by_backend and holds(DATA_DEPENDENT, info, sample):
+        if way not in (by_backend, by_compile) and holds(DATA_DEPENDENT, info, sample):
             with pytest.raises(idxc.UnsupportedError):
                 way(info.op, *copy_inputs(sample))
             continue
@@ -111,7 +111,7 @@ dense = pytest.mark.parametrize("info", infos(DENSE), ids=label)
 @pytest.mark.ci
 def test_every_sample_imports_with_its_backward(info, monkeypatch):
     # Symbolic sizes make tracing several times slower. The other tests have them.
-    monkeypatch.setattr(tracing, "row_policy", lambda *_: tracing.static_policy)
+    monkeypatch.setattr(pure, "row_policy", lambda *_: pure.static_policy)
     assert check(by_aten_backward, info, F64)
 
 

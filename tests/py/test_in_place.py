@@ -96,7 +96,7 @@ def add_window(x, v):
 
 
 def read(x, v):
-    return x[1, :]
+    return x[1, :] * 2
 
 
 @pytest.mark.parametrize("f", [read, assign, add_window], ids=lambda f: f.__name__)
@@ -105,6 +105,8 @@ def test_one_kernel_in_each_direction(f, monkeypatch):
     monkeypatch.setattr(_FusedLauncher, "launch", lambda *a: work.append("kernel") or launch(*a))
 
     class Watch(TorchDispatchMode):
+        ignore_compile_internals = classmethod(lambda cls: True)
+
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if not op.is_view and "empty" not in op.name():
                 work.append(op.name())

@@ -83,7 +83,6 @@ def test_several_results_keep_their_structure():
         ({"x": torch.arange(7)}, "floating-point tensor, not torch.int64"),
         ({"fn": lambda x: x.long()}, "must return floating-point"),
         ({"fn": lambda x: x.mul_(2)}, "in place"),
-        ({"fn": lambda x: idxc.jacobian(coupled, x)}, "use torch.func.jacfwd"),
         ({"fn": 3}, "must be a function"),
     ],
 )
@@ -107,10 +106,36 @@ def test_permuted_inputs_and_results_and_a_captured_x():
     assert_close(idxc.jacobian(f, x), jacfwd(f)(x))
 
 
-def test_a_new_lambda_reuses_the_trace_and_reads_its_own_closure(monkeypatch):
+def test_a_new_lambda_reuses_the_trace_and_reads_its_own_closure():
     def of_scaled(scale):
         return idxc.jacobian(lambda t: t * scale, point(3))
 
     assert_close(of_scaled(point(3)), point(3).diag())
-    monkeypatch.delattr("idxc.frontend.tracing.trace")
-    assert_close(of_scaled(-point(3)), -point(3).diag())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(of_scaled(-point(3)), -point(3).diag())
+
+
+class Counted(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.last, self.calls = x[SOURCE] * 2, self.calls + 1
+        return self.last * self.calls
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x[SOURCE].sort().values.exp(), lambda x: x[x > 0.2].sum() * x[SOURCE]]
+)
+def test_a_function_of_which_torch_runs_a_part(fn):
+    x, wanted = point(7), torch.autograd.functional.jacobian(fn, point(7))
+    assert_close(idxc.jacobian(fn, x, chunk=3), wanted)
+    assert_close(
+        idxc.jacobian(fn, x, out=torch.empty_like(wanted), return_value=True), (wanted, fn(x))
+    )
+
+
+def test_python_state_is_read_and_written_as_in_eager():
+    model, x = Counted(), point(7)
+    for calls in (1, 2):
+        assert_close(idxc.jacobian(model, x), jacfwd(lambda t: t[SOURCE] * 2)(x) * calls)
+        assert_close(model.last, x[SOURCE] * 2)

@@ -8,7 +8,6 @@ from enum import Enum
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from idxc.dialects.builder import Builder
 from idxc.dtypes import DType
@@ -16,6 +15,7 @@ from idxc.errors import ArgumentError
 from idxc.frontend.symbols import Symbols
 from idxc.frontend.terms import Operand, Term
 from idxc.sizes import Dim, Shape
+from idxc.torch_private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

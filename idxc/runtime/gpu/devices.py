@@ -9,21 +9,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from idxc import torch_private as private
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.targets import GPUS, Architecture, Target, find_target
+from idxc.torch_private import empty_on_card, has_function_mode, is_deterministic
 
 
 def target_for(
     device: torch.device, name: str | None = None, atomics: bool | None = None
 ) -> Target:
     """The target for tensors on `device`. torch's deterministic mode overrides `atomics`."""
-    allowed = (atomics is None or bool(atomics)) and not _is_deterministic()
+    allowed = (atomics is None or bool(atomics)) and not is_deterministic()
     return _target_for(device, name, allowed)
-
-
-_is_deterministic = torch._C._get_deterministic_algorithms
-_is_overridden = torch._C._is_torch_function_mode_enabled
-_empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache
@@ -58,12 +55,12 @@ def nearest_architecture(device: torch.device) -> Architecture:
 def current_stream(device: torch.device) -> int:
     """The driver's handle of torch's current stream on a tensor's device."""
     index = device.index  # a CPU tensor's is None
-    return 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
+    return 0 if index is None else private.raw_stream(index)
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work is being recorded into a CUDA graph instead of run."""
-    return device.index is not None and torch._C._cuda_isCurrentStreamCapturing()
+    return device.index is not None and private.is_capturing()
 
 
 def is_in_graph_pool(device: torch.device) -> bool:
@@ -83,15 +80,15 @@ def is_in_graph_pool(device: torch.device) -> bool:
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A vector that deterministic mode does not fill, from Inductor's quicker allocator."""
     index = device.index
-    if index is None or index != torch._C._cuda_getDevice() or _is_overridden():
+    if index is None or index != private.current_card() or has_function_mode():
         return torch.empty(count, dtype=dtype, device=device)
-    vector: Tensor = _empty_on_card((count,), (1,), dtype)
+    vector: Tensor = empty_on_card((count,), (1,), dtype)
     return vector
 
 
 def require_reproducible(kernel: str) -> None:
     """Treat a kernel that adds floats atomically as torch treats its own."""
-    if not _is_deterministic():
+    if not is_deterministic():
         return
     message = (
         f"the kernel {kernel} adds atomically, but torch.use_deterministic_algorithms is on: "

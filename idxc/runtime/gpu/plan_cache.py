@@ -28,6 +28,7 @@ from idxc.runtime.gpu.devices import is_in_graph_pool
 from idxc.runtime.gpu.plans import Plan
 from idxc.runtime.gpu.slots import Slot, repair_slot
 from idxc.runtime.gpu.vendor import HostWords
+from idxc.torch_private import version_of
 
 _SHARE_OF_MEMORY = 8  # by default plans take up to an eighth of a GPU's memory
 _FULL = 0.9  # of that memory
@@ -128,7 +129,7 @@ def key_of(index: Tensor, segments: int, wrap: bool, stream: int) -> Key:
 
 def _version_of(tensor: Tensor) -> int:
     """An inference tensor counts no writes."""
-    return -1 if tensor.is_inference() else tensor._version
+    return -1 if tensor.is_inference() else version_of(tensor)
 
 
 def limit_in_bytes(device: torch.device, held: int, added: int) -> int:

@@ -11,6 +11,7 @@ from struct import Struct
 
 import torch
 
+from idxc import torch_private as private
 from idxc.runtime.gpu import current_stream
 from idxc.runtime.gpu.vendor import VendorApi, vendor_api
 from idxc.runtime.hip.compilers import Compiler, find_compiler
@@ -33,7 +34,7 @@ class Platform:
         self._lock = threading.Lock()
 
     def current_device(self) -> int | None:
-        return torch._C._cuda_getDevice()
+        return private.current_card()
 
     def switch_to(self, device: torch.device) -> AbstractContextManager[object]:
         return torch.cuda.device(device)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from idxc import torch_private as private
 from idxc.errors import ArtifactError, ToolchainError, UnsupportedError
 from idxc.runtime.gpu import nearest_architecture
 from idxc.runtime.gpu.vendor import vendor_api
@@ -30,8 +31,8 @@ def build(variant: Variant, device: torch.device) -> Run:
         )
     with torch.cuda.device(device):
         kernel = _load(variant)
-    index, current_device = device.index, torch._C._cuda_getDevice
-    current_stream = torch._C._cuda_getCurrentRawStream
+    index, current_device = device.index, private.current_card
+    current_stream = private.raw_stream
     launch, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
     is_known = triton_version() <= NEWEST_KNOWN
     target = kernel.metadata.target

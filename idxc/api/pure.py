@@ -1,0 +1,283 @@
+"""`idxc.compile(fn, pure=True)`: records a call, and writes the guards under which it holds."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from idxc import torch_private as private
+from idxc.api.function import MISS, UNFIT
+from idxc.backend import steps
+from idxc.backend.carve import Carved, carve
+from idxc.backend.options import Options
+from idxc.errors import UnsupportedError
+from idxc.frontend.code import Code
+from idxc.frontend.recorder import Recorder
+from idxc.frontend.recording import MAX_INLINE_RUNS, finish, is_random, parts_of
+from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
+from idxc.frontend.strides import repeated_axes
+from idxc.frontend.symbols import SYMBOLIC
+from idxc.frontend.tracing import modules_behind, record, with_static_fallback
+from idxc.runtime.arguments import PLAIN
+from idxc.torch_private import first_symbol, is_transformed, tree_leaves
+
+# A width is compiled in until the function has been recorded with this many sets of shapes.
+SPECIALIZED_SHAPES = 2
+_CONSTANTS = (bool, int, float, str, bytes, type(None), Enum, torch.dtype, torch.device, slice)
+
+
+@dataclass(frozen=True)
+class Trace:
+    run: Callable[[tuple[Any, ...], dict[str, Any]], Any]
+    carved: Carved
+    shapes: dict[str, tuple[int, ...]]  # of the tensors that it was recorded with
+    numbers: dict[str, float]
+
+
+def trace(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    earlier: Sequence[Trace] = (),
+) -> Trace:
+    """Row counts are symbolic, and so is a size or a number that differs from one in `earlier`."""
+    shapes = [t.shapes for t in earlier]
+    is_varied = len({tuple(known.items()) for known in shapes}) >= SPECIALIZED_SHAPES
+
+    def attempt(policy: Policy) -> Trace:
+        make = partial(_Tracer, policy, () if policy is static_policy else earlier)
+        tracer = make(torch.is_grad_enabled())
+        result = tracer.record(fn, args, kwargs)
+        if not tracer.recorder.is_tracking and True in tracer.recorder.grad_modes:
+            tracer = make(True)
+            result = tracer.record(fn, args, kwargs)
+        return tracer.write(result, options)
+
+    return with_static_fallback(attempt, row_policy(shapes if is_varied else []))
+
+
+def _modes() -> tuple[Any, ...]:
+    kinds = ("cpu", "cuda") if private.has_autocast() else ()
+    autocast = [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
+    return torch.is_grad_enabled(), is_transformed(), torch.get_default_dtype(), autocast
+
+
+class _Tracer:
+    def __init__(self, policy: Policy, earlier: Sequence[Trace], is_tracking: bool) -> None:
+        self.stand_ins, self.earlier = StandIns(policy, MAX_INLINE_RUNS), earlier
+        self.recorder: Recorder = self.stand_ins.recorder
+        self.recorder.is_tracking, self.recorder.keeps_sparse = is_tracking, not is_transformed()
+        self.code = Code()
+        self.guards: list[str] = []  # lines, which return at once where a test fails
+        self.sources: dict[int, list[str]] = {}  # the variables that hold each real tensor
+        self.numbers: dict[str, float] = {}
+        self.modules: dict[nn.Module, None] = {}
+        # Each list and dict that the function is given, a copy of that, and the caller's own.
+        self.containers: list[tuple[Any, Any, str]] = []
+
+    def _test(self, condition: str) -> None:
+        self.guards.append(f"if not ({condition}): return {self.code.hold(MISS)}")
+
+    def _read(self, source: str) -> str:
+        self.guards.append(f"g{len(self.guards)} = {source}")
+        return f"g{len(self.guards) - 1}"
+
+    def _enter(self, value: Any, source: str, key: str) -> Any:
+        """What the function gets in place of an argument."""
+        hold, kind = self.code.hold, type(value)
+        if isinstance(value, Tensor):
+            name = self._read(source)
+            self._locate(value, name, key)
+            known = self.stand_ins.fakes.get(id(value))
+            return known[0] if known else self.stand_ins.add(value, key, is_argument=True)
+        if kind in (list, tuple, dict, OrderedDict) or hasattr(value, "_fields"):
+            return self._enter_container(value, source, key)
+        if isinstance(value, nn.Module):
+            self.modules.update(dict.fromkeys(value.modules()))
+            self._test(f"{source} is {hold(value)}")
+        elif isinstance(value, _CONSTANTS):
+            if kind in (int, float):
+                self.numbers[key] = value
+                if any(t.numbers.get(key, value) != value for t in self.earlier):
+                    number = self.stand_ins.number(value)
+                    self._test(f"type({source}) is {hold(kind)}")
+                    self._bind(first_symbol(number), source)
+                    return number
+            # By their text, since 0.0 equals -0.0 and a NaN equals nothing.
+            same = (
+                f"repr({source}) == {repr(value)!r}"
+                if kind is float
+                else f"{source} == {hold(value)}"
+            )
+            self._test(f"type({source}) is {hold(kind)} and {same}")
+        else:
+            raise UnsupportedError(f"{key} is a {kind.__name__}, whose contents cannot be guarded")
+        return value
+
+    def _enter_container(self, value: Any, source: str, key: str) -> Any:
+        hold, kind = self.code.hold, type(value)
+        name = source if source.isidentifier() else self._read(source)
+        keys = list(value) if isinstance(value, dict) else range(len(value))
+        extent = (
+            f"[*{name}] == {hold(keys)}"
+            if keys and isinstance(value, dict)
+            else f"len({name}) == {len(keys)}"
+        )
+        self._test(
+            extent if source.isidentifier() else f"type({name}) is {hold(kind)} and {extent}"
+        )
+        items = [self._enter(value[k], f"{name}[{hold(k)}]", f"{key}[{k!r}]") for k in keys]
+        if isinstance(value, tuple):
+            return tuple(items) if kind is tuple else kind(*items)
+        made = kind(zip(keys, items, strict=True)) if isinstance(value, dict) else items
+        self.containers.append((made, made.copy(), name))
+        return made
+
+    def _locate(self, tensor: Tensor, source: str, key: str) -> None:
+        self.sources.setdefault(id(tensor), []).append(source)
+        self.stand_ins.keys.setdefault(id(tensor), key)
+        if parts := parts_of(tensor):
+            flattened = self.code.hold(tensor.__tensor_flatten__())  # type: ignore[attr-defined]
+            self._test(f"type({source}) is {self.code.hold(type(tensor))}")
+            self._test(f"{source}.__tensor_flatten__() == {flattened}")
+            for name, part in parts.items():
+                self._locate(part, f"getattr({source}, {self.code.hold(name)})", f"{key}.{name}")
+
+    def _bind(self, symbol: Any, source: str) -> None:
+        self.guards.append(f"{symbol} = {source}")
+        self.code.holders[symbol] = str(symbol)
+
+    def record(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        hold = self.code.hold
+        self.modules = dict.fromkeys(m for root in modules_behind(fn) for m in root.modules())
+        fake_args, fake_kwargs = (
+            self._enter(args, "args", "args"),
+            self._enter(kwargs, "kwargs", "kwargs"),
+        )
+        for number, module in enumerate(self.modules):
+            parameters, buffers, children = private.members_of(module)
+            same = (
+                f" and {hold(children)} == {hold(dict(children))}"
+                if type(children) is dict and children
+                else ""
+            )
+            self._test(f"{hold(module)}.training is {module.training}{same}")
+            for members in (parameters, buffers):
+                for name, tensor in members.items():
+                    source = f"{hold(members)}[{hold(name)}]"
+                    if tensor is None:
+                        self._test(f"{source} is None")
+                    else:
+                        self._locate(tensor, source, f"{number}.{name}")
+
+        def call() -> Any:
+            result = fn(*fake_args, **fake_kwargs)
+            return private.tree_map_only(
+                Tensor, self.stand_ins.fake_of, result, is_leaf=self._is_given
+            )
+
+        result, changed = record(self.stand_ins, call, fn, self.modules)
+        if changed:
+            raise UnsupportedError(f"it sets the attribute {changed[0]}")
+        return result
+
+    def _is_given(self, value: Any) -> bool:
+        return any(value is container for container, _, _ in self.containers)
+
+    def _guard_tensor(self, stand_in: StandIn) -> str:
+        hold, real = self.code.hold, stand_in.real
+        first, *others = self.sources.get(id(real)) or [hold(real)]
+        name = first if first.isidentifier() else self._read(first)
+        tests = [
+            f"type({name}) in {hold(PLAIN)} and {name}.dtype is {hold(real.dtype)}",
+            f"{name}.is_cpu" if real.is_cpu else f"{name}.device == {hold(real.device)}",
+            *[f"{name}.requires_grad is {real.requires_grad}"] * real.dtype.is_floating_point,
+            *(f"{other} is {name}" for other in others),
+        ]
+        if all(isinstance(size, int) for size in stand_in.sizes):
+            tests.append(f"{name}.shape == {tuple(stand_in.sizes)}")
+        else:
+            targets = []
+            for axis, size in enumerate(stand_in.sizes):
+                targets.append(f"d{axis}" if isinstance(size, int) else str(first_symbol(size)))
+                if isinstance(size, int):
+                    tests.append(f"d{axis} == {size}")
+                else:
+                    tests.append(f"{targets[-1]} > 1")
+                    self.code.holders[first_symbol(size)] = targets[-1]
+            self.guards.append(f"{', '.join(targets)}, = {name}.shape")
+        tests += [f"{name}.stride({axis}) == 0" for axis in repeated_axes(real)]
+        tests.append(f"{'' if real.is_contiguous() else 'not '}{name}.is_contiguous()")
+        self._test(" and ".join(tests))
+        return name
+
+    def write(self, result: Any, options: Options) -> Trace:
+        code, hold, stand_ins = self.code, self.code.hold, self.stand_ins
+        edited = [(new, name) for new, old, name in self.containers if _differs(new, old)]
+        given_out = [result, *(container for container, _ in edited)]
+        for leaf in tree_leaves(given_out):
+            if not isinstance(leaf, (Tensor, *SYMBOLIC, *_CONSTANTS)):
+                raise UnsupportedError(f"it returns a {type(leaf).__name__}")
+        carved = carve(finish(self.recorder, steps.plain_tensors(given_out)), options)
+        inputs = {stand_in.node: self._guard_tensor(stand_in) for stand_in in stand_ins.all}
+
+        # Forward mode passes through `no_grad`, and `vmap` has its own rules for random numbers.
+        has_stops = self.recorder.is_tracking and False in self.recorder.grad_modes
+        doubts = [steps.aliasing_test(code, carved, inputs)]
+        if is_transformed() and (has_stops or any(map(is_random, carved.recording.graph.nodes))):
+            doubts.append("True")
+        code.lines += [f"if {doubt}: return {hold(UNFIT)}" for doubt in doubts if doubt]
+        for stand_in in stand_ins.all:
+            if stand_in.node in self.recorder.new_leaves:
+                code.lines.append(f"{inputs[stand_in.node]}.requires_grad_()")
+        names = dict(inputs)
+        steps.write_draws(code, carved, names)
+        is_forced = self.recorder.is_tracking and not torch.is_grad_enabled()
+        with code.block("with torch.enable_grad():") if is_forced else nullcontext():
+            with code.block("try:"), steps.without_autocast(code, private.has_autocast()):
+                steps.write_eager_steps(
+                    code, carved, names, {w.target for w in carved.recording.writes}
+                )
+            code.lines.append(f"except {hold(UnsupportedError)}: return {hold(UNFIT)}")
+            steps.write_effects(code, carved, inputs, names)
+            spell = steps.spell_outputs(code, carved, names | inputs)
+            own = {id(container): name for container, _, name in self.containers}
+            for container, name in edited:
+                contents = code.assign(
+                    code.build(container.copy(), lambda v: own.get(id(v)) or spell(v))
+                )
+                refill = f"{name}.clear(); {name}.update({contents})"
+                code.lines.append(
+                    refill if isinstance(container, dict) else f"{name}[:] = {contents}"
+                )
+            code.lines.append(f"return {code.build(result, lambda v: own.get(id(v)) or spell(v))}")
+
+        # Last, since compiling may have taken more about the sizes for granted.
+        for size in (size for stand_in in stand_ins.all for size in stand_in.sizes):
+            if isinstance(size, torch.SymInt) and size.node.expr != first_symbol(size):
+                self._test(f"{first_symbol(size)} == {code.expression(size.node.expr)}")
+        for guard in dict.fromkeys(guard.expr for guard in stand_ins.shape_env.guards):
+            self._test(code.expression(guard))
+        self._test(f"{hold(_modes)}() == {hold(_modes())}")
+        failures = (
+            "AttributeError, LookupError, TypeError, ValueError, RuntimeError, ZeroDivisionError"
+        )
+        guards = ["try:", *(f"    {line}" for line in self.guards), f"except ({failures}):"]
+        code.lines[:0] = [*guards, f"    return {hold(MISS)}"]
+        shapes = {stand_in.key: tuple(stand_in.real.shape) for stand_in in stand_ins.all}
+        return Trace(code.define("args, kwargs"), carved, shapes, self.numbers)
+
+
+def _differs(new: Any, old: Any) -> bool:
+    if isinstance(new, dict):
+        return list(new) != list(old) or _differs([*new.values()], [*old.values()])
+    return len(new) != len(old) or any(a is not b for a, b in zip(new, old, strict=True))

@@ -1,0 +1,160 @@
+"""A recorded function, in three parts: a pure graph, writes to its inputs, and views of results."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+
+from idxc import torch_private as private
+from idxc.frontend.recorder import DRAWS, Recorder, Value, new_leaf, with_defaults
+from idxc.frontend.strides import is_dense, repeated_axes
+from idxc.torch_private import FakeTensor, OpOverload
+
+aten = torch.ops.aten
+# Larger constants are arguments, which cost nothing in a kernel.
+MAX_INLINE_RUNS = 4
+
+
+@dataclass(frozen=True)
+class Output:
+    """A tensor that the function gives out: an input or a result, and then views of it."""
+
+    base: Node
+    views: tuple[tuple[OpOverload, Sequence[Any], int | None], ...]
+
+
+@dataclass(frozen=True)
+class Write:
+    target: Node
+    result: Node
+    has_history: bool
+
+
+@dataclass(frozen=True)
+class Recording:
+    graph: Graph
+    inputs: list[Node]
+    results: list[Node]
+    writes: list[Write]
+    outputs: dict[int, Output]  # by the identity of the fake
+
+
+def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
+    """Tensors that share memory in eager are views of one result, and so share it here."""
+    values = {id(fake): recorder.value_of(fake) for fake in given_out}
+    sharing = Counter(value.root for value in values.values())
+    inputs = {value: node for node, value in recorder.inputs.items()}
+    outputs = {}
+    for key, value in values.items():
+        root = value.root
+        is_whole = statically_known_true(value.fake.numel() == root.fake.numel())
+        if root in inputs or root.node.target is new_leaf:
+            outputs[key] = Output(inputs.get(root, root.node), _views(value))
+        elif sharing[root] == 1 and is_whole and is_dense(value.fake):
+            outputs[key] = Output(recorder.node_of(value.fake), ())
+        else:
+            outputs[key] = Output(root.node, _views(value))
+    writes = [Write(n, v.node, v.has_history) for n, v in recorder.inputs.items() if v.is_written]
+    bases = [output.base for output in outputs.values() if output.base.op != "placeholder"]
+    results = list(dict.fromkeys([*bases, *(write.result for write in writes)]))
+    _close(recorder.graph, results)
+    return Recording(recorder.graph, list(recorder.inputs), results, writes, outputs)
+
+
+def _close(graph: Graph, results: Sequence[Node]) -> None:
+    """Gives the graph its results, and drops what neither they nor an effect depend on."""
+    graph.output(list(results))
+    for node in reversed(graph.nodes):
+        if node.target is new_leaf and node not in results:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+        has_effect = node.meta.get("val") is None or is_random(node) or binds_size(node)
+        if node.op == "call_function" and not node.users and not has_effect:
+            graph.erase_node(node)
+
+
+def _views(value: Value) -> tuple[tuple[OpOverload, Sequence[Any], int | None], ...]:
+    if value.parent is None or value.view is None:
+        return ()
+    is_stopped = value.stops and value.view[0] is not aten.detach.default
+    return (*_views(value.parent), value.view, *[(aten.detach.default, (), None)] * is_stopped)
+
+
+def is_random(node: Node) -> bool:
+    op = node.target
+    if isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags:
+        return bool(with_defaults(op, node.args, node.kwargs).get("dropout_p", 1) != 0)
+    return op in DRAWS
+
+
+def unbacked_symbols(node: Node) -> set[Any]:
+    """The numbers that the node has or takes, and that depend on data."""
+    leaves = private.tree_leaves([node.meta.get("val"), [*node.args], {**node.kwargs}])
+    kinds = Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
+    return set(free_unbacked_symbols([leaf for leaf in leaves if isinstance(leaf, kinds)]))
+
+
+def binds_size(node: Node) -> bool:
+    """Whether the node may be the first to know a number that depends on data."""
+    tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+    return not tags.isdisjoint(getattr(node.target, "tags", ())) and bool(unbacked_symbols(node))
+
+
+def new_fake(like: Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:
+    """Under a fake mode. It is no leaf, so it can be written to: the real one is the judge."""
+    fake = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+    if not like.requires_grad or repeated_axes(fake):
+        return fake.requires_grad_(like.requires_grad)
+    with torch.enable_grad():
+        return fake.copy_(fake.new_empty(()).requires_grad_())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is an array in memory, or a fake or a transform's wrapper of one."""
+    is_array = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_array and (isinstance(tensor, FakeTensor) or not private.has_own_dispatch(tensor))
+
+
+def parts_of(tensor: Tensor) -> dict[str, Tensor] | None:
+    """The plain tensors inside a subclass such as PyG's `EdgeIndex`, if they can stand for it.
+
+    They cannot for floats, since autograd records the subclass and not its parts.
+    """
+    if not private.is_flattenable(tensor) or tensor.is_floating_point() or tensor.is_complex():
+        return None
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
+    return parts if all(isinstance(p, Tensor) and is_plain(p) for p in parts.values()) else None
+
+
+def rebuilder(like: Any) -> Callable[..., Tensor]:
+    """Makes a subclass as `like` is, from its parts, its shape and its strides."""
+    kind, context = type(like), like.__tensor_flatten__()[1]
+    return lambda parts, shape, strides: kind.__tensor_unflatten__(parts, context, shape, strides)
+
+
+@contextmanager
+def apart_from_caller() -> Iterator[None]:
+    """Recording sees none of the caller's modes, transforms or hooks, and leaves nothing cached."""
+    was_suspended, was_cached = private.suspend_saved_hooks(True), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            torch.set_grad_enabled(is_on := torch.is_grad_enabled()),
+            private.without_modes(),
+            private.without_transforms(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(is_on),
+            torch.autograd.set_multithreading_enabled(False),
+            private.allow_forward_mode(True),
+        ):
+            yield
+    finally:
+        private.suspend_saved_hooks(was_suspended)
+        torch.set_autocast_cache_enabled(was_cached)

@@ -1,0 +1,274 @@
+"""Every private name of torch's that idxc uses. Each has a test on the oldest and newest torch.
+
+The names in `PATHS` are looked up on first use, since Dynamo and Inductor take seconds to import.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+PATHS = {
+    # What is at work on this thread
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "top_dispatch_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
+    "without_top_mode": "torch.utils._python_dispatch:_pop_mode_temporarily",
+    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "has_function_mode": "torch._C:_is_torch_function_mode_enabled",
+    "without_overrides": "torch._C:DisableTorchFunction",
+    "has_autocast": "torch._C:_is_any_autocast_enabled",
+    "without_autocast": "torch._C:_DisableAutocast",
+    "is_deterministic": "torch._C:_get_deterministic_algorithms",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    # Autograd
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "backward_pass_id": "torch._C:_current_graph_task_id",
+    "will_execute": "torch._C:_will_engine_execute_node",
+    "uses_all_gradients": "torch.autograd:Variable._execution_engine.is_checkpoint_valid",
+    "is_forward_mode_allowed": "torch._C:_is_fwd_grad_enabled",
+    "allow_forward_mode": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "suspend_saved_hooks": "torch._C._autograd:_saved_tensors_hooks_set_tracing",
+    # torch.func, and the older batching of `is_grads_batched`
+    "transforms": "torch._C._functorch:get_interpreter_stack",
+    "without_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
+    "is_wrapper": "torch._C._functorch:is_functorch_wrapped_tensor",
+    "unwrap_dead_wrappers": "torch._functorch.utils:unwrap_dead_wrappers",
+    "has_hidden_axis": "torch._C._functorch:is_legacy_batchedtensor",
+    "hide_axis": "torch:_add_batch_dim",
+    "reveal_axis": "torch:_remove_batch_dim",
+    # Memory and devices
+    "empty_on_cpu": "torch._C._dynamo.guards:_empty_strided_cpu",
+    "empty_on_card": "torch._C._dynamo.guards:_empty_strided_cuda",
+    "is_zero_tensor": "torch:Tensor._is_zerotensor",
+    "is_view_tensor": "torch:Tensor._is_view",
+    "is_flattenable": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "version_of": "torch:Tensor._version.__get__",
+    "current_card": "torch._C:_cuda_getDevice",
+    "raw_stream": "torch._C:_cuda_getCurrentRawStream",
+    "is_capturing": "torch._C:_cuda_isCurrentStreamCapturing",
+    # Recording
+    "get_decompositions": "torch._decomp:get_decompositions",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+    "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+    # Dynamo and Inductor
+    "disable_dynamo": "torch:_disable_dynamo",
+    "dynamo_config": "torch._dynamo:config",
+    "graph_break_reasons": "torch._dynamo.utils:graph_break_reasons",
+    "TracingContext": "torch._guards:TracingContext",
+    "tracing": "torch._guards:tracing",
+    "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    "DynamoError": "torch._dynamo.exc:TorchDynamoException",
+    "autograd_config": "torch._functorch.config",
+    "inductor_config": "torch._inductor.config",
+    "mode_options": "torch._inductor:list_mode_options",
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PATHS:
+        raise AttributeError(name)
+    return globals().setdefault(name, resolve_name(PATHS[name]))
+
+
+_has_transforms = torch._C._are_functorch_transforms_active
+_forward_ad = torch.autograd.forward_ad
+_DYNAMIC_AXES = f"_dynamo_{'weak' if torch.__version__ < '2.13' else 'propagated'}_dynamic_indices"
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work."""
+    return _has_transforms() or _forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    """Whether tensors are fake, or ops are being written to a graph."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether Python decides what ops do to the tensor, so that its memory means nothing."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+@contextmanager
+def restoring_transforms() -> Iterator[None]:
+    """Ends the transforms that a graph began, should it fail part of the way through."""
+    functorch, hooks = torch._C._functorch, torch._C._autograd
+    depth, level = functorch.get_dynamic_layer_stack_depth(), _forward_ad._current_level
+    allowed_hooks = hooks._saved_tensors_hooks_is_enabled()
+    try:
+        with _forward_ad._set_fwd_grad_enabled(True):
+            yield
+    finally:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        if _forward_ad._current_level > level:
+            _forward_ad.exit_dual_level()
+        if allowed_hooks:
+            hooks._saved_tensors_hooks_enable()
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op._can_decompose()
+
+
+def first_symbol(number: Any) -> Any:
+    """A symbolic number's expression as it was made, before torch learnt what it equals."""
+    return number.node._expr
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The very dicts of its parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:
+    names = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+    vars(module).update({name: vars(source)[name] for name in names})
+
+
+def original_of(compiled: Any) -> Any:
+    """What was given to `torch.compile`, or else the argument."""
+    return getattr(compiled, "_orig_mod", getattr(compiled, "_torchdynamo_orig_callable", compiled))
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, less the Python in torch that serves `torch.func` and `setup_context`.
+
+    Dynamo is active where a compiled function calls `backward()`, and must not trace this one.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    code: CodeType = function.backward.__code__
+    frames.set_code_exec_strategy(code, skip)
+    function._backward_cls.apply = function.backward
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+def is_static_input(placeholder: torch.fx.Node) -> bool:
+    """Whether Dynamo expects the tensor to stay at one address, as a parameter does."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None:
+    """A CUDA graph reads these inputs where they lie, and copies the others on each replay."""
+    module.meta["dynamo_compile_id"] = None
+    vars(module)["_param_name_to_source"] = {}
+    for node, flag in zip(module.graph.find_nodes(op="placeholder"), static, strict=True):
+        vars(node)["_dynamo_source"] = None
+        node.meta["tensor_dict"] = {"_dynamo_static_input_type": flag and "guarded"}
+
+
+def mark_dynamic_axes(tensor: torch.Tensor, axes: frozenset[int]) -> None:
+    """The next graph that takes this tensor is then compiled for any size along them."""
+    vars(tensor)[_DYNAMIC_AXES] = set(axes)
+
+
+def around_calls(context_for: Callable[[Any, dict[str, Any]], Any]) -> None:
+    """Has `torch.compile` run each call inside `context_for(backend, keywords)()`, unless None.
+
+    Dynamo looks for this on a backend, but `torch.compile` hides the backend behind a wrapper.
+    """
+    from torch._dynamo.repro.after_dynamo import WrapBackendDebug
+
+    class Lookup:
+        def __get__(self, wrapper: Any, owner: type) -> Any:
+            given = vars(wrapper or owner)
+            if context := context_for(given.get("compiler_fn"), given.get("kwargs", {})):
+                return context
+            raise AttributeError("backend_ctx_ctor")
+
+    WrapBackendDebug.backend_ctx_ctor = Lookup()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _faking_histories() -> Iterator[None]:
+    """Torch fakes each tensor of `torch.func.grad` as a leaf, then fails if the real one is not."""
+    from torch._subclasses import meta_utils
+
+    def compare(equal: Any, real: Any, fake: Any, **options: Any) -> None:
+        options["skip_leaf"] = options.get("skip_leaf") or getattr(
+            real, "is_functorch_wrapped", False
+        )
+        original(equal, real, fake, **options)
+
+    original, meta_utils.assert_metadata_eq = meta_utils.assert_metadata_eq, compare  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        meta_utils.assert_metadata_eq = original
+
+
+def lenient_dynamo(
+    backend: Callable[..., Any],
+    limit: int,
+    on_failure: Callable[[CodeType, Exception], None] | None,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator like `torch.compile`, which changes no setting of torch's between compilations.
+
+    It also traces under `torch.func`, and compiles a frame up to `limit` times. A frame with an op
+    that fails runs eagerly, to raise eager's error. So does one on which Dynamo itself fails.
+    Without `on_failure` those are errors, and so is a graph break.
+    """
+    from torch._dynamo import config, exc, lookup_backend, optimize
+    from torch._dynamo.types import ConvertFrameReturn
+
+    # Dynamo lets only its eager backend see the tensors of a transform.
+    vars(backend)["compiler_fn"] = lookup_backend("eager")
+    context: Any = optimize(backend, nopython=on_failure is None)
+    if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE is set
+        return lambda function: function
+    converter = context.callback._torchdynamo_orig_backend
+
+    failures = exc.TorchRuntimeError, exc.InternalTorchDynamoError, exc.UncapturedHigherOrderOpError
+
+    class Lenient(type(converter)):  # type: ignore[misc]
+        def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                with (
+                    config.patch(recompile_limit=max(limit, config.recompile_limit)),
+                    _faking_histories(),
+                ):
+                    return super().__call__(frame, *args, **kwargs)
+            except failures as error:
+                if on_failure is None:
+                    raise
+                if isinstance(error, exc.TorchRuntimeError) and not _has_transforms():
+                    return ConvertFrameReturn(apply_to_code=False)
+                on_failure(frame.f_code, error)
+                return ConvertFrameReturn()
+
+    converter.__class__ = Lenient
+    decorator: Callable[[Callable[..., Any]], Callable[..., Any]] = context
+    return decorator
