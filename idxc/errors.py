@@ -17,12 +17,26 @@ class ArgumentError(IdxcError, ValueError):
     """A call has the wrong arguments: their count, shape, dtype or device."""
 
 
-class IndexRangeError(IdxcError, IndexError):
-    """An index lies outside the axis that it selects from."""
+class IndexRangeError(IdxcError, IndexError, RuntimeError):
+    """An index lies outside the axis that it selects from. Eager torch raises either type."""
 
     @classmethod
     def of(cls, origin: str, value: int, bound: int) -> "IndexRangeError":
         return cls(f"{origin}: index {value} is out of range for an axis of size {bound}")
+
+
+class DivisionByZeroError(IdxcError, RuntimeError):
+    """An integer was divided by zero, on the CPU."""
+
+    # Starts the message, and the origin of the index check that a kernel tests a divisor with.
+    PREFIX = "ZeroDivisionError in "
+
+
+def failed_check(origin: str, value: int, bound: int) -> IdxcError:
+    """The error for a check in a kernel."""
+    if origin.startswith(DivisionByZeroError.PREFIX):
+        return DivisionByZeroError(origin)
+    return IndexRangeError.of(origin, value, bound)
 
 
 class ToolchainError(IdxcError):

@@ -32,6 +32,9 @@ UNARY: dict[str, Callable[[Apply, SSAValue, SSAValue, SSAValue], SSAValue]] = {
     "erf": lambda f, x, y, t: f(
         "mul", t, f("mul", 2 / math.sqrt(math.pi), f("exp", f("neg", f("mul", x, x))))
     ),
+    "asinh": lambda f, x, y, t: f("div", t, f("sqrt", f("add", f("mul", x, x), 1))),
+    "acosh": lambda f, x, y, t: f("div", t, f("sqrt", f("mul", f("sub", x, 1), f("add", x, 1)))),
+    "erfc": lambda f, x, y, t: UNARY["erf"](f, x, y, f("neg", t)),
 }
 
 
@@ -56,7 +59,7 @@ def _constant_value(value: SSAValue) -> float | None:
 
 def elementwise_jvp(b: Builder, op: ElementwiseOp, tangents: Sequence[Tangent]) -> Tangent:
     match op.function, tangents:
-        case "floor" | "stop_gradient", _:
+        case "floor" | "stop_gradient" | "no_tie", _:
             return None
         case "cast", [SSAValue() as t]:
             return b.cast(t, op.dtype)
@@ -72,6 +75,9 @@ def elementwise_jvp(b: Builder, op: ElementwiseOp, tangents: Sequence[Tangent]) 
             return add(b, scale(b, s, op.inputs[1]), scale(b, t, op.inputs[0]))
         case "select", [_, s, t]:
             return b.apply("select", op.inputs[0], 0 if s is None else s, 0 if t is None else t)
+        case "with_slope", [s, t, _]:
+            slope = op.inputs[2]
+            return add(b, s, t if _constant_value(slope) == 1 else scale(b, t, slope))
     # These rules take several steps, so a half type is widened and rounds once.
     wide = op.dtype.computed
     *inputs, result = (b.cast(value, wide) for value in (*op.inputs, op.result))
@@ -98,6 +104,14 @@ def _nonlinear_jvp(
         numerator = _subtract(b, s, scale(b, t, result))
         assert numerator is not None
         return f("div", numerator, y)
+    if op.function == "hypot":
+        return add(b, scale(b, s, f("div", x, result)), scale(b, t, f("div", y, result)))
+    if op.function == "fmod":
+        ratio = f("stop_gradient", f("div", x, y))
+        return _subtract(b, s, scale(b, t, f("copysign", f("floor", f("abs", ratio)), ratio)))
+    if op.function == "copysign":
+        sign = f("select", f("eq", x, 0), 0, f("mul", f("copysign", 1, x), f("copysign", 1, y)))
+        return scale(b, s, f("stop_gradient", sign))
     if op.function == "pow":
         by_base = None if s is None else _power_jvp(b, x, y, _constant_value(op.inputs[1]), s)
         if t is None:
@@ -117,8 +131,9 @@ def _power_jvp(b: Builder, x: SSAValue, y: SSAValue, known: float | None, t: SSA
     """The tangent of `x ** y` along x alone, where y may be a `known` constant."""
     f = b.apply
     if known is None:
-        # 0 ** 0 is flat in x, where y * x ** (y - 1) would be 0 * inf.
-        lowered = f("select", f("and", f("eq", x, 0), f("eq", y, 0)), 0, f("sub", y, 1))
+        # x ** 0 is flat in x, also where y * x ** (y - 1) would be 0 * inf or 0 * NaN.
+        is_singular = f("not", f("gt", f("abs", x), 0))
+        lowered = f("select", f("and", is_singular, f("eq", y, 0)), 0, f("sub", y, 1))
         return f("mul", t, f("mul", y, f("pow", x, lowered)))
     if known in (0, 1):
         return t if known else None

@@ -129,7 +129,7 @@ def influences(function: FuncOp, through_masks: bool = False) -> tuple[frozenset
     # As bits, since a set for each of many values that many arguments reach would be quadratic.
     found: dict[SSAValue, int] = {a: 1 << a.index for a in function.args if is_float(a)}
     for op in body_of(function):
-        if op.name != "idx.stop_gradient":
+        if op.name not in ("idx.stop_gradient", "idx.no_tie"):
             sources = reduce(or_, (found.get(value, 0) for value in inputs_of(op)), 0)
             found.update((r, sources) for r in op.results if through_masks or is_float(r))
 

@@ -26,6 +26,7 @@ Idx = Dialect(
         indexing.GatherOp,
         *indexing.SCATTERS.values(),
         indexing.CheckIndexOp,
+        indexing.CheckDivisorOp,
         indexing.SegmentIdsOp,
         indexing.PlanOp,
         indexing.SegmentReduceOp,

@@ -165,6 +165,10 @@ class Builder:
         fields = {"bound": bound, "wrap": wrap, "origin": origin}
         return self._make(indexing.CheckIndexOp, shape_of(index), I64, index=index, **fields)
 
+    def check_divisor(self, divisor: SSAValue, origin: str = "") -> SSAValue:
+        op = indexing.CheckDivisorOp.make(divisor.type, divisor=divisor, origin=origin)
+        return self.insert(op)
+
     def segment_ids(self, offsets: SSAValue, count: Dim, origin: str = "") -> SSAValue:
         return self._make(indexing.SegmentIdsOp, [count], I64, offsets=offsets, origin=origin)
 

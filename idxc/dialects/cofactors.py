@@ -6,6 +6,7 @@ from xdsl.ir import Block
 
 from idxc.dialects.base import Equate, IdxOp
 from idxc.dialects.builder import erase_dead_ops
+from idxc.dialects.elementwise import DerivativeHintOp
 from idxc.dialects.fields import Extent, Operand, Operands
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.dtypes import F32, F64, I64
@@ -37,9 +38,9 @@ class CofactorsOp(IdxOp):
 
 
 def drop_cofactors(block: Block) -> None:
-    """Keep only their values, in a function whose factors will not be differentiated again."""
-    found = [op for op in block.ops if isinstance(op, CofactorsOp)]
+    """Keep only the values of cofactors and other hints, once all derivatives have been taken."""
+    found = [op for op in block.ops if isinstance(op, CofactorsOp | DerivativeHintOp)]
     for op in found:
-        op.result.replace_all_uses_with(op.value)
+        op.result.replace_all_uses_with(op.operands[0])
     if found:
         erase_dead_ops(block)

@@ -107,6 +107,25 @@ class CastOp(ElementwiseOp):
         pass
 
 
+class DerivativeHintOp(ElementwiseOp):
+    """The base of ops that give their first operand, and matter only to differentiation."""
+
+    on_scalars = False
+    kinds, cost = FLOATS, 0
+
+
+class WithSlopeOp(DerivativeHintOp):
+    """The first operand. Its derivative gains that of the second, times the third."""
+
+    name, function, arity = "idx.with_slope", "with_slope", 3
+
+
+class NoTieOp(DerivativeHintOp):
+    """The operand, as a constant. As the base of a scattered max or min it shares no gradient."""
+
+    name, function, arity = "idx.no_tie", "no_tie", 1
+
+
 def _define(
     functions: str, base: type[ElementwiseOp] = ElementwiseOp, **facts: object
 ) -> dict[str, type[ElementwiseOp]]:
@@ -127,7 +146,10 @@ ELEMENTWISE: dict[str, type[ElementwiseOp]] = {
     **_define("maximum minimum", arity=2, kinds=NUMBERS),
     **_define("neg abs", arity=1, kinds=NUMBERS),
     **_define("div", arity=2, kinds=FLOATS, cost=6),
-    **_define("pow", arity=2, kinds=FLOATS, cost=40),
+    **_define("pow fmod", arity=2, kinds=FLOATS, cost=40),
+    **_define("erfc asinh acosh", arity=1, kinds=FLOATS, cost=40),
+    **_define("hypot", arity=2, kinds=FLOATS, cost=16),
+    **_define("copysign", arity=2, kinds=FLOATS),
     **_define("floor", arity=1, kinds=FLOATS),
     **_define("sqrt", arity=1, kinds=FLOATS, cost=6),
     **_define("exp expm1 log log1p tanh sigmoid sin cos erf", arity=1, kinds=FLOATS, cost=16),
@@ -136,6 +158,8 @@ ELEMENTWISE: dict[str, type[ElementwiseOp]] = {
     **_define("not", arity=1, kinds=BITS),
     **_define("eq ne lt le gt ge", CompareOp),
     **_define("stop_gradient", arity=1, kinds=ANY, cost=0),
+    "with_slope": WithSlopeOp,
+    "no_tie": NoTieOp,
     "select": SelectOp,
     "cast": CastOp,
 }

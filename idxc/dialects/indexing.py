@@ -174,6 +174,23 @@ class CheckIndexOp(CheckedOp):
             self.require(dtype_of(self.guard) == BOOL, 4, "the guard must be i1")
 
 
+class CheckDivisorOp(CheckedOp):
+    """The divisor. On the CPU a zero fails the call.
+
+    C1: it is an integer. C2: the result has its shape and type.
+    """
+
+    name = "idx.check_divisor"
+    syntax = "$divisor ?origin"
+    divisor = Operand()
+
+    def check(self, equate: Equate) -> None:
+        dtype = dtype_of(self.divisor)
+        self.require(dtype.is_integer, 1, f"the divisor must be an integer, not {dtype}")
+        self.require_shape(equate, 2, "the result", self.shape, shape_of(self.divisor))
+        self.require_dtype(2, self.divisor, self.result)
+
+
 class SegmentIdsOp(CheckedOp):
     """`result[e] = s` for `offsets[s] <= e < offsets[s + 1]`: a sorted index.
 

@@ -50,6 +50,19 @@ _BY_POSITION = set(
         constant_pad_nd repeat
     """)
 )
+# For each loss, the position of its `reduction`.
+_LOSSES = dict(
+    zip(overloads("huber_loss smooth_l1_loss binary_cross_entropy"), (2, 2, 3), strict=True)
+)
+_BROADCASTING = set(overloads("native_layer_norm"))
+# Elementwise ops whose operands do not broadcast to the result.
+_PLACING = set(overloads("select_scatter slice_scatter select_backward slice_backward copy"))
+_DIVISIONS = set(
+    overloads("""
+        div.Tensor_mode floor_divide remainder.Tensor remainder.Scalar_Tensor fmod.Tensor
+        prims::div prims::remainder prims::fmod
+    """)
+)
 
 
 def _refuse(what: str) -> UnsupportedError:
@@ -62,6 +75,7 @@ class MaskingEmitter(Emitter):
         # For each size that a mask gave: which rows are real, and what that was made from.
         self.masks: dict[sympy.Expr, tuple[Term, Any]] = {}
         self._repeats: dict[sympy.Expr, sympy.Expr] = {}  # from masks that were computed twice
+        self._filled: set[Term] = set()  # those known to have ones in their masked rows
 
     def _size(self, size: Any) -> sympy.Expr:
         return size.node.expr.xreplace(self._repeats)
@@ -103,7 +117,10 @@ class MaskingEmitter(Emitter):
             # Ones keep the masked rows, and so every parameter's gradient, finite.
             is_float = isinstance(term, Term) and term.dtype.is_float and term.constant is None
             filled = term and self._fill(term, value, 1)
-            return filled if is_float and kind is not OpClass.VIEW else term
+            if not is_float or kind is OpClass.VIEW:
+                return term
+            self._filled.add(filled)
+            return filled
 
         kind = RULES[node.target].kind if node.target in RULES else None
         is_many = isinstance(fake, list | tuple)
@@ -161,11 +178,24 @@ class MaskingEmitter(Emitter):
         elif op in _PRODUCTS:
             for position in (0, 1) if len(arguments) == 2 else (1, 2):
                 arguments[position] = self._fill(arguments[position], fakes[position], 0)
+        elif op in _LOSSES:
+            emit = self._loss(op, arguments, fakes[0], named["reduction"])
         elif op in _REDUCTIONS and self._works_along_mask(named, fakes[0], every=True):
             emit = self._reduce(op, arguments, fakes)
         else:
             self._check_rowwise(op, named, inputs if rule.reads_first else inputs[1:], outputs)
+            if op in _BROADCASTING or (rule.kind is OpClass.ELEMENTWISE and op not in _PLACING):
+                arguments = [self._guarded(a, op, outputs[0]) for a in arguments]
         return self.apply(emit, arguments, fakes, node.meta["val"], origin)
+
+    def _guarded(self, operand: Any, op: Any, result: Any) -> Any:
+        """The operand with ones in the result's masked rows, and no gradient from them."""
+        if not isinstance(operand, Term) or operand.constant is not None or operand in self._filled:
+            return operand
+        is_exposed = operand.dtype.is_float or op in _DIVISIONS
+        if not is_exposed or result.dtype == torch.bool:
+            return operand
+        return self._fill(operand.expand(self.symbols.shape(result)), result, 1)
 
     def _join(self, fakes: Sequence[Any], dim: int, pieces: Sequence[Term], joined: Any) -> None:
         axis = dim % joined.dim()
@@ -204,6 +234,19 @@ class MaskingEmitter(Emitter):
             return emit(call, filled, *rest) / emit(call, ones, *rest)  # type: ignore[operator]
 
         return mean
+
+    def _loss(self, op: Any, arguments: list[Any], fake: Any, reduction: int) -> Any:
+        emit: Any = RULES[op].emit
+        arguments[:] = [self._guarded(argument, op, fake) for argument in arguments]
+        arguments[_LOSSES[op]] = 0  # no reduction
+
+        def loss(call: Call, *given: Any) -> Term:
+            losses = emit(call, *given)
+            pair = (self._fill(x, fake, 0) for x in (losses, losses.filled(1)))
+            total, count = (x.reduce("add", range(x.rank)) for x in pair)
+            return (losses, total / count, total)[reduction]
+
+        return loss
 
     def _check_rowwise(
         self, op: Any, named: dict[str, Any], inputs: list[Any], outputs: list[Any]

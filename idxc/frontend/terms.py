@@ -317,10 +317,17 @@ def concat(pieces: Sequence[Term], axis: int) -> Term:
     return Term.placed(first.builder, value, axes, shape)
 
 
+def with_slopes(value: Term, *slopes: tuple[Term, Operand]) -> Term:
+    """`value`, whose derivative by each term is the slope beside it, and by all else 0."""
+    value = value.detached()
+    for x, slope in slopes:
+        value = apply("with_slope", value, x, slope) if value.dtype.is_float else value
+    return value
+
+
 def with_gradient_of(value: Term, carrier: Term, scale: Operand = 1) -> Term:
     """`value`, whose derivative is `scale` times that of `carrier`."""
-    finite = where(apply("abs", carrier) < float("inf"), carrier, 0)
-    return value.detached() + (finite - finite.detached()) * scale
+    return with_slopes(value, (carrier, scale))
 
 
 def common_shape(terms: Iterable[Term]) -> Shape:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from idxc.dtypes import BF16, DType
-from idxc.errors import IndexRangeError
+from idxc.errors import failed_check
 
 Array: TypeAlias = NDArray[Any]
 
@@ -24,6 +24,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
     "pow": np.power,
+    "fmod": np.fmod,
+    "copysign": np.copysign,
+    "hypot": np.hypot,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
     "floor": np.floor,
     "sqrt": np.sqrt,
     "exp": np.exp,
@@ -35,6 +40,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
     "floordiv": np.floor_divide,
     "rem": np.remainder,
     "and": np.bitwise_and,
@@ -49,6 +55,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ge": np.greater_equal,
     "select": np.where,
     "stop_gradient": np.asarray,
+    "with_slope": lambda value, x, slope: value,
+    "no_tie": np.asarray,
     "cast": np.asarray,
 }
 _COMBINERS: dict[str, np.ufunc] = {
@@ -122,5 +130,5 @@ def check_index(
     if guard is not None:
         index, is_bad = np.where(guard, index, 0), is_bad & guard
     if is_bad.any():
-        raise IndexRangeError.of(origin, int(index[is_bad][0]), bound)
+        raise failed_check(origin, int(index[is_bad][0]), bound)
     return np.where(index < 0, index + bound, index)

@@ -16,7 +16,7 @@ from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaO
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
 from idxc.dialects.types import SizeType, is_tensor, plan_type_of, shape_of
-from idxc.errors import ArgumentError, UnsupportedError
+from idxc.errors import ArgumentError, DivisionByZeroError, UnsupportedError
 from idxc.reference.elements import Array, apply, check_index, convert, reduce, scatter, widen
 from idxc.reference.frame import Frame, Plan
 from idxc.reference.kernels import run_kernel
@@ -91,6 +91,10 @@ def _evaluate(op: Operation, frame: Frame) -> Any:
         case indexing.CheckIndexOp():
             guard = None if op.guard is None else frame[op.guard]
             return check_index(frame[op.index], frame.size(op.bound), op.wrap, op.label, guard)
+        case indexing.CheckDivisorOp():
+            if not frame[op.divisor].all():
+                raise DivisionByZeroError(DivisionByZeroError.PREFIX + op.label)
+            return frame[op.divisor]
         case indexing.SegmentIdsOp():
             return _segment_ids(frame[op.offsets].astype(np.int64), shape[0], op.label)
         case indexing.PlanOp():

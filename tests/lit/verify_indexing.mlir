@@ -106,6 +106,20 @@ func.func @f(%i: tensor<5xi64>) {
 }
 
 // -----
+// CHECK: error: idx.check_divisor: the divisor must be an integer, not f32 (C1)
+func.func @f(%x: tensor<4xf32>) {
+  %y = idx.check_divisor %x : tensor<4xf32>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.check_divisor: the result must have the shape [5], but has [4] (C2)
+func.func @f(%i: tensor<5xi64>) {
+  %y = idx.check_divisor %i : tensor<4xi64>
+  func.return
+}
+
+// -----
 // CHECK: error: idx.segment_ids: an index must be an integer, not f32 (C1)
 func.func @f(%x: tensor<4x3xf32>) {
   %y = idx.segment_ids %x : tensor<9xi64>

@@ -343,6 +343,7 @@ def views(b, x, y):
 
 
 UNARY = ["neg", "abs", "floor", "exp", "expm1", "tanh", "sigmoid", "sin", "cos", "erf"]
+UNARY += ["erfc", "asinh"]
 POSITIVE = ["sqrt", "log", "log1p"]
 BINARY = ["add", "sub", "mul", "maximum", "minimum"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
@@ -350,14 +351,24 @@ COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 def torch_float_functions(x, y):
     unary = [getattr(x, name)() for name in UNARY] + [getattr(y, name)() for name in POSITIVE]
-    return [*unary, *(getattr(x, name)(y) for name in BINARY), x / y, y**x]
+    return [
+        *unary,
+        *(getattr(x, name)(y) for name in BINARY),
+        x / y,
+        y**x,
+        x.fmod(y),
+        y.copysign(x),
+        x.hypot(y),
+        (y + 2).acosh(),
+    ]
 
 
 @case("f32[N,5] f32[N,5]+", torch_float_functions, special=True)
 def float_functions(b, x, y):
     unary = [b.apply(name, x) for name in UNARY] + [b.apply(name, y) for name in POSITIVE]
     binary = [b.apply(name, x, y) for name in [*BINARY, "div"]]
-    return [*unary, *binary, b.apply("pow", y, x)]
+    rarer = [b.apply("fmod", x, y), b.apply("copysign", y, x), b.apply("hypot", x, y)]
+    return [*unary, *binary, b.apply("pow", y, x), *rarer, b.apply("acosh", b.apply("add", y, 2))]
 
 
 def torch_integer_functions(x, y, p):

@@ -120,8 +120,8 @@ def _pair_energy(b, x, i, j):
 INDEX = torch.tensor([[2, 0], [-1, 2]])
 SOURCE, TARGET = torch.tensor([0, 1, 2, 0]), torch.tensor([1, 2, 1, 1])
 SIGNED = torch.tensor([-1.5, 0.3, 2.0], dtype=torch.float64)
-UNARY = "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf floor"
-BINARY = "add sub mul div pow maximum minimum"
+UNARY = "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf erfc asinh floor"
+BINARY = "add sub mul div pow fmod copysign hypot maximum minimum"
 DENSE = {
     "add": lambda x: x.sum((0, 2)),
     "mul": lambda x: x.prod(2).prod(0),
@@ -148,6 +148,15 @@ RULES = [
         Rule(f"pow_{k}", ((3,),), lambda b, x, k=k: b.apply("pow", x, k), lambda x, k=k: x**k)
         for k in (0, 1, 2, 3, -1.5)
     ),
+    Rule(
+        "with_slope",
+        ((3,),),
+        lambda b, x: b.apply(
+            "with_slope", b.apply("no_tie", b.apply("sin", x)), x, b.apply("cos", x)
+        ),
+        torch.sin,
+    ),
+    Rule("acosh", (SIGNED + 3,), partial(_apply, "acosh"), torch.acosh),
     Rule("abs", (SIGNED,), partial(_apply, "abs"), torch.abs),
     Rule("square", ((3,),), lambda b, x: b.apply("mul", x, x), torch.square),
     Rule(

@@ -16,7 +16,7 @@ def elementwise_module(dtype):
     ops = {
         name: op
         for name, op in ELEMENTWISE.items()
-        if dtype.kind in op.kinds and name not in ("select", "cast")
+        if dtype.kind in op.kinds and op.on_scalars and name not in ("select", "cast")
     }
 
     def body(b, x, y):

@@ -1,5 +1,5 @@
 /* The f32 functions are straight-line code: they vectorise, and give the same bits in a vector
-   lane as in a scalar. The rarer f64 functions come from the C library. */
+   lane as in a scalar. The rarer functions come from the C library. */
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
 #define idx_fma_f32 __builtin_fmaf
@@ -19,6 +19,17 @@
 #define idx_cos_f64 __builtin_cos
 #define idx_erf_f64 __builtin_erf
 #define idx_pow_f64 __builtin_pow
+#define idx_erfc_f64 __builtin_erfc
+#define idx_fmod_f64 __builtin_fmod
+#define idx_copysign_f64 __builtin_copysign
+#define idx_hypot_f64 __builtin_hypot
+#define idx_asinh_f64 __builtin_asinh
+#define idx_acosh_f64 __builtin_acosh
+#define idx_asinh_f32 __builtin_asinhf
+#define idx_acosh_f32 __builtin_acoshf
+#define idx_erfc_f32 __builtin_erfcf
+#define idx_fmod_f32 __builtin_fmodf
+#define idx_copysign_f32 __builtin_copysignf
 
 IDX_INLINE float idx_f16_to_f32(uint16_t half) {
     uint32_t size = half & 0x7fffu;
@@ -64,6 +75,12 @@ IDX_INLINE float idx_expm1_f32(float x) {
 IDX_INLINE float idx_tanh_f32(float x) {
     float size = idx_abs_f32(x), t = idx_expm1_f32(2.0f * (size > 10.0f ? 10.0f : size));
     return __builtin_copysignf(t / (t + 2.0f), x);
+}
+
+/* The squares cannot overflow in f64. An infinity wins over a NaN. */
+IDX_INLINE float idx_hypot_f32(float x, float y) {
+    float length = (float)idx_sqrt_f64((double)x * x + (double)y * y), far = __builtin_inff();
+    return (idx_abs_f32(x) == far) | (idx_abs_f32(y) == far) ? far : length;
 }
 
 IDX_INLINE float idx_sigmoid_f32(float x) { return 1.0f / (1.0f + idx_exp_f32(-x)); }

@@ -12,7 +12,10 @@ _INFIX = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 # Triton's own exp, log and the rest trade accuracy for speed; torch uses libdevice's.
-_LIBDEVICE = ("pow", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf")
+_LIBDEVICE = (
+    *("pow", "fmod", "copysign", "hypot"),
+    *("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf", "erfc", "asinh", "acosh"),
+)
 _COMBINERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
 

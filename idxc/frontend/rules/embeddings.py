@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from idxc.dtypes import I64
+from idxc.dtypes import F64, I64
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.indexing import check_index_type
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
@@ -143,14 +143,22 @@ def embedding_bag(
         rows = rows.widened() * _column(sample_weights.flatten().widened())
     if padding != -1:
         rows = where(_column(indices.equals(padding)), float("-inf") if mode == _MAX else 0, rows)
-    winners = sizes
+    winners, last = sizes, indices.shape[0]
+    entries = _column(call.iota([last], 0))
+    if include_last_offset and mode == _SUM and padding == -1 and weight.dtype != F64:
+        # Only here does eager stop at the last offset. Otherwise the last bag runs to the end.
+        is_inside = entries < offsets.at(0, bags.count).to(I64)
+        rows = rows if bags.width is not None else where(is_inside, rows, 0)
     if mode == _MAX:
-        top = bags.reduce("max", rows)
-        wins = rows.equals(bags.spread(top)) | rows.is_nan()
-        if padding != -1:
-            wins &= _column(indices.differs(padding))
-        last = indices.shape[0]
-        first = bags.reduce("min", where(wins, call.iota(rows.shape, 0), last))
+        real = entries if padding == -1 else where(_column(indices.equals(padding)), last, entries)
+        # Eager keeps a bag's first value until it meets a greater one, so a later NaN is skipped.
+        is_later = entries > bags.spread(bags.reduce("min", real))
+        keys = where(rows.is_nan() & is_later, float("-inf"), rows)
+        top = bags.reduce("max", keys)
+        wins = keys.equals(bags.spread(top)) | keys.is_nan()
+        first = bags.reduce("min", where(wins, real, last))
+        chosen = where(entries.equals(bags.spread(first)), rows, 0)
+        top = with_gradient_of(top, bags.reduce("add", chosen))
         # An empty bag's winner is row 0, which is read from one more entry at the end.
         listed = concat([indices, call.full(0, [1], indices.dtype)], 0)
         winners = Selection.along(

@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from idxc.dtypes import BOOL, F32, F64, I64, DType
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.symbols import dtype_for, torch_dtype
-from idxc.frontend.terms import Operand, Term, apply, where
-from idxc.sizes import Size
+from idxc.frontend.terms import Operand, Term, apply, where, with_gradient_of, with_slopes
+from idxc.sizes import Size, product
 
 ELEMENTWISE = OpClass.ELEMENTWISE
 INFINITY = float("inf")
@@ -25,6 +27,7 @@ INFINITY = float("inf")
 exp, log, log1p, sqrt = (partial(apply, name) for name in ("exp", "log", "log1p", "sqrt"))
 tanh, sigmoid, erf = (partial(apply, name) for name in ("tanh", "sigmoid", "erf"))
 floor, magnitude = partial(apply, "floor"), partial(apply, "abs")
+copysign = partial(apply, "copysign")
 
 
 def _is_operand(argument: Any) -> bool:
@@ -96,7 +99,8 @@ for _name in ("and", "or", "xor"):
     )
 formula("logical_not bitwise_not prims::bitwise_not", partial(apply, "not"))
 
-for _name in "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf".split():  # noqa: SIM905
+_NATIVE = "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf erfc asinh acosh"
+for _name in _NATIVE.split():
     formula(f"{_name} prims::{_name}", partial(apply, _name))
 
 
@@ -135,6 +139,11 @@ def isinf(call: Call, x: Term) -> Term:
     return magnitude(x).equals(INFINITY) if x.dtype.is_float else call.full(0)
 
 
+@rule("signbit prims::signbit", ELEMENTWISE)
+def signbit(call: Call, x: Term) -> Term:
+    return (copysign(1, x) if x.dtype.is_float else x) < 0
+
+
 @rule("prims::isfinite", ELEMENTWISE)
 def isfinite(call: Call, x: Term) -> Term:
     return magnitude(x) < INFINITY
@@ -144,7 +153,7 @@ def _power(x: Term, exponent: Term) -> Term:
     n = exponent.constant
     if n is not None and math.isfinite(n) and n == int(n):
         if x.dtype.is_float and -2 <= n < 0:
-            return 1 / _power(x, x.filled(-n))
+            return _power(1 / x, x.filled(-n))
         if 0 <= n <= (4 if x.dtype.is_float else 64):
             return reduce(Term.__mul__, [x] * int(n)) if n else x.filled(1)
     if not x.dtype.is_float:
@@ -169,34 +178,73 @@ def _trunc(x: Term) -> Term:
 def _round(x: Term) -> Term:
     below = floor(x)
     is_odd = (floor(below * 0.5) * 2).differs(below)
-    return where((x - below > 0.5) | ((x - below).equals(0.5) & is_odd), below + 1, below)
+    return where((x - below > 0.5) | ((x - below).equals(0.5) & is_odd), _ceil(x), below)
 
 
 def _sign(x: Term) -> Term:
     return x if x.dtype == BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _divide(a: Term, b: Term, mode: str | None) -> Term:
-    if mode is None:
-        return a / b
-    if a.dtype.is_float:
-        # In f32 the quotient may round up to a whole number.
-        return floor(a.to(F64) / b.to(F64)) if mode == "floor" else _trunc(a / b)
-    quotient = apply("floordiv", a, b)
-    if mode == "floor":
-        return quotient
-    return quotient + ((quotient < 0) & apply("rem", a, b).differs(0)).to(a.dtype)
+def _crosses(rest: Term, b: Term) -> Term:
+    """Whether a truncated division, which left `rest`, was rounded up."""
+    return rest.differs(0) & (rest < 0).differs(b < 0)
+
+
+def _quotient(mode: str | None, a: Term, b: Term) -> Term:
+    if not a.dtype.is_float:
+        quotient = apply("floordiv", a, b)
+        if mode == "floor":
+            return quotient
+        return quotient + ((quotient < 0) & apply("rem", a, b).differs(0)).to(a.dtype)
+    if mode != "floor":
+        return a / b if mode is None else _trunc(a / b)
+    # Python's method: a / b itself may round up to a whole number.
+    rest = apply("fmod", a, b)
+    near = (a - rest) / b - _crosses(rest, b).to(a.dtype)
+    whole = floor(near) + (near - floor(near) > 0.5).to(a.dtype)
+    return where(b.equals(0), floor(a / b), floor(copysign(whole, a / b)))
 
 
 def _remainder(mode: str, a: Term, b: Term) -> Term:
     if not a.dtype.is_float:
-        return apply("rem", a, b) if mode == "floor" else a - _divide(a, b, mode) * b
-    a, b = a.to(F64), b.to(F64)
-    quotient = _divide(a, b, mode)
-    return where(quotient.equals(0), a, a - quotient * b)
+        return apply("rem", a, b) if mode == "floor" else a - _quotient(mode, a, b) * b
+    rest = apply("fmod", a, b)
+    if mode == "trunc":
+        return rest
+    return with_slopes(
+        where(_crosses(rest, b), rest + b, rest), (a, 1), (b, -_quotient(mode, a, b))
+    )
+
+
+def _division(
+    function: Callable[..., Term], usual: str | None, call: Call, a: Operand, b: Operand, *mode: Any
+) -> Term:
+    if mode == (None,):
+        return _arithmetic("div", call, a, b)
+    # Eager divides half types as they are, unless it is by a single number.
+    is_single = not isinstance(b, Term) or product(b.shape) == 1
+    dtype = call.dtype.computed if is_single and function is _quotient else call.dtype
+    a, b = (x.to(dtype) if isinstance(x, Term) else call.full(x, (), dtype) for x in (a, b))
+    is_size = isinstance(call.fakes[1], torch.SymInt)
+    is_safe = b.constant or (is_size and statically_known_true(call.fakes[1] > 0))
+    if dtype.is_integer and not is_safe and 0 not in call.shape:
+        b = replace(b, core=call.builder.check_divisor(b.core, call.origin))
+    return function(mode[0] if mode else usual, a, b)
+
+
+for _names, _how in {
+    "prims::div div.Tensor_mode div.Scalar_mode": (_quotient, None),
+    "floor_divide floor_divide.Scalar": (_quotient, "floor"),
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": (_remainder, "floor"),
+    "prims::remainder": (_remainder, "floor"),
+    "fmod.Tensor fmod.Scalar prims::fmod": (_remainder, "trunc"),
+}.items():
+    rule(_names, ELEMENTWISE)(partial(_division, *_how))
 
 
 def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
+    if low and high and low.constant is None:  # Where the bounds meet, neither has a gradient.
+        low = where(low.equals(high), low.detached(), low)
     for bound, beyond in ((low, "lt"), (high, "gt")):
         if bound is not None:
             is_number = bound.constant is not None and not math.isnan(bound.constant)
@@ -221,14 +269,21 @@ def _gelu_backward(grad: Term, x: Term, approximate: str) -> Term:
 
 
 def _softplus(x: Term, beta: Term, threshold: Term) -> Term:
-    # The branch that is not taken stays finite, or its derivative would be NaN.
-    is_linear = x * beta > threshold
-    return where(is_linear, x, log1p(exp(where(is_linear, 0, x * beta))) / beta)
+    z = x * beta
+    slope = where(z > threshold, 1, sigmoid(where(z.equals(threshold), z.detached(), z)))
+    return with_slopes(where(z > threshold, x, log1p(exp(z)) / beta), (x, slope))
 
 
 def _elu(x: Term, alpha: Term, scale: Term, input_scale: Term) -> Term:
-    negative = apply("expm1", where(x > 0, 0, x) * input_scale) * alpha
-    return where(x > 0, x, negative) * scale
+    # The branch that is not taken stays finite, or its derivative would be NaN.
+    z = where(x >= 0, 0, x) * input_scale
+    slope = where(x > 0, scale, exp(z) * (alpha * input_scale * scale))
+    return with_slopes(where(x >= 0, x, apply("expm1", z) * alpha) * scale, (x, slope))
+
+
+def _xlogy(x: Term, y: Term) -> Term:
+    by_x = log(where(x.equals(0) & (y <= 0), 1, y))
+    return with_slopes(where(x.equals(0) & ~y.is_nan(), 0, x * log(y)), (x, by_x), (y, x / y))
 
 
 def _log_sigmoid(x: Term) -> Term:
@@ -263,20 +318,40 @@ def _atan2(y: Term, x: Term) -> Term:
     return _angle(y, x, where(is_below, -turn, turn))
 
 
-def _sinh(x: Term) -> Term:
-    return (apply("expm1", x) - apply("expm1", -x)) * 0.5
+def _angle_between(y: Term, x: Term) -> Term:
+    square = x * x + y * y
+    scale = where(square.equals(0), 0, 1 / where(square.equals(0), 1, square))
+    return with_slopes(copysign(_atan2(y, x), y), (y, x * scale), (x, -y * scale))
+
+
+def _arc(x: Term, is_sine: bool) -> Term:
+    side = sqrt((1 - x) * (1 + x))
+    angle = copysign(_atan2(x, side), x) if is_sine else _atan2(side, x)
+    return with_slopes(angle, (x, (1 if is_sine else -1) / side))
+
+
+def _hyperbolic(x: Term, is_odd: bool) -> Term:
+    """From exp(x / 2), since exp(x) overflows a little before the result does."""
+    up, down = exp(x * 0.5), exp(x * -0.5)
+    if not is_odd:
+        return up * 0.5 * up + down * 0.5 * down
+    near = (apply("expm1", x * 0.5) - apply("expm1", x * -0.5)) * 0.5 * (up + down)
+    return with_slopes(copysign(near, x), (x, _hyperbolic(x, False)))
+
+
+def _sinc(x: Term) -> Term:
+    # The quotient's derivatives cancel badly near 0, so Taylor's series takes over there.
+    is_near = magnitude(x) < 0.125
+    near, far = where(is_near, x, 0) * math.pi, where(is_near, 1, x) * math.pi
+    series = x.filled(1)
+    for n in range(14 if x.dtype == F64 else 8, 0, -2):
+        series = 1 - series * (near * near) * (1 / (n * (n + 1)))
+    return where(is_near, series, apply("sin", far) / far)
 
 
 _FORMULAS: dict[str, Callable[..., Term]] = {
     "abs prims::abs": lambda x: x if x.dtype == BOOL else magnitude(x),
     "rsub.Tensor rsub.Scalar": lambda a, b, alpha: b - a * alpha,
-    "prims::div": lambda a, b: _divide(a, b, None if a.dtype.is_float else "trunc"),
-    "div.Tensor_mode div.Scalar_mode": _divide,
-    "floor_divide floor_divide.Scalar": lambda a, b: _divide(a, b, "floor"),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor prims::remainder": partial(
-        _remainder, "floor"
-    ),
-    "fmod.Tensor fmod.Scalar prims::fmod": partial(_remainder, "trunc"),
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar prims::pow": _power,
     "reciprocal prims::reciprocal": lambda x: 1 / x,
     "rsqrt prims::rsqrt": lambda x: 1 / sqrt(x),
@@ -284,12 +359,16 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "log2 prims::log2": lambda x: log(x) / math.log(2),
     "log10 prims::log10": lambda x: log(x) / math.log(10),
     "tan prims::tan": lambda x: apply("sin", x) / apply("cos", x),
-    "sinh prims::sinh": _sinh,
-    "cosh prims::cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
-    "atan prims::atan": lambda x: _atan2(x, x.filled(1)),
-    "atan2 prims::atan2": _atan2,
-    "asin prims::asin": lambda x: _atan2(x, sqrt((1 - x) * (1 + x))),
-    "acos prims::acos": lambda x: _atan2(sqrt((1 - x) * (1 + x)), x),
+    "sinh prims::sinh": partial(_hyperbolic, is_odd=True),
+    "cosh prims::cosh": partial(_hyperbolic, is_odd=False),
+    "atan prims::atan": lambda x: _angle_between(x, x.filled(1)),
+    "atan2 prims::atan2": _angle_between,
+    "asin prims::asin": partial(_arc, is_sine=True),
+    "acos prims::acos": partial(_arc, is_sine=False),
+    "hypot prims::hypot": partial(apply, "hypot"),
+    "sinc": _sinc,
+    "copysign.Tensor copysign.Scalar": copysign,
+    "frac": lambda x: with_gradient_of(x - _trunc(x), x),
     "atanh prims::atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
     "floor prims::floor": _rounding(floor),
     "ceil prims::ceil": _rounding(_ceil),
@@ -301,6 +380,15 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "clamp clamp.Tensor clamp_min clamp_min.Tensor": _clamp,
     "clamp_max clamp_max.Tensor": lambda x, high: _clamp(x, None, high),
     "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
+    "hardswish": lambda x: with_slopes(
+        x * _clamp(x + 3, x.filled(0), x.filled(6)) / 6,
+        (x, where(x <= -3, 0, where(x < 3, x / 3 + 0.5, 1))),
+    ),
+    "softshrink": lambda x, k: where(magnitude(x) <= k, 0, x - _sign(x) * k),
+    "_prelu_kernel": lambda x, w: where(
+        x > 0, x, where(x > 0, 0, x) * where(x.equals(0), w.detached(), w)
+    ),
+    "xlogy.Tensor": _xlogy,
     "relu": lambda x: where(x <= 0, 0, x),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "threshold_backward": lambda grad, x, threshold: where(x <= threshold, 0, grad),
@@ -322,3 +410,37 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
 }
 for _names, _function in _FORMULAS.items():
     formula(_names, _function)
+
+
+def _huber(x: Term, target: Term, delta: float) -> Term:
+    gap = x - target
+    is_far = magnitude(gap) >= delta
+    loss = where(is_far, (magnitude(gap) - delta / 2) * delta, gap * gap * 0.5)
+    return with_slopes(loss, (gap, where(is_far, _sign(gap) * delta, gap)))
+
+
+def _smooth_l1(x: Term, target: Term, beta: float) -> Term:
+    return magnitude(x - target) if beta == 0 else _huber(x, target, beta) / beta
+
+
+def _cross_entropy(x: Term, target: Term, weight: Term | None) -> Term:
+    yes, no = (apply("maximum", v, -100) for v in (log(x), log1p(-x)))
+    # Eager keeps each derivative finite in its own way.
+    by_x = (x - target) / _clamp((1 - x) * x, x.filled(9.999999960041972e-13))
+    scale = 1 / ((x + 1e-12) * (1 - x + 1e-12))
+    bend = (x * x - x * target * 2 + target) * scale * scale
+    by_x = with_slopes(by_x, (x, bend), (target, -scale))
+    loss = with_slopes((target - 1) * no - target * yes, (x, by_x), (target, log1p(-x) - log(x)))
+    return loss if weight is None else loss * weight.to(x.dtype)
+
+
+def _loss(function: Callable[..., Term], call: Call, x: Term, target: Term, *rest: Any) -> Term:
+    option, reduction = rest if function is _cross_entropy else rest[::-1]
+    losses = function(x.to(call.dtype.computed), target.to(call.dtype.computed), option)
+    total = losses.reduce("add", range(losses.rank) if reduction else [])
+    return total / product(losses.shape) if reduction == 1 else total
+
+
+rule("huber_loss", OpClass.OTHER)(partial(_loss, _huber))
+rule("smooth_l1_loss", OpClass.OTHER)(partial(_loss, _smooth_l1))
+rule("binary_cross_entropy", OpClass.OTHER)(partial(_loss, _cross_entropy))

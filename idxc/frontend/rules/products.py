@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from string import ascii_lowercase
 
-from idxc.dtypes import BOOL
+from idxc.dtypes import BOOL, F16
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
 from idxc.frontend.terms import Operand, Term, common_shape
 
@@ -52,6 +52,12 @@ def _register(plain: str, added: str, kind: OpClass, product: Callable[[Term, Te
     @rule(added, kind)
     def add(call: Call, bias: Term, lhs: Term, rhs: Term, beta: Operand, alpha: Operand) -> Term:
         check(bias.dtype == lhs.dtype, f"the operands' types differ: {bias.dtype} and {lhs.dtype}")
+        # A GEMM rounds its result, which may overflow or cancel before it is scaled.
+        if (alpha != 1 or beta not in (0, 1)) and (lhs.dtype == F16 or beta != 0):
+            check(
+                lhs.dtype == rhs.dtype, f"the operands' types differ: {lhs.dtype} and {rhs.dtype}"
+            )
+            lhs, rhs = lhs.widened(), rhs.widened()
         result = product(lhs, rhs)
         if (alpha, beta) not in ((1, 1), (1, 0)):
             result, bias = result.widened(), bias.widened()

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from idxc.dialects.shapes import replaced
 from idxc.dtypes import BOOL, I64
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.terms import Term, apply, concat, where
+from idxc.frontend.terms import Term, apply, concat, where, with_gradient_of
 from idxc.sizes import product
 
 REDUCTION = OpClass.REDUCTION
@@ -106,6 +108,12 @@ def std(call: Call, *arguments: Any) -> Term:
     return _root(var(call, *arguments))
 
 
+@rule("std_mean.correction", REDUCTION)
+def std_mean(call: Call, *arguments: Any) -> list[Term]:
+    variance, centre = var_mean(call, *arguments)
+    return [_root(variance), centre]
+
+
 @rule("linalg_vector_norm", REDUCTION)
 def vector_norm(call: Call, x: Term, order: float, dims: Any, *_: Any) -> Term:
     x, axes = x.to(call.dtype.computed), _axes(x, dims)
@@ -115,7 +123,8 @@ def vector_norm(call: Call, x: Term, order: float, dims: Any, *_: Any) -> Term:
     elif order in (0, 1):
         result = (size if order else x.differs(0).to(x.dtype)).reduce("add", axes)
     elif order < 0:
-        result = apply("pow", apply("pow", size, order).reduce("add", axes), 1 / order)
+        total = apply("pow", where(x.equals(0), 1, size), order).reduce("add", axes)
+        result = where(size.reduce("min", axes).equals(0), 0, apply("pow", total, 1 / order))
     else:
         powers = x * x if order == 2 else _root(size, 1 / order)
         result = _root(powers.reduce("add", axes), order)
@@ -135,7 +144,12 @@ def _extreme(call: Call, kind: str, x: Term, axis: int, allowed: Term | None = N
 
 def _search(kind: str, call: Call, x: Term, dim: int | None, *_: Any) -> list[Term]:
     x = x.flatten() if dim is None or not x.rank else x
-    return [r.reshape(call.shape) for r in _extreme(call, kind, x, axis_of(dim or 0, x.rank))]
+    axis = axis_of(dim or 0, x.rank)
+    top, position = _extreme(call, kind, x, axis)
+    if x.dtype.is_float:  # Of equal values, only the one at that position has a gradient.
+        chosen = where(call.iota(x.shape, axis).equals(position), x, 0)
+        top = with_gradient_of(top, chosen.reduce("add", [axis], keep=True))
+    return [top.reshape(call.shape), position.reshape(call.shape)]
 
 
 for _kind in ("max", "min"):
@@ -216,7 +230,8 @@ def log_softmax(call: Call, x: Term, dim: int, _: Any) -> Term:
 def logsumexp(call: Call, x: Term, dims: Any, _: Any) -> Term:
     x, axes = x.to(call.dtype.computed), _axes(x, dims)
     top = call.as_constant(x).reduce("max", axes, keep=True)
-    top = where(apply("abs", top).equals(INFINITY), 0, top)
+    largest = float(np.finfo(x.dtype.torch_name).max)
+    top = apply("maximum", apply("minimum", top, largest), -largest)
     total = apply("exp", x - top).reduce("add", axes, keep=True)
     return (apply("log", total) + top).reshape(call.shape)
 

@@ -77,6 +77,8 @@ class _Segments:
     def reduce(self, kind: str, data: Term, initial: Operand | None = None) -> Term:
         start = data.dtype.identity(kind) if initial is None else initial
         base = Term.full(data.builder, start, self.table, data.dtype)
+        if kind in ("max", "min") and base.dtype.is_float:  # the initial value is never a tie
+            base = apply("no_tie", base)
         result = self.rows.scatter(kind, base, data.reshape(self.rows.frame)).reshape(self.padded)
         return result.slice(self.axis, self.spare, self.padded[self.axis] - 2 * self.spare)
 

@@ -130,7 +130,7 @@ class Selection:
         if name in ("mean", "prod"):
             base, updates = base.widened(), updates.widened()
         identity = base.dtype.identity(kind)
-        result = self.scatter(kind, base if include_self else base.filled(identity), updates)
+        result = self.scatter(kind, base if include_self else excluded_base(base, kind), updates)
         if name == "mean":
             counts = self.counts(base.shape)
             divisor = counts + 1 if include_self else apply("maximum", counts, 1)
@@ -140,6 +140,12 @@ class Selection:
         if include_self or base.constant == identity:
             return result
         return where(self.counts(base.shape) > 0, result, base)
+
+
+def excluded_base(like: Term, kind: str) -> Term:
+    """A base that changes no result of the reduction, and is never one of its ties."""
+    base = like.filled(like.dtype.identity(kind))
+    return apply("no_tie", base) if like.dtype.is_float and kind in ("max", "min") else base
 
 
 def _put_back(base: Term, window: Term) -> Term:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from idxc.dialects.elementwise import COMBINERS, CastOp, ConstantOp, ElementwiseOp, ExtentOp, IotaOp
-from idxc.dialects.indexing import CheckIndexOp, GatherOp, IndexedOp, ScatterOp
+from idxc.dialects.indexing import CheckDivisorOp, CheckIndexOp, GatherOp, IndexedOp, ScatterOp
 from idxc.dialects.kernels import LoadOp
 from idxc.dialects.shapes import (
     BroadcastOp,
@@ -19,6 +19,7 @@ from idxc.dialects.shapes import (
 )
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.dtypes import I64
+from idxc.errors import DivisionByZeroError
 from idxc.passes.fusion.scalars import Coordinates, Linear, Scalars
 from idxc.sizes import Dim, product
 
@@ -111,6 +112,14 @@ class Elements:
                     guard = scalars.both(guard, self.element(op.guard, at, guard))
                 index = self.element(op.index, at, guard)
                 return self.checked(index, op.bound, op.wrap, op.label, guard)
+            case CheckDivisorOp():
+                # As an index, "is zero" lies below 1 unless it is true. Adding it keeps the check.
+                divisor = self.element(op.divisor, at, guard)
+                is_zero = scalars.cast(
+                    scalars.apply("eq", divisor, scalars.constant(0, dtype)), I64
+                )
+                zero = self.checked(is_zero, 1, False, DivisionByZeroError.PREFIX + op.label, guard)
+                return scalars.apply("add", divisor, scalars.cast(zero, dtype))
             case PermuteOp():
                 source_at = tuple(at[op.order.index(axis)] for axis in range(len(at)))
                 return self.element(op.source, source_at, guard)

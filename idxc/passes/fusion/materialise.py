@@ -10,7 +10,13 @@ from typing import NamedTuple
 from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
-from idxc.dialects.indexing import CheckIndexOp, GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.indexing import (
+    CheckDivisorOp,
+    CheckIndexOp,
+    GatherOp,
+    ScatterOp,
+    SegmentReduceOp,
+)
 from idxc.dialects.kernels import LoadOp
 from idxc.dialects.shapes import (
     BroadcastOp,
@@ -43,6 +49,7 @@ _INLINED = (
     IotaOp,
     ElementwiseOp,
     CheckIndexOp,
+    CheckDivisorOp,
     ViewOp,
     UpdateSliceOp,
     ConcatOp,
@@ -129,7 +136,7 @@ def is_pointwise(op: Operation) -> bool:
     """Whether each element of the result comes from the same position in the operands."""
     if isinstance(op, ReshapeOp):
         return squeezed(op.shape) == squeezed(shape_of(op.source))
-    return isinstance(op, ElementwiseOp | CheckIndexOp)
+    return isinstance(op, ElementwiseOp | CheckIndexOp | CheckDivisorOp)
 
 
 def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -> Storage:

@@ -1,7 +1,7 @@
 """Shares equal ops, drops dead ones, and rewrites the rest so that work is done at its smallest.
 
-No rule moves a NaN or an infinity (the sign of a zero may change), changes a derivative, or drops
-the check of an index that a result is read through.
+No rule moves a NaN or an infinity, changes a derivative, or drops the check of an index that a
+result is read through. Elementwise arithmetic keeps the sign of a zero; a sum or a scatter may not.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from idxc.dialects.builder import functions
+from idxc.dialects.indexing import CheckDivisorOp
 from idxc.passes.simplify import arithmetic, indexing, repeats, views
 from idxc.passes.simplify.sweep import RuleSet, Sweep
 from idxc.targets import Target
@@ -22,7 +23,16 @@ _MAX_SWEEPS = 6
 
 def run(module: ModuleOp, target: Target) -> None:
     for function in functions(module):
+        if target.name != "cpu":
+            _drop_divisor_checks(function)
         simplify(function)
+
+
+def _drop_divisor_checks(function: FuncOp) -> None:
+    """A failed check would stop a GPU, where eager torch carries on."""
+    for op in function.body.block.ops:
+        if isinstance(op, CheckDivisorOp):
+            op.result.replace_all_uses_with(op.divisor)
 
 
 def simplify(function: FuncOp) -> None:

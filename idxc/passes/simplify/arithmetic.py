@@ -1,11 +1,16 @@
-"""Folds constants and identities. `x * 0` and `x - x` stay, since `x` may be NaN."""
+"""Folds constants and identities. `x * 0` and `x - x` stay, since `x` may be NaN, and so does
+`x + 0.0`, since `x` may be -0.0.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp, ExtentOp
+from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp, ExtentOp, NoTieOp
+from idxc.dialects.indexing import CheckDivisorOp
 from idxc.dialects.shapes import DenseReduceOp, SumOp
 from idxc.dialects.types import dtype_of
 from idxc.dtypes import BOOL, DType
@@ -25,7 +30,7 @@ def _inputs_of(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
 
 def _fold(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
     constants = [v.owner for v in op.inputs if isinstance(v.owner, ConstantOp)]
-    if len(constants) < op.arity:
+    if len(constants) < op.arity or isinstance(op, NoTieOp):
         return None
     with np.errstate(all="ignore"):
         inputs = [convert(constant.value, constant.dtype) for constant in constants]
@@ -46,9 +51,17 @@ def _identity_operand(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
     on_the_right = {**on_either_side, "sub": 0, "div": 1, "floordiv": 1, "pow": 1}
     left, right = op.inputs
     for kept, other, identities in ((left, right, on_the_right), (right, left, on_either_side)):
-        if op.function in identities and constant_value(other) == identities[op.function]:
+        value = constant_value(other)
+        if value is None or value != identities.get(op.function):
+            continue
+        is_float_zero = op.dtype.is_float and value == 0
+        if not is_float_zero or (math.copysign(1, value) < 0) == (op.function == "add"):
             return kept
     return None
+
+
+def _known_divisor(b: Sweep, op: CheckDivisorOp) -> SSAValue | None:
+    return op.divisor if constant_value(op.divisor) else None
 
 
 def _cheaper_form(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
@@ -105,6 +118,7 @@ RULES: list[Rule] = [
     (ElementwiseOp, _identity_operand),
     (ElementwiseOp, _cheaper_form),
     (CastOp, _cast),
+    (CheckDivisorOp, _known_divisor),
     (DenseReduceOp, _reduce_identities),
     (SumOp, _factor_out_of_sum),
 ]

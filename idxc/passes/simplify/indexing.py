@@ -129,11 +129,13 @@ def _scatter_by_iota(b: Sweep, op: ScatterOp) -> SSAValue | None:
         updates = b.permute(op.updates, walk.selection_order)
         table = _scatter(b, op, base, walk.indices, updates, walk.axis)
         return b.permute(table, _inverse(walk.table_order))
+    is_into_zeros = op.kind == "add" and constant_value(op.base) == 0
     if repeats := sorted(op.axis + axis for axis in repeated_axes(op.indices[0])):
         if not _can_sum_first(op):
             return None
-        return b.apply("add", op.base, b.reduce("add", op.updates, repeats))
-    if op.kind == "last":
+        total = b.reduce("add", op.updates, repeats)
+        return total if is_into_zeros else b.apply("add", op.base, total)
+    if op.kind == "last" or is_into_zeros:
         return op.updates
     return b.apply({"max": "maximum", "min": "minimum"}.get(op.kind, op.kind), op.base, op.updates)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from idxc.artifact import Function, Kernel, Launch, MakePlans, PlanRequest, PlanSlot, Program
-from idxc.errors import ArgumentError, IndexRangeError
+from idxc.errors import ArgumentError, IndexRangeError, failed_check
 from idxc.runtime.cpu import gemm, plans
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
@@ -114,7 +114,7 @@ class _FusedLauncher:
             if origin < 0:  # the index of a plan that was left unsorted
                 planned = sum(other.plan is not None for other in self.members[:member])
                 raise IndexRangeError.of(used[planned].origin, value, bound)
-            raise IndexRangeError.of(self.members[member].origins[origin], value, bound)
+            raise failed_check(self.members[member].origins[origin], value, bound)
         if status == _NO_MEMORY:
             raise MemoryError("idxc could not allocate room for partial sums")
         assert status == 0, f"a kernel built with {defines} refused its layout"

@@ -102,8 +102,22 @@ def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
 _LIBDEVICE = SimpleNamespace(
     pow=_on_blocks(np.power),
     erf=_on_blocks(lambda x: torch.from_numpy(x.copy()).erf().numpy()),
+    asinh=_on_blocks(np.arcsinh),
+    acosh=_on_blocks(np.arccosh),
+    erfc=_on_blocks(lambda x: torch.from_numpy(x.copy()).erfc().numpy()),
     **{
         name: _on_blocks(getattr(np, name))
-        for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+        for name in (
+            "exp",
+            "expm1",
+            "log",
+            "log1p",
+            "tanh",
+            "sin",
+            "cos",
+            "fmod",
+            "copysign",
+            "hypot",
+        )
     },
 )

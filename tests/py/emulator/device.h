@@ -19,9 +19,12 @@ void emulator_sleep(int);
 #define EMULATOR_MATHS(name) float name##f(float); double name(double);
 EMULATOR_MATHS(floor) EMULATOR_MATHS(sqrt) EMULATOR_MATHS(exp) EMULATOR_MATHS(expm1)
 EMULATOR_MATHS(log) EMULATOR_MATHS(log1p) EMULATOR_MATHS(tanh) EMULATOR_MATHS(sin)
-EMULATOR_MATHS(cos) EMULATOR_MATHS(erf) EMULATOR_MATHS(fabs)
-float powf(float, float), fmaf(float, float, float);
-double pow(double, double), fma(double, double, double);
+EMULATOR_MATHS(cos) EMULATOR_MATHS(erf) EMULATOR_MATHS(erfc) EMULATOR_MATHS(fabs)
+EMULATOR_MATHS(asinh) EMULATOR_MATHS(acosh)
+float hypotf(float, float);
+float powf(float, float), fmodf(float, float), copysignf(float, float), fmaf(float, float, float);
+double pow(double, double), fmod(double, double), copysign(double, double);
+double hypot(double, double), fma(double, double, double);
 }
 
 #ifndef EMULATOR_ITSELF
