@@ -188,3 +188,17 @@ func.func @factors(%k: tensor<4x3xi32>, %n: tensor<4xi32>, %x: tensor<4x3xf32>, 
   %t = idx.sum %q axes [1] : tensor<4xf32>
   func.return %s, %t : tensor<4xi32>, tensor<4xf32>
 }
+
+// Only a zero that cannot change the sign of another is dropped.
+// CHECK-LABEL: func.func @signed_zeros
+// CHECK-NEXT:    %zero = idx.constant 0.0
+// CHECK-NEXT:    %kept = idx.add %x, %zero
+// CHECK-NEXT:    return %kept
+func.func @signed_zeros(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %zero = idx.constant 0.0 : tensor<4xf32>
+  %minus = idx.constant -0.0 : tensor<4xf32>
+  %kept = idx.add %x, %zero : tensor<4xf32>
+  %a = idx.add %minus, %kept : tensor<4xf32>
+  %b = idx.sub %a, %zero : tensor<4xf32>
+  func.return %b : tensor<4xf32>
+}

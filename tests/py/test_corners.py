@@ -150,6 +150,17 @@ def test_losses_reduce_masked_rows(reduction):
     check(losses, x, y, T([2.0, 3.0]).double(), T([True, False, True]))
 
 
+@on_interpreter
+def test_hardsigmoid_is_flat_at_its_corners():
+    check(lambda x: F.hardsigmoid(x), T([-3.0, 0.0, 3.0]))
+
+
+@on_interpreter
+def test_sinc_bends_at_zero():
+    found = derivatives(idxc.compile(lambda x: x.sinc()), [T([0.0, 1e-9]).double()], order=2)
+    same(torch.stack(found), T([[1.0] * 2, [0.0] * 2, [-(torch.pi**2) / 3] * 2]).double())
+
+
 def test_the_rarer_functions_in_kernels():
     functions = {
         **named(torch, "hypot copysign"),
@@ -164,7 +175,7 @@ def test_the_rarer_functions_in_kernels():
 def test_zeros_keep_their_signs():
     def zeros(x):
         found = [x.ceil() + 0, 0 + x, x - 0, x + -0.0, 0 - x, x * 0, x.round(), x.frac(), x.sinh()]
-        return torch.stack([*found, x.atan(), x.asin(), x.signbit().float()])
+        return torch.stack([*found, x.atan(), x.asin(), x.expm1(), x.signbit().float()])
 
     x = T([-0.5, -0.0, 0.0])
     same(idxc.compile(zeros)(x), zeros(x))

@@ -68,7 +68,7 @@ IDX_INLINE float idx_exp_f32(float x) {
 }
 
 IDX_INLINE float idx_expm1_f32(float x) {
-    float near = idx_expm1_near_zero(x), far = idx_exp_f32(x) - 1.0f;
+    float near = __builtin_copysignf(idx_expm1_near_zero(x), x), far = idx_exp_f32(x) - 1.0f;
     return idx_abs_f32(x) < 0.35f ? near : far;
 }
 

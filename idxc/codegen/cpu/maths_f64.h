@@ -40,7 +40,7 @@ IDX_INLINE double idx_exp_f64(double x) {
 }
 
 IDX_INLINE double idx_expm1_f64(double x) {
-    double near = idx_expm1_near_zero_f64(x), far = idx_exp_f64(x) - 1.0;
+    double near = __builtin_copysign(idx_expm1_near_zero_f64(x), x), far = idx_exp_f64(x) - 1.0;
     return idx_abs_f64(x) < 0.35 ? near : far;
 }
 

@@ -384,7 +384,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
         x * _clamp(x + 3, x.filled(0), x.filled(6)) / 6,
         (x, where(x <= -3, 0, where(x < 3, x / 3 + 0.5, 1))),
     ),
-    "softshrink": lambda x, k: where(magnitude(x) <= k, 0, x - _sign(x) * k),
+    "hardsigmoid": lambda x: where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6)),
     "_prelu_kernel": lambda x, w: where(
         x > 0, x, where(x > 0, 0, x) * where(x.equals(0), w.detached(), w)
     ),
@@ -426,10 +426,10 @@ def _smooth_l1(x: Term, target: Term, beta: float) -> Term:
 def _cross_entropy(x: Term, target: Term, weight: Term | None) -> Term:
     yes, no = (apply("maximum", v, -100) for v in (log(x), log1p(-x)))
     # Eager keeps each derivative finite in its own way.
-    by_x = (x - target) / _clamp((1 - x) * x, x.filled(9.999999960041972e-13))
+    spread = _clamp((1 - x) * x, x.filled(9.999999960041972e-13))
     scale = 1 / ((x + 1e-12) * (1 - x + 1e-12))
     bend = (x * x - x * target * 2 + target) * scale * scale
-    by_x = with_slopes(by_x, (x, bend), (target, -scale))
+    by_x = with_slopes((x - target) / spread, (x, bend), (target, -1 / spread))
     loss = with_slopes((target - 1) * no - target * yes, (x, by_x), (target, log1p(-x) - log(x)))
     return loss if weight is None else loss * weight.to(x.dtype)
 
