@@ -156,6 +156,20 @@ def test_hardsigmoid_is_flat_at_its_corners():
 
 
 @on_interpreter
+def test_a_gradient_taken_inside_is_differentiated_at_the_corners():
+    def force(x):
+        energy = F.elu(x) + F.selu(x * 2, inplace=True) + F.logsigmoid(x)
+        return torch.autograd.grad(energy.sum(), x, create_graph=True)[0]
+
+    check(force, T([-800.0, -1.0, 0.0, 1.0, 800.0]).double())
+
+
+@on_interpreter
+def test_a_nan_has_no_gradient_through_a_clamp():
+    check(lambda x, low: x.clamp(low).sum() + x.clamp(0, 1).sum(), T([NAN, 1, 0]), T([0, NAN, 0]))
+
+
+@on_interpreter
 def test_sinc_bends_at_zero():
     found = derivatives(idxc.compile(lambda x: x.sinc()), [T([0.0, 1e-9]).double()], order=2)
     same(torch.stack(found), T([[1.0] * 2, [0.0] * 2, [-(torch.pi**2) / 3] * 2]).double())

@@ -10,8 +10,8 @@ _DECOMPOSED = {
         t_copy transpose_copy.int unbind_copy.int unsqueeze_copy view_copy
     """,
     OpClass.ELEMENTWISE: """
-        elu_backward hardtanh_backward hardsigmoid_backward hardswish_backward
-        hardshrink softshrink mish_backward log_sigmoid_backward glu glu_backward
+        hardtanh_backward hardsigmoid_backward hardswish_backward
+        hardshrink softshrink mish_backward glu glu_backward
         _prelu_kernel_backward native_dropout_backward lerp.Scalar lerp.Tensor logit logit_backward
         logaddexp nan_to_num isposinf isneginf heaviside deg2rad rad2deg linalg_cross
     """,

@@ -243,13 +243,15 @@ for _names, _how in {
 
 
 def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    if low and high and low.constant is None:  # Where the bounds meet, neither has a gradient.
+    if low and high and low.constant is None:  # Where the bounds meet, the lower has no gradient.
         low = where(low.equals(high), low.detached(), low)
-    for bound, beyond in ((low, "lt"), (high, "gt")):
+    for bound, beyond, within in ((low, "lt", "ge"), (high, "gt", "le")):
         if bound is not None:
             is_number = bound.constant is not None and not math.isnan(bound.constant)
             is_out = apply(beyond, x, bound)
-            x = where(is_out if is_number else is_out | bound.is_nan(), bound, x)
+            value = where(is_out if is_number else is_out | bound.is_nan(), bound, x)
+            # Where either is NaN, neither has a gradient.
+            x = with_gradient_of(value, where(apply(within, x, bound), x, where(is_out, bound, 0)))
     return x
 
 
@@ -274,11 +276,20 @@ def _softplus(x: Term, beta: Term, threshold: Term) -> Term:
     return with_slopes(where(z > threshold, x, log1p(exp(z)) / beta), (x, slope))
 
 
-def _elu(x: Term, alpha: Term, scale: Term, input_scale: Term) -> Term:
+def _elu_backward(
+    grad: Term, alpha: Term, scale: Term, input_scale: Term, is_result: Term, x: Term
+) -> Term:
     # The branch that is not taken stays finite, or its derivative would be NaN.
-    z = where(x >= 0, 0, x) * input_scale
-    slope = where(x > 0, scale, exp(z) * (alpha * input_scale * scale))
-    return with_slopes(where(x >= 0, x, apply("expm1", z) * alpha) * scale, (x, slope))
+    below = where(x < 0, x, 0)
+    depth = alpha * scale
+    curve = below + depth if is_result.constant else exp(below * input_scale) * depth
+    return grad * where(x <= 0, curve * input_scale, scale)
+
+
+def _elu(x: Term, alpha: Term, scale: Term, input_scale: Term) -> Term:
+    value = where(x >= 0, x, apply("expm1", x * input_scale) * alpha) * scale
+    slope = _elu_backward(x.filled(1), alpha, scale, input_scale, x.filled(0), x)
+    return with_slopes(value, (x, slope))
 
 
 def _xlogy(x: Term, y: Term) -> Term:
@@ -288,6 +299,11 @@ def _xlogy(x: Term, y: Term) -> Term:
 
 def _log_sigmoid(x: Term) -> Term:
     return where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))
+
+
+@rule("log_sigmoid_backward", ELEMENTWISE)
+def log_sigmoid_backward(call: Call, grad: Term, x: Term, _: Term) -> Term:
+    return grad.widened() * sigmoid(-x.widened())
 
 
 @rule("log_sigmoid_forward", ELEMENTWISE)
@@ -406,6 +422,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     ),
     "mish": lambda x: x * tanh(_softplus(x, x.filled(1), x.filled(40))),
     "elu": _elu,
+    "elu_backward": _elu_backward,
     "celu": lambda x, alpha: _elu(x, alpha, x.filled(1), 1 / alpha),
 }
 for _names, _function in _FORMULAS.items():
