@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from idxc.artifact import Function, Launch, MakePlans, PlanRequest, Program, SegmentIds
-from idxc.errors import ArgumentError, IdxcError, ToolchainError
+from idxc.errors import ArgumentError, IdxcError, IndexRangeError, ToolchainError
 from idxc.runtime.driver import HostFunction, Planner
 from idxc.runtime.gpu.errors import page_addresses, poll, raise_reported, sites_of
 from idxc.runtime.gpu.plan_cache import PLANS
@@ -83,6 +83,8 @@ class GpuDriver(ABC):
                 if needs_guard:
                     self._guard_pages((*results, *arguments))
                 return results
+            except IndexRangeError:
+                raise
             except (RuntimeError, ToolchainError):
                 raise_reported()  # every call fails on a GPU that a kernel has stopped
                 raise

@@ -195,6 +195,8 @@ def synchronize() -> None:
         for reports in list(_reports.values()):
             reports.wait()
             reports.raise_reported()
+    except IndexRangeError:
+        raise
     except RuntimeError:
         raise_reported()  # one GPU's failure can show on another
         raise
