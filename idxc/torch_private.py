@@ -6,7 +6,7 @@ The names in `PATHS` are looked up on first use, since Dynamo and Inductor take 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
 from types import CodeType
 from typing import Any
@@ -213,21 +213,31 @@ def around_calls(context_for: Callable[[Any, dict[str, Any]], Any]) -> None:
 
 
 @contextmanager
-def _faking_histories() -> Iterator[None]:
-    """Torch fakes each tensor of `torch.func.grad` as a leaf, then fails if the real one is not."""
-    from torch._subclasses import meta_utils
+def _faking_any_wrapper() -> Iterator[None]:
+    """Torch cannot fake a transform's tensor that is a view or has a history, so it gets a blank."""
+    from torch._subclasses.meta_utils import MetaConverter
 
-    def compare(equal: Any, real: Any, fake: Any, **options: Any) -> None:
-        options["skip_leaf"] = options.get("skip_leaf") or getattr(
-            real, "is_functorch_wrapped", False
-        )
-        original(equal, real, fake, **options)
+    def convert(converter: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(real, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(real)):
+            return original(converter, real, *args, **kwargs)
+        kind: dict[str, Any] = {"dtype": real.dtype, "device": real.device}
+        blanks.append(torch.empty_strided(real.shape, real.stride(), **kind))
+        fake = original(converter, blanks[-1], *args, **kwargs)
+        if real.requires_grad and (real.is_leaf or 0 in real.stride()):
+            fake.requires_grad = True
+        elif real.requires_grad:
+            history = fake.new_empty(())
+            history.requires_grad = True
+            with torch.enable_grad():
+                fake.copy_(history)
+        return fake
 
-    original, meta_utils.assert_metadata_eq = meta_utils.assert_metadata_eq, compare  # type: ignore[assignment]
+    blanks: list[torch.Tensor] = []
+    original, MetaConverter.__call__ = MetaConverter.__call__, convert  # type: ignore[assignment, method-assign]
     try:
         yield
     finally:
-        meta_utils.assert_metadata_eq = original
+        MetaConverter.__call__ = original  # type: ignore[method-assign]
 
 
 def lenient_dynamo(
@@ -258,7 +268,7 @@ def lenient_dynamo(
             try:
                 with (
                     config.patch(recompile_limit=max(limit, config.recompile_limit)),
-                    _faking_histories(),
+                    _faking_any_wrapper() if _has_transforms() else nullcontext(),
                 ):
                     return super().__call__(frame, *args, **kwargs)
             except failures as error:

@@ -18,7 +18,7 @@ from idxc.backend import inductor, steps
 from idxc.backend.options import Options
 from idxc.backend.regions import Region
 from idxc.backend.roles import ANCHORS, producer_of, role_of, value_of
-from idxc.backend.stretches import Between, Split, Stretch, example_of, name_of, split
+from idxc.backend.stretches import CHECKPOINT, Between, Split, Stretch, example_of, name_of, split
 from idxc.backend.watch import Watch, refuse, unwatched
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.explain.report import LeftOp
@@ -65,20 +65,12 @@ def compile_with(graph: GraphModule, options: Options, mode: str | None = None) 
     return builder.build(parts)
 
 
-def _is_compiled_inside(node: Node) -> bool:
-    """Autocast is off in a backward pass, but Dynamo traces a custom one with it on."""
-    name = name_of(node)
-    return name == "tag_activation_checkpoint" or (
-        name == "autograd_function_apply" and not has_autocast()
-    )
-
-
 def stretches_in(parts: Split) -> Iterator[tuple[Stretch, Split]]:
     for part in parts.parts:
         if isinstance(part, Stretch):
             yield part, parts
-        elif _is_compiled_inside(part.node):
-            for body in part.bodies.values():
+        elif part.is_compiled:
+            for body in part.bodies:
                 yield from stretches_in(body)
 
 
@@ -86,8 +78,8 @@ def left_in(parts: Split, reason: str | None = None) -> Iterator[LeftOp]:
     """What is known to be left to torch before anything runs. With `reason`, everything is."""
     for part in parts.parts:
         if isinstance(part, Between):
-            inner = reason or (None if _is_compiled_inside(part.node) else part.reason)
-            for body in part.bodies.values():
+            inner = reason or (None if part.is_compiled else part.reason)
+            for body in part.bodies:
                 yield from left_in(body, inner)
             continue
         nodes = part.carved.recording.graph.nodes
@@ -125,12 +117,12 @@ class Builder:
     def _between(self, graph: Graph, part: Between, copies: dict[Node, Node]) -> Node:
         node, report = part.node, self.report
         made = graph.node_copy(node, copies.__getitem__)
-        if _is_compiled_inside(node):
-            bodies = [self.build(body) for body in part.bodies.values()]
-            if name_of(node) == "tag_activation_checkpoint":
+        if part.is_compiled:
+            bodies = [self.build(body) for body in part.bodies]
+            if name_of(node) == CHECKPOINT:
                 made.target = _function(partial(checkpoint, *bodies, use_reentrant=False))
             else:
-                named = zip(bodies, part.bodies.values(), strict=True)
+                named = zip(bodies, part.bodies, strict=True)
                 modules = [_calling(run, body.module) for run, body in named]
                 made.target = _function(partial(node.target, *modules))  # type: ignore[arg-type]
             made.args = made.args[len(bodies) :]

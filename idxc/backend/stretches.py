@@ -48,6 +48,7 @@ from idxc.torch_private import HigherOrderOperator, OpOverload, tree_leaves, tre
 MIN_TABLE_BYTES, MIN_TABLE_TO_UPDATE = 1 << 20, 8
 _OF_AUTOGRAD = ("torch._functorch", "torch._C._functorch", "torch.autograd", "torch.distributed")
 _AUTOGRAD_NAMES = {"_make_dual", "_unpack_dual", "requires_grad_", "detach_", "_set_data"}
+CHECKPOINT = "tag_activation_checkpoint"
 _QUERIES = {"_are_functorch_transforms_active", "_log_api_usage_once"}
 _OBSERVERS = {"register_hook", "retain_grad", "grad", "_autograd_grad"}
 _TRANSFORM_EDGES = ("crement_nesting", "_dual_level", "_hooks_disable", "_hooks_enable")
@@ -73,7 +74,8 @@ class Stretch:
 class Between:
     node: Node
     reason: str
-    bodies: dict[Node, Split]  # of a higher-order op, by the nodes that name them
+    bodies: list[Split]  # of a higher-order op
+    is_compiled: bool  # whether idxc's bodies take the place of those
 
 
 @dataclass(eq=False)
@@ -218,7 +220,7 @@ class _Splitter:
                 self.span = range(0)
             elif end == start:
                 node, reason = self.nodes[start], self._reason(start) or ""
-                yield Between(node, reason, self._bodies(node))
+                yield self._between(node, reason)
                 _follow_state(node, contexts)
                 start += 1
             else:
@@ -240,16 +242,18 @@ class _Splitter:
             position, None if is_recordable else f"it is part of {name_of(node)}"
         )
 
-    def _bodies(self, node: Node) -> dict[Node, Split]:
+    def _between(self, node: Node, reason: str) -> Between:
         named = [n for n in node.all_input_nodes if n.op == "get_attr"]
-        bodies = {n: attrgetter(name_of(n))(self.module) for n in named}
-        found = {}
-        for number, (name, body) in enumerate(bodies.items()):
-            if isinstance(body, GraphModule):
-                is_forward = number == 0 and name_of(node) == "autograd_function_apply"
-                with torch.set_grad_enabled(torch.is_grad_enabled() and not is_forward):
-                    found[name] = split(body, self.options, self.has_transform)
-        return found
+        found = [attrgetter(name_of(n))(self.module) for n in named]
+        bodies = [body for body in found if isinstance(body, GraphModule)]
+        is_function = name_of(node) == "autograd_function_apply"
+        if is_function:
+            _follow_callers_grad_mode(bodies[1])
+        # Autocast is off in a backward pass, but Dynamo traces a custom one with it on.
+        is_compiled = name_of(node) == CHECKPOINT or (is_function and not private.has_autocast())
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_function):
+            splits = [split(body, self.options, self.has_transform) for body in bodies]
+        return Between(node, reason, splits, is_compiled)
 
     def _inputs(self, nodes: list[Node]) -> list[Node]:
         """With whatever holds a symbol that their sizes are made of."""
@@ -396,6 +400,15 @@ def _written_inputs(stretch: Stretch) -> list[Node]:
 def _storages(nodes: list[Node]) -> set[int]:
     tensors = plain_tensors([example_of(node) for node in nodes])
     return {id(torch.func.debug_unwrap(t).untyped_storage()) for t in tensors if is_plain(t)}
+
+
+def _follow_callers_grad_mode(backward: GraphModule) -> None:
+    """Dynamo puts a custom backward under `no_grad`, which would lose its second derivative."""
+    switches = [node for node in backward.graph.nodes if name_of(node) == "_set_grad_enabled"]
+    if switches and switches[0].args == (False,):
+        for node in (switches[0], switches[-1]):
+            backward.graph.erase_node(node)
+        backward.recompile()
 
 
 def _follow_state(node: Node, contexts: ExitStack) -> None:

@@ -157,7 +157,7 @@ class Emitter:
         results = fake if is_many else [fake]
         shapes = [self.symbols.shape(result) for result in results]
         dtypes = [dtype_for(result.dtype) for result in results]
-        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin, True)
+        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin)
         before = self.block.last_op
         try:
             made = emit(call, *arguments)

@@ -20,10 +20,12 @@ from idxc.dialects.shapes import replaced
 from idxc.dtypes import BOOL, I64
 from idxc.errors import UnsupportedError
 from idxc.frontend.emitter import Emitter, fake_value, is_tensor_node, schema_arguments
+from idxc.frontend.mutation import name_of
 from idxc.frontend.rules.registry import RULES, Call, OpClass, overloads
 from idxc.frontend.symbols import dtype_for
 from idxc.frontend.terms import Term, apply, common_shape, concat, where
 from idxc.sizes import product
+from idxc.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten
 _ADDS = set(overloads("index_add scatter_add"))
@@ -162,14 +164,14 @@ class MaskingEmitter(Emitter):
 
     def _consume(self, node: Node, inputs: list[Any], outputs: list[Any], origin: str) -> Any:
         op = node.target
-        if not isinstance(op, torch._ops.OpOverload) or op not in RULES:
+        if not isinstance(op, OpOverload) or op not in RULES:
             return super().evaluate(node, origin)
         rule, given = RULES[op], schema_arguments(node)
         if rule.emit is None:  # Each op of the decomposition comes here in turn.
             return super().evaluate(node, origin)
         fakes = fake_value(given)
-        arguments = self.read(given if rule.reads_first else [None, *given[1:]])
-        named = dict(zip((a.name for a in op._schema.arguments), fakes, strict=True))
+        arguments = self.arguments(node)
+        named = dict(zip((a.name for a in schema_of(op).arguments), fakes, strict=True))
         emit = rule.emit
         if op in (aten.cat.default, torch.ops.prims.cat.default):
             self._join(fakes[0], fakes[1], arguments[0], outputs[0])
@@ -224,9 +226,9 @@ class MaskingEmitter(Emitter):
         if op is aten.linalg_vector_norm.default and arguments[1] < 0:
             raise _refuse("it takes a negative norm along")
         kind = _REDUCTIONS[op]
-        x = x.to(BOOL) if op._opname in ("any", "all") else x
+        x = x.to(BOOL) if name_of(op) in ("any", "all") else x
         arguments[0] = self._fill(x, fakes[0], x.dtype.identity(kind))
-        if op._opname != "mean":
+        if name_of(op) != "mean":
             return emit
 
         def mean(call: Call, filled: Term, *rest: Any) -> Term:
@@ -252,7 +254,7 @@ class MaskingEmitter(Emitter):
         self, op: Any, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
     ) -> None:
         """Refuses an op unless each row of its results comes from that row of its operands."""
-        kind, name = RULES[op].kind, op._opname
+        kind, name = RULES[op].kind, name_of(op)
         before = {size for fake in inputs for size in self.masked_axes(fake).values()}
         after = [set(self.masked_axes(fake).values()) for fake in outputs]
         may_add = (
@@ -295,7 +297,7 @@ class MaskingEmitter(Emitter):
         elif op in _ADDS | _SCATTERS or op in (aten.index_select.default, aten.gather.default):
             axes, index_fake = [fakes[1] % fakes[0].dim()], fakes[2]
             arguments[2] = self._fill(arguments[2], index_fake, 0)
-            if not op._opname.startswith("index_"):
+            if not name_of(op).startswith("index_"):
                 self._check_aligned(axes[0], *fakes[:4])
         else:
             raise _refuse("it works along")
@@ -311,7 +313,7 @@ class MaskingEmitter(Emitter):
         if op in _ADDS | _SCATTERS or op is aten.index_put.default:
             if len(axes) > 1:
                 raise _refuse("it writes through several indices along")
-            return self._with_spare_row(emit, axes[0], index_fake, is_listed, "fill" in op._opname)
+            return self._with_spare_row(emit, axes[0], index_fake, is_listed, "fill" in name_of(op))
         return emit
 
     def _check_aligned(self, axis: int, table: Any, _: int, index: Any, source: Any) -> None:
@@ -367,7 +369,7 @@ def _same(a: Any, b: Any, depth: int = 12) -> bool:
     if a is b:
         return True
     if isinstance(a, Node) and isinstance(b, Node):
-        is_pure = isinstance(a.target, torch._ops.OpOverload) and a.target in RULES
+        is_pure = isinstance(a.target, OpOverload) and a.target in RULES
         first, second = ((n.args, list(n.kwargs.items())) for n in (a, b))
         return is_pure and depth > 0 and a.target is b.target and _same(first, second, depth - 1)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):

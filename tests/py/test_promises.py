@@ -82,9 +82,9 @@ def test_pygs_layers_on_an_edge_index(way, make):
         layer, x = make(), parameter(5, 4)
         edges = EdgeIndex(torch.randint(5, (2, 11)), sparse_size=(5, 5))
         ours = compile(layer)
-        if compile is way:
-            assert indexing_ops(lambda: ours(x, edges).sum().backward()) == []
-        return grad(ours(x, edges).square().sum(), [x, *layer.parameters()])
+        found = grad(ours(x, edges).square().sum(), [x, *layer.parameters()])
+        assert compile is not way or indexing_ops(lambda: ours(x, edges).sum().backward()) == []
+        return found
 
     agrees(way, scenario)
 

@@ -32,7 +32,7 @@ def full(call: Call, _: Any, value: Operand, *__: Any) -> Term:
 
 
 @rule("new_full", CREATION, reads_first=False)
-def new_full(call: Call, _: None, shape: Any, value: Operand, *__: Any) -> Term:
+def new_full(call: Call, _: Term, shape: Any, value: Operand, *__: Any) -> Term:
     return call.full(value)
 
 

@@ -33,7 +33,7 @@ def _frequency_scale(rows: Selection, like: Term) -> Term:
 
 def _look_up(call: Call, weight: Term, indices: Term, by_frequency: bool) -> Term:
     rows = _rows(call, weight.shape, indices)
-    if by_frequency and call.differentiable:
+    if by_frequency:
         wide = weight.widened()
         return rows.gather(with_gradient_of(wide, wide, _frequency_scale(rows, wide))).to(
             weight.dtype
@@ -46,7 +46,7 @@ def embedding(
     call: Call, weight: Term, indices: Term, padding: Dim, by_frequency: bool, sparse: bool
 ) -> Term:
     rows = _look_up(call, weight, indices, by_frequency)
-    if padding == -1 or not call.differentiable:
+    if padding == -1:
         return rows
     return where(_column(indices.equals(padding)), rows.detached(), rows)
 

@@ -164,7 +164,7 @@ def topk(call: Call, x: Term, k: Any, dim: int, largest: bool, _: bool) -> list[
     if k == 0 or not x.rank:
         return [x if k else call.full(0), call.full(0, dtype=I64)]
     axis, found = axis_of(dim, x.rank), []
-    keys, allowed = call.as_constant(x), x.filled(1, BOOL)
+    keys, allowed = x.detached(), x.filled(1, BOOL)
     if not largest and x.dtype.is_float:  # NaN counts as the largest value
         keys = where(keys.is_nan(), INFINITY, keys)
     for _round in range(k):
@@ -202,7 +202,7 @@ def _softmax_parts(
     call: Call, x: Term, axes: Sequence[int], safe: bool = False
 ) -> tuple[Term, Term, Term]:
     """The maximum, the exponentials below it, and their sum. `safe` makes all -inf give zeros."""
-    top = call.as_constant(x).reduce("max", axes, keep=True)
+    top = x.detached().reduce("max", axes, keep=True)
     is_masked = top.equals(-INFINITY)
     if safe:
         top = where(is_masked, 0, top)
@@ -229,7 +229,7 @@ def log_softmax(call: Call, x: Term, dim: int, _: Any) -> Term:
 @rule("logsumexp", REDUCTION)
 def logsumexp(call: Call, x: Term, dims: Any, _: Any) -> Term:
     x, axes = x.to(call.dtype.computed), _axes(x, dims)
-    top = call.as_constant(x).reduce("max", axes, keep=True)
+    top = x.detached().reduce("max", axes, keep=True)
     largest = float(np.finfo(x.dtype.torch_name).max)
     top = apply("maximum", apply("minimum", top, largest), -largest)
     total = apply("exp", x - top).reduce("add", axes, keep=True)

@@ -38,7 +38,6 @@ class Call:
     shapes: Sequence[Shape]  # of the results
     dtypes: Sequence[DType]
     origin: str
-    differentiable: bool  # whether idxc, rather than torch, will take the derivatives
 
     @property
     def shape(self) -> Shape:
@@ -57,9 +56,6 @@ class Call:
 
     def iota(self, shape: Sequence[Dim], axis: int) -> Term:
         return Term.iota(self.builder, shape, axis)
-
-    def as_constant(self, term: Term) -> Term:
-        return term.detached() if self.differentiable else term
 
 
 @dataclass(frozen=True)

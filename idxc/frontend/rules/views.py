@@ -25,7 +25,7 @@ def same(call: Call, x: Term, *_: Any) -> Term:
 
 @rule("detach", VIEW)
 def detach(call: Call, x: Term) -> Term:
-    return call.as_constant(x)
+    return x.detached()
 
 
 @rule(
@@ -156,7 +156,7 @@ def stack(call: Call, pieces: Sequence[Term], dim: int) -> Term:
 
 
 @rule("copy", ELEMENTWISE, reads_first=False)
-def copy(call: Call, _: None, src: Term, *__: Any) -> Term:
+def copy(call: Call, _: Term, src: Term, *__: Any) -> Term:
     return src
 
 
