@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -195,21 +195,23 @@ def mark_dynamic_axes(tensor: torch.Tensor, axes: frozenset[int]) -> None:
     vars(tensor)[_DYNAMIC_AXES] = set(axes)
 
 
-def around_calls(context_for: Callable[[Any, dict[str, Any]], Any]) -> None:
-    """Has `torch.compile` run each call inside `context_for(backend, keywords)()`, unless None.
+def around_calls(backend: Any, wrap: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
+    """From now on, `torch.compile` with this backend gives `wrap(function, keywords)`.
 
-    Dynamo looks for this on a backend, but `torch.compile` hides the backend behind a wrapper.
+    Dynamo calls a backend only for graphs, and has no hook that holds for what runs between them.
     """
-    from torch._dynamo.repro.after_dynamo import WrapBackendDebug
+    from torch._dynamo.eval_frame import OptimizeContext
 
-    class Lookup:
-        def __get__(self, wrapper: Any, owner: type) -> Any:
-            given = vars(wrapper or owner)
-            if context := context_for(given.get("compiler_fn"), given.get("kwargs", {})):
-                return context
-            raise AttributeError("backend_ctx_ctor")
+    def decorate(context: Any, function: Any) -> Any:
+        compiled, given = original(context, function), context.callback
+        while not hasattr(given, "compiler_fn") and hasattr(given, "_torchdynamo_orig_backend"):
+            given = given._torchdynamo_orig_backend
+        is_ours = getattr(given, "compiler_fn", None) is backend and isinstance(
+            compiled, FunctionType
+        )
+        return wrap(compiled, given.kwargs) if is_ours else compiled
 
-    WrapBackendDebug.backend_ctx_ctor = Lookup()  # type: ignore[attr-defined]
+    original, OptimizeContext.__call__ = OptimizeContext.__call__, decorate  # type: ignore[assignment, method-assign]
 
 
 @contextmanager
@@ -218,7 +220,9 @@ def _faking_any_wrapper() -> Iterator[None]:
     from torch._subclasses.meta_utils import MetaConverter
 
     def convert(converter: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (isinstance(real, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(real)):
+        if not (
+            isinstance(real, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(real)
+        ):
             return original(converter, real, *args, **kwargs)
         kind: dict[str, Any] = {"dtype": real.dtype, "device": real.device}
         blanks.append(torch.empty_strided(real.shape, real.stride(), **kind))

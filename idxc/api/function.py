@@ -17,12 +17,12 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc import torch_private as private
 from idxc.api.module import CompiledModule
 from idxc.dialects.builder import functions
-from idxc.errors import ArgumentError, UnsupportedError
+from idxc.errors import ArgumentError
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
 from idxc.targets import find_target
-from idxc.torch_private import dispatch_mode_count, is_traced, is_transformed
+from idxc.torch_private import dispatch_mode_count, is_traced
 
 if TYPE_CHECKING:
     from idxc.api.pure import Trace

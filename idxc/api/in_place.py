@@ -32,7 +32,7 @@ class InPlaceModule(CompiledModule):
     """Where it is safe, each result in `places` is that argument itself, overwritten."""
 
     def __init__(self, fresh: CompiledModule, places: Mapping[int, int]) -> None:
-        super().__init__(fresh.function, **fresh.settings)
+        super().__init__(fresh.function, **fresh.settings, paths=fresh.interface.influences)
         self.fresh, self.places = fresh, places
 
     def call(self, *arguments: Any) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +36,7 @@ from idxc.sizes import Size, names_in
 from idxc.targets import Target, find_target
 
 T = TypeVar("T")
+Influences = tuple[frozenset[int], ...]
 
 
 def lower_tensors(
@@ -70,7 +72,10 @@ def _debug(title: str, module: ModuleOp) -> None:
 
 
 class CompiledModule(Differentiable):
-    """`function` is at the tensor level, and is never changed."""
+    """`function` is at the tensor level, and is never changed.
+
+    `paths` gives each result more arguments to have a gradient for, which is then zeros.
+    """
 
     def __init__(
         self,
@@ -79,12 +84,14 @@ class CompiledModule(Differentiable):
         target: str | None = None,
         atomics: bool = True,
         device: torch.device | None = None,
+        paths: Influences = (),
         is_derived: bool = False,
     ) -> None:
         if target is not None:
             find_target(target)
         kinds, gives = (tuple(map(is_tensor, vs)) for vs in (function.args, results_of(function)))
         found = influences(function, through_masks=is_derived)
+        found = tuple(map(or_, found, paths)) if paths else found
         super().__init__(Interface(function.sym_name.data, kinds, gives, found), device)
         self.function = function
         self.settings: dict[str, Any] = {"target": target, "atomics": atomics, "device": device}

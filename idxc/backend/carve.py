@@ -7,6 +7,7 @@ cycle. Views, constants and gathered values are repeated in each region that nee
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -244,5 +245,6 @@ class _Carver:
         except UnsupportedError as error:
             for node in nodes:
                 producer_of(node).meta[REFUSAL] = str(error)
+            warnings.warn(f"idxc leaves part of a graph to torch: {error}", stacklevel=2)
             raise _RefusedError from None
         self.made.update(outputs)

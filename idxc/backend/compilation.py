@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, wraps
 from operator import getitem
 from typing import Any, NoReturn
 
@@ -26,7 +27,7 @@ from idxc.frontend.code import Code
 from idxc.frontend.locations import source_line
 from idxc.frontend.recording import apart_from_caller, parts_of
 from idxc.frontend.symbols import SYMBOLIC
-from idxc.torch_private import dispatch_mode_count, has_autocast, is_traced
+from idxc.torch_private import dispatch_mode_count, is_traced
 
 Run = Callable[..., Any]
 
@@ -49,12 +50,16 @@ def _raise(kind: type[IdxcError], message: str, *arguments: object) -> NoReturn:
     raise kind(message)
 
 
-def _watch_if_strict(backend: Any, keywords: dict[str, Any]) -> type[Watch] | None:
-    is_strict = backend is compile_graph and keywords.get("options", {}).get("strict") is True
-    return Watch if is_strict else None
+def _watch_if_strict(compiled: Run, keywords: dict[str, Any]) -> Run:
+    @wraps(compiled)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if torch.compiler.is_dynamo_compiling() else Watch():
+            return compiled(*args, **kwargs)
+
+    return watched if keywords.get("options", {}).get("strict") is True else compiled
 
 
-private.around_calls(_watch_if_strict)
+private.around_calls(compile_graph, _watch_if_strict)
 
 
 def compile_with(graph: GraphModule, options: Options, mode: str | None = None) -> Run:
@@ -126,6 +131,8 @@ class Builder:
                 modules = [_calling(run, body.module) for run, body in named]
                 made.target = _function(partial(node.target, *modules))  # type: ignore[arg-type]
             made.args = made.args[len(bodies) :]
+        elif name_of(node) == "register_hook" and part.bodies:
+            made.target = _register_hook
         elif report and not part.bodies and node.op in ("call_function", "call_method"):
             line, target = source_line(node), node.target
 
@@ -139,6 +146,12 @@ class Builder:
             if any(isinstance(example_of(n), Tensor) for n in node.all_input_nodes):
                 made.op, made.target = "call_function", watched
         return made
+
+
+def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
+    """A region has several results, and autograd gives None to the hook of one that is unused."""
+    tensor.register_hook(lambda gradient: None if gradient is None else body(gradient, *captured))
+    return tensor
 
 
 def _function(call: Run) -> Run:

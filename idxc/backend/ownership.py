@@ -23,7 +23,6 @@ from idxc.backend.roles import (
     packet_of,
     producer_of,
     role_of,
-    storage_owner,
     tensors_of,
     value_of,
     widest_operands,
@@ -58,13 +57,9 @@ def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     """Whether idxc should take all that it can of a graph, and so need no other compiler.
 
     It should where there are no dense layers. On the CPU it also should where they lie on a graph's
-    nodes and edges, as its own products then win and fuse: that shows in a scatter, or in a gather
-    of computed values. Attention, convolution and grouped products mark a dense model.
+    nodes and edges, as its own products then win and fuse: that shows in any indexing of floats but an
+    embedding. Attention, convolution and grouped products mark a dense model.
     """
-    import os
-
-    if "TAKE" in os.environ:
-        return os.environ["TAKE"] == "1"
     roles = {node: role_of(node) for node in nodes}
     indexing = [node for node in nodes if roles[node] in (Role.GATHER, Role.SCATTER)]
     has_layers = any(
@@ -73,14 +68,13 @@ def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     if not indexing or not has_layers:
         return bool(indexing)
     is_cpu = all(tensor.is_cpu for node in indexing for tensor in tensors_of(node))
-    moves_activations = any(
-        (roles[node] is Role.SCATTER and packet_of(node) not in _READ_TABLES)
-        or storage_owner(producer_of(node).all_input_nodes[0]).op != "placeholder"
+    passes_messages = any(
+        "embedding" not in str(packet_of(node)) and tensor.is_floating_point()
         for node in indexing
-        if any(tensor.is_floating_point() for tensor in tensors_of(node))
+        for tensor in tensors_of(node)
     )
     is_dense = any(mark in str(node.target) for node in nodes for mark in _DENSE_MARKS)
-    return is_cpu and options.target in (None, "cpu") and moves_activations and not is_dense
+    return is_cpu and options.target in (None, "cpu") and passes_messages and not is_dense
 
 
 def choose_ownership(graph: Graph, takes_all: bool) -> Ownership:

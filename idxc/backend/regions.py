@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import getitem
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from idxc.api.module import CompiledModule
+from idxc.api.module import CompiledModule, Influences
 from idxc.backend.options import Options
-from idxc.backend.roles import value_of
+from idxc.backend.roles import aten, tensors_of, value_of
 from idxc.frontend.importer import Imported, import_subgraph
+from idxc.frontend.recorder import keep_gradient
 
 MAX_REMEMBERED = 512
 # Equal regions, such as those of a model's layers, share their kernels.
-_remembered: dict[tuple[str, str | None, bool, torch.device], CompiledModule] = {}
+_remembered: dict[tuple[Any, ...], CompiledModule] = {}
 
 
 @dataclass(eq=False)
@@ -37,10 +40,28 @@ def make_region(
         import_subgraph(nodes, inputs, outputs, is_whole),
         value_of(outputs[0]).device,
     )
-    module = CompiledModule(
-        imported.function, target=options.target, atomics=options.atomics, device=device
-    )
-    if len(_remembered) >= MAX_REMEMBERED:
-        del _remembered[next(iter(_remembered))]
-    key = str(imported.function), options.target, options.atomics, device
-    return Region(nodes, imported, _remembered.setdefault(key, module), device)
+    settings = options.target, options.atomics, device, _paths(nodes, inputs, outputs)
+    key = str(imported.function), *settings
+    if key not in _remembered:
+        if len(_remembered) >= MAX_REMEMBERED:
+            del _remembered[next(iter(_remembered))]
+        names = ("target", "atomics", "device", "paths")
+        _remembered[key] = CompiledModule(
+            imported.function, **dict(zip(names, settings, strict=True))
+        )
+    return Region(nodes, imported, _remembered[key], device)
+
+
+def _paths(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Influences:
+    """For each output, the inputs that eager's autograd joins to it.
+
+    The IR may have lost such a path, as in a gather of no rows, whose gradient is zeros.
+    """
+    found = {node: frozenset([k]) for k, node in enumerate(inputs) if value_of(node).requires_grad}
+    for node in nodes:
+        is_float = any(tensor.is_floating_point() for tensor in tensors_of(node))
+        is_cut = node.target is getitem and not value_of(node).requires_grad
+        if is_float and not is_cut and node.target is not aten.detach.default:
+            operands = node.all_input_nodes[node.target is keep_gradient :]
+            found[node] = frozenset[int]().union(*(found.get(operand, ()) for operand in operands))
+    return tuple(found.get(node, frozenset()) for node in outputs)

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from idxc.frontend.importer import classify, why_not
-from idxc.frontend.recorder import DRAWS, constant, with_defaults
+from idxc.frontend.recorder import DRAWS, constant
 from idxc.frontend.rules.registry import OpClass
-from idxc.torch_private import OpOverload, tree_leaves
+from idxc.torch_private import tree_leaves
 
 aten = torch.ops.aten
 REFUSAL = "refusal"  # the key of `node.meta` that says why the region around it failed

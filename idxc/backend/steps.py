@@ -42,6 +42,13 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _scalar(number: Any, device: torch.device) -> Tensor:
+    if isinstance(number, torch.SymFloat):  # in any other op, Inductor would fix its value
+        return torch.ones((), dtype=torch.float64, device=device) * number
+    dtype = torch.float64 if isinstance(number, float) else torch.int64
+    return torch.full((), number, dtype=dtype, device=device)
+
+
 def _permuted(source: str, order: Sequence[int]) -> str:
     return source if list(order) == sorted(order) else f"{source}.permute{tuple(order)}"
 
@@ -68,11 +75,7 @@ def _write_op(code: Code, node: Node, names: Names) -> None:
 def _write_region(code: Code, region: Region, names: Names, call: Callable[..., Any]) -> None:
     imported, device = region.imported, code.hold(region.device)
     arguments = [_permuted(names[node], order) for node, order in imported.tensors.items()]
-    for number in imported.numbers:
-        dtype = "torch.int64" if number.is_integer else "torch.float64"
-        arguments.append(
-            f"torch.full((), {code.expression(number)}, dtype={dtype}, device={device})"
-        )
+    arguments += [f"{code.hold(_scalar)}({code.expression(n)}, {device})" for n in imported.numbers]
     arguments += map(code.expression, imported.sizes)
     results = code.assign(f"{code.hold(call)}({', '.join(arguments)})")
     for number, (node, order) in enumerate(imported.results.items()):

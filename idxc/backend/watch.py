@@ -42,7 +42,7 @@ class Watch(TorchDispatchMode):
     ) -> Any:
         # A gradient's ops are put down to the op that they are the gradient of.
         is_watched = classify(op) in (OpClass.INDEXING, OpClass.BATCHED_GEMM)
-        if is_watched and private.backward_pass_id() == -1:
+        if is_watched and private.backward_pass_id() == -1 and not private.is_traced():
             stack = traceback.walk_stack(sys._getframe())
             frames = [(frame.f_code.co_filename, line) for frame, line in stack][::-1]
             if not any(file == "<idxc host code>" for file, _ in frames):

@@ -13,11 +13,12 @@ from xdsl.dialects.func import FuncOp
 
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.emitter import Emitter
+from idxc.frontend.mutation import pure_twin
 from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import constant, keep_gradient
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.strides import memory_order, repeated_axes
-from idxc.torch_private import OpOverload
+from idxc.torch_private import OpOverload, schema_of
 
 # Ops that have no rule, and whose class is known so that they are never left in silence.
 _CLASSES: dict[Any, OpClass] = {
@@ -33,6 +34,8 @@ _CLASSES: dict[Any, OpClass] = {
 
 def classify(op: Any) -> OpClass:
     """What an op does, whether or not it can be imported."""
+    if isinstance(op, OpOverload) and schema_of(op).is_mutable:
+        op = pure_twin(op) or op
     if op in RULES:
         return RULES[op].kind
     if isinstance(op, OpOverload) and "grouped_mm" in op.name():

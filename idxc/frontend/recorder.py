@@ -341,7 +341,11 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         value.parent = self.value_of(args[0])
         given = with_defaults(op, args, kwargs)
-        value.view = op, [given[a.name] for a in schema_of(op).arguments[1:] if not a.kwarg_only], piece
+        value.view = (
+            op,
+            [given[a.name] for a in schema_of(op).arguments[1:] if not a.kwarg_only],
+            piece,
+        )
         # A view made under no_grad passes that on, where `detach` has a node to say it.
         inherited = value.parent.stops and not _is_detached(value.parent)
         value.stops = op is aten.detach.default or not is_tracked or inherited

@@ -104,7 +104,10 @@ def unbacked_symbols(node: Node) -> set[Any]:
 def binds_size(node: Node) -> bool:
     """Whether the node may be the first to know a number that depends on data."""
     tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-    return not tags.isdisjoint(getattr(node.target, "tags", ())) and bool(unbacked_symbols(node))
+    if tags.isdisjoint(getattr(node.target, "tags", ())):
+        return False
+    known = free_unbacked_symbols([operand.meta["val"] for operand in node.all_input_nodes])
+    return not set(free_unbacked_symbols(node.meta["val"])).issubset(known)
 
 
 def new_fake(like: Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:

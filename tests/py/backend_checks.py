@@ -24,6 +24,12 @@ def fresh_dynamo():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def dense_layers_stay(monkeypatch):
+    """As they do on a GPU, and in a dense model, so that there is a rest for Inductor."""
+    monkeypatch.setattr("idxc.backend.stretches.is_mostly_indexing", lambda nodes, options: False)
+
+
 def compiled(fn, *, fullgraph=True, dynamic=None, **options):
     options = {"rest": "eager", "strict": True, **options}
     return torch.compile(fn, backend="idxc", fullgraph=fullgraph, dynamic=dynamic, options=options)

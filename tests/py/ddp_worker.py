@@ -53,7 +53,7 @@ def main():
             optimiser.zero_grad()
     assert indexing_ops(lambda: ours(*batch(rank, 0)).backward()) == []
     events = profiled(lambda: ours(*batch(rank, 0)))
-    assert sum(event.name == "CompiledFunction" for event in events) == 2
+    assert sum(event.name == "Compiled" for event in events) == 2
     torch.save(model.state_dict(), Path(sys.argv[1]) / f"rank{rank}.pt")
     dist.destroy_process_group()
 

@@ -6,11 +6,11 @@ import torch
 from harness import call_interpreter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from idxc.autodiff.derive import vjp_function
-from idxc.autodiff.functions import float_positions, results_of
 from idxc.api.function import MISS, UNFIT
 from idxc.api.module import CompiledModule
 from idxc.api.pure import trace
+from idxc.autodiff.derive import vjp_function
+from idxc.autodiff.functions import float_positions, results_of
 from idxc.backend import regions, steps
 from idxc.backend.options import Options
 from idxc.backend.roles import Roles

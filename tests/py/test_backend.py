@@ -51,8 +51,8 @@ def rows(x, i):
     return x[i]
 
 
-def regions_of(fn, *args, rest="eager"):
-    graphs = idxc.explain(fn, *args, options={"rest": rest}).graphs
+def regions_of(fn, *args, **options):
+    graphs = idxc.explain(fn, *args, options={"rest": "eager", **options}).graphs
     return [[set(region.source_ops) for region in graph.functions] for graph in graphs]
 
 
@@ -83,10 +83,10 @@ def test_a_gather_is_recomputed_for_a_dense_layer():
     assert all(len(shape) == 1 or EDGES not in shape for shape in saved_shapes(ours, *args))
 
 
-def test_a_gather_is_repeated_on_each_side_of_a_dense_layer():
+def test_a_gather_is_repeated_on_each_side_of_an_op_that_torch_runs():
     def fn(x, w, source, target):
         messages = x[source]
-        pooled = torch.zeros_like(x).index_add(0, target, messages) @ w
+        pooled = torch.zeros_like(x).index_add(0, target, messages).cummax(0).values @ w
         return (pooled[target] * messages).sum(-1)
 
     args = torch.randn(NODES, WIDTH), torch.randn(WIDTH, WIDTH), *edges()
@@ -109,33 +109,36 @@ def test_independent_gathers_share_a_launch():
 
 def test_dense_layers_and_their_chains_stay_with_the_rest():
     def fn(table, w, ids):
-        hidden = table[ids]
+        hidden = F.embedding(ids, table)
         for _ in range(2):
             hidden = hidden + (F.layer_norm(hidden, (WIDTH,)) @ w).tanh()
         return hidden
 
     forward, _ = regions_of(fn, parameter(NODES, WIDTH), parameter(WIDTH, WIDTH), edges()[0])
-    assert forward == [{"index"}]
+    assert forward == [{"embedding"}]
 
 
-def test_a_scatter_keeps_its_epilogue():
+def test_the_cpu_takes_a_graphs_dense_layers_and_a_gpu_only_a_scatters_epilogue(monkeypatch):
     def fn(x, w, bias, source, target):
         return (torch.zeros_like(x).index_add(0, target, (x @ w)[source]) + bias).relu() @ w
 
     args = torch.randn(NODES, WIDTH), torch.randn(WIDTH, WIDTH), torch.randn(WIDTH), *edges()
-    assert regions_of(fn, *args) == [[{"full", "index", "index_add", "add", "relu"}]]
+    fused = {"zeros_like", "index", "index_add", "add", "relu"}
+    assert regions_of(fn, *args) == [[{*fused, "mm"}]]
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert regions_of(fn, *args, target="triton") == [[fused]]
 
 
 def test_a_long_chain_is_not_recomputed_without_end(monkeypatch):
-    def fn(x, w, i):
+    def fn(x, i):
         messages = x[i]
         for _ in range(12):
             messages = messages * 1.01
-            x = x.index_add(0, i, messages) @ w
+            x = x.index_add(0, i, messages).cummax(0).values
         return x
 
     monkeypatch.setattr("idxc.backend.ownership.MAX_RECOMPUTED_DEPTH", 3)
-    args = torch.randn(NODES, WIDTH), torch.eye(WIDTH), edges()[0]
+    args = torch.randn(NODES, WIDTH), edges()[0]
     regions = idxc.explain(fn, *args).functions
     assert len(regions) == 12
     assert max(region.source_ops.count("mul") for region in regions) <= 4
@@ -245,7 +248,7 @@ def test_a_region_that_does_not_compile_goes_to_torch_with_a_warning(monkeypatch
     def refuse(*arguments):
         raise UnsupportedError("no kernel for this")
 
-    monkeypatch.setattr(carve, "compile_region", refuse)
+    monkeypatch.setattr(carve, "make_region", refuse)
     args = parameter(NODES, WIDTH), torch.rand(EDGES), *edges()
     with pytest.warns(UserWarning, match="no kernel for this"):
         check(compiled(propagate, strict=False), propagate, *args)

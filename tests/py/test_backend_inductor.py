@@ -6,11 +6,22 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import check, compiled, fresh_dynamo, parameter, profiled, step  # noqa: F401
+from backend_checks import (
+    check,
+    compiled,
+    dense_layers_stay,
+    fresh_dynamo,
+    parameter,
+    profiled,
+    step,
+)  # noqa: F401
 from torch._dynamo.utils import counters
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import idxc
+
+pytestmark = pytest.mark.usefixtures("dense_layers_stay")
 
 
 def mixed(x, w, source, target):
@@ -31,7 +42,7 @@ def op_names(call):
 
 
 def has_regions(call):
-    return any(name.startswith("idxc_regions::") for name in op_names(call))
+    return any(name == "idxc::call_module" for name in op_names(call))
 
 
 def test_regions_run_inside_inductors_graph_at_any_size():
@@ -45,6 +56,42 @@ def test_regions_run_inside_inductors_graph_at_any_size():
         assert not names & {"aten::native_layer_norm", "aten::index_put_", "aten::index_add"}
         with pytest.raises(idxc.IndexRangeError, match="index 12 is out of range"):
             ours(*args[:3], torch.full((50,), 12))
+
+
+def test_higher_derivatives_run_the_stretch_again_with_the_same_random_numbers():
+    def fn(x, w, source, target):
+        return mixed(F.dropout(x, 0.3), w * x.mean(), source, target)
+
+    def derivatives(f):
+        torch.manual_seed(1)
+        scaled = w * x[0]  # one input that leads to another
+        y = f(x, scaled, *ends)
+        seeds = torch.randn(2, *y.shape)
+        batched = torch.autograd.grad(y, x, seeds, is_grads_batched=True, retain_graph=True)
+        first = torch.autograd.grad(y.sin().sum(), (x, w), create_graph=True)
+        second = torch.autograd.grad(
+            sum(g.square().sum() for g in first), (x, w), retain_graph=True
+        )
+        again = torch.autograd.grad(y.sum(), (x, w))
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()), w, *ends)).tangent
+        return y, batched, first, second, again, tangent
+
+    (x, w, *ends), ours = arguments(), with_inductor(fn)
+    torch.testing.assert_close(derivatives(ours), derivatives(fn), atol=2e-3, rtol=2e-3)
+    assert has_regions(lambda: ours(x, w, *ends))
+
+
+@pytest.mark.ci
+def test_numbers_that_change_stay_with_inductor():
+    def fn(x, i, rate, k):
+        return (x * rate).softmax(-1)[i] * rate + k
+
+    x, _, i, _ = arguments()
+    ours = with_inductor(fn)
+    for k in range(12):
+        check(ours, fn, x, i, k / 3 - 1.1, 3 - k)
+    assert has_regions(lambda: ours(x, i, 9.5, -20))
 
 
 def test_inductor_is_not_imported_for_indexing_and_matrix_products():
@@ -88,7 +135,7 @@ def test_a_loss_is_left_whole_to_inductor():
 
     explanation = idxc.explain(loss, parameter(7, 4), parameter(4, 7), torch.randint(7, (23,)))
     taken = {op for region in explanation.functions for op in region.source_ops}
-    assert taken == {"index", "full", "index_put"}
+    assert taken == {"index"}
     assert explanation.left == []
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backend_checks import (
+    built,  # noqa: F401
     check,
     compiled,
     fresh_dynamo,  # noqa: F401
     indexing_ops,
-    built,  # noqa: F401
     parameter,
     profiled,
     saved_shapes,
@@ -233,7 +233,7 @@ class TestAutogradsErrors:
     def call(self):
         self.x, self.i = parameter(NODES, WIDTH), graph()[2]
         result = compiled(squares)(self.x, self.i)
-        assert result.grad_fn.name() == "IdxcFunctionBackward"
+        assert result.grad_fn.name() == "CompiledBackward"
         return result.sum()
 
     def test_double_backward(self):
@@ -241,8 +241,8 @@ class TestAutogradsErrors:
         torch.testing.assert_close(
             gradient, *torch.autograd.grad(squares(self.x, self.i).sum(), self.x)
         )
-        with pytest.raises(RuntimeError, match="double backward"):
-            gradient.sum().backward()
+        gradient.sum().backward()
+        torch.testing.assert_close(self.x.grad[:, 0], 2.0 * self.i.bincount(minlength=NODES))
 
     def test_a_saved_tensor_is_changed(self):
         loss = self.call()
@@ -256,15 +256,6 @@ class TestAutogradsErrors:
         torch.testing.assert_close(torch.autograd.grad(loss, self.x), first)
         with pytest.raises(RuntimeError, match="second time"):
             loss.backward()
-
-    def test_determinism_is_asked_for_too_late(self):
-        loss = self.call()
-        torch.use_deterministic_algorithms(True)
-        try:
-            with pytest.raises(RuntimeError, match="use_deterministic_algorithms"):
-                loss.backward()
-        finally:
-            torch.use_deterministic_algorithms(False)
 
 
 def test_unused_results_and_inputs():

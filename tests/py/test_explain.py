@@ -48,11 +48,13 @@ def test_a_plan_that_both_passes_use():
         return torch.zeros_like(x).index_add(0, i, x[i])
 
     x, _, i, _ = arguments()
-    assert "plans shared between functions:\n  i: region 1, region 2" in str(idxc.explain(fn, x, i))
+    assert "1000 entries in 50 segments, passed in from the forward pass" in str(
+        idxc.explain(fn, x, i)
+    )
 
 
 def masked(x, i):
-    return (x @ x.t())[i][i > 3]
+    return x.sort().values[i][i > 3]
 
 
 def test_an_op_left_in_the_graph_has_its_line_and_reason():
@@ -60,9 +62,9 @@ def test_an_op_left_in_the_graph_has_its_line_and_reason():
     explanation = idxc.explain(
         masked, x, i, fullgraph=True, options={"strict": True, "rest": "eager"}
     )
-    assert [op.op for op in explanation.left] == ["aten.index.Tensor", "aten.index_put.default"]
+    assert [op.op for op in explanation.left] == ["aten.index.Tensor"]
     assert re.search(r"left to torch: .* at test_explain.py:\d+: .*mask", str(explanation))
-    assert "the rest, run by eager torch: mm" in str(explanation)
+    assert "the rest, run by eager torch: sort" in str(explanation)
 
 
 def test_an_op_left_at_a_graph_break_has_its_line_and_reason():

@@ -1,9 +1,6 @@
 """Recording whole functions: what is recorded again, mutation, gradient stops and masks."""
 
-import dataclasses
-import sys
 from collections import namedtuple
-from functools import partial
 
 import pytest
 import torch

@@ -147,7 +147,8 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
         if isinstance(op, _INLINED) or (isinstance(op, ScatterOp) and op.has_one_entry):
             _store_reread_operand(op, storage)
             storage.parts[op.result] = _parts(op, storage)
-            if op.result in private or _is_worth_storing(op.result, storage):
+            is_dear = _is_worth_storing(op.result, storage) or _splits_vectors(op, storage, target)
+            if op.result in private or is_dear:
                 storage.store(op.result)
                 storage.parts[op.result] = _parts(op, storage)
             if storage.work(op.result).ops > MAX_INLINED_OPS:
@@ -217,6 +218,15 @@ def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
     if not work.gathers:
         return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
     return work.cost > MAX_SHARED_COST and is_narrow(squeezed(shape_of(value))[1:])
+
+
+def _splits_vectors(op: Operation, storage: Storage, target: Target) -> bool:
+    """Inlined, a concatenation of features computes every piece for every lane, under masks."""
+    if not isinstance(op, ConcatOp) or target.architecture.wave_width > 1:
+        return False
+    is_last = not squeezed(op.shape[op.axis + 1 :])
+    costs = [storage.work(piece).cost for piece in op.pieces]
+    return is_last and not is_narrow(op.shape[op.axis :][:1]) and any(costs)
 
 
 def is_narrow(features: tuple[Dim, ...]) -> bool:
