@@ -8,8 +8,10 @@ READY := $(VENV)/.ready
 TORCH := torch==2.13.0
 # Runs the rest of the line with an empty kernel cache, and removes that afterwards.
 COLD = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && IDXC_CACHE_DIR=$$cache
+FRONT_END_TESTS := $(patsubst %,tests/py/test_%.py,torch_private promises differential compile \
+	backend backend_training backend_inductor explain jacobian in_place import_tracing)
 
-.PHONY: demo test test-long lint bench install-check clean
+.PHONY: demo test test-long lint bench torch-check install-check clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -28,6 +30,16 @@ lint: $(READY)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m idxc.bench $(BENCH_FLAGS)
+
+# The front end's tests, on the oldest torch that the package takes and on the newest.
+torch-check: $(READY)
+	for torch in 2.11 2.14; do \
+		home=.toolchains/torch-$$torch; \
+		$(BIN)/python -m venv $$home && $$home/bin/pip install --quiet "torch==$$torch.*" || exit; \
+		echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/*/site-packages)')" \
+			> $$(echo $$home/lib/*/site-packages)/rest.pth; \
+		($(COLD) $$home/bin/python -m pytest -n 2 -rs $(FRONT_END_TESTS)) || exit; \
+	done
 
 install-check: $(READY)
 	$(BIN)/python scripts/install_check.py $(TORCH)

@@ -5,6 +5,7 @@ The names in `PATHS` are looked up on first use, since Dynamo and Inductor take 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
@@ -12,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -22,7 +23,6 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
-    "OpOverloadPacket",
     "TorchDispatchMode",
     "tree_flatten",
     "tree_leaves",
@@ -51,7 +51,6 @@ PATHS = {
     "allow_forward_mode": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "suspend_saved_hooks": "torch._C._autograd:_saved_tensors_hooks_set_tracing",
     # torch.func, and the older batching of `is_grads_batched`
-    "transforms": "torch._C._functorch:get_interpreter_stack",
     "without_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
     "is_wrapper": "torch._C._functorch:is_functorch_wrapped_tensor",
     "unwrap_dead_wrappers": "torch._functorch.utils:unwrap_dead_wrappers",
@@ -77,6 +76,7 @@ PATHS = {
     "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
     # Dynamo and Inductor
     "disable_dynamo": "torch:_disable_dynamo",
+    "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "dynamo_config": "torch._dynamo:config",
     "graph_break_reasons": "torch._dynamo.utils:graph_break_reasons",
     "TracingContext": "torch._guards:TracingContext",
@@ -96,6 +96,8 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, resolve_name(PATHS[name]))
 
 
+# Where the functions live that Dynamo's graphs call to work on autograd's graph, or on other ranks.
+STATEFUL_MODULES = "torch._functorch", "torch._C._functorch", "torch.autograd", "torch.distributed"
 _has_transforms = torch._C._are_functorch_transforms_active
 _forward_ad = torch.autograd.forward_ad
 _DYNAMIC_AXES = f"_dynamo_{'weak' if torch.__version__ < '2.13' else 'propagated'}_dynamic_indices"
@@ -132,6 +134,11 @@ def restoring_transforms() -> Iterator[None]:
             _forward_ad.exit_dual_level()
         if allowed_hooks:
             hooks._saved_tensors_hooks_enable()
+
+
+def cuda_graph_trees() -> Any:
+    """Inductor's module for CUDA graphs, or None if nothing has imported it."""
+    return sys.modules.get("torch._inductor.cudagraph_trees")
 
 
 def schema_of(op: OpOverload) -> Any:
@@ -190,7 +197,7 @@ def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None
         node.meta["tensor_dict"] = {"_dynamo_static_input_type": flag and "guarded"}
 
 
-def mark_dynamic_axes(tensor: torch.Tensor, axes: frozenset[int]) -> None:
+def mark_dynamic_axes(tensor: torch.Tensor, axes: set[int]) -> None:
     """The next graph that takes this tensor is then compiled for any size along them."""
     vars(tensor)[_DYNAMIC_AXES] = set(axes)
 
@@ -216,7 +223,7 @@ def around_calls(backend: Any, wrap: Callable[[Callable[..., Any], dict[str, Any
 
 @contextmanager
 def _faking_any_wrapper() -> Iterator[None]:
-    """Torch cannot fake a transform's tensor that is a view or has a history, so it gets a blank."""
+    """Torch cannot fake a transform's tensor that is a view or has a history: it gets a blank."""
     from torch._subclasses.meta_utils import MetaConverter
 
     def convert(converter: Any, real: Any, *args: Any, **kwargs: Any) -> Any:

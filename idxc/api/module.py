@@ -61,7 +61,7 @@ def load_function(function: FuncOp, target: Target) -> Run:
 
 
 def debug_level() -> int:
-    """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds the Python around them."""
+    """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds the calling Python."""
     setting = os.environ.get("IDXC_DEBUG") or "0"
     return int(setting) if setting.isdigit() else 1
 

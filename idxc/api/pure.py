@@ -42,13 +42,7 @@ class Trace:
     numbers: dict[str, float]
 
 
-def trace(
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    options: Options,
-    earlier: Sequence[Trace] = (),
-) -> Trace:
+def trace(fn: Any, args: Any, kwargs: Any, options: Options, earlier: Sequence[Trace]) -> Trace:
     """Row counts are symbolic, and so is a size or a number that differs from one in `earlier`."""
     shapes = [t.shapes for t in earlier]
     is_varied = len({tuple(known.items()) for known in shapes}) >= SPECIALIZED_SHAPES
@@ -81,8 +75,8 @@ class _Tracer:
         self.sources: dict[int, list[str]] = {}  # the variables that hold each real tensor
         self.numbers: dict[str, float] = {}
         self.modules: dict[nn.Module, None] = {}
-        # Each list and dict that the function is given, a copy of that, and the caller's own.
-        self.containers: list[tuple[Any, Any, str]] = []
+        # For each list and dict of the caller's: the one that the function gets, and a copy.
+        self.containers: dict[str, tuple[Any, Any]] = {}
 
     def _test(self, condition: str) -> None:
         self.guards.append(f"if not ({condition}): return {self.code.hold(MISS)}")
@@ -103,43 +97,32 @@ class _Tracer:
             return self._enter_container(value, source, key)
         if isinstance(value, nn.Module):
             self.modules.update(dict.fromkeys(value.modules()))
-            self._test(f"{source} is {hold(value)}")
-        elif isinstance(value, _CONSTANTS):
-            if kind in (int, float):
-                self.numbers[key] = value
-                if any(t.numbers.get(key, value) != value for t in self.earlier):
-                    number = self.stand_ins.number(value)
-                    self._test(f"type({source}) is {hold(kind)}")
-                    self._bind(first_symbol(number), source)
-                    return number
-            # By their text, since 0.0 equals -0.0 and a NaN equals nothing.
-            same = (
-                f"repr({source}) == {repr(value)!r}"
-                if kind is float
-                else f"{source} == {hold(value)}"
-            )
-            self._test(f"type({source}) is {hold(kind)} and {same}")
-        else:
+        elif not isinstance(value, _CONSTANTS):
             raise UnsupportedError(f"{key} is a {kind.__name__}, whose contents cannot be guarded")
+        self._test(f"type({source}) is {hold(kind)}")
+        if kind in (int, float):
+            self.numbers[key] = value
+            if any(t.numbers.get(key, value) != value for t in self.earlier):
+                number = self.stand_ins.number(value)
+                self.code.bind(number, source, self.guards)
+                return number
+        spell = "repr" * (kind is float)  # since 0.0 equals -0.0, and a NaN equals nothing
+        self._test(f"{spell}({source}) == {hold(repr(value) if spell else value)}")
         return value
 
     def _enter_container(self, value: Any, source: str, key: str) -> Any:
         hold, kind = self.code.hold, type(value)
         name = source if source.isidentifier() else self._read(source)
         keys = list(value) if isinstance(value, dict) else range(len(value))
-        extent = (
-            f"[*{name}] == {hold(keys)}"
-            if keys and isinstance(value, dict)
-            else f"len({name}) == {len(keys)}"
-        )
-        self._test(
-            extent if source.isidentifier() else f"type({name}) is {hold(kind)} and {extent}"
-        )
+        if name != source:
+            self._test(f"type({name}) is {hold(kind)}")
+        has_keys = keys and isinstance(value, dict)
+        self._test(f"[*{name}] == {hold(keys)}" if has_keys else f"len({name}) == {len(keys)}")
         items = [self._enter(value[k], f"{name}[{hold(k)}]", f"{key}[{k!r}]") for k in keys]
         if isinstance(value, tuple):
             return tuple(items) if kind is tuple else kind(*items)
         made = kind(zip(keys, items, strict=True)) if isinstance(value, dict) else items
-        self.containers.append((made, made.copy(), name))
+        self.containers[name] = made, made.copy()
         return made
 
     def _locate(self, tensor: Tensor, source: str, key: str) -> None:
@@ -152,46 +135,32 @@ class _Tracer:
             for name, part in parts.items():
                 self._locate(part, f"getattr({source}, {self.code.hold(name)})", f"{key}.{name}")
 
-    def _bind(self, symbol: Any, source: str) -> None:
-        self.guards.append(f"{symbol} = {source}")
-        self.code.holders[symbol] = str(symbol)
-
     def record(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         hold = self.code.hold
         self.modules = dict.fromkeys(m for root in modules_behind(fn) for m in root.modules())
-        fake_args, fake_kwargs = (
-            self._enter(args, "args", "args"),
-            self._enter(kwargs, "kwargs", "kwargs"),
-        )
+        args, kwargs = self._enter(args, "args", "args"), self._enter(kwargs, "kwargs", "kwargs")
         for number, module in enumerate(self.modules):
-            parameters, buffers, children = private.members_of(module)
-            same = (
-                f" and {hold(children)} == {hold(dict(children))}"
-                if type(children) is dict and children
-                else ""
-            )
-            self._test(f"{hold(module)}.training is {module.training}{same}")
-            for members in (parameters, buffers):
-                for name, tensor in members.items():
-                    source = f"{hold(members)}[{hold(name)}]"
-                    if tensor is None:
-                        self._test(f"{source} is None")
-                    else:
-                        self._locate(tensor, source, f"{number}.{name}")
+            *members, children = private.members_of(module)
+            self._test(f"{hold(module)}.training is {module.training}")
+            if type(children) is dict and children:
+                self._test(f"{hold(children)} == {hold(dict(children))}")
+            for held, name, tensor in [(own, *item) for own in members for item in own.items()]:
+                if tensor is None:
+                    self._test(f"{hold(held)}[{hold(name)}] is None")
+                else:
+                    self._locate(tensor, f"{hold(held)}[{hold(name)}]", f"{number}.{name}")
 
         def call() -> Any:
-            result = fn(*fake_args, **fake_kwargs)
-            return private.tree_map_only(
-                Tensor, self.stand_ins.fake_of, result, is_leaf=self._is_given
-            )
+            result, fake_of = fn(*args, **kwargs), self.stand_ins.fake_of
+            return private.tree_map_only(Tensor, fake_of, result, is_leaf=self._name_of)
 
         result, changed = record(self.stand_ins, call, fn, self.modules)
         if changed:
             raise UnsupportedError(f"it sets the attribute {changed[0]}")
         return result
 
-    def _is_given(self, value: Any) -> bool:
-        return any(value is container for container, _, _ in self.containers)
+    def _name_of(self, value: Any) -> Any:
+        return next((name for name, (given, _) in self.containers.items() if given is value), None)
 
     def _guard_tensor(self, stand_in: StandIn) -> str:
         hold, real = self.code.hold, stand_in.real
@@ -206,15 +175,12 @@ class _Tracer:
         if all(isinstance(size, int) for size in stand_in.sizes):
             tests.append(f"{name}.shape == {tuple(stand_in.sizes)}")
         else:
-            targets = []
-            for axis, size in enumerate(stand_in.sizes):
-                targets.append(f"d{axis}" if isinstance(size, int) else str(first_symbol(size)))
-                if isinstance(size, int):
-                    tests.append(f"d{axis} == {size}")
-                else:
-                    tests.append(f"{targets[-1]} > 1")
-                    self.code.holders[first_symbol(size)] = targets[-1]
-            self.guards.append(f"{', '.join(targets)}, = {name}.shape")
+            sizes = dict(enumerate(stand_in.sizes))
+            symbols = {k: first_symbol(n) for k, n in sizes.items() if not isinstance(n, int)}
+            self.code.holders.update({symbol: str(symbol) for symbol in symbols.values()})
+            targets = "".join(f"{symbols.get(k, f'd{k}')}, " for k in sizes)
+            self.guards.append(f"{targets} = {name}.shape")
+            tests += [f"{symbols[k]} > 1" if k in symbols else f"d{k} == {sizes[k]}" for k in sizes]
         tests += [f"{name}.stride({axis}) == 0" for axis in repeated_axes(real)]
         tests.append(f"{'' if real.is_contiguous() else 'not '}{name}.is_contiguous()")
         self._test(" and ".join(tests))
@@ -222,8 +188,8 @@ class _Tracer:
 
     def write(self, result: Any, options: Options) -> Trace:
         code, hold, stand_ins = self.code, self.code.hold, self.stand_ins
-        edited = [(new, name) for new, old, name in self.containers if _differs(new, old)]
-        given_out = [result, *(container for container, _ in edited)]
+        edited = {name: new for name, (new, old) in self.containers.items() if _differs(new, old)}
+        given_out = [result, *edited.values()]
         for leaf in tree_leaves(given_out):
             if not isinstance(leaf, (Tensor, *SYMBOLIC, *_CONSTANTS)):
                 raise UnsupportedError(f"it returns a {type(leaf).__name__}")
@@ -232,34 +198,25 @@ class _Tracer:
 
         # Forward mode passes through `no_grad`, and `vmap` has its own rules for random numbers.
         has_stops = self.recorder.is_tracking and False in self.recorder.grad_modes
-        doubts = [steps.aliasing_test(code, carved, inputs)]
-        if is_transformed() and (has_stops or any(map(is_random, carved.recording.graph.nodes))):
-            doubts.append("True")
-        code.lines += [f"if {doubt}: return {hold(UNFIT)}" for doubt in doubts if doubt]
-        for stand_in in stand_ins.all:
-            if stand_in.node in self.recorder.new_leaves:
-                code.lines.append(f"{inputs[stand_in.node]}.requires_grad_()")
-        names = dict(inputs)
-        steps.write_draws(code, carved, names)
+        is_unfit = is_transformed() and (
+            has_stops or any(map(is_random, self.recorder.graph.nodes))
+        )
+        if doubt := is_unfit or steps.aliasing_test(code, carved, inputs):
+            code.lines.append(f"if {doubt}: return {hold(UNFIT)}")
+        code.lines += [f"{inputs[node]}.requires_grad_()" for node in self.recorder.new_leaves]
+        names = steps.write_draws(code, carved, inputs)
         is_forced = self.recorder.is_tracking and not torch.is_grad_enabled()
         with code.block("with torch.enable_grad():") if is_forced else nullcontext():
             with code.block("try:"), steps.without_autocast(code, private.has_autocast()):
-                steps.write_eager_steps(
-                    code, carved, names, {w.target for w in carved.recording.writes}
-                )
+                steps.write_eager_steps(code, carved, names)
             code.lines.append(f"except {hold(UnsupportedError)}: return {hold(UNFIT)}")
-            steps.write_effects(code, carved, inputs, names)
-            spell = steps.spell_outputs(code, carved, names | inputs)
-            own = {id(container): name for container, _, name in self.containers}
-            for container, name in edited:
-                contents = code.assign(
-                    code.build(container.copy(), lambda v: own.get(id(v)) or spell(v))
-                )
-                refill = f"{name}.clear(); {name}.update({contents})"
-                code.lines.append(
-                    refill if isinstance(container, dict) else f"{name}[:] = {contents}"
-                )
-            code.lines.append(f"return {code.build(result, lambda v: own.get(id(v)) or spell(v))}")
+            spell = steps.write_effects(code, carved, inputs, names)
+            build = partial(code.build, known=lambda value: self._name_of(value) or spell(value))
+            for name, container in edited.items():
+                refill = "update" if isinstance(container, dict) else "extend"
+                contents = code.assign(build(container.copy()))
+                code.lines.append(f"{name}.clear(); {name}.{refill}({contents})")
+            code.lines.append(f"return {build(result)}")
 
         # Last, since compiling may have taken more about the sizes for granted.
         for size in (size for stand_in in stand_ins.all for size in stand_in.sizes):
@@ -268,11 +225,8 @@ class _Tracer:
         for guard in dict.fromkeys(guard.expr for guard in stand_ins.shape_env.guards):
             self._test(code.expression(guard))
         self._test(f"{hold(_modes)}() == {hold(_modes())}")
-        failures = (
-            "AttributeError, LookupError, TypeError, ValueError, RuntimeError, ZeroDivisionError"
-        )
-        guards = ["try:", *(f"    {line}" for line in self.guards), f"except ({failures}):"]
-        code.lines[:0] = [*guards, f"    return {hold(MISS)}"]
+        guards = ["try:", *(f"    {line}" for line in self.guards)]
+        code.lines[:0] = [*guards, f"except Exception: return {hold(MISS)}"]  # of other arguments
         shapes = {stand_in.key: tuple(stand_in.real.shape) for stand_in in stand_ins.all}
         return Trace(code.define("args, kwargs"), carved, shapes, self.numbers)
 

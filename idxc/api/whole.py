@@ -15,7 +15,7 @@ from idxc import torch_private as private
 from idxc.api.function import MAX_TRACES, with_own_code
 from idxc.api.module import CompiledModule
 from idxc.autodiff.functions import restrict, results_of
-from idxc.backend.compilation import Builder, compile_stretch
+from idxc.backend.compilation import Builder, compile_stretch, fail
 from idxc.backend.options import Options
 from idxc.backend.regions import Region
 from idxc.backend.stretches import Stretch, split
@@ -31,10 +31,6 @@ class _Result:
     module: CompiledModule
     arguments: tuple[Any, ...]
     number: int
-
-
-class _NotWholeError(Exception):
-    pass
 
 
 def _row_major(tensor: Tensor) -> Tensor:
@@ -59,10 +55,8 @@ def _backend(options: Options, graph: GraphModule, inputs: Sequence[Any]) -> Cal
     parts = split(graph, options, is_transformed=True)
     stretches = [part for part in parts.parts if isinstance(part, Stretch)]
     if any(stretch.carved.recording.writes for stretch in stretches):
-        return partial(
-            _raise,
-            UnsupportedError("jacobian: fn changes a tensor in place: let it work on a clone"),
-        )
+        complaint = "jacobian: fn changes a tensor in place: let it work on a clone"
+        return partial(fail, UnsupportedError, complaint)
     if len(parts.parts) == len(stretches) == 1:
         carved, outputs = stretches[0].carved, stretches[0].outputs
         # Any other output would be stored by a side effect.
@@ -70,11 +64,7 @@ def _backend(options: Options, graph: GraphModule, inputs: Sequence[Any]) -> Cal
         if has_only_results and len(carved.steps) == len(carved.regions) == 1:
             compile = partial(compile_stretch, options, None, call_of=_describing)
             return Builder(compile, None).build(parts)
-    return partial(_raise, _NotWholeError())
-
-
-def _raise(error: Exception, *arguments: Any) -> None:
-    raise error
+    return partial(fail, private.DynamoError, "torch runs a part of it")
 
 
 @lru_cache(maxsize=32)
@@ -84,17 +74,15 @@ def _capturer(kind: Hashable, options: Options) -> list[Callable[..., Any]]:
     return [dynamo(with_own_code(_call))]
 
 
-def capture(
-    fn: Callable[..., Any], x: Tensor, options: Options
-) -> tuple[CompiledModule, tuple[Any, ...], Callable[[Sequence[Any]], Any]] | None:
-    """The module of `fn(x)`, its arguments with `x` first, and what gives results `fn`'s structure."""
+def capture(fn: Callable[..., Any], x: Tensor, options: Options) -> Any:
+    """The module of `fn(x)`, its arguments from `x` on, and what nests results as `fn` does."""
     kind: Any = getattr(fn, "__code__", fn if isinstance(fn, Hashable) else type(fn))
     capturers = _capturer(kind, options)
     # Not the object that `fn` may also capture, and never permuted.
     stand_in = x.view(x.shape) if x.is_contiguous() else x.as_strided(x.shape, [0] * x.dim())
     try:
         returned = capturers[0](stand_in, fn) if capturers else None
-    except (_NotWholeError, private.DynamoError):
+    except private.DynamoError:
         capturers.clear()
         return None
     results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, _Result)]
@@ -110,8 +98,4 @@ def capture(
     if place:
         module = module.remember(("first", place), partial(module.derive, with_x_first))
     arguments = (x, *arguments[:place], *arguments[place + 1 :])
-    return (
-        module,
-        arguments,
-        lambda made: tree_map_only(_Result, lambda r: made[r.number], returned),
-    )
+    return module, arguments, lambda rs: tree_map_only(_Result, lambda r: rs[r.number], returned)

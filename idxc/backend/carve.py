@@ -49,33 +49,21 @@ def carve(recording: Recording, options: Options) -> Carved:
     random = filter(is_random, nodes)
     draws = list(takewhile(lambda n: n.target in DRAWS and not unbacked_symbols(n), random))
     # Autograd may be asked about a result, and has to see the uses that lead from it to the others.
-    observed = {
-        node
-        for node in {output.base for output in recording.outputs.values()}
-        if node.op != "placeholder" and any(user.meta.get("is_tracked") for user in node.users)
-        if value_of(node).requires_grad
-    }
-    if (
-        any(map(binds_size, nodes))
-        and not observed
-        and (region := _whole(recording, draws, options))
-    ):
+    bases = {output.base for output in recording.outputs.values()}.intersection(recording.results)
+    used = [node for node in bases if any(user.meta.get("is_tracked") for user in node.users)]
+    observed = {node for node in used if value_of(node).requires_grad}
+    has_masks = any(map(binds_size, nodes))
+    if has_masks and not observed and (region := _whole(recording, draws, options)):
         return Carved(recording, draws, [region], {}, leaves_work=False)
     while True:
         ownership = choose_ownership(recording.graph, options.takes_all)
-        carver = _Carver(nodes, ownership, options, [*recording.inputs, *draws], observed)
         with suppress(_RefusedError):
-            return Carved(
-                recording,
-                draws,
-                carver.run(),
-                ownership.left,
-                ownership.leaves_work(recording.graph),
-            )
+            steps = _Carver(nodes, ownership, options, observed).run([*recording.inputs, *draws])
+            return Carved(recording, draws, steps, ownership.left, ownership.leaves_work(nodes))
 
 
 class _RefusedError(Exception):
-    """A region could not be imported, though each of its ops can. They are now marked as torch's."""
+    """A region could not be imported, though each of its ops can. They are now torch's."""
 
 
 def _whole(recording: Recording, draws: list[Node], options: Options) -> Region | None:
@@ -94,19 +82,14 @@ def _whole(recording: Recording, draws: list[Node], options: Options) -> Region 
 
 class _Carver:
     def __init__(
-        self,
-        nodes: list[Node],
-        ownership: Ownership,
-        options: Options,
-        given: Iterable[Node],
-        observed: set[Node],
+        self, nodes: list[Node], ownership: Ownership, options: Options, observed: set[Node]
     ) -> None:
         self.nodes, self.options, self.observed = nodes, options, observed
         self.roles, self.taken = ownership.roles, set(ownership.taken)
         self.recomputed = ownership.recomputed
         self.position = {node: number for number, node in enumerate(nodes)}
         self.steps: list[Node | Region] = []
-        self.made = set(given)
+        self.made: set[Node] = set()
         self.binders = [node for node in nodes if binds_size(node)]  # those that have yet to run
         self.waiting: dict[Node, None] = {}
         self.enqueued: set[Node] = set()
@@ -114,7 +97,8 @@ class _Carver:
         self.needed = self._needed_by_rest()
         self._take_final_reshapes()
 
-    def run(self) -> list[Node | Region]:
+    def run(self, given: Iterable[Node]) -> list[Node | Region]:
+        self.made.update(given)
         for node in self.nodes:
             if node in self.taken:
                 self._enqueue(node)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial, wraps
 from operator import getitem
 from typing import Any, NoReturn
@@ -16,16 +17,16 @@ from torch.utils.checkpoint import checkpoint
 
 from idxc import torch_private as private
 from idxc.backend import inductor, steps
+from idxc.backend.nodes import CHECKPOINT, calling, example_of, name_of, run_node
 from idxc.backend.options import Options
-from idxc.backend.regions import Region
 from idxc.backend.roles import ANCHORS, producer_of, role_of, value_of
-from idxc.backend.stretches import CHECKPOINT, Between, Split, Stretch, example_of, name_of, split
+from idxc.backend.stretches import Between, Split, Stretch, split
 from idxc.backend.watch import Watch, refuse, unwatched
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.explain.report import LeftOp
 from idxc.frontend.code import Code
 from idxc.frontend.locations import source_line
-from idxc.frontend.recording import apart_from_caller, parts_of
+from idxc.frontend.recording import parts_of
 from idxc.frontend.symbols import SYMBOLIC
 from idxc.torch_private import dispatch_mode_count, is_traced
 
@@ -43,10 +44,10 @@ def compile_graph(
         return compile_with(graph, Options.parse(options or {}), mode)
     except IdxcError as error:
         # Raised now, Dynamo would wrap it in an error of its own, or suppress it.
-        return partial(_raise, type(error), str(error))
+        return partial(fail, type(error), str(error))
 
 
-def _raise(kind: type[IdxcError], message: str, *arguments: object) -> NoReturn:
+def fail(kind: type[Exception], message: str, *arguments: object) -> NoReturn:
     raise kind(message)
 
 
@@ -93,13 +94,12 @@ def left_in(parts: Split, reason: str | None = None) -> Iterator[LeftOp]:
             yield LeftOp(str(node.target), why, source_line(node))
 
 
+@dataclass
 class Builder:
     """Makes Dynamo's graph again, with a call in place of each stretch that `compile` gives one."""
 
-    def __init__(
-        self, compile: Callable[[Stretch, Split], Run | None], report: Callable[..., None] | None
-    ) -> None:
-        self.compile, self.report = compile, report
+    compile: Callable[[Stretch, Split], Run | None]
+    report: Callable[..., None] | None  # gets the indexing that torch runs between stretches
 
     def build(self, parts: Split) -> Run:
         graph, copies = Graph(), dict[Node, Node]()
@@ -125,22 +125,20 @@ class Builder:
         if part.is_compiled:
             bodies = [self.build(body) for body in part.bodies]
             if name_of(node) == CHECKPOINT:
-                made.target = _function(partial(checkpoint, *bodies, use_reentrant=False))
+                call = partial(checkpoint, *bodies, use_reentrant=False)
             else:
-                named = zip(bodies, part.bodies, strict=True)
-                modules = [_calling(run, body.module) for run, body in named]
-                made.target = _function(partial(node.target, *modules))  # type: ignore[arg-type]
+                counts = [len(b.module.graph.find_nodes(op="placeholder")) for b in part.bodies]
+                call = partial(node.target, *map(calling, bodies, counts))  # type: ignore[arg-type]
+            made.target = lambda *args, **kwargs: call(*args, **kwargs)  # FX wants a name
             made.args = made.args[len(bodies) :]
         elif name_of(node) == "register_hook" and part.bodies:
             made.target = _register_hook
         elif report and not part.bodies and node.op in ("call_function", "call_method"):
-            line, target = source_line(node), node.target
+            line = source_line(node)
 
             def watched(*args: Any, **kwargs: Any) -> Any:
                 with Watch(report, part.reason, line):
-                    if isinstance(target, str):
-                        return getattr(args[0], target)(*args[1:], **kwargs)
-                    return target(*args, **kwargs)
+                    return run_node(node, args, kwargs)
 
             # A mode that is entered under the watch would be left with it.
             if any(isinstance(example_of(n), Tensor) for n in node.all_input_nodes):
@@ -152,18 +150,6 @@ def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
     """A region has several results, and autograd gives None to the hook of one that is unused."""
     tensor.register_hook(lambda gradient: None if gradient is None else body(gradient, *captured))
     return tensor
-
-
-def _function(call: Run) -> Run:
-    """FX wants a target with a name."""
-    return lambda *args, **kwargs: call(*args, **kwargs)
-
-
-def _calling(run: Run, like: GraphModule) -> GraphModule:
-    graph = Graph()
-    arguments = [graph.placeholder(n.name) for n in like.graph.find_nodes(op="placeholder")]
-    graph.output(graph.call_function(_function(run), tuple(arguments)))
-    return GraphModule({}, graph)
 
 
 def uses_inductor(stretch: Stretch, parts: Split, options: Options, mode: str | None) -> bool:
@@ -183,13 +169,9 @@ def _as_written(stretch: Stretch) -> Run:
 
 
 def compile_stretch(
-    options: Options,
-    mode: str | None,
-    stretch: Stretch,
-    parts: Split,
-    call_of: Callable[[Region], Run] = steps.call_of,
+    options: Options, mode: str | None, stretch: Stretch, parts: Split, call_of: Any = steps.call_of
 ) -> Run | None:
-    carved, recording = stretch.carved, stretch.carved.recording
+    carved, recording = stretch.carved, stretch.recording
     has_inductor = uses_inductor(stretch, parts, options, mode)
     if not (carved.regions or has_inductor):
         return None
@@ -197,8 +179,6 @@ def compile_stretch(
     parameters = ", ".join(f"a{number}" for number in range(len(stretch.inputs)))
     inputs = {node: code.hold(tensor) for node, tensor in stretch.constants.items()}
     owners = _name_inputs(code, stretch, inputs)
-    changed = {write.target for write in recording.writes}
-    changed |= {node for node, owner in owners.items() if owner in stretch.changed_later}
 
     def fall_back(reason: object, *arguments: Any) -> Any:
         line = source_line(stretch.nodes[0])
@@ -213,27 +193,20 @@ def compile_stretch(
     if shares := steps.aliasing_test(code, carved, inputs):
         reason = code.hold("they write to a tensor that shares memory with another")
         code.lines.append(f"if {shares}: return {code.hold(fall_back)}({reason}, {parameters})")
-    names = dict(inputs)
-    steps.write_draws(code, carved, names)
+    names = steps.write_draws(code, carved, inputs)
     with code.block("try:"), steps.without_autocast(code, stretch.has_autocast):
         if has_inductor:
-            static = {n for n, owner in owners.items() if private.is_static_input(owner)}
-            _write_inductor_call(code, stretch, names, changed, static, mode)
+            inductor.write_call(code, stretch, names, owners, mode)
         else:
-            steps.write_eager_steps(code, carved, names, changed, call_of)
+            later = [node for node, owner in owners.items() if owner in stretch.changed_later]
+            steps.write_eager_steps(code, carved, names, later, call_of)
     with code.block(f"except {code.hold(UnsupportedError)} as error:"):
         code.lines.append(f"return {code.hold(fall_back)}(error, {parameters})")
-    steps.write_effects(code, carved, inputs, names)
-    known = steps.spell_outputs(code, carved, names | inputs)
+    known = steps.write_effects(code, carved, inputs, names)
     outputs = code.build(tuple(stretch.returned), known)
-    for fake in stretch.returned:
-        sizes = enumerate(fake.shape if isinstance(fake, Tensor) else ())
-        axes = frozenset(k for k, size in sizes if isinstance(size, SYMBOLIC))
-        if (
-            axes
-            and recording.outputs.get(id(fake))
-            and recording.outputs[id(fake)].base not in inputs
-        ):
+    for fake in steps.plain_tensors(stretch.returned):
+        axes = {axis for axis, size in enumerate(fake.shape) if isinstance(size, SYMBOLIC)}
+        if axes and recording.outputs[id(fake)].base not in inputs:
             code.lines.append(code.call(private.mark_dynamic_axes, (fake, axes), {}, known))
     code.lines.append(f"return {outputs}")
     return code.define(parameters)
@@ -258,36 +231,3 @@ def _name_inputs(code: Code, stretch: Stretch, names: steps.Names) -> dict[Node,
     for number, (owner, value) in enumerate(zip(stretch.inputs, stretch.arguments, strict=True)):
         visit(value, f"a{number}", owner)
     return owners
-
-
-def _write_inductor_call(
-    code: Code,
-    stretch: Stretch,
-    names: steps.Names,
-    changed: set[Node],
-    static: set[Node],
-    mode: str | None,
-) -> None:
-    carved = stretch.carved
-    numbers = {
-        value.node.expr: value
-        for value in private.tree_leaves(stretch.arguments)
-        if isinstance(value, SYMBOLIC) and value.node.expr.free_symbols
-    }
-    with (
-        apart_from_caller(),
-        private.without_autocast(),
-        torch.set_grad_enabled(stretch.is_grad_enabled),
-    ):
-        run, inputs = inductor.compile_steps(carved, list(numbers.values()), static, mode)
-    is_tracked = any(node.meta.get("is_tracked") for node in carved.recording.graph.nodes)
-    arguments = [names[n] + ".clone()" * (is_tracked and n in changed) for n in inputs]
-    for expr, value in numbers.items():
-        number = code.expression(expr)
-        is_float = isinstance(value, torch.SymFloat)
-        arguments.append(
-            f"torch.tensor({number}, dtype=torch.float64, device='cpu')" if is_float else number
-        )
-    results = code.assign(f"{code.hold(run)}({', '.join(arguments)})")
-    for position, node in enumerate(carved.recording.results):
-        names[node] = code.assign(f"{results}[{position}]")

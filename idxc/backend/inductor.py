@@ -6,16 +6,16 @@ A higher derivative runs the stretch again under autograd, which Inductor's grap
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from operator import getitem
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from idxc import torch_private as private
 from idxc.api.inline import evaluate, record_call
@@ -23,11 +23,16 @@ from idxc.api.module import CompiledModule, lower_tensors
 from idxc.autodiff.functions import restrict, results_of
 from idxc.autodiff.links import positions_of
 from idxc.backend.carve import Carved
+from idxc.backend.nodes import calling
 from idxc.backend.regions import Region
 from idxc.backend.roles import storage_owner, tensors_of, value_of
-from idxc.backend.steps import Names, call_of, write_steps
+from idxc.backend.steps import CallOf, Names, call_of, write_steps
+from idxc.backend.stretches import Stretch
 from idxc.dialects.types import SizeType, is_tensor
+from idxc.errors import UnsupportedError
 from idxc.frontend.code import Code
+from idxc.frontend.recording import apart_from_caller
+from idxc.frontend.symbols import SYMBOLIC
 from idxc.runtime.autograd import Positions
 from idxc.torch_private import has_hidden_axis, is_transformed
 
@@ -49,48 +54,53 @@ def wants_cuda_graphs(carved: Carved, mode: str | None) -> bool:
     return bool(is_asked) and (has_card or any(map(is_on_gpu, carved.regions)))
 
 
-def compile_steps(
-    carved: Carved, numbers: Sequence[Any], static: set[Node], mode: str | None
-) -> tuple[Callable[..., Any], list[Node]]:
-    """A function from the nodes that it gives, and then `numbers`, to the recording's results."""
-    inputs = [*carved.recording.inputs, *carved.draws]
+def write_call(
+    code: Code, stretch: Stretch, names: Names, owners: dict[Node, Node], mode: str | None
+) -> None:
+    """As `write_eager_steps`. `owners` has Dynamo's node for each of the recording's inputs."""
+    carved, recording = stretch.carved, stretch.recording
+    inputs = [*recording.inputs, *carved.draws]
+    given = [v for v in private.tree_leaves(stretch.arguments) if isinstance(v, SYMBOLIC)]
+    numbers = {value.node.expr: value for value in given if value.node.expr.is_Symbol}
+    values = [*map(value_of, inputs), *numbers.values()]
     rewritten, tracked = _indices_on_gpu(carved, inputs)
 
-    def write(call_of: Callable[[Region], Callable[..., Any]]) -> Callable[..., Any]:
-        code = Code()
-        parameters = [f"a{number}" for number in range(len(inputs) + len(numbers))]
-        names: Names = dict(zip(inputs, parameters, strict=False))
-        for value, name in zip([*map(value_of, inputs), *numbers], parameters, strict=True):
-            code.offer(value, f"{name}.item()" if isinstance(value, torch.SymFloat) else name)
-        write_steps(code, carved, names, call_of)
-        code.lines.append(f"return {code.build(tuple(carved.recording.results), _named(names))}")
-        return code.define(", ".join(parameters))
+    def write(call_of: CallOf) -> Callable[..., Any]:
+        body, parameters = Code(), [f"a{number}" for number in range(len(values))]
+        for value, name in zip(values, parameters, strict=True):
+            body.offer(value, f"{name}.item()" if isinstance(value, torch.SymFloat) else name)
+        write_steps(body, carved, made := dict(zip(inputs, parameters, strict=False)), call_of)
+        body.lines.append(f"return {''.join(f'{made[node]}, ' for node in recording.results)}")
+        return body.define(", ".join(parameters))
 
-    eager = write(call_of)
     traced = write(lambda region: partial(_call_traced, region, rewritten[region]))
-    graph, fake_mode = Graph(), private.TracingContext.get().fake_mode
-    arguments = tuple(graph.placeholder(f"a{n}") for n in range(len(inputs) + len(numbers)))
-    results = graph.call_function(traced, arguments)
-    pieces = range(len(carved.recording.results))
-    graph.output(tuple(graph.call_function(getitem, (results, k)) for k in pieces))
-    module = GraphModule({}, graph)
-    private.mark_static_inputs(module, [node in static for node in (*inputs, *map(id, numbers))])
-    with fake_mode:
-        fakes = [_example(value) for value in (*map(value_of, inputs), *numbers)]
+    module = calling(traced, len(values), len(recording.results))
+    static = [node in owners and private.is_static_input(owners[node]) for node in inputs]
+    private.mark_static_inputs(module, static + [False] * len(numbers))
+    grad_mode = partial(torch.set_grad_enabled, stretch.is_grad_enabled)
+    with apart_from_caller(), private.without_autocast(), grad_mode():
+        run = _differentiable(*_compile(module, values, mode), write(call_of), tracked)
+
+    changed = {write.target for write in recording.writes}
+    changed |= {node for node, owner in owners.items() if owner in stretch.changed_later}
+    arguments = [names[n] + ".clone()" * (recording.is_tracked and n in changed) for n in inputs]
+    as_tensor = "torch.tensor({}, dtype=torch.float64, device='cpu')"
+    arguments += [("{}" if n.is_integer else as_tensor).format(code.expression(n)) for n in numbers]
+    results = code.assign(f"{code.hold(run)}({', '.join(arguments)})")
+    names.update({node: code.assign(f"{results}[{k}]") for k, node in enumerate(recording.results)})
+
+
+def _compile(module: GraphModule, values: list[Any], mode: str | None) -> tuple[Any, list[bool]]:
+    """Also gives, for each argument, whether it was taken to require a gradient."""
+    with (fake_mode := private.TracingContext.get().fake_mode):
+        fakes = [*map(_example, values)]
     # A donated buffer would forbid `retain_graph`, and this cache knows nothing of regions.
-    settings = ("donated_buffer", "enable_autograd_cache", "enable_remote_autograd_cache")
-    with (
-        private.tracing(private.TracingContext(fake_mode)),
-        private.autograd_config.patch(dict.fromkeys(settings, False)),
-    ):
+    off = "donated_buffer", "enable_autograd_cache", "enable_remote_autograd_cache"
+    context, settings = private.TracingContext(fake_mode), dict.fromkeys(off, False)
+    with private.tracing(context), private.autograd_config.patch(settings):
         patches = private.mode_options(mode) if mode else None
         compiled = private.compile_fx(module, fakes, config_patches=patches)
-    flags = [getattr(fake, "requires_grad", False) for fake in fakes]
-    return _differentiable(compiled, eager, flags, tracked), inputs
-
-
-def _named(names: Names) -> Callable[[Any], str | None]:
-    return lambda item: names[item] if isinstance(item, Node) else None
+    return compiled, [getattr(fake, "requires_grad", False) for fake in fakes]
 
 
 def _example(value: Any) -> Any:
@@ -104,12 +114,10 @@ def _example(value: Any) -> Any:
     return fake.requires_grad_(value.requires_grad)
 
 
-def _indices_on_gpu(
-    carved: Carved, inputs: list[Node]
-) -> tuple[dict[Region, list[int]], list[int]]:
+def _indices_on_gpu(carved: Carved, inputs: list[Node]) -> tuple[dict[Region, Any], list[int]]:
     """Inductor refills buffers, and makes views, behind the versions that a GPU's plan cache reads.
 
-    So it is told of each computed index where that is first read, and of the inputs that are indices.
+    So that is told of each computed index where it is first read, and of the inputs that are some.
     """
     rewritten: dict[Region, list[int]] = {}
     seen: set[Node] = set()
@@ -150,9 +158,7 @@ class _Halves(Function):
         values, bound = (*arguments, *made), module.sizes_in(arguments)
         kinds = [argument.type for argument in ctx.backward.function.args]
         ctx.sizes = [evaluate(k.dim, bound) if isinstance(k, SizeType) else None for k in kinds]
-        ctx.save_for_backward(
-            *(values[k] for k, n in zip(saved, ctx.sizes, strict=False) if n is None)
-        )
+        ctx.save_for_backward(*(values[k] for n, k in enumerate(saved) if ctx.sizes[n] is None))
         ctx.outputs, ctx.count = module.interface.outputs_of(ctx.inputs), len(arguments)
         results = made[: len(module.interface.influences)]
         ctx.mark_non_differentiable(*(r for k, r in enumerate(results) if k not in ctx.outputs))
@@ -166,57 +172,44 @@ class _Halves(Function):
         return None, *map(gradients.get, range(ctx.count))
 
 
-def _differentiable(
-    compiled: Callable[..., Any], eager: Callable[..., Any], flags: list[bool], tracked: list[int]
-) -> Callable[..., Any]:
+def _differentiable(compiled: Any, flags: list[bool], eager: Any, tracked: list[int]) -> Any:
     def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
         with torch.enable_grad():
             made = compiled(*arguments)
         # The engine never reaches this node: `backward` calls it.
-        ctx.node = next((result.grad_fn for result in made if result.requires_grad), None)
+        ctx.node, *others = {result.grad_fn for result in made} - {None} or [None]
+        if others:
+            raise UnsupportedError("Inductor gives results that are views of one another")
         results = tuple(result.detach() for result in made)
-        ctx.mark_non_differentiable(
-            *(r for r, m in zip(results, made, strict=True) if not m.requires_grad)
-        )
+        ctx.mark_non_differentiable(*(r for k, r in enumerate(results) if not made[k].grad_fn))
         ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
         ctx.numbers = [None if isinstance(a, Tensor) else a for a in arguments]
         return results
 
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        cotangents = tuple(cotangent.to_dense() for cotangent in cotangents)
-        is_higher = torch.is_grad_enabled()
-        if not (is_higher or is_transformed() or any(map(has_hidden_axis, cotangents))):
-            return ctx.node.apply(*cotangents)
+        seeds, is_higher = [g.to_dense() for g in cotangents], torch.is_grad_enabled()
+        if not (is_higher or is_transformed() or any(map(has_hidden_axis, seeds))):
+            return ctx.node.apply(*seeds)
         with torch.enable_grad(), private.without_autocast():
             # A view keeps each gradient to this stretch, where one input leads to another.
             pairs = zip(ctx.saved_tensors, ctx.numbers, flags, strict=True)
             arguments = [n if t is None else t.view_as(t) if flag else t for t, n, flag in pairs]
-            live = [
-                (r, g)
-                for r, g in zip(eager(*arguments), cotangents, strict=True)
-                if r.requires_grad
-            ]
-        results, seeds = zip(*live, strict=True)
-        sources = [argument for argument, flag in zip(arguments, flags, strict=True) if flag]
-        found = iter(
-            torch.autograd.grad(results, sources, seeds, create_graph=is_higher, allow_unused=True)
-        )
+            results = eager(*arguments)
+        live = [result.requires_grad for result in results]
+        ends = [*compress(results, live)], [*compress(arguments, flags)], [*compress(seeds, live)]
+        found = iter(torch.autograd.grad(*ends, create_graph=is_higher, allow_unused=True))
         return tuple(next(found) if flag else None for flag in flags)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     apply = private.direct_apply(type("Inductor", (Function,), methods))
-    is_recorded = torch.is_grad_enabled() and any(flags)
+    expected = flags if torch.is_grad_enabled() else [False] * len(flags)
 
     def run(*arguments: Any) -> Any:
-        wanted = [getattr(argument, "requires_grad", False) for argument in arguments]
-        if is_transformed() or (
-            torch.is_grad_enabled() and (wanted != flags or is_recorded != any(flags))
-        ):
+        wanted = torch.is_grad_enabled() and [getattr(a, "requires_grad", False) for a in arguments]
+        if is_transformed() or (wanted and wanted != expected):
             return eager(*arguments)
         for position in tracked:
             import_module("idxc.runtime.gpu").track_version(arguments[position])
-        return (
-            apply(*arguments) if is_recorded and torch.is_grad_enabled() else compiled(*arguments)
-        )
+        return apply(*arguments) if wanted and any(expected) else compiled(*arguments)
 
     return run

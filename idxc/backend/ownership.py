@@ -41,10 +41,10 @@ class Ownership:
     recomputed: set[Node] = field(default_factory=set)  # by each region that needs them
     left: dict[Node, str] = field(default_factory=dict)  # indexing ops and GEMMs, with the reason
 
-    def leaves_work(self, graph: Graph) -> bool:
+    def leaves_work(self, nodes: Sequence[Node]) -> bool:
         """Whether Inductor could do better on the rest than one ATen call for each op."""
         roles = self.roles
-        rest = {node for node in graph.nodes if node not in self.taken}
+        rest = {node for node in nodes if node not in self.taken}
         fusible = {node for node in rest if roles.of(node) in FUSIBLE}
         return any(
             roles.of(node) is Role.FOREIGN or not fusible.isdisjoint(roles.consumers(node))
@@ -57,8 +57,8 @@ def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     """Whether idxc should take all that it can of a graph, and so need no other compiler.
 
     It should where there are no dense layers. On the CPU it also should where they lie on a graph's
-    nodes and edges, as its own products then win and fuse: that shows in any indexing of floats but an
-    embedding. Attention, convolution and grouped products mark a dense model.
+    nodes and edges, as its own products then win and fuse. Any indexing of floats but an embedding
+    is a sign of that. Attention, convolution and grouped products mark a dense model.
     """
     roles = {node: role_of(node) for node in nodes}
     indexing = [node for node in nodes if roles[node] in (Role.GATHER, Role.SCATTER)]

@@ -36,10 +36,8 @@ def make_region(
     options: Options,
     is_whole: bool = False,
 ) -> Region:
-    imported, device = (
-        import_subgraph(nodes, inputs, outputs, is_whole),
-        value_of(outputs[0]).device,
-    )
+    imported = import_subgraph(nodes, inputs, outputs, is_whole)
+    device = value_of(outputs[0]).device
     settings = options.target, options.atomics, device, _paths(nodes, inputs, outputs)
     key = str(imported.function), *settings
     if key not in _remembered:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,7 +15,7 @@ from idxc.api.in_place import InPlaceModule
 from idxc.backend.carve import Carved
 from idxc.backend.regions import Region
 from idxc.backend.roles import aten, storage_owner, value_of
-from idxc.frontend.code import Code
+from idxc.frontend.code import Code, Known
 from idxc.frontend.recorder import constant
 from idxc.frontend.recording import Output, parts_of, rebuilder
 from idxc.frontend.strides import inverse
@@ -23,21 +23,14 @@ from idxc.runtime.arguments import overlap
 from idxc.torch_private import is_transformed, tree_leaves
 
 Names = dict[Node, str]
-
-
-def _reshape(tensor: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
-    return tensor.reshape(shape)
-
-
-def _reshape_result(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    return aten._unsafe_view(tensor.contiguous(), shape)  # type: ignore[no-any-return]
+CallOf = Callable[[Region], Callable[..., Any]]
 
 
 # An input may have other strides than were recorded, and the pure `copy` lacks some derivatives.
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     aten.view.default: torch.reshape,
-    aten._reshape_alias.default: _reshape,
-    aten._unsafe_view.default: _reshape_result,
+    aten._reshape_alias.default: lambda tensor, shape, strides: tensor.reshape(shape),
+    aten._unsafe_view.default: lambda tensor, shape: aten._unsafe_view(tensor.contiguous(), shape),
     aten.copy.default: Tensor.copy_,
 }
 
@@ -92,14 +85,14 @@ def without_autocast(code: Code, is_on: bool) -> AbstractContextManager[None]:
     return code.block(f"with {code.hold(private.without_autocast)}():") if is_on else nullcontext()
 
 
-def write_draws(code: Code, carved: Carved, names: Names) -> None:
+def write_draws(code: Code, carved: Carved, inputs: Names) -> Names:
+    names = dict(inputs)
     for node in carved.draws:
         _write_op(code, node, names)
+    return names
 
 
-def write_steps(
-    code: Code, carved: Carved, names: Names, call_of: Callable[[Region], Callable[..., Any]]
-) -> None:
+def write_steps(code: Code, carved: Carved, names: Names, call_of: CallOf) -> None:
     """`names` has the inputs and the draws, and gains the results."""
     kept = {*names, *carved.recording.results}
     last_use = {node: step for step in carved.steps for node in operands_of(step)}
@@ -117,14 +110,11 @@ def call_of(region: Region) -> Callable[..., Any]:
 
 
 def write_eager_steps(
-    code: Code,
-    carved: Carved,
-    names: Names,
-    changed: Collection[Node],
-    call_of: Callable[[Region], Callable[..., Any]] = call_of,
+    code: Code, carved: Carved, names: Names, later: Iterable[Node] = (), call_of: CallOf = call_of
 ) -> None:
-    """The `changed` inputs are written to before the backward pass, which must not see that."""
+    """The backward pass must not see writes to the inputs: the recording's own, or `later` ones."""
     writes = carved.recording.writes
+    changed = {*later, *(write.target for write in writes)}
     saved = _saved_inputs(carved, changed)
     for node in changed:
         copy = f"{names[node]}.clone()"
@@ -149,7 +139,7 @@ def _overwriting(region: Region, places: Mapping[Node, Node]) -> Callable[..., A
 
 def _saved_inputs(carved: Carved, changed: Collection[Node]) -> set[Node]:
     """Those of `changed` whose values a gradient may read."""
-    if not changed or not any(node.meta.get("is_tracked") for node in carved.recording.graph.nodes):
+    if not changed or not carved.recording.is_tracked:
         return set()
     read: list[Node] = []
     for step in carved.steps:
@@ -162,16 +152,14 @@ def _saved_inputs(carved: Carved, changed: Collection[Node]) -> set[Node]:
     return {storage_owner(node) for node in read}.intersection(changed)
 
 
-def write_effects(code: Code, carved: Carved, inputs: Names, results: Mapping[Node, str]) -> None:
+def write_effects(code: Code, carved: Carved, inputs: Names, made: Names) -> Known:
+    """Writes to the inputs. Returns what spells each fake that the function gave out, once."""
     for write in carved.recording.writes:
-        target, result = inputs[write.target], results[write.result]
+        target, result = inputs[write.target], made[write.result]
         unseen = "" if write.has_history else ".detach()"
         # A kernel that wrote in place returns the argument itself.
         code.lines.append(f"if {result} is not {target}: {target}{unseen}.copy_({result}{unseen})")
-
-
-def spell_outputs(code: Code, carved: Carved, names: Names) -> Callable[[Any], str | None]:
-    """For `Code.build`: spells each fake that the function gave out, once."""
+    names = made | inputs
     spelled: dict[int, str] = {}
 
     def view(output: Output) -> str:

@@ -6,21 +6,22 @@ eager. That serves whatever ATen ops cannot say: a hook, a change of grad mode, 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import filterfalse
+from itertools import filterfalse, takewhile
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from idxc import torch_private as private
+from idxc.backend import nodes as dynamo
 from idxc.backend.carve import Carved, carve
+from idxc.backend.nodes import example_of, name_of
 from idxc.backend.options import Options
 from idxc.backend.ownership import is_mostly_indexing
 from idxc.backend.roles import Role, aten, has_sparse_gradient, role_of, tensors_of
@@ -42,17 +43,11 @@ from idxc.frontend.recording import (
     rebuilder,
 )
 from idxc.frontend.symbols import SYMBOLIC
-from idxc.torch_private import HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
+from idxc.torch_private import OpOverload, tree_leaves, tree_map_only
 
 # A region's results are fresh, so it would rewrite a whole table where torch writes a few rows.
 MIN_TABLE_BYTES, MIN_TABLE_TO_UPDATE = 1 << 20, 8
-_OF_AUTOGRAD = ("torch._functorch", "torch._C._functorch", "torch.autograd", "torch.distributed")
-_AUTOGRAD_NAMES = {"_make_dual", "_unpack_dual", "requires_grad_", "detach_", "_set_data"}
-CHECKPOINT = "tag_activation_checkpoint"
-_QUERIES = {"_are_functorch_transforms_active", "_log_api_usage_once"}
-_OBSERVERS = {"register_hook", "retain_grad", "grad", "_autograd_grad"}
 _TRANSFORM_EDGES = ("crement_nesting", "_dual_level", "_hooks_disable", "_hooks_enable")
-_SIZE_DEPENDS = "the size of its result depends on data, as with a boolean mask"
 
 
 @dataclass(eq=False)
@@ -86,75 +81,8 @@ class Split:
     has_transform: bool
 
 
-class _Trouble(Exception):
-    def __init__(self, position: int, reason: str) -> None:
-        self.position, self.reason = position, reason
-
-
-def example_of(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def name_of(node: Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-
-
-def is_number_argument(node: Node) -> bool:
-    """Dynamo passes a float that changes as a tensor, and reads it where it is first used."""
-    return (
-        name_of(node) == "item"
-        and node.all_input_nodes[0].op == "placeholder"
-        and (isinstance(number := example_of(node), SYMBOLIC) and number.node.hint is not None)
-    )
-
-
-def _reason_to_leave(node: Node) -> str | None:
-    """Why a node cannot be recorded, where that shows without trying."""
-    if isinstance(node.target, HigherOrderOperator):
-        return f"it is in the body of the higher-order op {name_of(node)}"
-    if node.op == "call_module":
-        return "it is in a module that Dynamo did not trace"
-    if node.meta.get("unbacked_bindings"):
-        return _SIZE_DEPENDS
-    for tensor in tree_leaves([example_of(n) for n in (node, *node.all_input_nodes)]):
-        if isinstance(tensor, Tensor) and not is_plain(tensor) and not parts_of(tensor):
-            return f"it works on a {type(tensor).__name__} with layout {tensor.layout}"
-    return None
-
-
-def _is_tensor_op(node: Node) -> bool:
-    """As against one that changes a mode, or works on autograd's graph."""
-    home = getattr(node.target, "__module__", None) or ""
-    is_autograds = home.startswith(_OF_AUTOGRAD) or name_of(node) in _AUTOGRAD_NAMES
-    has_value = any(isinstance(v, (Tensor, *SYMBOLIC)) for v in tree_leaves(example_of(node)))
-    return (
-        has_value or node.target is operator.setitem or name_of(node) == "size"
-    ) and not is_autograds
-
-
-def _changes_shape(node: Node) -> bool:
-    name = name_of(node).partition(".")[0]
-    op = getattr(aten, name, None) if name.endswith("_") else None
-    overloads = [getattr(op, overload) for overload in op.overloads()] if op else []
-    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
-
-
-def _observed(nodes: list[Node]) -> set[int]:
-    """Where a stretch must end, since autograd may be asked about a value that it goes on to use.
-
-    A hook on that tensor, or a gradient with respect to it, has to see those uses.
-    """
-    last: dict[int, int] = {}  # for each tensor, the last node that makes or changes it
-    handed_over, used = set[int](), dict[int, int]()
-    for position, node in enumerate(nodes):
-        if any(getattr(v, "requires_grad", False) for v in tree_leaves(example_of(node))):
-            used.update({id(example_of(operand)): position for operand in node.all_input_nodes})
-        if _is_tensor_op(node) and not isinstance(node.target, HigherOrderOperator):
-            last.update({id(example_of(n)): position for n in (node, *_written_by(node))})
-        is_read = any(u.op == "output" or name_of(u) in _OBSERVERS for u in node.users)
-        if is_read and getattr(example_of(node), "requires_grad", False):
-            handed_over.add(id(example_of(node)))
-    return {last[key] for key in handed_over & last.keys() if used.get(key, 0) > last[key]}
+class _TroubleError(Exception):
+    """Holds the position of the node that could not be recorded, and the reason."""
 
 
 def split(module: GraphModule, options: Options, is_transformed: bool) -> Split:
@@ -173,7 +101,7 @@ def split(module: GraphModule, options: Options, is_transformed: bool) -> Split:
             part.changed_later = {n for n in part.inputs if _storages([n]) & written}
             written |= _storages(_written_inputs(part))
         else:
-            written |= _storages(_written_by(part.node))
+            written |= _storages(dynamo.written_by(part.node))
     return Split(module, splitter.given, parts, splitter.has_transform and not splitter.span)
 
 
@@ -182,26 +110,16 @@ class _Splitter:
         self.module, self.options, self.is_transformed = module, options, is_transformed
         self.fake_mode = private.TracingContext.get().fake_mode
         nodes = list(module.graph.nodes)[:-1]
-        self.given = [n for n in nodes if n.op in ("placeholder", "get_attr")]
-        self.given += [
-            n for n in nodes if is_number_argument(n) or (name_of(n) in _QUERIES and not n.users)
-        ]
-        self.nodes = [*filterfalse(set(self.given).__contains__, nodes)]
+        self.given = [*filter(dynamo.is_given, nodes)]
+        self.nodes = [*filterfalse(dynamo.is_given, nodes)]
         self.holders: dict[Any, Node] = {}
         for node in reversed([*self.given, *self.nodes]):
             self.holders.update(dict.fromkeys(symbols_held(example_of(node)), node))
-        self.reasons = {
-            position: reason
-            for position, node in enumerate(self.nodes)
-            if (reason := _reason_to_leave(node))
-        }
-        self.cuts = _observed(self.nodes)
+        self.reasons = [*map(dynamo.reason_to_leave, self.nodes)]
+        self.cuts = dynamo.observed(self.nodes)
         # Dynamo's examples have the shapes that `squeeze_` and the like leave behind.
-        self.reshaped = {
-            id(example_of(node)): position
-            for position, node in enumerate(self.nodes)
-            if _changes_shape(node)
-        }
+        changes = [(k, node) for k, node in enumerate(self.nodes) if dynamo.changes_shape(node)]
+        self.reshaped = {id(example_of(node)): position for position, node in changes}
         # A transform inside the function is recorded through. If it cannot be, or there is another
         # around it, its own calls are left to torch and the stretches in it get wrapped tensors.
         edges = [k for k, n in enumerate(self.nodes) if name_of(n).endswith(_TRANSFORM_EDGES)]
@@ -221,26 +139,25 @@ class _Splitter:
             elif end == start:
                 node, reason = self.nodes[start], self._reason(start) or ""
                 yield self._between(node, reason)
-                _follow_state(node, contexts)
+                dynamo.follow_state(node, contexts)
                 start += 1
             else:
                 try:
                     stretch = self._record(start, end)
-                except _Trouble as trouble:
-                    if trouble.position in self.span or (self.span and trouble.position == end):
+                except _TroubleError as trouble:
+                    position, reason = trouble.args
+                    if position in self.span or (self.span and position == end):
                         self.span = range(0)
                     else:
-                        self.reasons[min(trouble.position, end - 1)] = trouble.reason
+                        self.reasons[min(position, end - 1)] = reason
                 else:
                     yield stretch
                     start = end
 
     def _reason(self, position: int) -> str | None:
         node = self.nodes[position]
-        is_recordable = position in self.span or _is_tensor_op(node)
-        return self.reasons.get(
-            position, None if is_recordable else f"it is part of {name_of(node)}"
-        )
+        is_recordable = position in self.span or dynamo.is_tensor_op(node)
+        return self.reasons[position] or (None if is_recordable else f"it is in {name_of(node)}")
 
     def _between(self, node: Node, reason: str) -> Between:
         named = [n for n in node.all_input_nodes if n.op == "get_attr"]
@@ -248,9 +165,11 @@ class _Splitter:
         bodies = [body for body in found if isinstance(body, GraphModule)]
         is_function = name_of(node) == "autograd_function_apply"
         if is_function:
-            _follow_callers_grad_mode(bodies[1])
+            dynamo.follow_callers_grad_mode(bodies[1])
         # Autocast is off in a backward pass, but Dynamo traces a custom one with it on.
-        is_compiled = name_of(node) == CHECKPOINT or (is_function and not private.has_autocast())
+        is_compiled = name_of(node) == dynamo.CHECKPOINT or (
+            is_function and not private.has_autocast()
+        )
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_function):
             splits = [split(body, self.options, self.has_transform) for body in bodies]
         return Between(node, reason, splits, is_compiled)
@@ -261,12 +180,9 @@ class _Splitter:
         inputs = [*dict.fromkeys(v for n in nodes for v in n.all_input_nodes if v not in inside)]
         examples = [example_of(node) for node in inputs]
         held = {symbol for example in examples for symbol in symbols_held(example)}
-        numbers = [
-            number
-            for leaf in tree_leaves(examples)
-            for number in ((*leaf.shape, *leaf.stride()) if isinstance(leaf, Tensor) else [leaf])
-        ]
-        needed = {s for n in numbers if isinstance(n, SYMBOLIC) for s in n.node.expr.free_symbols}
+        needed = free_symbols(
+            [v for v in tree_leaves(examples) if isinstance(v, (Tensor, *SYMBOLIC))]
+        )
         extra = [self.holders[s] for s in sorted(needed - held, key=str) if s in self.holders]
         return [*dict.fromkeys([*inputs, *(node for node in extra if node not in inside)])]
 
@@ -292,16 +208,12 @@ class _Splitter:
             nonlocal position
             for position, node in enumerate(nodes, start):
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                if node.op == "call_method":
-                    target, args = getattr(args[0], name_of(node)), args[1:]
-                else:
-                    target = node.target
-                recorder.fixed_trace, recorder.called = node.meta.get("stack_trace"), target
+                recorder.fixed_trace, recorder.called = node.meta.get("stack_trace"), node.target
                 last = next(iter(reversed(recorder.graph.nodes)), None)
                 for operand in set(node.all_input_nodes) - inside:
                     if self.reshaped.get(id(example_of(operand)), -1) >= start:
                         raise UnsupportedError("its operand changes shape in place")
-                values[node] = target(*args, **kwargs)
+                values[node] = dynamo.run_node(node, args, kwargs)
                 if getattr(values[node], "dtype", 0) != getattr(example_of(node), "dtype", 0):
                     raise UnsupportedError("it runs under a mode that idxc does not follow")
                 with private.without_overrides():
@@ -327,21 +239,17 @@ class _Splitter:
         except Exception as error:  # Dynamo has run the node, so torch can.
             if position == end and not isinstance(error, UnsupportedError):
                 raise
-            raise _Trouble(position, str(error).partition("\n")[0]) from error
+            raise _TroubleError(position, str(error).partition("\n")[0]) from error
         modes = torch.is_grad_enabled(), private.has_autocast()
         return Stretch(nodes, inputs, outputs, arguments, returned, constants, recording, *modes)
 
     def _check(self, recorder: Recorder, last: Node | None, is_in_transform: bool) -> None:
         """Refuses those of the ops after `last` that a pure and repeatable graph cannot hold."""
-        added: list[Node] = []
-        for node in reversed(recorder.graph.nodes):
-            if node is last:
-                break
-            added.insert(0, node)
+        added = [*takewhile(lambda node: node is not last, reversed(recorder.graph.nodes))]
         for node in added:
             op = node.target
             if binds_size(node):
-                raise UnsupportedError(_SIZE_DEPENDS)
+                raise UnsupportedError(dynamo.SIZE_DEPENDS)
             if has_sparse_gradient(node):
                 raise UnsupportedError("its gradient is a sparse tensor")
             if is_random(node) and (op not in DRAWS or (self.has_transform and not self.span)):
@@ -349,12 +257,8 @@ class _Splitter:
             is_strided = op in (aten.as_strided.default, aten.as_strided_scatter.default)
             is_collective = isinstance(op, OpOverload) and "c10d" in op.namespace
             has_effect = node.meta["val"] is None or (op is new_leaf and not is_in_transform)
-            if (
-                is_strided
-                or is_collective
-                or has_effect
-                or not all(map(is_plain, tensors_of(node)))
-            ):
+            has_arrays = all(map(is_plain, tensors_of(node)))
+            if is_strided or is_collective or has_effect or not has_arrays:
                 raise UnsupportedError(f"it is part of {op}")
         if not (self.options.strict or is_in_transform) and _is_small_update(recorder, added):
             raise UnsupportedError("it updates a small part of a large input, in place")
@@ -378,51 +282,11 @@ def _is_small_update(recorder: Recorder, added: list[Node]) -> bool:
     return max(map(_bytes, touched), default=0) * MIN_TABLE_TO_UPDATE < whole
 
 
-def _written_by(node: Node) -> list[Node]:
-    """What a node may write to, going by how torch names such ops."""
-    name = name_of(node)
-    is_operator = getattr(node.target, "__module__", "") == "_operator"
-    is_in_place = name.partition(".")[0].endswith("_") and not name.endswith("__")
-    if is_in_place or (is_operator and name.startswith(("i", "set"))) or "out" in node.kwargs:
-        return [
-            n for n in tree_leaves([node.args[:1], node.kwargs.get("out")]) if isinstance(n, Node)
-        ]
-    return []
-
-
 def _written_inputs(stretch: Stretch) -> list[Node]:
     written = {id(write.target.meta["val"]) for write in stretch.recording.writes}
-    return [
-        n for n, fake in zip(stretch.inputs, stretch.arguments, strict=True) if id(fake) in written
-    ]
+    return [node for k, node in enumerate(stretch.inputs) if id(stretch.arguments[k]) in written]
 
 
 def _storages(nodes: list[Node]) -> set[int]:
     tensors = plain_tensors([example_of(node) for node in nodes])
     return {id(torch.func.debug_unwrap(t).untyped_storage()) for t in tensors if is_plain(t)}
-
-
-def _follow_callers_grad_mode(backward: GraphModule) -> None:
-    """Dynamo puts a custom backward under `no_grad`, which would lose its second derivative."""
-    switches = [node for node in backward.graph.nodes if name_of(node) == "_set_grad_enabled"]
-    if switches and switches[0].args == (False,):
-        for node in (switches[0], switches[-1]):
-            backward.graph.erase_node(node)
-        backward.recompile()
-
-
-def _follow_state(node: Node, contexts: ExitStack) -> None:
-    """Enters, for the stretches that follow, the modes that decide which ATen ops are run."""
-    name = name_of(node)
-    if name == "_set_grad_enabled":
-        contexts.enter_context(torch.set_grad_enabled(bool(node.args[0])))
-    elif name == "_enter_autocast":
-        kind = str(node.args[0])
-        before = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        node.meta["idxc_state"] = torch.autocast(kind, *before, cache_enabled=False)
-        contexts.enter_context(torch.autocast(*node.args[:3], cache_enabled=False))  # type: ignore[arg-type, misc]
-    elif name == "_exit_autocast":
-        contexts.enter_context(node.all_input_nodes[0].meta["idxc_state"])
-    elif name == "_sdpa_kernel":
-        backends = [getattr(SDPBackend, str(n.args[0])) for n in node.all_input_nodes]
-        contexts.enter_context(sdpa_kernel(backends))

@@ -16,6 +16,8 @@ from idxc.errors import UnsupportedError
 from idxc.frontend.symbols import SYMBOLIC, python_source
 from idxc.torch_private import first_symbol, tree_flatten, tree_unflatten
 
+Known = Callable[[Any], str | None]
+
 
 def symbols_held(value: Any) -> dict[sympy.Symbol, str]:
     """The symbols that a number is, or that a tensor's layout has, and how to read each from it."""
@@ -61,11 +63,11 @@ class Code:
         """An argument, from which symbols can be read if they are needed."""
         self.holders = {s: source + a for s, a in symbols_held(value).items()} | self.holders
 
-    def bind(self, value: Any, source: str) -> None:
+    def bind(self, value: Any, source: str, lines: list[str] | None = None) -> None:
         """Reads now whatever symbols are new in a value that has just been computed."""
         for symbol, access in symbols_held(value).items():
             if symbol not in self.holders:
-                self.lines.append(f"{symbol} = {source}{access}")
+                (lines or self.lines).append(f"{symbol} = {source}{access}")
                 self.holders[symbol] = str(symbol)
 
     def expression(self, expr: sympy.Basic) -> str:
@@ -78,7 +80,7 @@ class Code:
 
         return f"({python_source(expr, spell)})"
 
-    def build(self, item: Any, known: Callable[[Any], str | None]) -> str:
+    def build(self, item: Any, known: Known) -> str:
         """Python that makes `item` again. `known` spells tensors and nodes, and may spell more."""
         if (source := known(item)) is not None:
             return source
@@ -99,9 +101,7 @@ class Code:
             return self.hold(item)
         return f"{self.hold(tree_unflatten)}({self.build(leaves, known)}, {self.hold(spec)})"
 
-    def call(
-        self, target: Any, args: Any, kwargs: Mapping[str, Any], known: Callable[[Any], str | None]
-    ) -> str:
+    def call(self, target: Any, args: Any, kwargs: Mapping[str, Any], known: Known) -> str:
         arguments = [self.build(argument, known) for argument in args]
         arguments += [f"{name}={self.build(value, known)}" for name, value in kwargs.items()]
         return f"{self.hold(target)}({', '.join(arguments)})"

@@ -22,9 +22,9 @@ from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
 from idxc.frontend.recording import is_random
 from idxc.frontend.standins import Policy, StandIns, row_policy
-from idxc.frontend.tracing import LOCK, modules_behind, record, with_static_fallback
+from idxc.frontend.tracing import modules_behind, record, with_static_fallback
 from idxc.sizes import Dim, Size, is_never_negative
-from idxc.torch_private import tree_leaves, tree_map_only
+from idxc.torch_private import compile_lock, tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def export(model: Any, example_inputs: Any = None) -> Exported:
         example_inputs, kwargs = (), example_inputs
     args = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
     attempt = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
-    with LOCK, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+    with compile_lock, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
         return with_static_fallback(attempt, row_policy([]))
 
 

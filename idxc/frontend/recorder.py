@@ -341,11 +341,8 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         value.parent = self.value_of(args[0])
         given = with_defaults(op, args, kwargs)
-        value.view = (
-            op,
-            [given[a.name] for a in schema_of(op).arguments[1:] if not a.kwarg_only],
-            piece,
-        )
+        names = [argument.name for argument in schema_of(op).arguments if not argument.kwarg_only]
+        value.view = op, [given[name] for name in names[1:]], piece
         # A view made under no_grad passes that on, where `detach` has a node to say it.
         inherited = value.parent.stops and not _is_detached(value.parent)
         value.stops = op is aten.detach.default or not is_tracked or inherited

@@ -46,6 +46,10 @@ class Recording:
     writes: list[Write]
     outputs: dict[int, Output]  # by the identity of the fake
 
+    @property
+    def is_tracked(self) -> bool:
+        return any(node.meta.get("is_tracked") for node in self.graph.nodes)
+
 
 def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     """Tensors that share memory in eager are views of one result, and so share it here."""

@@ -53,7 +53,3 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-def permuted_source(source: str, order: Sequence[int]) -> str:
-    return source if list(order) == sorted(order) else f"{source}.permute{tuple(order)}"

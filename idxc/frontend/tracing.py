@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from inspect import getattr_static
@@ -25,8 +24,6 @@ from idxc.frontend.standins import Policy, StandIns, static_policy
 
 Result = TypeVar("Result")
 
-# Recording changes a few things that threads share, and puts them back.
-LOCK = threading.RLock()
 # It prints a traceback for each op that fails, before it raises the same error.
 _FAKE_TENSOR_LOG = logging.getLogger(private.FakeTensor.__module__)
 
@@ -37,10 +34,12 @@ class RejectedByTorchError(ArgumentError, RuntimeError):
 
 def with_static_fallback(attempt: Callable[[Policy], Result], policy: Policy) -> Result:
     """Some code, and some of torch's ops, work only on plain sizes."""
-    try:
-        return attempt(policy)
-    except Exception:
-        return attempt(static_policy)
+    # Recording changes flags that threads share, as Dynamo does, and puts them back.
+    with private.compile_lock:
+        try:
+            return attempt(policy)
+        except Exception:
+            return attempt(static_policy)
 
 
 def modules_behind(fn: Any) -> list[nn.Module]:
@@ -72,7 +71,7 @@ def record(
     def silence(entry: logging.LogRecord) -> bool:
         return entry.exc_info is None
 
-    with LOCK, apart_from_caller(), _symbolic_len(functions), _explained():
+    with apart_from_caller(), _symbolic_len(functions), _explained():
         _FAKE_TENSOR_LOG.addFilter(silence)
         try:
             with Calls(stand_ins.recorder, stand_ins.fake_of):

@@ -4,8 +4,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from idxc.api import module as api
-
 ATEN_INDEXING = {
     f"aten::{name}"
     for name in (
@@ -22,12 +20,6 @@ ATEN_INDEXING = {
 def fresh_dynamo():
     torch._dynamo.reset()
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def dense_layers_stay(monkeypatch):
-    """As they do on a GPU, and in a dense model, so that there is a rest for Inductor."""
-    monkeypatch.setattr("idxc.backend.stretches.is_mostly_indexing", lambda nodes, options: False)
 
 
 def compiled(fn, *, fullgraph=True, dynamic=None, **options):
@@ -103,17 +95,3 @@ def saved_shapes(fn, *args):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         fn(*args)
     return shapes
-
-
-@pytest.fixture
-def built(monkeypatch):
-    """The name of each function that is compiled."""
-    names, load = [], api.load_function
-
-    def counting(function, target):
-        names.append(function.sym_name.data)
-        return load(function, target)
-
-    monkeypatch.setattr(api, "load_function", counting)
-    monkeypatch.setattr("idxc.backend.regions._remembered", {})
-    return names

@@ -5,6 +5,8 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
 pytest_plugins = ["gpu_targets"]
 
 # Set on import, so that xdist's workers and the tests' subprocesses inherit the one cache.
@@ -27,3 +29,25 @@ def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.stats.get("passed", [])
     if count := sum(dict(report.user_properties).get("random programs", 0) for report in reports):
         terminalreporter.write_line(f"{count} random programs ran")
+
+
+@pytest.fixture
+def dense_layers_stay(monkeypatch):
+    """As they do on a GPU, and in a dense model, so that there is a rest for Inductor."""
+    monkeypatch.setattr("idxc.backend.stretches.is_mostly_indexing", lambda nodes, options: False)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The name of each function that is compiled."""
+    from idxc.api import module as api
+
+    names, load = [], api.load_function
+
+    def counting(function, target):
+        names.append(function.sym_name.data)
+        return load(function, target)
+
+    monkeypatch.setattr(api, "load_function", counting)
+    monkeypatch.setattr("idxc.backend.regions._remembered", {})
+    return names

@@ -37,7 +37,9 @@ class _Interpreted(torch.autograd.Function):
 class _Module(CompiledModule):
     def call(self, *arguments):
         self.function.verify()
-        return _Interpreted.apply(self.function, *arguments)
+        results = _Interpreted.apply(self.function, *arguments)
+        live = self.interface.outputs_of([i for i in self.inputs if arguments[i].requires_grad])
+        return [result if k in live else result.detach() for k, result in enumerate(results)]
 
 
 def whole_trace(fn, args, kwargs=None, earlier=()):
@@ -48,14 +50,14 @@ def whole_trace(fn, args, kwargs=None, earlier=()):
     ):
         traced = trace(fn, args, kwargs or {}, Options(takes_all=True), earlier)
     for step in traced.carved.steps:
-        if isinstance(step, torch.fx.Node) and not Roles().is_free(step):
-            if step.meta["val"] is not None:
-                raise UnsupportedError(f"{step.target} is left to torch")
+        is_work = isinstance(step, torch.fx.Node) and step.meta["val"] is not None
+        if is_work and not Roles().is_free(step):
+            raise UnsupportedError(f"{step.target} is left to torch")
     return traced
 
 
 class Interpreted:
-    """As `idxc.compile(fn, pure=True)`, with first derivatives only, and nothing to fall back on."""
+    """As `idxc.compile(fn, pure=True)`, with first derivatives only and no way to fall back."""
 
     def __init__(self, fn):
         self.fn, self.traces = fn, []

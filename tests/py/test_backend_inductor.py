@@ -6,15 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import (
-    check,
-    compiled,
-    dense_layers_stay,
-    fresh_dynamo,
-    parameter,
-    profiled,
-    step,
-)  # noqa: F401
+from backend_checks import check, compiled, fresh_dynamo, parameter, profiled, step  # noqa: F401
 from torch._dynamo.utils import counters
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint

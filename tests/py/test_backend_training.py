@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backend_checks import (
-    built,  # noqa: F401
     check,
     compiled,
     fresh_dynamo,  # noqa: F401
@@ -39,7 +38,7 @@ def squares(x, i):
     return x[i] * x[i]
 
 
-def test_once_sizes_are_dynamic_nothing_more_is_built(built):  # noqa: F811
+def test_once_sizes_are_dynamic_nothing_more_is_built(built):
     ours = compiled(layer)
     check(ours, layer, *graph(7, 23))
     check(ours, layer, *graph(9, 31))

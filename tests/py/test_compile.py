@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import built  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from torch.autograd import forward_ad
 from torch.testing import assert_close

@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 import torch
-from backend_checks import dense_layers_stay, fresh_dynamo  # noqa: F401
+from backend_checks import fresh_dynamo  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from torch_geometric import Index
 from torch_geometric.data import HeteroData

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import built, fresh_dynamo, indexing_ops, parameter  # noqa: F401
+from backend_checks import fresh_dynamo, indexing_ops, parameter  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from torch import nn
 from torch import tensor as T
@@ -136,7 +136,7 @@ def test_other_subclasses(way, wrap):
 @on_interpreter
 @every_way
 @pytest.mark.parametrize("numbers", [[1, 2, -1, 0, -7, 3], [k / 7 - 1 for k in range(20)]])
-def test_a_number_that_changes_costs_one_more_build(way, numbers, built):  # noqa: F811
+def test_a_number_that_changes_costs_one_more_build(way, numbers, built):
     x, ours = torch.randn(3), way(lambda x, k: x[IDS] * k + k)
     for k in numbers:
         assert_close(ours(x, k), x[IDS] * k + k)
@@ -314,13 +314,14 @@ def test_first_calls_on_two_threads_change_no_setting():
         barrier.wait()
         errors.append((idxc.compile(attend, pure=pure)(x) - attend(x)).abs().max())
 
-    barrier, errors = threading.Barrier(4), []
+    barrier, errors, limit = threading.Barrier(4), [], torch._dynamo.config.recompile_limit
     threads = [threading.Thread(target=call, args=(k < 2,)) for k in range(4)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert len(errors) == 4 and max(errors) < 1e-5
     assert torch.backends.cuda.flash_sdp_enabled() and "len" not in globals()
-    assert torch._dynamo.config.recompile_limit == 8
+    assert torch._dynamo.config.recompile_limit == limit
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
 # --- autograd ---

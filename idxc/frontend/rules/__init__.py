@@ -1,25 +1,7 @@
 """One rule for each ATen op, which writes it in the idx dialect. Importing a file registers its."""
 
-from idxc.frontend.rules import (
-    creation,
-    decomposed,
-    embeddings,
-    indexing,
-    pointwise,
-    products,
-    reductions,
-    segments,
-    views,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "creation",
-    "decomposed",
-    "embeddings",
-    "indexing",
-    "pointwise",
-    "products",
-    "reductions",
-    "segments",
-    "views",
-]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from functools import cache
 
@@ -68,7 +67,7 @@ def is_in_graph_pool(device: torch.device) -> bool:
 
     That run allocates in the graph's pool, whose replays write over all but its results.
     """
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    trees = private.cuda_graph_trees()
     if trees is None or device.index is None:
         return False
     manager = trees.get_manager(device.index, create_if_none_exists=False)

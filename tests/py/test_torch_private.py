@@ -1,0 +1,267 @@
+"""Each private name of torch's does what idxc takes it to do, and is used from one module only."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import sympy
+import torch
+from backend_checks import fresh_dynamo  # noqa: F401
+from torch.autograd import forward_ad, grad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch_geometric import Index
+
+import idxc
+from idxc import torch_private as private
+
+aten, ROOT = torch.ops.aten, Path(idxc.__file__).parent
+
+
+class Seeing(private.TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def in_backward(ask, run):
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: found.append(ask(x)) or g)
+
+    found, x = [], leaf() * 2
+    run(Asking.apply(x).sum(), x)
+    return found[0]
+
+
+def test_modes():
+    with Seeing() as mode:
+        assert private.dispatch_mode_count() == 1 and private.top_dispatch_mode() is mode
+        for without in (private.without_top_mode, private.without_modes):
+            with without():
+                assert private.dispatch_mode_count() == 0
+    with torch.device("meta"):
+        assert private.has_function_mode()
+        with private.without_overrides():
+            assert torch.empty(0).is_cpu
+    with torch.autocast("cpu"):
+        assert private.has_autocast()
+        with private.without_autocast():
+            assert (torch.eye(2) @ torch.eye(2)).dtype is torch.float32
+    assert not (private.has_autocast() or private.has_function_mode() or private.is_traced())
+    assert private.is_deterministic() is torch.are_deterministic_algorithms_enabled()
+
+
+def test_autograd():
+    with private.below_autograd():
+        assert not (leaf() * 2).requires_grad
+    whole, named = lambda y, x: y.backward(), grad
+    assert private.backward_pass_id() == -1
+    assert in_backward(lambda y: private.backward_pass_id(), whole) >= 0
+    assert in_backward(lambda y: private.uses_all_gradients(), whole)
+    assert not in_backward(lambda y: private.uses_all_gradients(), named)
+    assert in_backward(lambda y: private.will_execute(y.grad_fn), whole)
+    with private.allow_forward_mode(False):
+        assert not private.is_forward_mode_allowed()
+    with torch.autograd.graph.saved_tensors_hooks(pytest.fail, pytest.fail):
+        assert private.suspend_saved_hooks(True) is False
+        leaf().exp()
+        private.suspend_saved_hooks(False)
+
+
+def test_direct_apply_hides_the_backward_from_dynamo():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: g * 2 + torch.compiler.is_dynamo_compiling())
+
+    x = leaf()
+    y = private.direct_apply(Double)(x).sum()
+    assert torch.compile(lambda: grad(y, x), backend="eager")()[0].tolist() == [2, 2]
+
+
+def test_transforms():
+    def inside(x):
+        assert private.is_wrapper(x) and private.is_transformed()
+        with private.without_transforms():
+            assert not private.is_transformed()
+        escaped.append(x)
+        return x.sum()
+
+    assert torch._C._functorch._wrap_for_grad.__module__.startswith(private.STATEFUL_MODULES)
+    escaped = []
+    torch.func.grad(inside)(torch.ones(2))
+    assert not private.is_wrapper(private.unwrap_dead_wrappers(tuple(escaped))[0])
+    hidden = private.hide_axis(torch.ones(3, 2), 0, 1)
+    assert private.has_hidden_axis(hidden) and private.reveal_axis(hidden, 1, 3, 0).shape == (3, 2)
+    with private.restoring_transforms():
+        torch._C._functorch._grad_increment_nesting()
+        forward_ad.enter_dual_level()
+    assert not private.is_transformed()
+
+
+def test_tensors():
+    x = private.empty_on_cpu((2, 3), (1, 2), torch.int32)
+    assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.int32)
+    assert private.version_of(x) + 1 == private.version_of(x.zero_())
+    assert private.is_view_tensor(x[0]) and not private.is_view_tensor(x)
+    assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
+    for ask in (private.is_flattenable, private.has_own_dispatch):
+        assert ask(Index([0])) and not ask(x)
+    leaves, spec = private.tree_flatten({"a": [x, 1]})
+    assert leaves == private.tree_leaves(private.tree_unflatten(leaves, spec)) == [x, 1]
+    assert private.tree_map_only(int, str, (1, 2.0)) == ("1", 2.0)
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no GPU support")
+def test_what_only_a_gpu_can_call():
+    names = private.empty_on_card, private.current_card, private.raw_stream, private.is_capturing
+    assert all(map(inspect.isbuiltin, names))
+
+
+def test_ops():
+    assert isinstance(aten.add.Tensor, private.OpOverload)
+    assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
+    assert private.schema_of(aten.add_.Tensor).is_mutable
+    assert private.is_composite(aten.linear.default) and not private.is_composite(aten.mm.default)
+    assert aten.roll.default in private.get_decompositions([aten.roll.default])
+    assert private.PythonPrinter().doprint(sympy.Symbol("n") * 2) == "2*n"
+
+
+def test_fakes_and_symbols():
+    env = ShapeEnv(duck_shape=False)
+    symbols = [env.create_symbol(5, private.ConstantSource(name)) for name in "ab"]
+    a, b = (env.create_symintnode(symbol, hint=5) for symbol in symbols)
+    assert a == b and a.node.expr == b.node.expr
+    assert [private.first_symbol(size) for size in (a, b)] == symbols
+    with private.FakeTensorMode(), private.python_dispatcher():
+        x = torch.ones(2)
+        assert isinstance(x, private.FakeTensor) and private.is_traced()
+        with pytest.raises(private.DynamicOutputShape):
+            x.nonzero()
+        with pytest.raises(private.DataDependentOutput):
+            torch.equal(x, x + 1)
+    assert private.UnsupportedOperator(aten.mm.default).func is aten.mm.default
+
+
+def test_modules():
+    model, twin = torch.nn.Sequential(torch.nn.BatchNorm1d(2)), torch.nn.Module()
+    parameters, buffers, children = private.members_of(model[0])
+    assert "weight" in parameters and "running_mean" in buffers and not children
+    private.share_members(twin, model)
+    assert twin.state_dict().keys() == model.state_dict().keys()
+    for given in (model, leaf):
+        assert private.original_of(torch.compile(given, backend="eager")) is given
+
+
+def test_what_dynamo_tells_a_backend():
+    def backend(graph, inputs):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        assert private.compile_lock._is_owned()
+        seen.append(sum(map(private.is_static_input, nodes)))
+        seen.append(any(isinstance(node.meta["example_value"], torch.SymInt) for node in nodes))
+        with private.tracing(
+            context := private.TracingContext(private.TracingContext.get().fake_mode)
+        ):
+            assert private.TracingContext.get() is context
+        return graph.forward
+
+    def fn(x):
+        y = weight * x
+        print(end="")
+        return y
+
+    seen, x, weight = [], torch.ones(3, 2), torch.nn.Parameter(torch.ones(2))
+    private.mark_dynamic_axes(x, {0})
+    torch.compile(fn, backend=backend)(x)
+    assert seen == [1, True] and private.graph_break_reasons[-1].user_stack
+    assert private.dynamo_config.recompile_limit > 0
+    assert issubclass(private.RestartAnalysis, private.DynamoError)
+    hidden = private.disable_dynamo(lambda: torch.compiler.is_dynamo_compiling())
+    assert not torch.compile(lambda: hidden(), backend="eager")()
+
+
+def test_around_calls_wraps_only_that_backends_functions(monkeypatch):
+    from torch._dynamo.eval_frame import OptimizeContext
+
+    def backend(graph, inputs, options):
+        return graph.forward
+
+    monkeypatch.setattr(OptimizeContext, "__call__", OptimizeContext.__call__)
+    private.around_calls(backend, lambda compiled, keywords: lambda x: (compiled(x), keywords))
+    for given in (lambda x: x + 1, torch.nn.Threshold(5, 2)):
+        found = torch.compile(given, backend=backend, options={"a": 1})(torch.ones(()))
+        assert found == (2, {"options": {"a": 1}})
+        assert torch.compile(given, backend="eager")(torch.ones(())) == 2
+
+
+def test_lenient_dynamo():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    graphs, dynamo = [], private.lenient_dynamo(backend, 12, pytest.fail)
+    fn = dynamo(lambda x, name: x.mul_(len(name)).sum())
+    for count in range(10):
+        fn(torch.ones(2), "a" * count)
+    assert torch.func.grad(lambda x: fn((x * 1)[:1], "abc"))(torch.ones(2)).tolist() == [3, 0]
+    assert len(graphs) == 11
+
+
+def test_inductor(monkeypatch):
+    from torch._inductor import compile_fx
+
+    def inner(graph, inputs, static_input_idxs, **options):
+        raise LookupError(list(static_input_idxs), options["cudagraphs"].value)
+
+    graph = torch.fx.symbolic_trace(lambda a, b: (a + b,))
+    private.mark_static_inputs(graph, [False, True])
+    assert not private.inductor_config.triton.cudagraphs
+    monkeypatch.setattr(compile_fx, "_compile_fx_inner", inner)
+    patches = private.mode_options("reduce-overhead")
+    with (
+        private.autograd_config.patch(enable_autograd_cache=False),
+        pytest.raises(LookupError) as e,
+    ):
+        private.compile_fx(graph, [torch.ones(2), torch.ones(2)], config_patches=patches)
+    assert e.value.args == ([1], True)
+
+
+def test_the_cuda_graph_manager_is_where_it_is_looked_for():
+    from torch._inductor import cudagraph_trees
+
+    assert private.cuda_graph_trees() is cudagraph_trees
+    assert "create_if_none_exists" in inspect.signature(cudagraph_trees.get_manager).parameters
+
+
+def test_every_name_has_a_test():
+    functions = [
+        n for n, f in vars(private).items() if getattr(f, "__module__", "") == private.__name__
+    ]
+    names = {*private.PATHS, *private.__all__, *(n for n in functions if not n.startswith("_"))}
+    assert names - set(re.findall(r"private\.(\w+)", Path(__file__).read_text())) == set()
+
+
+def test_no_other_module_uses_a_private_name():
+    """An attribute with an underscore is idxc's own, an ATen op, or else somebody's private one."""
+    trees = {path: ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
+    del trees[ROOT / "torch_private.py"]
+    trees = {
+        path: tree
+        for path, tree in trees.items()
+        if re.search("torch|idxc.(backend|frontend)", ast.unparse(tree))
+    }
+    own = {"_replace", "_fields", "_getframe", "_exit", "_name", "_print_Symbol"}  # not torch's
+    found = []
+    for path, node in ((path, node) for path, tree in trees.items() for node in ast.walk(tree)):
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            is_own = ast.unparse(node.value) in ("self", "cls", "aten") or node.attr in own
+            found += [] if is_own else [f"{path.name}: {ast.unparse(node)}"]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            found += re.findall(r"^\w+ torch\b.*[ .]_[^_].*", ast.unparse(node))
+        elif isinstance(node, ast.Constant) and re.match(r"torch\._\w", str(node.value)):
+            found.append(f"{path.name}: {node.value}")
+    assert found == []
