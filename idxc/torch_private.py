@@ -122,7 +122,8 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 @contextmanager
 def restoring_transforms() -> Iterator[None]:
     """Ends the transforms that a graph began, should it fail part of the way through."""
-    functorch, hooks = torch._C._functorch, torch._C._autograd
+    functorch = torch._C._functorch
+    hooks: Any = torch._C._autograd
     depth, level = functorch.get_dynamic_layer_stack_depth(), _forward_ad._current_level
     allowed_hooks = hooks._saved_tensors_hooks_is_enabled()
     try:

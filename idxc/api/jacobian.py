@@ -71,7 +71,7 @@ def _checked_chunk(chunk: Any) -> int:
     return index(chunk)
 
 
-def _bind(fn: Any, x: Tensor) -> tuple[CompiledModule, tuple[Any, ...], Callable[..., Any]] | None:
+def _bind(fn: Any, x: Tensor) -> Any:
     """The module of `fn`, its arguments, and what gives its results the structure of `fn`'s."""
     if isinstance(fn, Functions):
         fn = fn.__entry__
@@ -105,7 +105,8 @@ def _applier(kind: Hashable) -> CompiledFunction:
 def _by_transforms(fn: Any, x: Tensor, width: int, out: Tensor | None) -> Any:
     """For a function of which torch runs a part, and which is therefore no single module."""
     if not isinstance(fn, CompiledFunction | CompiledModel):
-        fn = partial(_applier(getattr(fn, "__code__", type(fn))), fn=fn)
+        kind: Any = getattr(fn, "__code__", type(fn))
+        fn = partial(_applier(kind), fn=fn)
     positions, point = torch.arange(x.numel(), device=x.device), x.contiguous()
 
     def column(position: Tensor) -> Any:

@@ -18,6 +18,7 @@ from idxc.api.function import MISS, UNFIT
 from idxc.backend import steps
 from idxc.backend.carve import Carved, carve
 from idxc.backend.options import Options
+from idxc.backend.regions import Region
 from idxc.errors import UnsupportedError
 from idxc.frontend.code import Code
 from idxc.frontend.recorder import Recorder
@@ -59,10 +60,11 @@ def trace(fn: Any, args: Any, kwargs: Any, options: Options, earlier: Sequence[T
     return with_static_fallback(attempt, row_policy(shapes if is_varied else []))
 
 
-def _modes() -> tuple[Any, ...]:
-    kinds = ("cpu", "cuda") if private.has_autocast() else ()
-    autocast = [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
-    return torch.is_grad_enabled(), is_transformed(), torch.get_default_dtype(), autocast
+def _autocast() -> list[Any]:
+    return [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cpu", "cuda")]
+
+
+_MODES = torch.is_grad_enabled, torch.get_default_dtype, is_transformed, private.is_deterministic
 
 
 class _Tracer:
@@ -166,10 +168,11 @@ class _Tracer:
         hold, real = self.code.hold, stand_in.real
         first, *others = self.sources.get(id(real)) or [hold(real)]
         name = first if first.isidentifier() else self._read(first)
+        is_float = real.is_floating_point() or real.is_complex()
         tests = [
             f"type({name}) in {hold(PLAIN)} and {name}.dtype is {hold(real.dtype)}",
             f"{name}.is_cpu" if real.is_cpu else f"{name}.device == {hold(real.device)}",
-            *[f"{name}.requires_grad is {real.requires_grad}"] * real.dtype.is_floating_point,
+            *[f"{name}.requires_grad is {real.requires_grad}"] * is_float,
             *(f"{other} is {name}" for other in others),
         ]
         if all(isinstance(size, int) for size in stand_in.sizes):
@@ -185,6 +188,17 @@ class _Tracer:
         tests.append(f"{'' if real.is_contiguous() else 'not '}{name}.is_contiguous()")
         self._test(" and ".join(tests))
         return name
+
+    def _call_of(self, region: Region) -> Callable[..., Any]:
+        """The guards fix all that decides what a module runs, so that is looked up only once."""
+        scope = self.code.scope
+
+        def first(*arguments: Any) -> Any:
+            run = region.module.run_for(arguments, torch.is_grad_enabled())
+            scope.update({name: run for name, held in scope.items() if held is first})
+            return run(*arguments)
+
+        return region.module.call if is_transformed() else first
 
     def write(self, result: Any, options: Options) -> Trace:
         code, hold, stand_ins = self.code, self.code.hold, self.stand_ins
@@ -208,7 +222,7 @@ class _Tracer:
         is_forced = self.recorder.is_tracking and not torch.is_grad_enabled()
         with code.block("with torch.enable_grad():") if is_forced else nullcontext():
             with code.block("try:"), steps.without_autocast(code, private.has_autocast()):
-                steps.write_eager_steps(code, carved, names)
+                steps.write_eager_steps(code, carved, names, call_of=self._call_of)
             code.lines.append(f"except {hold(UnsupportedError)}: return {hold(UNFIT)}")
             spell = steps.write_effects(code, carved, inputs, names)
             build = partial(code.build, known=lambda value: self._name_of(value) or spell(value))
@@ -224,7 +238,8 @@ class _Tracer:
                 self._test(f"{first_symbol(size)} == {code.expression(size.node.expr)}")
         for guard in dict.fromkeys(guard.expr for guard in stand_ins.shape_env.guards):
             self._test(code.expression(guard))
-        self._test(f"{hold(_modes)}() == {hold(_modes())}")
+        for mode in (*_MODES, _autocast if private.has_autocast() else private.has_autocast):
+            self._test(f"{hold(mode)}() == {hold(mode())}")
         guards = ["try:", *(f"    {line}" for line in self.guards)]
         code.lines[:0] = [*guards, f"except Exception: return {hold(MISS)}"]  # of other arguments
         shapes = {stand_in.key: tuple(stand_in.real.shape) for stand_in in stand_ins.all}

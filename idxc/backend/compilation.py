@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
 from operator import getitem
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -128,7 +128,7 @@ class Builder:
                 call = partial(checkpoint, *bodies, use_reentrant=False)
             else:
                 counts = [len(b.module.graph.find_nodes(op="placeholder")) for b in part.bodies]
-                call = partial(node.target, *map(calling, bodies, counts))  # type: ignore[arg-type]
+                call = partial(cast(Run, node.target), *map(calling, bodies, counts))
             made.target = lambda *args, **kwargs: call(*args, **kwargs)  # FX wants a name
             made.args = made.args[len(bodies) :]
         elif name_of(node) == "register_hook" and part.bodies:
@@ -165,7 +165,7 @@ def _as_written(stretch: Stretch) -> Run:
     for node in stretch.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in stretch.outputs))
-    return GraphModule({}, graph).forward  # type: ignore[no-any-return]
+    return GraphModule({}, graph).forward
 
 
 def compile_stretch(

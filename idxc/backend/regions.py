@@ -38,15 +38,13 @@ def make_region(
 ) -> Region:
     imported = import_subgraph(nodes, inputs, outputs, is_whole)
     device = value_of(outputs[0]).device
-    settings = options.target, options.atomics, device, _paths(nodes, inputs, outputs)
-    key = str(imported.function), *settings
+    settings: dict[str, Any] = {"target": options.target, "atomics": options.atomics}
+    settings |= {"device": device, "paths": _paths(nodes, inputs, outputs)}
+    key = str(imported.function), *settings.values()
     if key not in _remembered:
         if len(_remembered) >= MAX_REMEMBERED:
             del _remembered[next(iter(_remembered))]
-        names = ("target", "atomics", "device", "paths")
-        _remembered[key] = CompiledModule(
-            imported.function, **dict(zip(names, settings, strict=True))
-        )
+        _remembered[key] = CompiledModule(imported.function, **settings)
     return Region(nodes, imported, _remembered[key], device)
 
 

@@ -36,8 +36,8 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 
 
 def _scalar(number: Any, device: torch.device) -> Tensor:
-    if isinstance(number, torch.SymFloat):  # in any other op, Inductor would fix its value
-        return torch.ones((), dtype=torch.float64, device=device) * number
+    if type(number) is torch.SymFloat:  # in any other op, Inductor would fix its value
+        return torch.ones((), dtype=torch.float64, device=device).mul(number)
     dtype = torch.float64 if isinstance(number, float) else torch.int64
     return torch.full((), number, dtype=dtype, device=device)
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
+import torch
 from torch.fx import Node
 from xdsl.dialects.func import FuncOp
 
 from idxc.errors import IdxcError, UnsupportedError
-from idxc.frontend.emitter import Emitter
+from idxc.frontend.emitter import Emitter, schema_arguments
 from idxc.frontend.mutation import pure_twin
 from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import constant, keep_gradient
@@ -70,6 +71,17 @@ class Imported:
     results: dict[Node, tuple[int, ...]]
 
 
+def _order_of(node: Node) -> tuple[int, ...]:
+    """The gradient gets this order, and a GEMM is slow to write one whose batch is innermost."""
+    order = memory_order(node.meta["val"])
+    for view in node.users if len(node.users) == 1 else ():
+        is_operand = any(classify(user.target) is OpClass.BATCHED_GEMM for user in view.users)
+        if is_operand and view.target is torch.ops.aten.permute.default and len(order) == 3:
+            axes = tuple(axis % 3 for axis in schema_arguments(view)[1])
+            return axes if axes[0] == order[-1] else order
+    return order
+
+
 def import_subgraph(
     nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], is_whole: bool = False
 ) -> Imported:
@@ -78,7 +90,8 @@ def import_subgraph(
     If they are a whole program, masks and `item()` can stay inside it.
     """
     emitter = ProgramEmitter() if is_whole else Emitter()
-    tensors, results = ({n: memory_order(n.meta["val"]) for n in ns} for ns in (inputs, outputs))
+    tensors = {node: _order_of(node) for node in inputs}
+    results = {node: memory_order(node.meta["val"]) for node in outputs}
     try:
         for node, order in tensors.items():
             fake = node.meta["val"]

@@ -17,7 +17,7 @@ _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "
 
 def name_of(op: OpOverload) -> str:
     """`add` for `aten.add.Tensor`."""
-    return op.overloadpacket.__name__
+    return str(op.overloadpacket.__name__)
 
 
 def writes_first(op: OpOverload) -> bool:

@@ -35,6 +35,9 @@ class _Interpreted(torch.autograd.Function):
 
 
 class _Module(CompiledModule):
+    def run_for(self, arguments, grad):
+        return self.call
+
     def call(self, *arguments):
         self.function.verify()
         results = _Interpreted.apply(self.function, *arguments)

@@ -165,13 +165,13 @@ def asked(monkeypatch):
 
 
 @pytest.mark.ci
-def test_a_sparse_gradient_keeps_its_forward_out_of_cuda_graphs(asked):
+def test_a_sparse_lookup_stays_outside_the_capture(asked):
     table = torch.nn.Embedding(9, 4, sparse=True).to(DEVICE)
     ids = torch.tensor([1, 1, 5], device=DEVICE)
     compiled = torch.compile(lambda i: table(i).softmax(-1), backend="idxc", mode="reduce-overhead")
     compiled(ids)[:, 0].sum().backward()
     assert table.weight.grad.is_sparse
-    assert asked == [False]
+    assert asked == [True, "backward"]
 
 
 @pytest.mark.ci

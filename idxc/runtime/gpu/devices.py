@@ -54,12 +54,12 @@ def nearest_architecture(device: torch.device) -> Architecture:
 def current_stream(device: torch.device) -> int:
     """The driver's handle of torch's current stream on a tensor's device."""
     index = device.index  # a CPU tensor's is None
-    return 0 if index is None else private.raw_stream(index)
+    return 0 if index is None else int(private.raw_stream(index))
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work is being recorded into a CUDA graph instead of run."""
-    return device.index is not None and private.is_capturing()
+    return device.index is not None and bool(private.is_capturing())
 
 
 def is_in_graph_pool(device: torch.device) -> bool:

@@ -34,7 +34,7 @@ class Platform:
         self._lock = threading.Lock()
 
     def current_device(self) -> int | None:
-        return private.current_card()
+        return int(private.current_card())
 
     def switch_to(self, device: torch.device) -> AbstractContextManager[object]:
         return torch.cuda.device(device)

@@ -144,8 +144,10 @@ def test_a_stored_folder_refuses_a_grid_that_it_cannot_fold(machine, monkeypatch
 @amd_only
 def test_a_group_compiled_for_nvidia_that_is_too_large_says_so(machine, target):
     program = compile_module(group_module([8] * 100), find_target(target, "sm_90"))
+    # Strided, since Triton is passed no size or stride of 1.
+    tables, indices = torch.randn(100, 3, 16)[..., ::2], torch.zeros(100, 6).long()[:, ::2]
     with pytest.raises(idxc.ArtifactError, match="compile it with --arch gfx942"):
-        load_functions(program)["main"](*torch.randn(100, 2, 8), *torch.zeros(100, 1).long())
+        load_functions(program)["main"](*tables, *indices)
 
 
 @amd_only
