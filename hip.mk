@@ -1,4 +1,4 @@
-# The GPU compilers that the tests drive with no card, and the one command for a card.
+# The GPU compilers that the tests drive with no GPU, and the one command for a GPU.
 
 TOOLCHAINS := .toolchains/rtc
 RTC_PACKAGES := hip-runtime-amd=6.3.3 cuda-nvrtc=13.0
@@ -28,7 +28,7 @@ launch-check: $(READY) hiprtc
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target .toolchains/newest triton
 	for triton in oldest newest; do \
 		PYTHONPATH=$(abspath .toolchains)/$$triton $(BIN)/pytest -n 2 -rs -m ci \
-			tests/py/test_stand_ins.py || exit; \
+			tests/py/runtime/gpu/test_stand_ins.py || exit; \
 	done
 
 # What `gpu-check` needs beyond torch, Triton and NumPy. They are pure Python, so suit any machine.

@@ -3,9 +3,7 @@
 What needs torch or xDSL is imported on first use, so that the command line starts quickly.
 """
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from idxc.errors import (
@@ -21,11 +19,11 @@ from idxc.errors import (
 
 if TYPE_CHECKING:
     import idxc.scatter as scatter
+    from idxc.api.explain import explain
     from idxc.api.function import compile
     from idxc.api.jacobian import jacobian
-    from idxc.explain import explain
     from idxc.frontend.export import import_fx
-    from idxc.group_select import group_index_select
+    from idxc.library.group_select import group_index_select
     from idxc.runtime.gpu import synchronize
     from idxc.runtime.load import load
 
@@ -51,8 +49,8 @@ __all__ = [
 
 _HOMES = {
     "compile": "idxc.api.function",
-    "explain": "idxc.explain",
-    "group_index_select": "idxc.group_select",
+    "explain": "idxc.api.explain",
+    "group_index_select": "idxc.library.group_select",
     "import_fx": "idxc.frontend.export",
     "jacobian": "idxc.api.jacobian",
     "load": "idxc.runtime.load",
@@ -60,21 +58,13 @@ _HOMES = {
 }
 
 
-class _Package(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name == "scatter":
-            return import_module("idxc.scatter")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'idxc' has no attribute {name!r}")
-        return vars(self).setdefault(name, getattr(import_module(_HOMES[name]), name))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the package `idxc.explain` would hide the function of that name.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *__all__})
+def __getattr__(name: str) -> Any:
+    if name == "scatter":
+        return import_module("idxc.scatter")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'idxc' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(import_module(_HOMES[name]), name))
 
 
-sys.modules[__name__].__class__ = _Package
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,12 +8,12 @@ from importlib import import_module
 
 from xdsl.dialects.builtin import ModuleOp
 
-from idxc.artifact import Program
 from idxc.autodiff.links import gradients_in, jvps_in
 from idxc.codegen.host import generate
 from idxc.dialects.builder import functions
 from idxc.dialects.cofactors import drop_cofactors
 from idxc.errors import UnsupportedError
+from idxc.program.artifact import Program
 from idxc.targets import Target
 
 # Each pass is the function `run(module, target)` in the file of its name under `idxc/passes`.

@@ -16,13 +16,13 @@ from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input, Span, Token
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
-from idxc.dialects import make_context
+from idxc.dialects.context import make_context
 from idxc.dialects.fields import defined_value
 from idxc.dialects.types import DimsAttr
+from idxc.dialects.verifier import InvalidOpError, verify_type
 from idxc.errors import InvalidModuleError
 from idxc.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_OPS, MAX_RANK
 from idxc.passes import name_sizes
-from idxc.verifier import InvalidOpError, verify_type
 
 _Type = TypeVar("_Type", bound=Attribute)
 

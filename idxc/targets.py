@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from idxc.dtypes import F32, F64, I32, I64, DType
+from idxc.dialects.dtypes import F32, F64, I32, I64, DType
 from idxc.errors import UnsupportedError
 
 

@@ -59,12 +59,12 @@ PATHS = {
     "reveal_axis": "torch:_remove_batch_dim",
     # Memory and devices
     "empty_on_cpu": "torch._C._dynamo.guards:_empty_strided_cpu",
-    "empty_on_card": "torch._C._dynamo.guards:_empty_strided_cuda",
+    "empty_on_gpu": "torch._C._dynamo.guards:_empty_strided_cuda",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "is_view_tensor": "torch:Tensor._is_view",
     "is_flattenable": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "version_of": "torch:Tensor._version.__get__",
-    "current_card": "torch._C:_cuda_getDevice",
+    "current_gpu": "torch._C:_cuda_getDevice",
     "raw_stream": "torch._C:_cuda_getCurrentRawStream",
     "is_capturing": "torch._C:_cuda_isCurrentStreamCapturing",
     # Recording

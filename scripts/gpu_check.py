@@ -32,7 +32,7 @@ OK = ("passed", "skipped")
 
 @dataclass(frozen=True)
 class Cases:
-    files: str  # in tests/py
+    files: str  # by name, anywhere under tests/py
     selection: str = ""  # as for pytest's -k
     environment: dict[str, str] = field(default_factory=dict)
     tool: str = ""  # of compute-sanitizer
@@ -194,7 +194,7 @@ class Check:
             else:
                 print("Without pyelftools and msgpack there is no stand-in for the driver")
         selection = " and ".join(f"({k})" for k in (cases.selection, options.k) if k)
-        arguments = [str(TESTS / name) for name in cases.files.split()]
+        arguments = [str(next(TESTS.rglob(name))) for name in cases.files.split()]
         # The suite's quick and slow tests are both quick enough on a GPU.
         arguments += ["-k", selection, "-m", "not ci" if "emitters" in cases.files else "not long"]
         done = [

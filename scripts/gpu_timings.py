@@ -56,13 +56,13 @@ def prepare(name: str, contenders: Sequence[str], rehearse: bool) -> None:
     torch.cuda.empty_cache()
 
 
-def wait_for_card() -> None:
+def wait_for_gpu() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
 def time_steps(seconds: float) -> Times:
-    times = time_in_turns(_contest.steps, seconds, _contest.arguments, wait_for_card)
+    times = time_in_turns(_contest.steps, seconds, _contest.arguments, wait_for_gpu)
     torch.cuda.empty_cache()
     return times
 
@@ -71,13 +71,13 @@ def profiling() -> profile:
     """The profiler slows every later launch, so it comes after the steps' timings."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports each start and stop
     warnings.filterwarnings("ignore", message=".*Profiler clears events")
-    has_card = torch.cuda.is_initialized()
-    return profile(activities=[ProfilerActivity.CUDA if has_card else ProfilerActivity.CPU])
+    has_gpu = torch.cuda.is_initialized()
+    return profile(activities=[ProfilerActivity.CUDA if has_gpu else ProfilerActivity.CPU])
 
 
 def start_profiler() -> None:
     with profiling():
-        wait_for_card()
+        wait_for_gpu()
 
 
 def mark() -> None:
@@ -87,7 +87,7 @@ def mark() -> None:
 
 
 def time_kernels() -> dict[str, list[tuple[str, float]]]:
-    """For each contender, the name and the seconds of all that a step runs on the card."""
+    """For each contender, the name and the seconds of all that a step runs on the GPU."""
     with profiling() as profiler:
         time.sleep(CLOCK_SKEW)
         for who, run in _contest.steps.items():
@@ -96,7 +96,7 @@ def time_kernels() -> dict[str, list[tuple[str, float]]]:
                 mark()
                 run(*arguments)
                 mark()
-        wait_for_card()
+        wait_for_gpu()
         time.sleep(CLOCK_SKEW)
     events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
     events = [e for e in events if e.device_type().name == "CUDA" and not e.is_user_annotation()]

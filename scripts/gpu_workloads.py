@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import idxc
-from idxc.backend import compile_graph
 from idxc.bench import models, workloads
 from idxc.bench.graphs import citation_graph, power_law_graph, zipf
 from idxc.bench.model_zoo import MODELS
 from idxc.bench.variety import variety
 from idxc.bench.workloads import Workload
+from idxc.frontend.dynamo import compile_graph
 from idxc.runtime.gpu import synchronize
 
 OURS = {
@@ -61,7 +61,7 @@ GOALS: dict[str, Callable[[], Workload]] = {
 
 
 def large_workloads() -> dict[str, Callable[[], Workload]]:
-    """The graph workloads at a size that keeps a card busy for longer than its host."""
+    """The graph workloads at a size that keeps a GPU busy for longer than its host."""
     graph = partial(power_law_graph, 200_000, 2_000_000)
     fused, others = workloads.families(graph)["fused"], variety(graph)
     names = (
@@ -177,7 +177,7 @@ def function_contest(name: str, device: str, contenders: Sequence[str]) -> Conte
     cotangents = [torch.randn_like(output) for output in tree_leaves(work.fn(*args))]
     wide = converted(args, lambda t: t.double() if t.is_floating_point() else t)
     expected = stepping(work.fn, wide, [cotangent.double() for cotangent in cotangents])(*wide)
-    torch.cuda.empty_cache()  # other workloads share the card
+    torch.cuda.empty_cache()  # other workloads share the GPU
 
     def check(who: str, whole: Any) -> None:
         results = whole(*args)

@@ -15,9 +15,9 @@ from torch.compiler import is_dynamo_compiling
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc import torch_private as private
-from idxc.api.module import CompiledModule
 from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError
+from idxc.frontend.compiled import CompiledModule
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
@@ -26,7 +26,7 @@ from idxc.torch_private import dispatch_mode_count, is_traced
 
 if TYPE_CHECKING:
     from idxc.api.pure import Trace
-    from idxc.backend.options import Options
+    from idxc.frontend.dynamo.options import Options
 
 # Each call tries the traces in turn. Past this many, a pure function forgets its oldest, and Dynamo
 # runs the others eagerly.
@@ -108,7 +108,7 @@ class CompiledFunction:
 
     @property
     def options(self) -> Options:
-        from idxc.backend.options import Options
+        from idxc.frontend.dynamo.options import Options
 
         _, target, atomics = self.definition
         return Options(rest="eager", target=target, atomics=atomics, takes_all=True)
@@ -117,7 +117,7 @@ class CompiledFunction:
         if is_dynamo_compiling() or (dispatch_mode_count() and is_traced()):
             return self.definition[0](*args, **kwargs)
         if self._guarded is None:
-            from idxc.backend.compilation import compile_with
+            from idxc.frontend.dynamo.compilation import compile_with
 
             options = self.options
             self._guarded = under_dynamo(self.definition[0], lambda g, _: compile_with(g, options))

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from idxc.api.function import CompiledFunction, CompiledModel
-from idxc.api.module import CompiledModule
 from idxc.autodiff.columns import columns_function
 from idxc.autodiff.functions import dims_of, is_float, results_of
+from idxc.dialects.sizes import format_shape, substitute
 from idxc.dialects.types import dtype_of
 from idxc.errors import ArgumentError, UnsupportedError
+from idxc.frontend.compiled import CompiledModule
 from idxc.runtime.arguments import overlap
 from idxc.runtime.autograd import Differentiable, is_traced, is_transformed, outside_dynamo
 from idxc.runtime.load import Functions
-from idxc.sizes import format_shape, substitute
 from idxc.torch_private import tree_leaves, tree_map_only
 
 # On a CPU, wide enough to share a chunk's primal work and narrow enough to stay in registers. A GPU

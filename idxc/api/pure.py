@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from idxc import torch_private as private
 from idxc.api.function import MISS, UNFIT
-from idxc.backend import steps
-from idxc.backend.carve import Carved, carve
-from idxc.backend.options import Options
-from idxc.backend.regions import Region
 from idxc.errors import UnsupportedError
 from idxc.frontend.code import Code
+from idxc.frontend.dynamo import steps
+from idxc.frontend.dynamo.carve import Carved, carve
+from idxc.frontend.dynamo.options import Options
+from idxc.frontend.dynamo.regions import Region
 from idxc.frontend.recorder import Recorder
 from idxc.frontend.recording import MAX_INLINE_RUNS, finish, is_random, parts_of
 from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
@@ -215,8 +215,8 @@ class _Tracer:
         is_unfit = is_transformed() and (
             has_stops or any(map(is_random, self.recorder.graph.nodes))
         )
-        if doubt := is_unfit or steps.aliasing_test(code, carved, inputs):
-            code.lines.append(f"if {doubt}: return {hold(UNFIT)}")
+        if guard := is_unfit or steps.aliasing_test(code, carved, inputs):
+            code.lines.append(f"if {guard}: return {hold(UNFIT)}")
         code.lines += [f"{inputs[node]}.requires_grad_()" for node in self.recorder.new_leaves]
         names = steps.write_draws(code, carved, inputs)
         is_forced = self.recorder.is_tracking and not torch.is_grad_enabled()

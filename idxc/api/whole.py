@@ -13,13 +13,13 @@ from torch.fx import GraphModule
 
 from idxc import torch_private as private
 from idxc.api.function import MAX_TRACES, with_own_code
-from idxc.api.module import CompiledModule
 from idxc.autodiff.functions import restrict, results_of
-from idxc.backend.compilation import Builder, compile_stretch, fail
-from idxc.backend.options import Options
-from idxc.backend.regions import Region
-from idxc.backend.stretches import Stretch, split
 from idxc.errors import UnsupportedError
+from idxc.frontend.compiled import CompiledModule
+from idxc.frontend.dynamo.compilation import Builder, compile_stretch, fail
+from idxc.frontend.dynamo.options import Options
+from idxc.frontend.dynamo.regions import Region
+from idxc.frontend.dynamo.stretches import Stretch, split
 from idxc.runtime.autograd import IN_GRAPH, in_graph
 from idxc.torch_private import tree_leaves, tree_map_only
 

@@ -18,9 +18,9 @@ from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.fields import Property
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckIndexOp, GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.sizes import Dim
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
 from idxc.errors import UnsupportedError
-from idxc.sizes import Dim
 
 
 class Batcher:

@@ -12,8 +12,8 @@ from xdsl.ir import SSAValue
 from idxc.autodiff.elementwise import Tangent, add
 from idxc.dialects.builder import Builder
 from idxc.dialects.cofactors import CofactorsOp
+from idxc.dialects.dtypes import I64
 from idxc.dialects.types import dtype_of
-from idxc.dtypes import I64
 
 Subset = tuple[int, ...]  # of the directions
 

@@ -12,8 +12,8 @@ from idxc.autodiff.derive import jvp_function
 from idxc.autodiff.functions import live_ops, results_of
 from idxc.autodiff.reductions import flat_positions
 from idxc.dialects.builder import Builder, build_function
+from idxc.dialects.sizes import Dim, Size
 from idxc.dialects.types import SizeType, dtype_of, shape_of
-from idxc.sizes import Dim, Size
 
 
 def columns_function(function: FuncOp, outputs: Sequence[int], start: Size, width: Dim) -> FuncOp:

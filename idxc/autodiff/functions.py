@@ -13,8 +13,8 @@ from xdsl.rewriter import Rewriter
 
 from idxc.dialects.builder import Builder, build_function, returned
 from idxc.dialects.shapes import RequireOp
+from idxc.dialects.sizes import Dim, Size, names_in
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, is_tensor, shape_of
-from idxc.sizes import Dim, Size, names_in
 
 
 def is_float(value: SSAValue) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
-from idxc.artifact import Gradient, Jvp
 from idxc.dialects.builder import functions
 from idxc.dialects.fields import Ints
 from idxc.errors import InvalidModuleError
+from idxc.program.artifact import Gradient, Jvp
 
 ROLES = ("vjp", "jvp", "forward", "backward")
 

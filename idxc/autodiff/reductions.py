@@ -11,13 +11,13 @@ from xdsl.ir import SSAValue
 from idxc.autodiff.elementwise import Tangent, scale
 from idxc.dialects.builder import Builder
 from idxc.dialects.cofactors import CofactorsOp
+from idxc.dialects.dtypes import I64
 from idxc.dialects.elementwise import NoTieOp
 from idxc.dialects.indexing import PlanOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.shapes import DenseReduceOp, ViewOp
+from idxc.dialects.sizes import Dim, product, total
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import I64
 from idxc.errors import UnsupportedError
-from idxc.sizes import Dim, product, total
 
 ReductionOp: TypeAlias = DenseReduceOp | ScatterOp | SegmentReduceOp
 

@@ -13,12 +13,12 @@ from idxc.autodiff.reductions import Reduction, flat_positions
 from idxc.dialects import shapes
 from idxc.dialects.builder import Builder
 from idxc.dialects.cofactors import CofactorsOp
+from idxc.dialects.dtypes import I64
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import I64
-from idxc.sizes import Dim, product
 
 
 def accumulate(

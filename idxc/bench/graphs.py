@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from idxc.arrays import load_arrays
 from idxc.errors import ArgumentError
+from idxc.program.arrays import load_arrays
 
 Graph = tuple[Tensor, Tensor, int]  # sources, destinations and the node count
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from idxc.backend import compile_graph
 from idxc.bench.peers import Step, extra_peers
 from idxc.bench.timing import copy_bandwidth, peak_bytes, time_in_turns
 from idxc.bench.workloads import Workload
 from idxc.errors import IdxcError
+from idxc.frontend.dynamo import compile_graph
 from idxc.torch_private import tree_leaves, tree_map_only
 
 OURS = "idxc"

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from idxc.backend import compile_graph
 from idxc.bench.graphs import Graph, power_law_graph
 from idxc.bench.measure import TOLERANCE, bytes_moved, next_args, relative_error, step
 from idxc.bench.timing import copy_bandwidth, keep_freed_memory, peak_bytes, time_in_turns
 from idxc.bench.variety import weighted_sum
 from idxc.bench.workloads import Workload
+from idxc.frontend.dynamo import compile_graph
 
 _FIRST_STEP = """
 import sys, time, torch, warnings

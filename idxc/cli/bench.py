@@ -9,7 +9,7 @@ from idxc.cli.arguments import target_of
 
 
 def main(options: Namespace) -> int:
-    from idxc.bench.module import bench_module
+    from idxc.cli.time_module import bench_module
 
     inputs = Path(options.inputs) if options.inputs else None
     path, target, sizes = Path(options.input), target_of(options), dict(options.size)

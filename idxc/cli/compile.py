@@ -5,11 +5,11 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from idxc.artifact import Program
 from idxc.cli.arguments import target_of
-from idxc.folder import check_folder, write_program
-from idxc.manifest import check_derivatives
 from idxc.pipeline import compile_module
+from idxc.program.artifact import Program
+from idxc.program.folder import check_folder, write_program
+from idxc.program.manifest import check_derivatives
 from idxc.source import read_module
 
 

@@ -93,7 +93,7 @@ def _cpp_compiler() -> Finding:
 
 
 def _instruction_set() -> Finding:
-    words = " ".join(toolchain.processor_facts().values()).split()
+    words = " ".join(toolchain.cpu_info().values()).split()
     fact = " ".join([platform.machine(), *(name for name in _VECTOR_EXTENSIONS if name in words)])
     if not any(flag.endswith("=native") for flag in toolchain.find_toolchain().flags):
         return Finding(f"{fact}, not used", "the compiler refuses -march=native: use a newer one")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from idxc.api.explain import explain_module
 from idxc.cli.arguments import target_of
 from idxc.cli.terminal import printable
-from idxc.explain import explain_module
 from idxc.source import read_module
 
 

@@ -14,8 +14,8 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from idxc.dialects.dtypes import BF16, F32
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import BF16, F32
 from idxc.errors import ArgumentError, IdxcError
 from idxc.files import check_output, is_replaceable, write_atomically
 from idxc.source import parse_module, read_text
@@ -43,8 +43,8 @@ def run(source: str, output: Path | None) -> None:
     if output is not None:
         _check_outputs(path, output)
 
-    from idxc.arrays import save_arrays
     from idxc.frontend.export import export
+    from idxc.program.arrays import save_arrays
 
     try:
         exported = export(*_call_factory(path, factory) if is_factory else _load(path))
@@ -70,14 +70,14 @@ def _check_outputs(source: Path, output: Path) -> None:
 
 
 def _is_own(values: Path, module: Path) -> bool:
-    from idxc.arrays import is_marked
+    from idxc.program.arrays import is_marked
 
     return is_marked(values) or _is_from_earlier_release(values, module)
 
 
 def _is_from_earlier_release(values: Path, module: Path) -> bool:
     """Those saved the arguments with no mark, and then the module with no header."""
-    from idxc.arrays import plain_headers
+    from idxc.program.arrays import plain_headers
 
     try:
         if values.stat().st_mtime > module.stat().st_mtime + _COPY_SECONDS:

@@ -7,10 +7,10 @@ import warnings
 from argparse import Namespace
 from pathlib import Path
 
-from idxc.artifact import Program
 from idxc.errors import ArtifactError
 from idxc.files import check_output
-from idxc.folder import MANIFEST, program_files, read_program
+from idxc.program.artifact import Program
+from idxc.program.folder import MANIFEST, program_files, read_program
 
 
 def main(options: Namespace) -> int:

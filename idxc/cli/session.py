@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import idxc
-from idxc.arrays import load_arrays, save_arrays, take_arguments, to_numpy, value_for
-from idxc.artifact import PlanSlot, Program, Slot
 from idxc.errors import ArgumentError, IndexRangeError
+from idxc.program.arrays import load_arrays, save_arrays, take_arguments, to_numpy, value_for
+from idxc.program.artifact import PlanSlot, Program, Slot
 from idxc.runtime.host import load_functions
 
 

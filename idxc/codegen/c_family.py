@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from idxc.codegen.kernel import Node
 from idxc.codegen.text import packaged_text
+from idxc.dialects.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
 from idxc.dialects.elementwise import COMBINERS
-from idxc.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
 
 # Half types are held as their bits, and i1 as a byte that is 0 or 1.
 C_TYPES = {

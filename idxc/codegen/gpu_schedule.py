@@ -72,7 +72,7 @@ class Phases:
 
 def checks_behind(fused: Fused, nodes: Iterable[int]) -> list[int]:
     """The checks that must all have passed before `nodes` may be used as coordinates."""
-    return [n for n in fused.cone(nodes) if fused.nodes[n].op == "check"]
+    return [n for n in fused.dependencies(nodes) if fused.nodes[n].op == "check"]
 
 
 def fused_product(fused: Fused, reduction: int) -> tuple[int, ...] | None:

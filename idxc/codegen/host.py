@@ -13,20 +13,20 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
-from idxc import artifact
-from idxc.artifact import PlanSlot, SizeSlot, TensorSlot, View
 from idxc.codegen import views
-from idxc.codegen.cargo import cargo_of
 from idxc.codegen.kernel import Call, Fused, Gemm, describe_fused, describe_gemm
+from idxc.codegen.payload import payload_of
 from idxc.codegen.reuse import overwritable
 from idxc.dialects.builder import functions, returned
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp
 from idxc.dialects.shapes import ConcatOp, RequireOp, ReshapeOp, SizeOp, ViewOp
+from idxc.dialects.sizes import Dim, Shape, format_shape, is_never_negative
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
 from idxc.errors import UnsupportedError
-from idxc.sizes import Dim, Shape, format_shape, is_never_negative
+from idxc.program import artifact
+from idxc.program.artifact import PlanSlot, SizeSlot, TensorSlot, View
 from idxc.targets import Target
 
 
@@ -68,7 +68,7 @@ class _Host:
         self.steps: list[artifact.Step] = []
         self.views: dict[SSAValue, View] = {}
         self.plans: dict[SSAValue, int] = {}
-        self.cargo: dict[SSAValue | None, tuple[SSAValue, ...]] = {}  # of each plan
+        self.payload: dict[SSAValue | None, tuple[SSAValue, ...]] = {}  # of each plan
         self.lowered: set[Operation] = set()
         self.slots: dict[int | None, TensorSlot] = {}  # buffers that were allocated here
         self.buffers = itertools.count()
@@ -189,10 +189,10 @@ class _Host:
         self._require_sizes((segments,))
         # Waves hide the wait for memory, and a sorted index reads in sequence already.
         if self.library.target.architecture.wave_width == 1 and not is_sorted:
-            self.cargo[op.result] = cargo_of(op.result, self.lowered)
-        cargo = tuple(self.views[column] for column in self.cargo.get(op.result, ()))
+            self.payload[op.result] = payload_of(op.result, self.lowered)
+        payload = tuple(self.views[column] for column in self.payload.get(op.result, ()))
         request = artifact.PlanRequest(
-            number, self.views[op.index], segments, op.wrap, op.cached, is_sorted, op.label, cargo
+            number, self.views[op.index], segments, op.wrap, op.cached, is_sorted, op.label, payload
         )
         earlier: tuple[artifact.PlanRequest, ...] = ()
         if self.steps and isinstance(last := self.steps[-1], artifact.MakePlans):
@@ -213,7 +213,7 @@ class _Host:
                     self._take_over(member.into[number], result)
                 spares = overwritable(member, number) if in_order else []
                 self.views[inner] = self._destination(result, spares)
-        self._launch([describe_fused(m, self.cargo.get(m.plan, ())) for m in members])
+        self._launch([describe_fused(m, self.payload.get(m.plan, ())) for m in members])
 
     def _take_over(self, start: SSAValue, result: SSAValue) -> None:
         """Atomics add in place, so `result` lives in the buffer of `start`."""

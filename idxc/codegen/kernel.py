@@ -12,7 +12,8 @@ from typing import Any
 
 from xdsl.ir import BlockArgument, SSAValue
 
-from idxc.codegen.cargo import reads_column
+from idxc.codegen.payload import reads_column
+from idxc.dialects.dtypes import I64, DType
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckIndexOp
@@ -25,9 +26,8 @@ from idxc.dialects.kernels import (
     StoreOp,
     is_static_width,
 )
+from idxc.dialects.sizes import Dim
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import I64, DType
-from idxc.sizes import Dim
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Fused:
     stores: tuple[Store, ...]
     size_count: int
     # For each column that its plan may carry, the node that loads it, if any does.
-    cargo: tuple[int | None, ...] = ()
+    payload: tuple[int | None, ...] = ()
     key: int | None = None  # the node that names each entry's segment, in place of a plan
 
     def axes_of(self, role: str) -> tuple[int, ...]:
@@ -123,7 +123,7 @@ class Fused:
     def is_over_entries(self, reduction: int) -> bool:
         return self.roles[self.nodes[reduction].number] == "entry"
 
-    def cone(self, roots: Iterable[int], through_reductions: bool = False) -> list[int]:
+    def dependencies(self, roots: Iterable[int], through_reductions: bool = False) -> list[int]:
         """The nodes that `roots` are computed from, and `roots` too, in order."""
         found, pending = set[int](), list(roots)
         while pending:
@@ -192,7 +192,7 @@ def describe_gemm(op: BmmOp) -> Call:
     return Call(gemm, tuple(op.elements()), tuple(extents.values()), op.plan)
 
 
-def describe_fused(op: FusedOp, cargo: Sequence[SSAValue] = ()) -> Call:
+def describe_fused(op: FusedOp, payload: Sequence[SSAValue] = ()) -> Call:
     axes, variation, loaded = op.axes, op.variation(), op.loaded
     sizes: list[Dim] = [axis.extent for axis in axes]
     origins: list[str] = []
@@ -257,9 +257,11 @@ def describe_fused(op: FusedOp, cargo: Sequence[SSAValue] = ()) -> Call:
         for number, tensor in enumerate(tensors)
     ]
     roles = tuple(axis.role for axis in axes)
-    loads = (inner for inner in op.body.ops if isinstance(inner, LoadOp) and inner.tensor in cargo)
+    loads = (
+        inner for inner in op.body.ops if isinstance(inner, LoadOp) and inner.tensor in payload
+    )
     columns = {load.tensor: numbers[load.result] for load in loads if reads_column(load)}
-    carried, key = tuple(map(columns.get, cargo)), next(iter(all_of(op.keys)), None)
+    carried, key = tuple(map(columns.get, payload)), next(iter(all_of(op.keys)), None)
     fused = Fused(
         roles, _widths(op), tuple(buffers), tuple(nodes), tuple(stores), len(sizes), carried, key
     )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from idxc.artifact import View
 from idxc.dialects.shapes import BroadcastOp, PermuteOp, SliceOp, ViewOp, replaced
-from idxc.sizes import Dim, Shape, dense_strides, product
+from idxc.dialects.sizes import Dim, Shape, dense_strides, product
+from idxc.program.artifact import View
 
 
 def whole(buffer: int, shape: Shape) -> View:

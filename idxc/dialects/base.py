@@ -12,10 +12,10 @@ from xdsl.printer import Printer
 from xdsl.traits import NoMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
+from idxc.dialects.dtypes import DType
 from idxc.dialects.fields import Field, Flag, Operand, Operands, OptionalOperand, Property
+from idxc.dialects.sizes import Dim, format_shape
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
-from idxc.dtypes import DType
-from idxc.sizes import Dim, format_shape
 
 # Says whether two extents are equal. The verifier compares them; `name-sizes` unifies them.
 Equate = Callable[[Dim, Dim], bool]

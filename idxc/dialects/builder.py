@@ -12,12 +12,12 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from idxc.dialects import indexing, shapes
 from idxc.dialects.base import IdxOp
+from idxc.dialects.dtypes import BOOL, I64, DType
 from idxc.dialects.elementwise import ELEMENTWISE, CastOp, CompareOp, ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.shapes import replaced, without
+from idxc.dialects.sizes import Dim, Size, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, shape_of, tensor_type
-from idxc.dtypes import BOOL, I64, DType
-from idxc.sizes import Dim, Size, product, total
 
 
 class Builder:

@@ -6,10 +6,10 @@ from xdsl.ir import Block
 
 from idxc.dialects.base import Equate, IdxOp
 from idxc.dialects.builder import erase_dead_ops
+from idxc.dialects.dtypes import F32, F64, I64
 from idxc.dialects.elementwise import DerivativeHintOp
 from idxc.dialects.fields import Extent, Operand, Operands
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import F32, F64, I64
 
 
 class CofactorsOp(IdxOp):

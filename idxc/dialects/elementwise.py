@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.dtypes import BOOL
 from idxc.dialects.fields import Extent, Int, Number, Operands
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import BOOL
 
 FLOATS = ("float",)
 INTEGERS = ("signed", "unsigned")

@@ -24,9 +24,9 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 
+from idxc.dialects.dtypes import I64
+from idxc.dialects.sizes import Size
 from idxc.dialects.types import DimsAttr, format_dim, parse_dim
-from idxc.dtypes import I64
-from idxc.sizes import Size
 
 T = TypeVar("T")
 

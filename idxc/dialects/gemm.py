@@ -9,8 +9,8 @@ from xdsl.ir import SSAValue
 
 from idxc.dialects.base import Equate, IdxOp
 from idxc.dialects.fields import Operand, OptionalOperand, Text
+from idxc.dialects.sizes import Dim
 from idxc.dialects.types import plan_type_of, shape_of
-from idxc.sizes import Dim
 
 _LAYOUT = re.compile(r"([A-Za-z]*),([A-Za-z]*)->([A-Za-z]*)")
 

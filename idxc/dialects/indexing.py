@@ -12,6 +12,7 @@ from typing import ClassVar
 from xdsl.ir import SSAValue
 
 from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.dtypes import BOOL, I64
 from idxc.dialects.elementwise import IotaOp
 from idxc.dialects.fields import (
     Choice,
@@ -24,9 +25,8 @@ from idxc.dialects.fields import (
     Text,
 )
 from idxc.dialects.shapes import replaced
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, plan_type_of, shape_of
-from idxc.dtypes import BOOL, I64
-from idxc.sizes import Dim, product
 
 REDUCTIONS = ("add", "mul", "max", "min", "last")
 

@@ -16,8 +16,10 @@ from xdsl.traits import IsTerminator, NoMemoryEffect, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.dtypes import BOOL, I64
 from idxc.dialects.fields import Choice, Flag, Int, Operand, Operands, parse_operand
 from idxc.dialects.indexing import REDUCTIONS, CheckIndexOp
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import (
     DimsAttr,
     PlanType,
@@ -28,8 +30,6 @@ from idxc.dialects.types import (
     plan_type_of,
     shape_of,
 )
-from idxc.dtypes import BOOL, I64
-from idxc.sizes import Dim, product
 
 ROLES = ("outer", "segment", "entry", "feature")
 _ROLE_ORDER = re.compile(r"o*(se|e)?f*")

@@ -9,10 +9,10 @@ from xdsl.ir import SSAValue
 from xdsl.irdl import traits_def
 
 from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.dtypes import BOOL
 from idxc.dialects.fields import Extent, Int, Ints, Operand, Operands, Text
+from idxc.dialects.sizes import Dim, format_shape, is_never_negative, product, total
 from idxc.dialects.types import SizeType, dtype_of, shape_of
-from idxc.dtypes import BOOL
-from idxc.sizes import Dim, format_shape, is_never_negative, product, total
 
 
 def without(shape: Sequence[Dim], axes: Sequence[int]) -> tuple[Dim, ...]:

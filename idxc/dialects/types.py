@@ -17,8 +17,8 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from idxc.dtypes import DTYPES, DType
-from idxc.sizes import Dim, Size, parse_size
+from idxc.dialects.dtypes import DTYPES, DType
+from idxc.dialects.sizes import Dim, Size, parse_size
 
 ELEMENT_TYPES: dict[str, Attribute] = {
     "f16": builtin.f16,

@@ -11,8 +11,8 @@ from typing import Any
 import sympy
 import torch
 
-from idxc.api.module import debug_level
 from idxc.errors import UnsupportedError
+from idxc.frontend.compiled import debug_level
 from idxc.frontend.symbols import SYMBOLIC, python_source
 from idxc.torch_private import first_symbol, tree_flatten, tree_unflatten
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from idxc.dtypes import I64
+from idxc.dialects.dtypes import I64
 from idxc.frontend.rules.registry import Call
 from idxc.frontend.terms import Term, where
 

@@ -17,6 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 import idxc.frontend.rules  # noqa: F401  (fills RULES)
 from idxc.autodiff.functions import unbound_names
 from idxc.dialects.builder import Builder, erase_dead_ops
+from idxc.dialects.sizes import Size
 from idxc.dialects.types import SizeType, tensor_type
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
 from idxc.frontend.constants import emit_runs
@@ -26,7 +27,6 @@ from idxc.frontend.rules.registry import RULES, Call
 from idxc.frontend.strides import inverse
 from idxc.frontend.symbols import SYMBOLIC, Symbols, dtype_for
 from idxc.frontend.terms import Term, with_gradient_of
-from idxc.sizes import Size
 from idxc.torch_private import OpOverload, schema_of
 
 

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from xdsl.dialects.builtin import ModuleOp
 
+from idxc.dialects.sizes import Dim, Size, is_never_negative
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.constants import emit_runs, runs_of
 from idxc.frontend.emitter import describe
@@ -23,7 +24,6 @@ from idxc.frontend.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
 from idxc.frontend.recording import is_random
 from idxc.frontend.standins import Policy, StandIns, row_policy
 from idxc.frontend.tracing import modules_behind, record, with_static_fallback
-from idxc.sizes import Dim, Size, is_never_negative
 from idxc.torch_private import compile_lock, tree_leaves, tree_map_only
 
 

@@ -16,15 +16,15 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from idxc.dialects.dtypes import BOOL, I64
 from idxc.dialects.shapes import replaced
-from idxc.dtypes import BOOL, I64
+from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.emitter import Emitter, fake_value, is_tensor_node, schema_arguments
 from idxc.frontend.mutation import name_of
 from idxc.frontend.rules.registry import RULES, Call, OpClass, overloads
 from idxc.frontend.symbols import dtype_for
 from idxc.frontend.terms import Term, apply, common_shape, concat, where
-from idxc.sizes import product
 from idxc.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten

@@ -11,11 +11,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from idxc.dialects.builder import Builder
+from idxc.dialects.dtypes import BOOL, DTYPES, F64, I64, DType
+from idxc.dialects.sizes import Dim, Shape, Size, product, total
 from idxc.dialects.types import tensor_type
-from idxc.dtypes import BOOL, DTYPES, F64, I64, DType
 from idxc.errors import UnsupportedError
 from idxc.frontend.terms import Operand, Term, apply
-from idxc.sizes import Dim, Shape, Size, product, total
 from idxc.torch_private import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -14,12 +14,12 @@ from typing import TypeAlias
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import Builder
+from idxc.dialects.dtypes import BOOL, I64, U8, DType
 from idxc.dialects.elementwise import ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.shapes import ReshapeOp, replaced, without
+from idxc.dialects.sizes import Dim, Shape, Size, exact_quotient, format_shape, product, total
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import BOOL, I64, U8, DType
 from idxc.errors import ArgumentError
-from idxc.sizes import Dim, Shape, Size, exact_quotient, format_shape, product, total
 
 Operand: TypeAlias = "Term | float | Size"
 

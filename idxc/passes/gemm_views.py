@@ -18,8 +18,8 @@ from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.shapes import BroadcastOp, PermuteOp, ReshapeOp, SumOp
+from idxc.dialects.sizes import Dim, exact_quotient, product
 from idxc.dialects.types import shape_of
-from idxc.sizes import Dim, exact_quotient, product
 
 
 @dataclass(eq=False)

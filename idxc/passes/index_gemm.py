@@ -17,6 +17,8 @@ from idxc.dialects.elementwise import CastOp, ConstantOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterAddOp
 from idxc.dialects.shapes import replaced
+from idxc.dialects.sizes import Dim
+from idxc.dialects.sizes import product as size_product
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.passes.gemm_views import (
     Atom,
@@ -28,8 +30,6 @@ from idxc.passes.gemm_views import (
     replace,
     sizes,
 )
-from idxc.sizes import Dim
-from idxc.sizes import product as size_product
 from idxc.targets import Target
 
 

@@ -20,8 +20,7 @@ from idxc.dialects.builder import Builder, functions, returned
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import LoadOp, StoreOp
 from idxc.dialects.shapes import ReshapeOp
-from idxc.dialects.types import dtype_of, shape_of, tensor_type
-from idxc.sizes import (
+from idxc.dialects.sizes import (
     Dim,
     Size,
     exact_quotient,
@@ -31,8 +30,8 @@ from idxc.sizes import (
     product,
     substitute,
 )
-from idxc.targets import Target
-from idxc.verifier import (
+from idxc.dialects.types import dtype_of, shape_of, tensor_type
+from idxc.dialects.verifier import (
     InvalidOpError,
     blaming,
     bound_names,
@@ -43,6 +42,7 @@ from idxc.verifier import (
     verify_structure,
     verify_type,
 )
+from idxc.targets import Target
 
 
 def run(module: ModuleOp, target: Target | None = None) -> None:

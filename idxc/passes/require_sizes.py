@@ -15,11 +15,11 @@ from idxc.dialects.builder import Builder, functions
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import FusedOp
 from idxc.dialects.shapes import RequireOp
+from idxc.dialects.sizes import Dim, is_never_negative
 from idxc.dialects.types import SizeType
+from idxc.dialects.verifier import degree, dims_of
 from idxc.limits import MAX_ELEMENTS
-from idxc.sizes import Dim, is_never_negative
 from idxc.targets import Target
-from idxc.verifier import degree, dims_of
 
 
 def run(module: ModuleOp, target: Target) -> None:

@@ -9,8 +9,8 @@ from xdsl.rewriter import Rewriter
 from idxc.dialects.builder import Builder, functions
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.shapes import replaced
+from idxc.dialects.sizes import product
 from idxc.dialects.types import shape_of
-from idxc.sizes import product
 from idxc.targets import Target
 
 MAX_KEYED_BYTES = 32  # of one segment's sums: wider ones repay a sort

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from idxc.dtypes import BF16, DType
+from idxc.dialects.dtypes import BF16, DType
 from idxc.errors import failed_check
 
 Array: TypeAlias = NDArray[Any]

@@ -10,10 +10,10 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from idxc.dialects.sizes import Dim, Size, format_shape, substitute
 from idxc.dialects.types import PlanType, SizeType, dtype_of, shape_of
 from idxc.errors import ArgumentError
 from idxc.reference.elements import Array, convert, storage_type
-from idxc.sizes import Dim, Size, format_shape, substitute
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import math
 import numpy as np
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from idxc.dialects.dtypes import I64, DType
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import FusedOp, KeyOp, LoadOp, ReduceOp, SegmentSizeOp, StoreOp
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import I64, DType
 from idxc.errors import InvalidModuleError, UnsupportedError
 from idxc.reference.elements import (
     Array,

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from idxc.artifact import Function, Kernel, PlanSlot, SizeSlot, Slot, TensorSlot
+from idxc.dialects.sizes import Dim, Size, format_shape, names_in, substitute
 from idxc.errors import ArgumentError
+from idxc.program.artifact import Function, Kernel, PlanSlot, SizeSlot, Slot, TensorSlot
 from idxc.runtime.driver import Driver
-from idxc.sizes import Dim, Size, format_shape, names_in, substitute
 from idxc.torch_private import has_own_dispatch, is_zero_tensor, without_overrides
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -130,7 +130,7 @@ class Signature:
             wanted = format_shape(declared) + (f" with {known}" if known else "")
             raise self._error(f"{what} must have shape {wanted}, but has {format_shape(found)}")
 
-    def settle(self, args: Sequence[Any]) -> list[Any]:
+    def check(self, args: Sequence[Any]) -> list[Any]:
         """The arguments, with lazy negations and zeros written out; or else their fault."""
         settled = list(args)
         for number, value in enumerate(args):

@@ -70,7 +70,7 @@ class Residuals:
 
 @dataclass(frozen=True)
 class Split:
-    """A forward and its backward, as in `idxc.artifact.Gradient`.
+    """A forward and its backward, as in `idxc.program.artifact.Gradient`.
 
     `backward(inputs, outputs)` takes cotangents for those results only, and gives gradients for
     those arguments only.
@@ -262,20 +262,20 @@ class _Recording:
         tensors, cotangents = _names("v", self.tensors), _names("g", self.outputs)
         everything = _names("g", range(len(self.interface.influences)))
         sizes = "_, " * len(self.residuals.extents)
-        doubts = ["is_grad_enabled() or is_transformed()"]
+        guards = ["is_grad_enabled() or is_transformed()"]
         for g in (f"g{k}" for k in self.outputs):
-            doubts.append(f"{g} is None or {g}.is_sparse or has_hidden_axis({g})")
+            guards.append(f"{g} is None or {g}.is_sparse or has_hidden_axis({g})")
         if len(self.inputs) > 1:
             read = [*(f"v{k}" for k in self.tensors), *(f"g{k}" for k in self.outputs)]
             work = f"sum(({''.join(f'{name}.numel(), ' for name in read)}))"
-            doubts.append(f"{work} >= {self.worth_asking} and not uses_all_gradients()")
+            guards.append(f"{work} >= {self.worth_asking} and not uses_all_gradients()")
         count = len(self.interface.is_tensor)
         gradients = "".join(f"d{k}, " if k in self.inputs else "None, " for k in range(count))
         saved = _names("v", self.split.saved)
         return _function(
             f"backward(ctx, {everything})",
             f"({tensors}) = ctx.saved_tensors" if tensors else "",
-            f"if {' or '.join(doubts)}: return unusual(ctx, ({tensors}), ({everything}))",
+            f"if {' or '.join(guards)}: return unusual(ctx, ({tensors}), ({everything}))",
             f"({_names('v', self.others)}{sizes}) = ctx.others" if self.others or sizes else "",
             f"({_names('d', self.inputs)}) = run_backward({saved}{cotangents})",
             f"return ({gradients})",

@@ -9,13 +9,13 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from idxc.artifact import Function, Kernel, Launch, PlanRequest, Program
+from idxc.program.artifact import Function, Kernel, Launch, PlanRequest, Program
 
 Plan: TypeAlias = Any  # each driver has its own
 # Takes each member's tensors (the buffer of each view), numbers and plan, member after member.
 # Members without a plan add nothing to the third tuple.
 Launcher: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...], tuple[Plan, ...]], None]
-# Takes each request's index and then all their cargo, with any shape and strides, and each
+# Takes each request's index and then all their payload, with any shape and strides, and each
 # request's count of segments.
 Planner: TypeAlias = Callable[[tuple[Tensor, ...], tuple[int, ...]], Sequence[Plan]]
 HostFunction: TypeAlias = Callable[..., tuple[Any, ...]]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
-from idxc.artifact import Kernel
-from idxc.dtypes import DTYPES
+from idxc.dialects.dtypes import DTYPES
 from idxc.errors import ArgumentError
+from idxc.program.artifact import Kernel
 
 A, B, C = range(3)
 REMEMBERED_LAYOUTS = 64  # by each launcher

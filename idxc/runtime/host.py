@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from idxc import artifact
 from idxc import torch_private as private
-from idxc.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlot, View
+from idxc.dialects.sizes import Dim, Size, dense_strides, names_in, render
 from idxc.errors import ArtifactError
+from idxc.program import artifact
+from idxc.program.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlot, View
 from idxc.runtime import arguments
 from idxc.runtime.driver import Driver, HostFunction, driver_for
-from idxc.sizes import Dim, Size, dense_strides, names_in, render
 
 
 def load_functions(program: Program, driver: Driver | None = None) -> dict[str, HostFunction]:
@@ -60,8 +60,8 @@ class _HostCode:
             "strided": torch.strided,
             "empty": torch.empty,
             "empty_cpu": private.empty_on_cpu,
-            "empty_card": private.empty_on_card,
-            "current_card": getattr(private, "current_card", None),
+            "empty_gpu": private.empty_on_gpu,
+            "current_gpu": getattr(private, "current_gpu", None),
             "is_overridden": private.has_function_mode,
             "is_zero": private.is_zero_tensor,
             "plain": arguments.PLAIN,
@@ -115,7 +115,7 @@ class _HostCode:
         return f"{_tuple(map(self._declare, strides))} = t{slot.buffer:d}.stride()"
 
     def _bind_arguments(self) -> None:
-        """Any doubt about the arguments goes to `Signature.settle`, which mends or names it."""
+        """If a guard fails, `Signature.check` converts the argument or raises."""
         slots = self.function.arguments
         names = [
             f"a{n}" if isinstance(slot, SizeSlot) else self._variable(slot)
@@ -124,22 +124,22 @@ class _HostCode:
         tensors = [n for n, slot in zip(names, slots, strict=True) if isinstance(slot, TensorSlot)]
         reads = [f"{_tuple(names)} = args"]
         reads.append(f"device = {tensors[0]}.device" if tensors else "device = signature.default()")
-        doubts = [f"{name}.device != device" for name in tensors[1:]]
+        guards = [f"{name}.device != device" for name in tensors[1:]]
         extents: list[tuple[str, Dim]] = []
         for name, slot in zip(names, slots, strict=True):
             if isinstance(slot, TensorSlot):
                 own = [f"{name}_{axis}" for axis in range(len(slot.shape))]
                 reads += [f"{_tuple(own)} = {name}.shape", self._read_strides(slot)]
                 dtype = self._constant(getattr(torch, slot.dtype.torch_name))
-                doubts.append(f"{name}.dtype is not {dtype} or {name}.layout is not strided")
-                doubts.append(f"type({name}) not in plain")
+                guards.append(f"{name}.dtype is not {dtype} or {name}.layout is not strided")
+                guards.append(f"type({name}) not in plain")
                 if slot.dtype.is_float:  # these hold other values than their memory does
-                    doubts.append(f"{name}.is_neg() or is_zero({name})")
+                    guards.append(f"{name}.is_neg() or is_zero({name})")
                 extents += zip(own, slot.shape, strict=True)
             elif isinstance(slot, PlanSlot):
                 extents += [(f"{name}.entries", slot.entries), (f"{name}.segments", slot.segments)]
             else:
-                doubts.append(f"type({name}) is not int or {name} < 0")
+                guards.append(f"type({name}) is not int or {name} < 0")
                 extents.append((name, slot.size))
         others = []
         for found, dim in extents:
@@ -147,18 +147,18 @@ class _HostCode:
                 reads.append(f"{self._declare(dim)} = {found}")
             else:
                 others.append((found, dim))
-        doubts += [f"{found} != {self._size(dim)}" for found, dim in others]
+        guards += [f"{found} != {self._size(dim)}" for found, dim in others]
         self.lines += [
             "try:",
             *(f"    {line}" for line in reads),
-            f"    doubt = any({_tuple(doubts)})" if len(doubts) > 200 else
-            f"    doubt = {' or '.join(doubts) or 'False'}",
+            f"    failed = any({_tuple(guards)})" if len(guards) > 200 else
+            f"    failed = {' or '.join(guards) or 'False'}",
             "except (ValueError, TypeError, AttributeError, RuntimeError):",
-            "    doubt = True",
-            "if doubt: return run(*signature.settle(args), out=out, scratch=scratch)",
+            "    failed = True",
+            "if failed: return run(*signature.check(args), out=out, scratch=scratch)",
             "if device != signature.device: signature.accept(device)",
             "quick = not is_overridden() and (",
-            "    empty_cpu if signature.is_cpu else device.index == current_card() and empty_card)",
+            "    empty_cpu if signature.is_cpu else device.index == current_gpu() and empty_gpu)",
         ]  # fmt: skip
 
     def _tensor(self, view: View) -> str:

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from idxc.artifact import Function, Program, SizeSlot, Slot, TensorSlot
+from idxc.dialects.sizes import Size, substitute
 from idxc.errors import ArtifactError, UnsupportedError
-from idxc.folder import read_program
+from idxc.program.artifact import Function, Program, SizeSlot, Slot, TensorSlot
+from idxc.program.folder import read_program
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
 from idxc.runtime.host import load_functions
-from idxc.sizes import Size, substitute
 
 
 def load(directory: str | os.PathLike[str]) -> Functions:

@@ -12,16 +12,16 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, SSAValue
 
 from idxc.dialects.builder import Builder, build_function
+from idxc.dialects.dtypes import BOOL, I32
 from idxc.dialects.shapes import replaced
+from idxc.dialects.sizes import Dim, Size
 from idxc.dialects.types import SizeType, dtype_of, tensor_type
-from idxc.dtypes import BOOL, I32
 from idxc.errors import ArgumentError
-from idxc.library import Specialisations, element_type, require_tensor
+from idxc.library.specialise import Specialisations, element_type, require_tensor
 from idxc.runtime.autograd import IN_GRAPH, in_graph, is_traced, is_transformed, outside_dynamo
 from idxc.scatter import grouping
 from idxc.scatter.formulas import FORMULAS
 from idxc.scatter.utils import aligned_shape
-from idxc.sizes import Dim, Size
 
 # Compiling a width in gains nothing on a tensor with fewer elements, and costs a build.
 _WORTH_SPECIALISING = 1 << 12

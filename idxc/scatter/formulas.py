@@ -11,8 +11,8 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from idxc.dialects.dtypes import BOOL, F32, I64
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import BOOL, F32, I64
 from idxc.scatter.grouping import Grouping
 
 

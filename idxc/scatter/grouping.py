@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import Builder
+from idxc.dialects.dtypes import I64, DType
 from idxc.dialects.shapes import replaced
+from idxc.dialects.sizes import Dim, Shape, product
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import I64, DType
-from idxc.sizes import Dim, Shape, product
 
 
 @dataclass

@@ -66,13 +66,13 @@ func.func @two_hops(%x: !nodes, %src: !ends, %dst: !ends) -> !nodes {
 }
 
 // What is dear and read many times is computed once, at its own size.
-// CHECK-LABEL: @dear_values
+// CHECK-LABEL: @expensive_values
 // CHECK: %gate = idx.fused (%{{.*}}: feature "E")
 // CHECK: %table = idx.fused (%{{.*}}: outer "N", %{{.*}}: feature 64)
 // CHECK: %out = idx.fused (%{{.*}}: outer "E", %{{.*}}: feature 64)
 // CHECK-NOT: idx.exp
 // CHECK: func.return
-func.func @dear_values(%x: !nodes, %w: !per_edge, %src: !ends) -> !edges {
+func.func @expensive_values(%x: !nodes, %w: !per_edge, %src: !ends) -> !edges {
   %gate = idx.exp %w : !per_edge
   %gates = idx.broadcast %gate axes [1] : !edges
   %table = idx.exp %x : !nodes

@@ -6,13 +6,18 @@ import shutil
 import tempfile
 
 import pytest
+from paths import ROOT
 
-pytest_plugins = ["gpu_targets"]
+pytest_plugins = ["gpu_targets", "properties"]
 
 # Set on import, so that xdist's workers and the tests' subprocesses inherit the one cache.
 if not os.environ.get("IDXC_CACHE_DIR"):
     os.environ["IDXC_CACHE_DIR"] = tempfile.mkdtemp(prefix="idxc-tests-")
     atexit.register(shutil.rmtree, os.environ["IDXC_CACHE_DIR"], ignore_errors=True)
+# The scripts that tests start import the same helpers.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/py/support")])
+)
 
 
 def pytest_configure(config):
@@ -34,13 +39,15 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def dense_layers_stay(monkeypatch):
     """As they do on a GPU, and in a dense model, so that there is a rest for Inductor."""
-    monkeypatch.setattr("idxc.backend.stretches.is_mostly_indexing", lambda nodes, options: False)
+    monkeypatch.setattr(
+        "idxc.frontend.dynamo.stretches.is_mostly_indexing", lambda nodes, options: False
+    )
 
 
 @pytest.fixture
 def built(monkeypatch):
     """The name of each function that is compiled."""
-    from idxc.api import module as api
+    from idxc.frontend import compiled as api
 
     names, load = [], api.load_function
 
@@ -49,5 +56,5 @@ def built(monkeypatch):
         return load(function, target)
 
     monkeypatch.setattr(api, "load_function", counting)
-    monkeypatch.setattr("idxc.backend.regions._remembered", {})
+    monkeypatch.setattr("idxc.frontend.dynamo.regions._remembered", {})
     return names

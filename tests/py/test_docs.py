@@ -8,16 +8,15 @@ before it is `<!-- not run -->`.
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 from idxc.cli import main
-from idxc.dialects import Idx
+from idxc.dialects.context import Idx
 from idxc.pipeline import PASSES
 from idxc.source import parse_module
 
-ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 _BLOCK = re.compile(r"(?ms)^(<!-- not run -->\n)?```(\w*)\n(.*?)^```$")
 

@@ -7,18 +7,17 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from paths import ROOT, SAVED
 from xdsl.printer import Printer
 
 from idxc import limits
-from idxc.dialects import Idx
 from idxc.dialects.base import IdxOp
+from idxc.dialects.context import Idx
 from idxc.errors import InvalidModuleError
 from idxc.source import parse_module, read_module
 
-ROOT = Path(__file__).parents[2]
 GCN = (ROOT / "examples/gcn.mlir").read_text()
 MLIR_OPT = shutil.which("mlir-opt") or shutil.which("mlir-opt-22")
 KERNELS = """
@@ -130,7 +129,7 @@ def test_what_mlir_opt_prints_reads_alike(flags):
 
 def test_a_saved_output_of_mlir_opt_reads_alike():
     """From version 21, with `--mlir-print-debuginfo`. This needs no mlir-opt at hand."""
-    saved = read_module(Path(__file__).with_name("getindex_from_mlir_opt.mlir"))
+    saved = read_module(SAVED / "getindex_from_mlir_opt.mlir")
     assert_same(saved, (ROOT / "examples/getindex.mlir").read_text())
 
 

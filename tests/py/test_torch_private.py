@@ -118,7 +118,7 @@ def test_tensors():
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no GPU support")
 def test_what_only_a_gpu_can_call():
-    names = private.empty_on_card, private.current_card, private.raw_stream, private.is_capturing
+    names = private.empty_on_gpu, private.current_gpu, private.raw_stream, private.is_capturing
     assert all(map(inspect.isbuiltin, names))
 
 

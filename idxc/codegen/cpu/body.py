@@ -16,8 +16,8 @@ from idxc.codegen.cpu.layout import Layout
 from idxc.codegen.cpu.schedule import LANES, LINE, static_width
 from idxc.codegen.kernel import Node, Store
 from idxc.codegen.text import Writer
+from idxc.dialects.dtypes import BOOL, F32
 from idxc.dialects.elementwise import ELEMENTWISE
-from idxc.dtypes import BOOL, F32
 
 # With more arithmetic than this, a loop that gathers is split so that the arithmetic vectorises.
 MAX_SCALAR_COST = 4
@@ -297,7 +297,7 @@ class Body:
             if indexed.intersection(nodes[n].inputs):
                 indexed.add(n)
                 gathered.update([n] if nodes[n].op == "load" else [])
-        if any(nodes[n].op == "reduce" for n in self.kernel.cone(gathered)):
+        if any(nodes[n].op == "reduce" for n in self.kernel.dependencies(gathered)):
             return
         outer, self.arrays = self.arrays, {**self.arrays, **dict.fromkeys(gathered, "")}
         wanted = [n for n in self._missing(needs) if n in gathered]

@@ -184,7 +184,7 @@ class BundledScatter(_Bundles):
 
     def _each_position(self, needs: Sequence[int]) -> str:
         is_scalar = any(
-            self.loops.kernel.nodes[n].op == "check" for n in self.loops.kernel.cone(needs)
+            self.loops.kernel.nodes[n].op == "check" for n in self.loops.kernel.dependencies(needs)
         )
         return "#pragma omp simd\n" * (not is_scalar) + "for (int64_t l = 0; l < count; ++l)"
 

@@ -46,7 +46,9 @@ class ShortCells:
         """Run the epilogue. `bounds` defines `begin` and `end`, which give a segment's size."""
         loops = self.loops
         assert loops.segment is not None
-        checks = (n for n in loops.kernel.cone(n for sink in loops.epilogue for n in sink.needs))
+        checks = (
+            n for n in loops.kernel.dependencies(n for sink in loops.epilogue for n in sink.needs)
+        )
         is_scalar = loops.schedule.features or any(
             loops.kernel.nodes[n].op == "check" for n in checks
         )

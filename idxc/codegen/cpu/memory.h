@@ -6,11 +6,11 @@
         __builtin_prefetch((const void *)((uintptr_t)(base) + (offset) * sizeof *(base) + line))
 
 #if defined(__AVX512F__)
-typedef float idx_beat __attribute__((vector_size(64)));
+typedef float idx_register __attribute__((vector_size(64)));
 #elif defined(__AVX__)
-typedef float idx_beat __attribute__((vector_size(32)));
+typedef float idx_register __attribute__((vector_size(32)));
 #else
-typedef float idx_beat __attribute__((vector_size(16)));
+typedef float idx_register __attribute__((vector_size(16)));
 #endif
 
 #ifndef IDX_SPARE_REGISTERS
@@ -23,11 +23,11 @@ typedef float idx_beat __attribute__((vector_size(16)));
 
 /* Compilers leave an array of sums in memory from one entry to the next. Copied to vector variables
    after each entry, and back before the next, it stays in registers and the copies vanish. */
-#define IDX_HELD_BEATS(sums, sharers) idx_min(sizeof sums / sizeof(idx_beat), IDX_SPARE_REGISTERS / (sharers))
+#define IDX_HELD_REGISTERS(sums, sharers) idx_min(sizeof sums / sizeof(idx_register), IDX_SPARE_REGISTERS / (sharers))
 #define IDX_EACH_HELD(sums, sharers) \
-    _Pragma("GCC unroll 24") for (int beat = 0; beat < IDX_HELD_BEATS(sums, sharers); ++beat)
-#define idx_hold(held, sums, sharers) IDX_EACH_HELD(sums, sharers) held[beat] = ((idx_beat *)sums)[beat]
-#define idx_release(held, sums, sharers) IDX_EACH_HELD(sums, sharers) ((idx_beat *)sums)[beat] = held[beat]
+    _Pragma("GCC unroll 24") for (int vector = 0; vector < IDX_HELD_REGISTERS(sums, sharers); ++vector)
+#define idx_hold(held, sums, sharers) IDX_EACH_HELD(sums, sharers) held[vector] = ((idx_register *)sums)[vector]
+#define idx_release(held, sums, sharers) IDX_EACH_HELD(sums, sharers) ((idx_register *)sums)[vector] = held[vector]
 
 #ifndef IDX_CACHE_SHARE
 #define IDX_CACHE_SHARE (4 << 20) /* bytes, for each thread */
@@ -51,10 +51,10 @@ IDX_INLINE void idx_ask_for_huge_pages(int64_t address, int64_t bytes) {
 /* In assembly, because including immintrin.h would double the time of every build. */
 IDX_INLINE void idx_stream_lines(char *to, const char *from, size_t bytes) {
 #if defined(__AVX__) && !defined(__SANITIZE_ADDRESS__)
-    for (size_t done = 0; done < bytes; done += sizeof(idx_beat)) {
-        idx_beat beat;
-        memcpy(&beat, from + done, sizeof beat);
-        __asm__("vmovntps %1, %0" : "=m"(*(idx_beat *)(to + done)) : "v"(beat));
+    for (size_t done = 0; done < bytes; done += sizeof(idx_register)) {
+        idx_register vector;
+        memcpy(&vector, from + done, sizeof vector);
+        __asm__("vmovntps %1, %0" : "=m"(*(idx_register *)(to + done)) : "v"(vector));
     }
 #else
     memcpy(to, from, bytes);

@@ -21,7 +21,7 @@ def write_prefetches(body: Body, near: Positions, far: Positions | None = None) 
     for number, (node, axes) in enumerate(zip(kernel.nodes, body.axes, strict=True)):
         if node.op != "load" or moving not in axes or body.layout.schedule.bundled:
             continue
-        is_indexed = any(kernel.nodes[n].op == "check" for n in kernel.cone(node.arguments))
+        is_indexed = any(kernel.nodes[n].op == "check" for n in kernel.dependencies(node.arguments))
         if not is_indexed and far is None:
             continue
         positions = near if is_indexed or node.axes & set(body.features) else far or near
@@ -63,8 +63,8 @@ def _ahead(body: Body, n: int, positions: Positions) -> str | None:
     if node.op == "check":
         return f"(int64_t){texts[0]}"
     if node.op == "load":
-        cone = (kernel.nodes[m].op for m in kernel.cone(node.arguments))
-        is_safe = not {"check", "load"}.intersection(cone)
+        needed = (kernel.nodes[m].op for m in kernel.dependencies(node.arguments))
+        is_safe = not {"check", "load"}.intersection(needed)
         return f"b{node.number}[{body.layout.offset(node.number, texts)}]" if is_safe else None
     dtypes = [kernel.nodes[m].dtype for m in node.arguments]
     return f"({c_family.expression(node, texts, dtypes)})"

@@ -12,7 +12,7 @@ from idxc.codegen.cpu.prefetch import write_prefetches
 from idxc.codegen.cpu.rows import Loops
 from idxc.codegen.cpu.schedule import LANES, static_width
 from idxc.codegen.text import Writer
-from idxc.dtypes import F32
+from idxc.dialects.dtypes import F32
 
 PLAIN_NODES = 24  # an epilogue of more is not worth compiling twice
 
@@ -86,11 +86,11 @@ class Reduction(Loops):
             for name in ("order", "offsets"):
                 address = f"(const idx_position *)call->plan->{name}"
                 self.code.line(f"const idx_position *restrict {name} = {address};")
-            pitch = "call->plan->pitch" if self.kernel.cargo else 1
+            pitch = "call->plan->pitch" if self.kernel.payload else 1
             self.code.line(f"const int64_t pitch = {pitch};")
-            for column, n in enumerate(self.kernel.cargo):
+            for column, n in enumerate(self.kernel.payload):
                 if n is not None:
-                    self.code.line(f"const int64_t word{n} = idx_cargo_word(call->plan, {column});")
+                    self.code.line(f"const int64_t word{n} = idx_word_of(call->plan, {column});")
 
     def _write_bounds(self) -> None:
         if self.segment is None:
@@ -164,7 +164,10 @@ class Reduction(Loops):
             code.line("low = high;", "if (low >= end || low + s >= to) break;")
 
     def _has_plain_epilogue(self) -> bool:
-        return len(self.kernel.cone(n for sink in self.epilogue for n in sink.needs)) <= PLAIN_NODES
+        return (
+            len(self.kernel.dependencies(n for sink in self.epilogue for n in sink.needs))
+            <= PLAIN_NODES
+        )
 
     def _write_entries(self) -> None:
         body = self.body
@@ -178,7 +181,7 @@ class Reduction(Loops):
             [f"idx_{verb}(held{n}, sum{n}, {len(held)});" for n in held]
             for verb in ("hold", "release")
         )
-        self.code.line(*(f"idx_beat held{n}[24];" for n in held), *hold)
+        self.code.line(*(f"idx_register held{n}[24];" for n in held), *hold)
         with body.scope("for (int64_t place = low; place < high; ++place)"):
             self.code.line(*release)
             if self.segment is None:
@@ -198,10 +201,10 @@ class Reduction(Loops):
         return self.schedule.tile is None and self.width <= 256
 
     def _at_place(self, ahead: int) -> dict[int, str]:
-        """The entry that is so many places ahead, and the loads that its cargo can stand in for."""
+        """The entry that is so many places ahead, and the loads that its payload can stand in for."""
         record = f"(place + {ahead}) * pitch" if ahead else "place * pitch"
         found = {self.entry: f"(int64_t)order[{record}]"}
-        for n in filter(None, self.kernel.cargo):
+        for n in filter(None, self.kernel.payload):
             load, word = self.kernel.nodes[n], f"order[{record} + word{n}]"
             at = [found[self.entry] if m == self.entry else "0" for m in load.arguments]
             carried = f"idx_f32_from_bits({word})" if load.dtype == F32 else word

@@ -83,7 +83,7 @@ def _works_per_entry(kernel: Fused) -> bool:
     """Whether anything but the reductions over entries happens for each entry."""
     [entry] = kernel.axes_of("entry")
     in_order = all(map(kernel.is_over_entries, kernel.reductions))
-    terms = kernel.cone(kernel.nodes[n].arguments[0] for n in kernel.reductions)
+    terms = kernel.dependencies(kernel.nodes[n].arguments[0] for n in kernel.reductions)
     needs_size = any(kernel.nodes[n].op == "segment_size" for n in terms)
     return not in_order or needs_size or any(entry in store.axes for store in kernel.stores)
 

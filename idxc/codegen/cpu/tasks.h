@@ -12,12 +12,12 @@ enum { IDX_TASKS_PER_THREAD = 8 };
 typedef struct {
     int64_t order, offsets, longest, position_bytes;
     int32_t wraps; /* the index may hold negative values */
-    /* Each place in the order has `pitch` words: its entry, and then that entry's cargo. */
+    /* Each place in the order has `pitch` words: its entry, and then that entry's payload. */
     uint8_t pitch, carried; /* the second has a bit for each column that is there */
 } idx_plan;
 
 /* Which word of a place holds a column, or 0 if it must be read from its tensor. */
-IDX_INLINE int idx_cargo_word(const idx_plan *plan, int column) {
+IDX_INLINE int idx_word_of(const idx_plan *plan, int column) {
     return plan->carried >> column & 1 ? __builtin_popcount(plan->carried & ((2 << column) - 1)) : 0;
 }
 

@@ -1,4 +1,4 @@
-"""HIP source, which builds for NVIDIA's cards too."""
+"""HIP source, which builds for NVIDIA's GPUs too."""
 
 from idxc.codegen.hip.fused import emit_fused
 from idxc.codegen.hip.gemm import emit_gemm

@@ -95,8 +95,8 @@ def _write_stores(scope: Scope, stores: Sequence[Store]) -> None:
 
 def _early_loads(fused: Fused, stores: Sequence[Store]) -> list[int]:
     """The loads of these stores that wait for no reduction."""
-    loads = (n for n in fused.cone(roots_of(stores)) if fused.nodes[n].op == "load")
-    return [n for n in loads if set(fused.reductions).isdisjoint(fused.cone([n]))]
+    loads = (n for n in fused.dependencies(roots_of(stores)) if fused.nodes[n].op == "load")
+    return [n for n in loads if set(fused.reductions).isdisjoint(fused.dependencies([n]))]
 
 
 def partial_fields(fused: Fused, part: Part) -> list[tuple[int, int]]:

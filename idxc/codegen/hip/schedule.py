@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from idxc.codegen.gpu_schedule import VECTOR_BYTES
 from idxc.codegen.kernel import Fused, Store
-from idxc.dtypes import F32
+from idxc.dialects.dtypes import F32
 from idxc.targets import Target
 
 THREADS = 256  # in a block, as IDX_THREADS says
@@ -88,9 +88,9 @@ def schedule(fused: Fused, target: Target) -> list[Part]:
 
 
 def _reductions(fused: Fused, stores: Iterable[Store], over_entries: bool) -> tuple[int, ...]:
-    cone = fused.cone(roots_of(store for store in stores if not store.atomic))
+    needed = fused.dependencies(roots_of(store for store in stores if not store.atomic))
     return tuple(
-        n for n in cone if n in fused.reductions and fused.is_over_entries(n) == over_entries
+        n for n in needed if n in fused.reductions and fused.is_over_entries(n) == over_entries
     )
 
 
@@ -163,7 +163,7 @@ def _walked_sizes(
     fused: Fused, stores: Sequence[Store], axis: int, floats: bool = False
 ) -> list[int]:
     """The element sizes of the accesses that go along `axis` an element at a time."""
-    nodes = (fused.nodes[n] for n in fused.cone(roots_of(stores), through_reductions=True))
+    nodes = (fused.nodes[n] for n in fused.dependencies(roots_of(stores), through_reductions=True))
     accesses = [(node.number, node.arguments) for node in nodes if node.op == "load"]
     accesses += [(store.buffer, store.coordinates) for store in stores]
     walked = (b for b, at in accesses if fused.unit_dimension(at, axis) is not None)
@@ -197,7 +197,7 @@ def _atomic_vector_length(
 def _batch(fused: Fused, stores: Sequence[Store], axis: int | None, vector: int) -> int:
     """As many entries as about 56 registers can hold the loads of."""
     [entry] = fused.axes_of("entry")
-    nodes = (fused.nodes[n] for n in fused.cone(roots_of(stores), through_reductions=True))
+    nodes = (fused.nodes[n] for n in fused.dependencies(roots_of(stores), through_reductions=True))
     held = 8 + sum(
         max(4, node.dtype.itemsize * (vector if axis in node.axes else 1))
         for node in nodes

@@ -111,7 +111,7 @@ class Scope:
         excluded, nodes = frozenset(except_along), self.fused.nodes
         # A thread stalls at the first use of a load, so all that can be issued go before that.
         waits: dict[int, int] = {}
-        for n in self.fused.cone(roots):
+        for n in self.fused.dependencies(roots):
             inputs = () if nodes[n].op == "reduce" else nodes[n].inputs
             before = (waits[m] + (nodes[m].op == "load") for m in inputs)
             waits[n] = max(before, default=0)

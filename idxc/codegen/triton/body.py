@@ -9,7 +9,7 @@ from idxc.codegen.gpu_schedule import checks_behind
 from idxc.codegen.kernel import Fused, Node, Store
 from idxc.codegen.text import Writer
 from idxc.codegen.triton import scalars
-from idxc.dtypes import BOOL, I8, I64
+from idxc.dialects.dtypes import BOOL, I8, I64
 
 Dimensions = frozenset[int]
 _BLOCK = -1  # among a value's dimensions, it says only that the value is not a scalar
@@ -129,8 +129,8 @@ class Body:
                 return 0 <= node.value < 1 << 20
             return node.op in ("axis", "add", "mul")
 
-        cone = self.fused.cone([root])
-        return len(cone) < 16 and all(is_safe(self.fused.nodes[n]) for n in cone)
+        needed = self.fused.dependencies([root])
+        return len(needed) < 16 and all(is_safe(self.fused.nodes[n]) for n in needed)
 
     def _address(self, buffer: int, coordinates: Sequence[int]) -> Value:
         name, at = buffer_name(self.fused, buffer), [self.values[n] for n in coordinates]

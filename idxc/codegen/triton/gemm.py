@@ -8,7 +8,7 @@ from string import Template
 from idxc.codegen.gemm import gemm_details, role_rank
 from idxc.codegen.kernel import Gemm, Source
 from idxc.codegen.triton.helpers import helper_source
-from idxc.dtypes import BF16, F16, F32, F64
+from idxc.dialects.dtypes import BF16, F16, F32, F64
 from idxc.targets import Target
 
 _ROLES = ("batch", "m", "n", "k")

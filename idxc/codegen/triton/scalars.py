@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from idxc.dtypes import BF16, BOOL, F32, I32, I64, U8, DType
+from idxc.dialects.dtypes import BF16, BOOL, F32, I32, I64, U8, DType
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},

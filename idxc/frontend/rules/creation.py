@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from idxc.dtypes import F64, I64
+from idxc.dialects.dtypes import F64, I64
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.terms import Operand, Term
 

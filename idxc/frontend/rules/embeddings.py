@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from idxc.dtypes import F64, I64
+from idxc.dialects.dtypes import F64, I64
+from idxc.dialects.sizes import Dim, Shape
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.indexing import check_index_type
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
 from idxc.frontend.rules.segments import segment_ids
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.terms import Term, apply, concat, where, with_gradient_of
-from idxc.sizes import Dim, Shape
 
 INDEXING = OpClass.INDEXING
 _SUM, _MEAN, _MAX = range(3)

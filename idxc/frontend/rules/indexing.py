@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from idxc.dialects.dtypes import BOOL, I32, I64, U8
 from idxc.dialects.shapes import replaced
-from idxc.dtypes import BOOL, I32, I64, U8
+from idxc.dialects.sizes import format_shape, is_never_negative, product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.terms import Operand, Term, apply, where
-from idxc.sizes import format_shape, is_never_negative, product
 
 INDEXING = OpClass.INDEXING
 MASK_COMPLAINT = "a boolean mask selects a number of elements that depends on data"

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from idxc.dtypes import BOOL, F32, F64, I64, DType
+from idxc.dialects.dtypes import BOOL, F32, F64, I64, DType
+from idxc.dialects.sizes import Size, product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.symbols import dtype_for, torch_dtype
 from idxc.frontend.terms import Operand, Term, apply, where, with_gradient_of, with_slopes
-from idxc.sizes import Size, product
 
 ELEMENTWISE = OpClass.ELEMENTWISE
 INFINITY = float("inf")
@@ -78,7 +78,7 @@ def _promoted(a: Operand, b: Operand) -> DType:
             dtype, weight = F32 if isinstance(x, float) else BOOL if isinstance(x, bool) else I64, 0
         return dtype.is_float + (dtype != BOOL), weight, dtype
 
-    low, high = sorted(map(describe, (a, b)), key=lambda facts: facts[:2])
+    low, high = sorted(map(describe, (a, b)), key=lambda operand: operand[:2])
     if low[1] != high[1]:
         return high[2]
     return dtype_for(torch.promote_types(torch_dtype(low[2]), torch_dtype(high[2])))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from string import ascii_lowercase
 
-from idxc.dtypes import BOOL, F16
+from idxc.dialects.dtypes import BOOL, F16
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
 from idxc.frontend.terms import Operand, Term, common_shape
 

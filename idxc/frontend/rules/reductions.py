@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from idxc.dialects.dtypes import BOOL, I64
 from idxc.dialects.shapes import replaced
-from idxc.dtypes import BOOL, I64
+from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.terms import Term, apply, concat, where, with_gradient_of
-from idxc.sizes import product
 
 REDUCTION = OpClass.REDUCTION
 INFINITY = float("inf")

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 
 from idxc.dialects.builder import Builder
-from idxc.dtypes import DType
+from idxc.dialects.dtypes import DType
+from idxc.dialects.sizes import Dim, Shape
 from idxc.errors import ArgumentError
 from idxc.frontend.symbols import Symbols
 from idxc.frontend.terms import Operand, Term
-from idxc.sizes import Dim, Shape
 from idxc.torch_private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from idxc.dtypes import I64
+from idxc.dialects.dtypes import I64
+from idxc.dialects.sizes import Dim, Shape, product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.indexing import check_index_type
 from idxc.frontend.rules.reductions import running_sum
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.terms import Operand, Term, apply, concat, where
-from idxc.sizes import Dim, Shape, product
 
 _KINDS = {"sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min"}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from idxc.dialects.dtypes import BOOL, I64, U8
 from idxc.dialects.shapes import replaced
-from idxc.dtypes import BOOL, I64, U8
+from idxc.dialects.sizes import Dim, Shape
 from idxc.frontend.rules.registry import check
 from idxc.frontend.terms import BOOL_REDUCTIONS, Term, apply, common_shape, where
-from idxc.sizes import Dim, Shape
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from idxc.dialects.shapes import replaced
+from idxc.dialects.sizes import Dim
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.terms import Operand, Term, concat
-from idxc.sizes import Dim
 
 VIEW, ELEMENTWISE = OpClass.VIEW, OpClass.ELEMENTWISE
 

@@ -16,6 +16,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp
+from idxc.dialects.sizes import Dim
 from idxc.dialects.types import shape_of
 from idxc.passes.fusion.materialise import (
     MAX_INLINED_OPS,
@@ -26,7 +27,6 @@ from idxc.passes.fusion.materialise import (
     squeezed,
 )
 from idxc.passes.fusion.prepare import trailing_axes
-from idxc.sizes import Dim
 
 MAX_MEMBERS = 8
 MAX_OPS = 2 * MAX_INLINED_OPS

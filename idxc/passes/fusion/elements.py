@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from idxc.dialects.dtypes import I64
 from idxc.dialects.elementwise import COMBINERS, CastOp, ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.indexing import CheckDivisorOp, CheckIndexOp, GatherOp, IndexedOp, ScatterOp
 from idxc.dialects.kernels import LoadOp
@@ -17,11 +18,10 @@ from idxc.dialects.shapes import (
     SliceOp,
     UpdateSliceOp,
 )
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.dtypes import I64
 from idxc.errors import DivisionByZeroError
 from idxc.passes.fusion.scalars import Coordinates, Linear, Scalars
-from idxc.sizes import Dim, product
 
 Guard = SSAValue | None
 _NEVER_ROUND = {"neg", "abs", "maximum", "minimum", "select", "floor"}

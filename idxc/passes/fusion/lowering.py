@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation, SSAValue
 
 from idxc.dialects.builder import erase_dead_ops
+from idxc.dialects.dtypes import I64
 from idxc.dialects.elementwise import COMBINERS, ConstantOp
 from idxc.dialects.indexing import CheckIndexOp, PlanOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import (
@@ -20,13 +21,12 @@ from idxc.dialects.kernels import (
     is_static_width,
 )
 from idxc.dialects.shapes import DenseReduceOp
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, plan_type_of, shape_of
-from idxc.dtypes import I64
 from idxc.passes.fusion.clusters import Cluster, Level
 from idxc.passes.fusion.elements import Elements, feeds
 from idxc.passes.fusion.materialise import Storage
 from idxc.passes.fusion.scalars import Coordinates, Linear, Scalars, SplitAxis
-from idxc.sizes import Dim, product
 
 Reduction = SegmentReduceOp | DenseReduceOp | ScatterOp  # a scatter only if it is keyed
 

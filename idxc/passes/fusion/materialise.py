@@ -26,10 +26,10 @@ from idxc.dialects.shapes import (
     UpdateSliceOp,
     ViewOp,
 )
+from idxc.dialects.sizes import Dim
 from idxc.dialects.types import is_tensor, shape_of
 from idxc.passes.fusion.prepare import copy_before
 from idxc.passes.scatter_to_segments import is_keyed, needs_plan
-from idxc.sizes import Dim
 from idxc.targets import Target
 
 # Costs are in vector instructions for each element, as the elementwise ops declare them.
@@ -147,8 +147,10 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
         if isinstance(op, _INLINED) or (isinstance(op, ScatterOp) and op.has_one_entry):
             _store_reread_operand(op, storage)
             storage.parts[op.result] = _parts(op, storage)
-            is_dear = _is_worth_storing(op.result, storage) or _splits_vectors(op, storage, target)
-            if op.result in private or is_dear:
+            is_expensive = _is_worth_storing(op.result, storage) or _splits_vectors(
+                op, storage, target
+            )
+            if op.result in private or is_expensive:
                 storage.store(op.result)
                 storage.parts[op.result] = _parts(op, storage)
             if storage.work(op.result).ops > MAX_INLINED_OPS:
@@ -157,17 +159,19 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
             isinstance(op, ScatterOp) and not needs_plan(op, target)
         ):
             if isinstance(op, SegmentReduceOp):
-                _store_dear_scalars(op.updates, op.shape[op.axis + 1 :], storage)
+                _store_expensive_scalars(op.updates, op.shape[op.axis + 1 :], storage)
             elif isinstance(op, ScatterOp) and is_keyed(op, target):
                 storage.keyed.add(op)
-                _store_dear_scalars(op.updates, op.shape[op.axis + len(op.indices) :], storage)
+                _store_expensive_scalars(op.updates, op.shape[op.axis + len(op.indices) :], storage)
             storage.store(op.result)
         else:
             storage.keep(op)
     return storage
 
 
-def _store_dear_scalars(updates: SSAValue, features: tuple[Dim, ...], storage: Storage) -> None:
+def _store_expensive_scalars(
+    updates: SSAValue, features: tuple[Dim, ...], storage: Storage
+) -> None:
     if not squeezed(features) and storage.work(updates).cost > storage.max_scalar_cost:
         storage.store(updates)
 
@@ -180,10 +184,10 @@ def _store_reread_operand(op: Operation, storage: Storage) -> None:
     elif isinstance(op, GatherOp):
         work = storage.work(op.source)
         if work.gathers:
-            too_dear = work.cost > MAX_SHARED_COST
+            too_expensive = work.cost > MAX_SHARED_COST
         else:
-            too_dear = work.cost > MAX_GATHERED_COST or work.loads > 1
-        if too_dear:
+            too_expensive = work.cost > MAX_GATHERED_COST or work.loads > 1
+        if too_expensive:
             storage.store(op.source)
 
 

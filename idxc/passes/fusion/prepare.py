@@ -13,9 +13,9 @@ from idxc.dialects.elementwise import COMBINERS
 from idxc.dialects.indexing import ScatterOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp, ReshapeOp, ViewOp, WindowOp
+from idxc.dialects.sizes import Dim, is_never_negative
 from idxc.dialects.types import is_tensor, shape_of
 from idxc.passes.scatter_to_segments import is_atomic, is_keyed, merge_indices
-from idxc.sizes import Dim, is_never_negative
 from idxc.targets import Target, atomic_accumulator
 
 MAX_UNROLLED = 4

@@ -9,10 +9,10 @@ from typing import Any
 from xdsl.ir import Block, SSAValue
 
 from idxc.dialects.base import IdxOp
+from idxc.dialects.dtypes import BOOL, I64, DType
 from idxc.dialects.elementwise import ELEMENTWISE, CastOp, CompareOp, ConstantOp, ExtentOp
+from idxc.dialects.sizes import Dim, Size, exact_quotient, is_never_negative, product, total
 from idxc.dialects.types import dtype_of, scalar_type
-from idxc.dtypes import BOOL, I64, DType
-from idxc.sizes import Dim, Size, exact_quotient, is_never_negative, product, total
 
 
 @dataclass(frozen=True)

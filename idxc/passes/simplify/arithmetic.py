@@ -9,11 +9,11 @@ import math
 import numpy as np
 from xdsl.ir import SSAValue
 
+from idxc.dialects.dtypes import BOOL, DType
 from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp, ExtentOp, NoTieOp
 from idxc.dialects.indexing import CheckDivisorOp
 from idxc.dialects.shapes import DenseReduceOp, SumOp
 from idxc.dialects.types import dtype_of
-from idxc.dtypes import BOOL, DType
 from idxc.passes.simplify.repeats import core, repeated_axes
 from idxc.passes.simplify.sweep import Rule, Sweep
 from idxc.reference.elements import apply, convert

@@ -10,11 +10,11 @@ from xdsl.ir import SSAValue
 from idxc.dialects.elementwise import ELEMENTWISE, CastOp, ElementwiseOp, IotaOp
 from idxc.dialects.indexing import GatherOp, IndexedOp, ScatterAddOp, ScatterOp
 from idxc.dialects.shapes import PermuteOp, ReshapeOp, replaced, without
+from idxc.dialects.sizes import Dim, Shape, is_never_negative, product
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.passes.simplify.arithmetic import constant_value, holds_exactly
 from idxc.passes.simplify.repeats import core, repeated_axes, repeated_entry_axes, unit_axes
 from idxc.passes.simplify.sweep import REACH, Rule, Sweep
-from idxc.sizes import Dim, Shape, is_never_negative, product
 
 
 def _gather(

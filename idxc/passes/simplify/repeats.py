@@ -12,13 +12,13 @@ from operator import mul
 from xdsl.ir import SSAValue
 
 from idxc.dialects import shapes
+from idxc.dialects.dtypes import I64
 from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.indexing import CheckIndexOp, GatherOp, ScatterOp
 from idxc.dialects.shapes import BroadcastOp, without
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import shape_of
-from idxc.dtypes import I64
 from idxc.passes.simplify.sweep import Rule, Sweep
-from idxc.sizes import Dim, product
 
 
 def repeated_axes(*values: SSAValue) -> set[int]:

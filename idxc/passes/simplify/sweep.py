@@ -13,7 +13,7 @@ from idxc.dialects.builder import Builder, erase_dead_ops
 from idxc.dialects.elementwise import ConstantOp
 from idxc.dialects.rewiring import Rewiring
 from idxc.dialects.shapes import RequireOp
-from idxc.sizes import is_never_negative
+from idxc.dialects.sizes import is_never_negative
 
 # A rule gives a value to stand for the op's result, or None if it does not apply.
 Rule: TypeAlias = "tuple[type[IdxOp], Callable[[Sweep, Any], SSAValue | None]]"

@@ -20,10 +20,10 @@ from idxc.dialects.shapes import (
     ViewOp,
     WindowOp,
 )
+from idxc.dialects.sizes import Dim, is_never_negative
 from idxc.dialects.types import shape_of
 from idxc.passes.simplify.repeats import require_window
 from idxc.passes.simplify.sweep import REACH, Rule, Sweep
-from idxc.sizes import Dim, is_never_negative
 
 
 def _empty(b: Sweep, op: IdxOp) -> SSAValue | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from idxc.artifact import Program
+    from idxc.program.artifact import Program
     from idxc.runtime.driver import Driver
 
 

@@ -12,8 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from idxc.artifact import Function, Kernel, Launch, MakePlans, PlanRequest, PlanSlot, Program
 from idxc.errors import ArgumentError, IndexRangeError, failed_check
+from idxc.program.artifact import (
+    Function,
+    Kernel,
+    Launch,
+    MakePlans,
+    PlanRequest,
+    PlanSlot,
+    Program,
+)
 from idxc.runtime.cpu import gemm, plans
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from idxc.artifact import Kernel, Launch
-from idxc.dtypes import BF16, F16, DType
+from idxc.dialects.dtypes import BF16, F16, DType
+from idxc.program.artifact import Kernel, Launch
 from idxc.runtime.blas import BlasCall, blas_call, blas_runner
 from idxc.runtime.cpu.threads import thread_count
-from idxc.runtime.cpu.toolchain import load_library, processor_facts
+from idxc.runtime.cpu.toolchain import cpu_info, load_library
 from idxc.runtime.driver import Launcher, Plan
 from idxc.runtime.gemm_layout import REMEMBERED_LAYOUTS, A, B, C, Layout, Signature, extent
 
@@ -44,13 +44,13 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
 
 def _blas_is_faster(call: BlasCall, dtype: DType) -> bool:
     """Only on large matrices, and only where it is tuned for the processor or has a matrix unit."""
-    facts, (a, b, _) = processor_facts(), call.matrices
+    info, (a, b, _) = cpu_info(), call.matrices
     smallest = min(a.rows, a.columns, b.columns)
     if call.count > 1:
         return False
     if not dtype.is_half:
-        return smallest >= 192 and facts.get("vendor_id") != "AuthenticAMD"
-    features = f"{facts.get('flags', '')} {facts.get('Features', '')}".split()
+        return smallest >= 192 and info.get("vendor_id") != "AuthenticAMD"
+    features = f"{info.get('flags', '')} {info.get('Features', '')}".split()
     # torch copies a half operand that has gaps.
     is_dense = all(
         matrix.leading == (matrix.rows if matrix.is_transposed else matrix.columns)

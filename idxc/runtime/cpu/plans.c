@@ -10,7 +10,7 @@
 #endif
 typedef IDX_POSITION position;
 
-enum { DONE, BAD_INDEX, NO_MEMORY, WIDE_CARGO };
+enum { DONE, BAD_INDEX, NO_MEMORY, WIDE_PAYLOAD };
 enum { U8, I8, I16, I32, I64 };
 enum { PADDING = 64, BLOCK = 2048, SAMPLES = 64, MIN_SHARE = 8192, AHEAD = 16, MAX_COLUMNS = 4 };
 
@@ -24,11 +24,11 @@ enum { PADDING = 64, BLOCK = 2048, SAMPLES = 64, MIN_SHARE = 8192, AHEAD = 16, M
     default: { const int64_t *values = (const int64_t *)(address); __VA_ARGS__ }        \
     }
 
-/* `memory` holds a copy of each column of cargo, a copy of the index, the order with its padding,
+/* `memory` holds a copy of each column of payload, a copy of the index, the order with its padding,
    and the offsets. Each place in the order has a word for its entry, and one for each column. */
 typedef struct {
     int64_t index, type, entries, segments, wrap, memory, columns;
-    struct { int64_t address, type; } cargo[MAX_COLUMNS];
+    struct { int64_t address, type; } payload[MAX_COLUMNS];
     int64_t status, longest, lowest; /* results; with a bad index, `lowest` is that index */
 } request;
 
@@ -74,7 +74,7 @@ int idx_is_unchanged(int64_t index, int64_t type, int64_t entries, const positio
 typedef struct {
     position *counts; /* of this share's entries in each segment; later, where the next one goes */
     int64_t lowest, bad_at, total, longest;
-    int64_t lost; /* the bits of cargo that a word could not hold */
+    int64_t lost; /* the bits of payload that a word could not hold */
 } tally;
 
 typedef struct {
@@ -147,12 +147,12 @@ static void place_segments(const sorting *sort, int64_t part) {
     sort->tallies[part].longest = longest;
 }
 
-static void copy_cargo(const sorting *sort, tally *own, int64_t from, int64_t to) {
+static void copy_payload(const sorting *sort, tally *own, int64_t from, int64_t to) {
     const request *job = sort->job;
     for (int64_t c = 0; c < job->columns; ++c) {
         position *restrict copy = sort->copies + c * job->entries;
         int64_t lost = 0;
-        WITH_INDEX(job->cargo[c].address, job->cargo[c].type, for (int64_t e = from; e < to; ++e) {
+        WITH_INDEX(job->payload[c].address, job->payload[c].type, for (int64_t e = from; e < to; ++e) {
             copy[e] = (position)values[e];
             lost |= values[e] ^ copy[e];
         })
@@ -189,7 +189,7 @@ static void place_entries(const sorting *sort, int64_t part) {
     tally *own = &sort->tallies[part];
     for (int64_t from = share(entries, part, sort->counters); from < last; from += 4 * BLOCK) {
         const int64_t to = smaller(from + 4 * BLOCK, last);
-        copy_cargo(sort, own, from, to);
+        copy_payload(sort, own, from, to);
         switch (sort->job->columns) {
         case 0: place_block(sort, own, from, to, 0); break;
         case 1: place_block(sort, own, from, to, 1); break;
@@ -248,7 +248,7 @@ static void sort_one(request *job, int threads) {
         memset(sort.order + entries * words, 0, PADDING * words * sizeof *keys);
         for (int64_t part = 0; part < threads; ++part) {
             if (tallies[part].longest > job->longest) job->longest = tallies[part].longest;
-            if (tallies[part].lost) job->status = WIDE_CARGO;
+            if (tallies[part].lost) job->status = WIDE_PAYLOAD;
         }
     }
     free(counts);

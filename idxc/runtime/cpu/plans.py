@@ -1,8 +1,8 @@
 """Makes plans on the CPU, and finds them again by their index's contents.
 
 Neither a tensor's identity nor its version proves it unchanged, so a plan keeps a copy of its
-index and of its cargo, and is compared with them on every use. That also finds an equal index in a
-new tensor.
+index and of its payload, and is compared with them on every use. That also finds an equal index in
+a new tensor.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from idxc.artifact import PlanRequest
 from idxc.errors import ArgumentError, IndexRangeError
+from idxc.program.artifact import PlanRequest
 from idxc.runtime.cpu.plan_cache import CACHE, Key
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
@@ -32,13 +32,13 @@ STREAM = 3
 # Without a sort every thread reads the whole index, so with more threads the sort is quicker.
 MAX_UNSORTED_THREADS = 4
 # Shorter columns stay in a core's own cache, where any order reads them quickly.
-MIN_CARGO_ENTRIES = 1 << 18
+MIN_PAYLOAD_ENTRIES = 1 << 18
 
 _TYPES = {torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
-# Cargo is moved as the integers that have its bits.
-_CARGO_TYPES = {**_TYPES, torch.bool: 0, torch.float16: 2, torch.bfloat16: 2, torch.float32: 3}
+# Payload is moved as the integers that have its bits.
+_PAYLOAD_TYPES = {**_TYPES, torch.bool: 0, torch.float16: 2, torch.bfloat16: 2, torch.float32: 3}
 _PADDING, _MAX_COLUMNS = 64, 4
-_BAD_INDEX, _NO_MEMORY, _WIDE_CARGO = 1, 2, 3
+_BAD_INDEX, _NO_MEMORY, _WIDE_PAYLOAD = 1, 2, 3
 _BLANK_REQUEST = array("q", [0] * (10 + 2 * _MAX_COLUMNS))
 _pack_words = struct.Struct("4qi2B2x").pack
 _CPU = torch.device("cpu")
@@ -58,7 +58,7 @@ def library(wide: bool = False) -> ctypes.CDLL:
 
 class Plan:
     """`copies`, `keys`, `order` and `offsets` are addresses in `memory`, as plans.c lays it out.
-    `carried` has a bit for each of the request's columns of cargo that it holds.
+    `carried` has a bit for each of the request's columns of payload that it holds.
     """
 
     def __init__(self, entries: int, segments: int, wide: bool, carried: int = 0) -> None:
@@ -111,15 +111,15 @@ class _Site:
         self.misses = 0
         self.latest: Key | None = None
         # A column that changes while the index does not is left out, as it would cost a sort.
-        self.steady = (1 << min(len(request.cargo), _MAX_COLUMNS)) - 1
+        self.steady = (1 << min(len(request.payload), _MAX_COLUMNS)) - 1
 
-    def cargo(self, tensors: Sequence[Tensor], entries: int) -> dict[int, Tensor]:
+    def payload(self, tensors: Sequence[Tensor], entries: int) -> dict[int, Tensor]:
         """The columns to carry, by their bit."""
         steady, given = self.steady, tensors[self.first_column :]
         return {
             1 << k: given[k].contiguous()
             for k in range(steady.bit_length())
-            if steady >> k & 1 and given[k].numel() == entries and given[k].dtype in _CARGO_TYPES
+            if steady >> k & 1 and given[k].numel() == entries and given[k].dtype in _PAYLOAD_TYPES
         }
 
     def make_room(self, key: Key) -> None:
@@ -134,7 +134,7 @@ class _Job(NamedTuple):
     site: _Site
     plan: Plan
     values: Tensor
-    cargo: dict[int, Tensor]
+    payload: dict[int, Tensor]
     key: Key | None
 
 
@@ -142,7 +142,7 @@ class Planner:
     """One place in a program that needs plans."""
 
     def __init__(self, requests: Sequence[PlanRequest], optional: Sequence[bool]) -> None:
-        starts = accumulate((len(request.cargo) for request in requests), initial=len(requests))
+        starts = accumulate((len(request.payload) for request in requests), initial=len(requests))
         self.sites = list(map(_Site, requests, optional, starts))
 
     def plan(self, tensors: tuple[Tensor, ...], counts: tuple[int, ...]) -> list[Any]:
@@ -155,15 +155,15 @@ class Planner:
             if site.is_optional and threads <= MAX_UNSORTED_THREADS and not wide:
                 plans.append(Unsorted(index, site.request))
                 continue
-            cargo = site.cargo(tensors, entries) if entries > MIN_CARGO_ENTRIES else {}
+            payload = site.payload(tensors, entries) if entries > MIN_PAYLOAD_ENTRIES else {}
             if site.request.cached:
                 mark = fingerprint(index.data_ptr(), _TYPES[index.dtype], entries)
-                key = (entries, segments, mark, sum(cargo))
+                key = (entries, segments, mark, sum(payload))
                 plan = CACHE.find(key)
                 if plan and _is_copy(plan, plan.keys, index, threads):
                     if plan.lowest < 0 and not site.request.wrap:
                         raise IndexRangeError.of(site.request.origin, plan.lowest, segments)
-                    if cargo and (changed := _changed_columns(plan, cargo, threads)):
+                    if payload and (changed := _changed_columns(plan, payload, threads)):
                         site.steady &= ~changed
                         if site.latest and site.latest == key:
                             CACHE.retire(site.latest)
@@ -173,8 +173,8 @@ class Planner:
                     plans.append(plan)
                     continue
                 site.make_room(key)
-            plans.append(Plan(entries, segments, wide, sum(cargo)))
-            jobs.setdefault(wide, []).append(_Job(site, plans[-1], index, cargo, key))
+            plans.append(Plan(entries, segments, wide, sum(payload)))
+            jobs.setdefault(wide, []).append(_Job(site, plans[-1], index, payload, key))
         for wide, batch in jobs.items():
             if not _sort(batch, library(wide), threads):
                 return self.plan(tensors, counts)
@@ -182,23 +182,23 @@ class Planner:
 
 
 def _is_copy(plan: Plan, copy: int, tensor: Tensor, threads: int) -> bool:
-    where = tensor.data_ptr(), _CARGO_TYPES[tensor.dtype]
+    where = tensor.data_ptr(), _PAYLOAD_TYPES[tensor.dtype]
     return bool(library(plan.wide).idx_is_unchanged(*where, plan.entries, copy, threads))
 
 
-def _changed_columns(plan: Plan, cargo: dict[int, Tensor], threads: int) -> int:
-    pairs = zip(cargo.items(), range(plan.copies, plan.keys, plan.order - plan.keys), strict=True)
+def _changed_columns(plan: Plan, payload: dict[int, Tensor], threads: int) -> int:
+    pairs = zip(payload.items(), range(plan.copies, plan.keys, plan.order - plan.keys), strict=True)
     return sum(bit for (bit, column), copy in pairs if not _is_copy(plan, copy, column, threads))
 
 
 def _sort(batch: list[_Job], sorter: ctypes.CDLL, threads: int) -> bool:
-    """Returns False if some cargo did not fit, which its site will not try again."""
+    """Returns False if some payload did not fit, which its site will not try again."""
     words, fits = array("q"), True
-    for site, plan, index, cargo, _ in batch:
+    for site, plan, index, payload, _ in batch:
         words.extend((index.data_ptr(), _TYPES[index.dtype], plan.entries, plan.segments))
-        words.extend((site.request.wrap, plan.copies, len(cargo)))
-        for column in cargo.values():
-            words.extend((column.data_ptr(), _CARGO_TYPES[column.dtype]))
+        words.extend((site.request.wrap, plan.copies, len(payload)))
+        for column in payload.values():
+            words.extend((column.data_ptr(), _PAYLOAD_TYPES[column.dtype]))
         words.extend(_BLANK_REQUEST[len(words) % len(_BLANK_REQUEST) :])
     sorter.idx_sort(words.buffer_info()[0], len(batch), threads)
     CACHE.sorts += len(batch)
@@ -209,7 +209,7 @@ def _sort(batch: list[_Job], sorter: ctypes.CDLL, threads: int) -> bool:
             raise IndexRangeError.of(site.request.origin, lowest, plan.segments)
         if status == _NO_MEMORY:
             raise MemoryError("idxc could not allocate room to sort an index")
-        if status == _WIDE_CARGO:
+        if status == _WIDE_PAYLOAD:
             site.steady, fits = 0, False
             continue
         plan.complete(longest, lowest)

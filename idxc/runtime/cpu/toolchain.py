@@ -49,7 +49,7 @@ int threads(void) {
 #endif
 double probe(double x) { return exp(x); }
 """
-_CPU_FACTS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "isa", "cpu")
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "isa", "cpu")
 # What a compiler says when the fault is the disk's.
 _NO_ROOM = {
     "No space left on device": errno.ENOSPC,
@@ -123,7 +123,7 @@ def _find_toolchain(named: tuple[str, ...], search_path: str | None) -> Toolchai
     # In `ccache gcc` the compiler is not the first word.
     programs = [os.path.realpath(p) for p in map(shutil.which, command) if p is not None]
     stamps = [(path, os.path.getsize(path), os.path.getmtime(path)) for path in programs]
-    identity = json.dumps([command, stamps, processor_facts()])
+    identity = json.dumps([command, stamps, cpu_info()])
 
     def probe(destination: Path) -> None:
         destination.write_text(json.dumps(_accepted_flags(command, destination.parent)))
@@ -140,20 +140,20 @@ def _openmp_runtimes(programs: Sequence[str]) -> list[str]:
 
 
 @cache
-def processor_facts() -> dict[str, str]:
+def cpu_info() -> dict[str, str]:
     """What `-march=native` depends on."""
-    facts = {"machine": platform.machine()}
+    info = {"machine": platform.machine()}
     try:
         with open("/proc/cpuinfo") as lines:
             for line in iter(lines.readline, ""):
                 if not line.strip():
                     break  # the end of the first core
                 name, _, value = map(str.strip, line.partition(":"))
-                if name in _CPU_FACTS:
-                    facts[name] = value
+                if name in _CPU_FIELDS:
+                    info[name] = value
     except OSError:
-        facts["host"] = platform.node()  # with nothing to compare, share no kernels
-    return facts
+        info["host"] = platform.node()  # with nothing to compare, share no kernels
+    return info
 
 
 def _accepted_flags(command: tuple[str, ...], spare: Path) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from idxc import torch_private as private
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.targets import GPUS, Architecture, Target, find_target
-from idxc.torch_private import empty_on_card, has_function_mode, is_deterministic
+from idxc.torch_private import empty_on_gpu, has_function_mode, is_deterministic
 
 
 def target_for(
@@ -41,7 +41,7 @@ def _target_for(device: torch.device, name: str | None, atomics: bool) -> Target
 
 
 def nearest_architecture(device: torch.device) -> Architecture:
-    """The record that guides the passes. Kernels are always built for the card itself."""
+    """The record that guides the passes. Kernels are always built for the GPU itself."""
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip is None:
         return GPUS["sm_90" if properties.major >= 9 else "sm_80"]
@@ -79,9 +79,9 @@ def is_in_graph_pool(device: torch.device) -> bool:
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A vector that deterministic mode does not fill, from Inductor's quicker allocator."""
     index = device.index
-    if index is None or index != private.current_card() or has_function_mode():
+    if index is None or index != private.current_gpu() or has_function_mode():
         return torch.empty(count, dtype=dtype, device=device)
-    vector: Tensor = empty_on_card((count,), (1,), dtype)
+    vector: Tensor = empty_on_gpu((count,), (1,), dtype)
     return vector
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from idxc.artifact import Function, Launch, MakePlans, PlanRequest, Program, SegmentIds
 from idxc.errors import ArgumentError, IdxcError, IndexRangeError, ToolchainError
+from idxc.program.artifact import Function, Launch, MakePlans, PlanRequest, Program, SegmentIds
 from idxc.runtime.driver import HostFunction, Planner
 from idxc.runtime.gpu.errors import page_addresses, poll, raise_reported, sites_of
 from idxc.runtime.gpu.plan_cache import PLANS

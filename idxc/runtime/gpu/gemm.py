@@ -17,8 +17,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from idxc.artifact import Kernel
-from idxc.dtypes import F32, DType
+from idxc.dialects.dtypes import F32, DType
+from idxc.program.artifact import Kernel
 from idxc.runtime.blas import blas_call, blas_runner
 from idxc.runtime.driver import Launcher, Plan
 from idxc.runtime.gemm_layout import (
@@ -34,7 +34,7 @@ from idxc.runtime.gemm_layout import (
 )
 from idxc.runtime.gpu.devices import allocate
 
-_BUSY = 256  # programs that fill a card
+_BUSY = 256  # programs that fill a GPU
 _SHORTEST_CHUNK = 256
 _PARTIAL_ELEMENTS = 1 << 24
 _BLAS_MATRIX = 32**3  # multiply-adds below which a BLAS's tiles are mostly empty

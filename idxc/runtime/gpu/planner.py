@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from idxc.artifact import PlanRequest
+from idxc.program.artifact import PlanRequest
 from idxc.runtime.gpu.devices import allocate, current_stream, is_capturing
 from idxc.runtime.gpu.errors import Sites, index_sites, poll
 from idxc.runtime.gpu.plan_cache import PLANS, Key, key_of

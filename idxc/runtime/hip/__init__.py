@@ -1,6 +1,6 @@
 """Runs `.hip` kernels: through hiprtc on ROCm, and through NVRTC on CUDA."""
 
-from idxc.artifact import Program
+from idxc.program.artifact import Program
 from idxc.runtime.driver import Driver
 from idxc.runtime.hip.driver import HipDriver
 

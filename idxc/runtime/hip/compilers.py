@@ -1,4 +1,4 @@
-"""hiprtc and NVRTC, which share one interface under two prefixes. Neither needs a card."""
+"""hiprtc and NVRTC, which share one interface under two prefixes. Neither needs a GPU."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
-from idxc.artifact import Kernel, Launch, Program
 from idxc.errors import ArgumentError, ArtifactError, ToolchainError
+from idxc.program.artifact import Kernel, Launch, Program
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu import GpuDriver, nearest_architecture
 from idxc.runtime.gpu.driver import GUARD_SLEEPS
@@ -67,15 +67,15 @@ class HipDriver(GpuDriver):
                 f"compile it with --target cpu, or move them to a GPU{missing}"
             )
         if device.type == "cuda":
-            card = nearest_architecture(device)
+            actual = nearest_architecture(device)
             for kernel in self.program.kernels:
                 if (
                     8 * max(kernel.details.get("capacities", {0: 0}).values())
-                    > card.parameter_bytes
+                    > actual.parameter_bytes
                 ):
                     raise ArtifactError(
                         f"this program was compiled for {self.program.architecture}, and its "
-                        f"launches are too large for {device}: compile it with --arch {card.name}"
+                        f"launches are too large for {device}: compile it with --arch {actual.name}"
                     )
 
     def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from idxc.artifact import Kernel, Launch
-from idxc.dtypes import DTYPES
+from idxc.dialects.dtypes import DTYPES
+from idxc.program.artifact import Kernel, Launch
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gemm_layout import A, B, C, Layout, Role, extent
 from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors

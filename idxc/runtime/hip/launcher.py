@@ -14,7 +14,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from idxc.artifact import Kernel, Launch
+from idxc.program.artifact import Kernel, Launch
 from idxc.runtime.gpu import Plan, allocate, index_sites, poll, require_reproducible
 from idxc.runtime.hip.geometry import FIX_UP, MAIN, THREADS, Part
 from idxc.runtime.hip.modules import Entry

@@ -21,7 +21,7 @@ MAX_GRID_WIDTH = 1 << 21
 
 
 class Platform:
-    """A vendor's compiler and driver, and torch's state on its cards."""
+    """A vendor's compiler and driver, and torch's state on its GPUs."""
 
     device_type = "cuda"  # as torch calls AMD's too
 
@@ -34,7 +34,7 @@ class Platform:
         self._lock = threading.Lock()
 
     def current_device(self) -> int | None:
-        return int(private.current_card())
+        return int(private.current_gpu())
 
     def switch_to(self, device: torch.device) -> AbstractContextManager[object]:
         return torch.cuda.device(device)

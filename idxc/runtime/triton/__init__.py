@@ -1,4 +1,4 @@
-"""Runs Triton kernels: on a card, or on CPU tensors under Triton's interpreter."""
+"""Runs Triton kernels: on a GPU, or on CPU tensors under Triton's interpreter."""
 
 from idxc.runtime.triton.driver import TritonDriver as make_driver
 

@@ -11,9 +11,9 @@ from itertools import chain, pairwise
 import torch
 from torch import Tensor
 
-from idxc.artifact import Kernel, Launch, Program
-from idxc.dtypes import DTYPES, I64
+from idxc.dialects.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
+from idxc.program.artifact import Kernel, Launch, Program
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu.driver import GUARD_SLEEPS, GpuDriver
 from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, REPAIR_WORDS, SlotKernel
@@ -58,7 +58,7 @@ def _with_slots(function: str, words: Sequence[str], slots: int, *constants: int
 
 @cache
 def _build(variant: Variant, device: torch.device) -> Run:
-    runner = "interpreter" if device.type == "cpu" else "card"
+    runner = "interpreter" if device.type == "cpu" else "native"
     run: Run = import_module(f"idxc.runtime.triton.{runner}").build(variant, device)
     return run
 

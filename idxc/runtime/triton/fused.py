@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from idxc.artifact import Kernel, Launch
-from idxc.dtypes import I64
+from idxc.dialects.dtypes import I64
+from idxc.program.artifact import Kernel, Launch
 from idxc.runtime.gpu import Plan, allocate, index_sites, poll, require_reproducible
 from idxc.runtime.triton.geometry import Function, Layout, Shape, Work
 from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer

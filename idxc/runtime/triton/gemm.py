@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from idxc.artifact import Kernel, Launch
-from idxc.dtypes import DTYPES, I32, I64
+from idxc.dialects.dtypes import DTYPES, I32, I64
+from idxc.program.artifact import Kernel, Launch
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout
 from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors
-from idxc.runtime.triton.card import active_target
+from idxc.runtime.triton.native import active_target
 from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _M, _K = 1, 3  # places among a layout's roles
 LARGEST_TILES = {2: 128, 4: 64, 8: 64}
-_STAGES = {2: 3, 4: 2, 8: 1}  # by item size; a second stage makes f64 spill on NVIDIA cards
+_STAGES = {2: 3, 4: 2, 8: 1}  # by item size; a second stage makes f64 spill on NVIDIA GPUs
 
 
 def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list[Variant]:

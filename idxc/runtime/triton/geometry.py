@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from idxc.dtypes import DTYPES, I32, I64
+from idxc.dialects.dtypes import DTYPES, I32, I64
 from idxc.runtime.triton.variants import Parameter, constant, number, pointer
 
 # A dense row is cut into at most this many chunks, so that its fix-up stays short.

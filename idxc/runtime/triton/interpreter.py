@@ -1,4 +1,4 @@
-"""Runs a variant on CPU memory under Triton's interpreter, with the types that a card would see."""
+"""Runs a variant on CPU memory under Triton's interpreter, with the types that a GPU would see."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def build(variant: Variant, device: torch.device) -> Run:
 def _typed(parameter: Parameter, argument: int) -> Any:
     if parameter.type == "constexpr":
         return tl.constexpr(parameter.value)
-    # A card would fault, or read the wrong elements, where the interpreter would not notice.
+    # A GPU would fault, or read the wrong elements, where the interpreter would not notice.
     assert argument % parameter.divisor == 0, "a launcher broke its promise of alignment"
     kind = tl.str_to_ty(parameter.type, None)
     data = np.array([argument], np.uint64 if kind.is_ptr() else np.int64)

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from idxc.dtypes import DType
+from idxc.dialects.dtypes import DType
 from idxc.runtime.cache import cached_file
 
 # Takes the count of programs, and an int for each parameter; those of constants are ignored.
@@ -71,7 +71,7 @@ def load_source(source: str, is_interpreted: bool) -> ModuleType:
 
 
 def compile_variant(variant: Variant, target: Any) -> Any:
-    """Triton's `CompiledKernel` for its `GPUTarget`. It needs no card."""
+    """Triton's `CompiledKernel` for its `GPUTarget`. It needs no GPU."""
     import triton
 
     function = getattr(load_source(variant.source, False), variant.function)

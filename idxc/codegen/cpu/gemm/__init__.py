@@ -7,7 +7,7 @@ from functools import cache
 from idxc.codegen.gemm import gemm_details
 from idxc.codegen.kernel import Gemm, Source
 from idxc.codegen.text import packaged_text
-from idxc.dtypes import DType
+from idxc.dialects.dtypes import DType
 from idxc.targets import Target
 
 _PARTS = (

@@ -1,0 +1,124 @@
+"""Explains a torch function, by taking it through the front end without building anything."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from xdsl.dialects.builtin import ModuleOp
+
+from idxc import torch_private as private
+from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
+from idxc.frontend.dynamo.carve import Carved
+from idxc.frontend.dynamo.compilation import Builder, left_in, stretches_in, uses_inductor
+from idxc.frontend.dynamo.options import Options
+from idxc.frontend.dynamo.regions import Region
+from idxc.frontend.dynamo.roles import Role, is_view, producer_of, role_of, tensors_of, value_of
+from idxc.frontend.dynamo.stretches import split
+from idxc.frontend.dynamo.watch import Watch
+from idxc.frontend.locations import source_line
+from idxc.report.explanation import Explanation, Function, Graph, LeftOp
+from idxc.report.lowered import describe_module
+
+_NOISE = re.compile(r"^[lg]_|_(modules|parameters|buffers)(?=_)|_+$", re.IGNORECASE)
+
+
+def explain_call(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Mapping[str, Any],
+    fullgraph: bool,
+) -> Explanation:
+    parsed, fn = Options.parse(options), fn.forward if isinstance(fn, CompiledModel) else fn
+    graphs: list[Graph] = []
+    outside: list[LeftOp] = []
+    graph_numbers, region_numbers = itertools.count(1), itertools.count(1)
+
+    def describe(carved: Carved, names: Mapping[Node, str], number: int, rest: str) -> None:
+        described = [_describe(r, names, region_numbers) for r in carved.regions]
+        others = _op_names([step for step in carved.steps if isinstance(step, Node)])
+        graphs.append(Graph(tuple(d[0] for d in described), number, "forward", (), rest, others))
+        if backward := tuple(half for halves in reversed(described) for half in halves[1:]):
+            graphs.append(Graph(backward, number, "backward", (), rest))
+
+    def backend(traced: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        parts, number, first = split(traced, parsed, False), next(graph_numbers), len(graphs)
+        for stretch, within in stretches_in(parts):
+            pairs = zip(stretch.inputs, stretch.arguments, strict=True)
+            given = {id(fake): _NOISE.sub("", node.name) for node, fake in pairs}
+            nodes = stretch.carved.recording.inputs
+            names = {n: given[id(value_of(n))] for n in nodes if id(value_of(n)) in given}
+            rest = "Inductor" if uses_inductor(stretch, within, parsed, None) else "eager torch"
+            describe(stretch.carved, names, number, rest)
+        if len(graphs) == first:
+            graphs.append(Graph((), number, rest="eager torch"))
+        graphs[first] = replace(graphs[first], left=tuple(left_in(parts)))
+        return Builder(lambda stretch, within: None, outside.append).build(parts)
+
+    if isinstance(fn, PureFunction) and fn.is_recordable:
+        trace = fn.record(tuple(args), dict(kwargs))
+        describe(trace.carved, {}, 1, "eager torch")
+        left = [LeftOp(str(n.target), why, source_line(n)) for n, why in trace.carved.left.items()]
+        return Explanation((replace(graphs[0], left=tuple(left)), *graphs[1:]))
+    if isinstance(fn, CompiledFunction):
+        parsed, fn = fn.options, fn.definition[0]
+    earlier = len(private.graph_break_reasons)
+    # Each explanation is a new backend to Dynamo, and must not find its allowance used up.
+    limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+    compiled = torch.compile(
+        private.original_of(fn), backend=backend, fullgraph=fullgraph, dynamic=False
+    )
+    with private.dynamo_config.patch(limits), Watch(outside.append):
+        compiled(*args, **kwargs)
+    breaks = dict.fromkeys(map(_describe_break, private.graph_break_reasons[earlier:]))
+    return Explanation(tuple(graphs), tuple(breaks), tuple(dict.fromkeys(outside)))
+
+
+def _describe(region: Region, names: Mapping[Node, str], numbers: Iterator[int]) -> list[Function]:
+    """The region, and its gradient if one is needed."""
+    module, tensors = region.module, list(region.imported.tensors)
+    target = module.target_for(region.device)
+    arguments = [names.get(node, f"t{position}") for position, node in enumerate(tensors)]
+    is_tracked = any(node.meta.get("is_tracked") for node in region.nodes)
+    inputs = tuple(
+        i for i in module.inputs if i < len(tensors) and value_of(tensors[i]).requires_grad
+    )
+    function = (module.joint(inputs) if inputs and is_tracked else module.function).clone()
+    for argument, name in zip(function.args, arguments, strict=False):
+        argument.name_hint = name
+    forward, *backward = describe_module(ModuleOp([function]), target, has_names=True)
+    # The module does not show the copies that torch makes before a GEMM.
+    copies = [
+        n for n in region.nodes if role_of(n) is Role.COPY and n not in region.imported.results
+    ]
+    sizes = [value_of(node).numel() * value_of(node).itemsize for node in copies]
+    unfused = forward.unfused_bytes + sum(size for size in sizes if isinstance(size, int))
+    name = f"region {next(numbers)}"
+    forward = replace(forward, name=name, source_ops=_op_names(region.nodes), unfused_bytes=unfused)
+    return [forward, *(replace(half, name=f"gradient of {name}") for half in backward)]
+
+
+def _op_names(nodes: Sequence[Node]) -> tuple[str, ...]:
+    names = [
+        getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
+        for node in nodes
+        if node is producer_of(node) and tensors_of(node) and not is_view(node)
+    ]
+    return tuple(name for name in names if name != "empty_strided")
+
+
+def _describe_break(cause: Any) -> LeftOp:
+    reason = cause.reason.strip().splitlines()[0]
+    if "aten.nonzero" in cause.reason:
+        reason = "the size of its result depends on data, as with a boolean mask"
+    if not cause.user_stack:
+        return LeftOp("an op", reason)
+    frame = cause.user_stack[-1]
+    return LeftOp(f"`{frame.line}`", reason, f"{Path(frame.filename).name}:{frame.lineno}")

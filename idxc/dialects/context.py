@@ -1,0 +1,52 @@
+"""The dialect's ops and types, and a context that can parse them."""
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin
+from xdsl.dialects.func import Func
+from xdsl.ir import Dialect
+
+from idxc.dialects import cofactors, elementwise, gemm, indexing, kernels, shapes, types
+
+Idx = Dialect(
+    "idx",
+    [
+        elementwise.ConstantOp,
+        elementwise.ExtentOp,
+        elementwise.IotaOp,
+        *elementwise.ELEMENTWISE.values(),
+        shapes.PermuteOp,
+        shapes.ReshapeOp,
+        shapes.BroadcastOp,
+        shapes.SliceOp,
+        shapes.UpdateSliceOp,
+        shapes.ConcatOp,
+        *shapes.DENSE_REDUCTIONS.values(),
+        shapes.SizeOp,
+        shapes.RequireOp,
+        indexing.GatherOp,
+        *indexing.SCATTERS.values(),
+        indexing.CheckIndexOp,
+        indexing.CheckDivisorOp,
+        indexing.SegmentIdsOp,
+        indexing.PlanOp,
+        indexing.SegmentReduceOp,
+        gemm.BmmOp,
+        cofactors.CofactorsOp,
+        kernels.FusedOp,
+        kernels.LoadOp,
+        kernels.ReduceOp,
+        kernels.KeyOp,
+        kernels.SegmentSizeOp,
+        kernels.StoreOp,
+        kernels.GroupOp,
+        kernels.YieldOp,
+    ],
+    [types.DimsAttr, types.SizeType, types.PlanType],
+)
+
+
+def make_context() -> Context:
+    context = Context()
+    for dialect in (Builtin, Func, Idx):
+        context.load_dialect(dialect)
+    return context

@@ -1,0 +1,235 @@
+"""A function of a module, callable on tensors. It and its derivatives compile on first use."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from operator import or_
+from typing import Any, TypeVar
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, SSAValue
+
+from idxc.autodiff.batch import batch_function
+from idxc.autodiff.derive import jvp_function, vjp_function
+from idxc.autodiff.functions import (
+    ancestors,
+    body_of,
+    dims_of,
+    influences,
+    restrict,
+    results_of,
+    size_type,
+    unbound_names,
+)
+from idxc.autodiff.links import link, positions_of
+from idxc.dialects.builder import functions
+from idxc.dialects.sizes import Size, names_in
+from idxc.dialects.types import is_tensor
+from idxc.pipeline import TENSOR_PASSES, compile_kernels, compile_tensors
+from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
+from idxc.runtime.host import load_functions
+from idxc.targets import Target, find_target
+
+T = TypeVar("T")
+Influences = tuple[frozenset[int], ...]
+
+
+def lower_tensors(
+    function: FuncOp, target: Target, passes: Sequence[str] = TENSOR_PASSES
+) -> list[FuncOp]:
+    """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
+    module = ModuleOp([function.clone()])
+    _debug("before lowering", module)
+    compile_tensors(module, target, passes)
+    lowered = list(functions(module))
+    for half in lowered:
+        half.detach()
+    return lowered
+
+
+def load_function(function: FuncOp, target: Target) -> Run:
+    """Fuse and build, in place, what `lower_tensors` gave."""
+    module = ModuleOp([function])
+    program = compile_kernels(module, target)
+    _debug(f"lowered for {target.name}", module)
+    return load_functions(program)[function.sym_name.data]
+
+
+def debug_level() -> int:
+    """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds the calling Python."""
+    setting = os.environ.get("IDXC_DEBUG") or "0"
+    return int(setting) if setting.isdigit() else 1
+
+
+def _debug(title: str, module: ModuleOp) -> None:
+    if debug_level():
+        print(f"// ----- idxc: {title}\n{module}", file=sys.stderr, flush=True)
+
+
+class CompiledModule(Differentiable):
+    """`function` is at the tensor level, and is never changed.
+
+    `paths` gives each result more arguments to have a gradient for, which is then zeros.
+    """
+
+    def __init__(
+        self,
+        function: FuncOp,
+        *,
+        target: str | None = None,
+        atomics: bool = True,
+        device: torch.device | None = None,
+        paths: Influences = (),
+        is_derived: bool = False,
+    ) -> None:
+        if target is not None:
+            find_target(target)
+        kinds, gives = (tuple(map(is_tensor, vs)) for vs in (function.args, results_of(function)))
+        found = influences(function, through_masks=is_derived)
+        found = tuple(map(or_, found, paths)) if paths else found
+        super().__init__(Interface(function.sym_name.data, kinds, gives, found), device)
+        self.function = function
+        self.settings: dict[str, Any] = {"target": target, "atomics": atomics, "device": device}
+        self.can_be_traced = all(gives) and not any(op.regions for op in body_of(function))
+        self._made: dict[Hashable, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<idxc function @{self.interface.name}: {self.function.function_type}>"
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made.setdefault(key, make())
+        made: T = self._made[key]
+        return made
+
+    def derive(self, transform: Callable[[FuncOp], FuncOp]) -> CompiledModule:
+        return CompiledModule(transform(self.function), **self.settings, is_derived=True)
+
+    def target_for(self, device: torch.device) -> Target:
+        if device.type == "cpu" and self.settings["target"] in (None, "cpu"):
+            return find_target("cpu")
+        from idxc.runtime.gpu import target_for
+
+        return target_for(device, self.settings["target"], self.settings["atomics"])
+
+    def load(
+        self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
+    ) -> tuple[Run, Positions]:
+        """The primal, or the forward for `inputs`, and which results overwrite their arguments."""
+        return load_function(function, target), ()
+
+    def call_traced(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        from idxc.frontend.inline import call_traced
+
+        return call_traced(self, arguments)
+
+    def sizes_in(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The value that these arguments give each size's name."""
+        return {
+            name: arguments[i].shape[axis] if self.interface.is_tensor[i] else arguments[i]
+            for name, (i, axis) in self._extents.items()
+        }
+
+    def primal(self, device: torch.device) -> Run:
+        target = self.target_for(device)
+
+        def make() -> Run:
+            return self.load(lower_tensors(self.function, target)[0], target)[0]
+
+        return self.remember(("primal", target), make)
+
+    def joint(self, inputs: Positions) -> FuncOp:
+        name, outputs = self.interface.name, self.interface.outputs_of(inputs)
+        return self.remember(
+            ("joint", inputs),
+            lambda: link(
+                vjp_function(self.function, f"{name}_vjp", inputs, outputs),
+                "vjp",
+                name,
+                inputs=inputs,
+                outputs=outputs,
+            ),
+        )
+
+    def split(self, device: torch.device, inputs: Positions) -> Split:
+        target, outputs = self.target_for(device), self.interface.outputs_of(inputs)
+        forward, backward = lower_tensors(self.joint(inputs), target)
+        saved = positions_of(backward, "saved")
+
+        def load_backward(wanted: Positions, present: Positions) -> Run:
+            gradients, whole = [inputs.index(i) for i in wanted], backward
+            seeds = [len(saved) + outputs.index(k) for k in present]
+            if present != outputs:
+                # Being linear in the cotangents, it equals its JVP along those that are present.
+                whole = jvp_function(backward, backward.sym_name.data, seeds, gradients)
+                seeds = list(range(len(backward.args), len(whole.args)))
+                gradients = list(range(len(inputs), len(results_of(whole))))
+            arguments = [*whole.args[: len(saved)], *(whole.args[k] for k in seeds)]
+            results = [results_of(whole)[k] for k in gradients]
+            return load_function(restrict(whole, arguments, results), target)
+
+        kinds = tuple(map(is_tensor, results_of(forward)))
+        run, overwritten = self.load(forward, target, inputs, saved)
+        return Split(run, kinds, saved, load_backward, overwritten)
+
+    @cached_property
+    def _extents(self) -> dict[str, tuple[int, int]]:
+        """For each size's name, an argument and an axis that have it."""
+        return {
+            dim.name: (argument.index, axis)
+            for argument in self.function.args
+            for axis, dim in enumerate(dims_of(argument.type))
+            if isinstance(dim, Size) and dim.name
+        }
+
+    def residuals(self, inputs: Positions) -> Residuals:
+        def make() -> Residuals:
+            joint = self.joint(inputs)
+            _, sources = ancestors(results_of(joint)[-len(inputs) :])
+            arguments = joint.args[: len(self.function.args)]
+            kept = [a for a in arguments if a in sources or not is_tensor(a)]
+            names = unbound_names(kept, (), arguments)
+            return Residuals(tuple(a.index for a in kept), tuple(self._extents[n] for n in names))
+
+        return self.remember(("residuals", inputs), make)
+
+    def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
+        def transform(function: FuncOp) -> FuncOp:
+            joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs)
+            dims = [dims_of(function.args[i].type)[axis] for i, axis in residuals.extents]
+            arguments: list[SSAValue | Attribute] = [
+                *(joint.args[i] for i in residuals.arguments),
+                *map(size_type, names_in(*dims)),
+                *joint.args[len(function.args) :],
+            ]
+            return restrict(joint, arguments, results_of(joint)[-len(inputs) :])
+
+        key = ("pullback", residuals, inputs, outputs)
+        return self.remember(key, lambda: self.derive(transform)).call
+
+    def pushforward(self, inputs: Positions, outputs: Positions) -> Run:
+        def transform(function: FuncOp) -> FuncOp:
+            joint = jvp_function(function, f"{self.interface.name}_jvp", inputs, outputs)
+            return restrict(joint, joint.args, results_of(joint)[-len(outputs) :])
+
+        return self.remember(("pushforward", inputs, outputs), lambda: self.derive(transform)).call
+
+    def batched(self, mapped: Positions, innermost: bool) -> tuple[Run, tuple[bool, ...]]:
+        def make() -> tuple[Run, tuple[bool, ...]]:
+            size = self.fresh_size("_batch")
+            _, has_axis = batch_function(self.function, mapped, size, innermost)
+            module = self.derive(lambda f: batch_function(f, mapped, size, innermost)[0])
+            return module.call, has_axis
+
+        return self.remember(("batched", mapped, innermost), make)
+
+    def fresh_size(self, name: str) -> Size:
+        taken = unbound_names((), (), self.function.args)
+        while name in taken:
+            name += "_"
+        return Size.named(name)

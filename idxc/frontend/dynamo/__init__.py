@@ -1,0 +1,5 @@
+"""The backend of `torch.compile(model, backend="idxc")`."""
+
+from idxc.frontend.dynamo.compilation import compile_graph
+
+__all__ = ["compile_graph"]

@@ -1,0 +1,1 @@
+"""Functions that are written directly in the dialect."""

@@ -1,0 +1,194 @@
+"""A compiled program as plain data: kernel sources, and the host steps that launch them.
+
+This is all that passes from the compiler to the runtime. Tensors and plans are numbered within a
+function. Sizes are `Dim`s over the names that the arguments bind, and over `stride_of` names.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from idxc.dialects.dtypes import DType
+from idxc.dialects.sizes import Size
+
+
+def stride_of(buffer: int, axis: int) -> Size:
+    """The name of a stride that only the run knows: an argument's, or a `Reshape`'s."""
+    return Size.named(f"_stride{buffer}_{axis}")
+
+
+@dataclass(frozen=True)
+class View:
+    """Part of a buffer. The offset counts elements from the buffer's first, as the strides do."""
+
+    buffer: int
+    offset: int | Size
+    shape: tuple[int | Size, ...]
+    strides: tuple[int | Size, ...]
+
+
+@dataclass(frozen=True)
+class TensorSlot:
+    buffer: int
+    dtype: DType
+    shape: tuple[int | Size, ...]
+
+
+@dataclass(frozen=True)
+class SizeSlot:
+    size: int | Size
+
+
+@dataclass(frozen=True)
+class PlanSlot:
+    plan: int
+    entries: int | Size
+    segments: int | Size
+
+
+Slot: TypeAlias = TensorSlot | SizeSlot | PlanSlot
+
+
+@dataclass(frozen=True)
+class Require:
+    """Fail with `message` unless `margin` is at least zero."""
+
+    margin: int | Size
+    message: str
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Make a contiguous buffer. It may be `spare`, which the next launch is done with in time."""
+
+    tensor: TensorSlot
+    spare: int | None = None
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Merge axes whose strides only the run knows: a view if they allow it, and else a copy."""
+
+    tensor: TensorSlot
+    source: View
+
+
+@dataclass(frozen=True)
+class SegmentIds:
+    tensor: TensorSlot
+    offsets: View
+    origin: str
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    plan: int
+    index: View
+    segments: int | Size
+    wrap: bool
+    cached: bool
+    is_sorted: bool  # by construction, so no sort is needed
+    origin: str
+    # Tensors with a value for each entry, which the plan may hold in its own order.
+    payload: tuple[View, ...] = field(default=(), metadata={"optional": True, "key": "cargo"})
+
+
+@dataclass(frozen=True)
+class MakePlans:
+    requests: tuple[PlanRequest, ...]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """What its planner is given."""
+        payload = (view for request in self.requests for view in request.payload)
+        return (*(request.index for request in self.requests), *payload)
+
+
+@dataclass(frozen=True)
+class Member:
+    """The arguments of one fused op or GEMM.
+
+    Its numbers are each view's offset and strides, in order, and then `sizes`.
+    """
+
+    views: tuple[View, ...]
+    sizes: tuple[int | Size, ...]
+    plan: int | None
+    origins: tuple[str, ...]  # what an error calls each of the kernel's index checks
+
+    @property
+    def numbers(self) -> tuple[int | Size, ...]:
+        return (*(n for view in self.views for n in (view.offset, *view.strides)), *self.sizes)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    members: tuple[Member, ...]
+
+
+Step: TypeAlias = Require | Allocate | Reshape | SegmentIds | MakePlans | Launch
+
+
+@dataclass(frozen=True)
+class Function:
+    """Tensor results are whole, fresh, contiguous buffers."""
+
+    name: str
+    arguments: tuple[Slot, ...]
+    steps: tuple[Step, ...]
+    results: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One source file. `details` is JSON that passes from an emitter to its own driver."""
+
+    name: str
+    kind: str  # "fused" or "gemm"
+    suffix: str
+    source: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """Names the two functions that give `function` its reverse mode.
+
+    `forward` takes its arguments, and gives its results and then more. `backward` takes the values
+    at the positions `saved` among all those arguments and results, and then a cotangent for each
+    result in `outputs`. It gives a gradient for each argument in `inputs`.
+    """
+
+    function: str
+    forward: str
+    backward: str
+    saved: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Jvp:
+    """Names the function that gives `function` its forward mode.
+
+    It takes the arguments and then a tangent for each one in `inputs`. It gives the results and
+    then a tangent for each one in `outputs`.
+    """
+
+    function: str
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    target: str
+    architecture: str
+    atomics: bool
+    functions: tuple[Function, ...]
+    kernels: tuple[Kernel, ...]
+    gradients: tuple[Gradient, ...] = ()
+    jvps: tuple[Jvp, ...] = ()

@@ -1,0 +1,270 @@
+"""A compiled folder: a source file for each kernel, and `manifest.json`.
+
+A kernel's file is named after its contents, and the manifest is replaced last. So at every moment
+the folder holds one whole program, and no file of the user's is ever overwritten. A lock keeps a
+writer from removing old kernels that a reader or another writer still counts on.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from idxc import __version__
+from idxc.errors import ArgumentError, ArtifactError
+from idxc.files import check_output, replacing
+from idxc.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES
+from idxc.program.artifact import Kernel, Program
+from idxc.program.manifest import decode_program, encode
+
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+_KERNEL_FILE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*_([0-9a-f]{12})\.(c|hip|py)")
+_MANIFEST_START = '{"generator": "idxc '
+_LOCK_SECONDS = 10
+
+
+def program_files(directory: str | os.PathLike[str]) -> list[Path]:
+    """The manifest, and the files named like kernels. `directory` may be the manifest's path."""
+    folder = Path(directory)
+    if folder.name == MANIFEST and not os.path.isdir(folder):
+        folder = folder.parent
+    files = [folder / MANIFEST]
+    with suppress(OSError):
+        files += [path for path in folder.iterdir() if _KERNEL_FILE.fullmatch(path.name)]
+    return files
+
+
+def check_folder(directory: str | os.PathLike[str], inputs: Iterable[str] = ()) -> None:
+    """Refuses a folder that no program may be written to."""
+    if os.path.lexists(directory) and not os.path.isdir(directory):
+        raise ArtifactError(f"cannot write {os.fspath(directory)}: it exists, and is not a folder")
+
+    def is_own(path: Path) -> bool:
+        text = _read(path, MAX_MANIFEST_BYTES)
+        if _names_idxc(text):
+            return True
+        # A manifest that was damaged beyond recognition still has its kernels beside it.
+        return _is_garbage(text) and any(map(_is_generated, program_files(directory)))
+
+    check_output(Path(directory, MANIFEST), inputs, is_own, ArtifactError)
+
+
+def _names_idxc(manifest: str) -> bool:
+    """It may have been cut short, or laid out again by a formatter."""
+    try:
+        return str(json.loads(manifest)["generator"]).startswith("idxc ")
+    except (ValueError, RecursionError, TypeError, KeyError):
+        return manifest.startswith(_MANIFEST_START)
+
+
+def _is_garbage(text: str) -> bool:
+    """Neither JSON, nor text that a person might have written."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return False
+    return _MANIFEST_START.startswith(text) or "\0" in text or not re.search(r"\w", text)
+
+
+def write_program(program: Program, directory: str | os.PathLike[str]) -> None:
+    folder = Path(directory)
+    try:
+        if os.path.lexists(folder) or not _create(program, folder):
+            with _locked(folder, fcntl.LOCK_EX):
+                _replace_contents(program, folder)
+    except OSError as error:
+        raise ArtifactError(f"cannot write {folder}: {error.strerror or error}") from None
+
+
+def _create(program: Program, folder: Path) -> bool:
+    """Makes the folder appear whole. False if another process has made it first."""
+    staged = folder.with_name(f".idxc-{secrets.token_hex(8)}.tmp")
+    staged.mkdir(parents=True)
+    try:
+        _replace_contents(program, staged)
+        staged.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+        return False
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    return True
+
+
+@contextmanager
+def _locked(folder: Path, kind: int) -> Iterator[None]:
+    """Goes on with no lock where there is none to be had, as under `flock DIR idxc ...`."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(handle, kind | fcntl.LOCK_NB)
+                    # Closing would not release it if the process has forked meanwhile.
+                    stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)
+                    break
+                time.sleep(0.002)
+        yield
+
+
+def read_program(directory: str | os.PathLike[str]) -> Program:
+    """`directory` may also be the manifest's own path."""
+    try:
+        folder = Path(directory)
+    except TypeError:
+        kind = type(directory).__name__
+        raise ArgumentError(f"a compiled folder is given by its path, not by a {kind}") from None
+    if folder.name == MANIFEST and not os.path.isdir(folder):
+        folder = folder.parent
+    try:
+        (folder / MANIFEST).stat()
+    except (OSError, ValueError) as error:
+        raise ArtifactError(f"cannot load {folder}: {_why_not_a_program(folder, error)}") from None
+    with _locked(folder, fcntl.LOCK_SH):
+        return _read_contents(folder)
+
+
+def _why_not_a_program(folder: Path, error: Exception) -> str:
+    if isinstance(error, PermissionError):
+        return str(error.strerror)
+    if os.path.isfile(folder):
+        return "it is a file, and not a compiled folder (idxc.compile takes a module's file)"
+    problem = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
+    return f"{problem} (`idxc compile -o` writes one)"
+
+
+def _read_contents(folder: Path) -> Program:
+    path = folder / MANIFEST
+    text = _read(path, MAX_MANIFEST_BYTES)
+    try:
+        manifest = json.loads(text)
+        version = manifest.get("format_version") if isinstance(manifest, dict) else None
+        if type(version) is not int or version < 1:
+            raise ArtifactError("it has no format version")
+        program = _decode(manifest) if version <= FORMAT_VERSION else None
+    except (ValueError, RecursionError, ArtifactError) as error:
+        raise ArtifactError(f"{path} is damaged ({error}): compile the module again") from None
+    if program is None:
+        raise ArtifactError(
+            f"{path} has format version {version}, which is newer than the version that idxc "
+            f"{__version__} reads ({FORMAT_VERSION}): upgrade idxc, or compile the module again"
+        )
+    return replace(program, kernels=tuple(_with_source(k, folder) for k in program.kernels))
+
+
+def kernel_file(kernel: Kernel) -> str:
+    return f"{kernel.name}_{_digest(kernel.source)[:12]}{kernel.suffix}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def checksum(encoded_program: Any) -> str:
+    return _digest(json.dumps(encoded_program, sort_keys=True))
+
+
+def _decode(manifest: dict[str, Any]) -> Program:
+    """In the manifest, each kernel's `source` is the name of its file."""
+    program = decode_program(manifest.get("program"))
+    for kernel in program.kernels:
+        if not _KERNEL_FILE.fullmatch(kernel.source):
+            raise ArtifactError(f"{kernel.source[:80]!r} cannot be a kernel's file")
+    # A wrong number could send a kernel outside its buffers.
+    if manifest.get("sha256") != checksum(manifest["program"]):
+        raise ArtifactError("its checksum is wrong")
+    return program
+
+
+def _read(path: Path, limit: int) -> str:
+    try:
+        if not path.is_file():
+            raise ArtifactError(f"{path} is missing: compile the module again")
+        if path.stat().st_size > limit:
+            raise ArtifactError(f"{path} is larger than the limit of {limit >> 20} MiB")
+        # Newlines and byte order marks may have been changed by a checkout on another system.
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _with_source(kernel: Kernel, folder: Path) -> Kernel:
+    path = folder / kernel.source
+    loaded = replace(kernel, source=_read(path, MAX_FILE_BYTES))
+    if kernel_file(loaded) != path.name:
+        raise ArtifactError(f"{path} is damaged or was edited: compile the module again")
+    return loaded
+
+
+def _is_generated(path: Path) -> bool:
+    """Whether this is a kernel as idxc wrote it. An edited one is the user's."""
+    match = _KERNEL_FILE.fullmatch(path.name)
+    with suppress(ArtifactError):
+        return match is not None and _digest(_read(path, MAX_FILE_BYTES)).startswith(match[1])
+    return False
+
+
+def _readable(manifest: dict[str, Any]) -> str:
+    """Each record starts a line. (`indent` is far slower, and gives every number a line.)"""
+    return json.dumps(manifest).replace('{"is": ', '\n{"is": ') + "\n"
+
+
+def _set_aside(path: Path) -> None:
+    """Damage cannot be told from an edit, so a file that is being mended is kept."""
+    names = (path.with_name(f"{path.name}.saved{number}") for number in count(1))
+    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+    warnings.warn(f"{path} was edited or damaged, and is kept as {kept.name}", stacklevel=1)
+
+
+def _replace_contents(program: Program, folder: Path) -> None:
+    check_folder(folder)
+    path = folder / MANIFEST
+    previous = _read(path, MAX_MANIFEST_BYTES) if path.exists() else ""
+    old_kernels = {match[0] for match in _KERNEL_FILE.finditer(previous)}
+    files = {kernel_file(kernel): kernel.source for kernel in program.kernels}
+    listed = tuple(replace(kernel, source=kernel_file(kernel)) for kernel in program.kernels)
+    encoded = encode(replace(program, kernels=listed))
+    manifest = {
+        "generator": f"idxc {__version__}",
+        "format_version": FORMAT_VERSION,
+        "sha256": checksum(json.loads(json.dumps(encoded))),
+        "program": encoded,
+    }
+    text = _readable(manifest)
+    if len(text) > MAX_MANIFEST_BYTES:  # it could never be loaded
+        limit = f"{MAX_MANIFEST_BYTES >> 20} MiB"
+        raise ArtifactError(f"the manifest would be larger than the limit of {limit}")
+    changed = [n for n in files if (folder / n).is_file() and not _is_generated(folder / n)]
+    for name in changed:
+        check_output(folder / name, (), lambda file: file.name in old_kernels, ArtifactError)
+    for name in changed:
+        _set_aside(folder / name)
+    if previous and not _names_idxc(previous):
+        _set_aside(path)
+    added = [folder / name for name in files if not (folder / name).exists()]
+    try:
+        for name, contents in (*files.items(), (MANIFEST, text)):
+            with replacing(folder / name) as output:
+                output.write(contents.encode())
+    except BaseException:
+        for file in added:
+            file.unlink(missing_ok=True)
+        raise
+    for name in old_kernels - files.keys():
+        if _is_generated(folder / name):
+            (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,202 @@
+"""An explanation as plain data, and as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from idxc.dialects.sizes import Dim, total
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    type: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    index: str  # the value that it sorts
+    entries: Dim
+    segments: Dim
+    origin: str  # "argument", "cached" or "fresh"
+
+
+@dataclass(frozen=True)
+class Loop:
+    """One fused op or GEMM."""
+
+    schedule: str
+    fused: tuple[str, ...]
+    reads: tuple[str, ...]
+    writes: tuple[Value, ...]
+    plan: str | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    loops: tuple[Loop, ...]  # several where independent ones share a launch
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    target: str
+    arguments: tuple[Value, ...]
+    results: tuple[str, ...]
+    plans: tuple[Plan, ...]
+    kernels: tuple[Kernel, ...]
+    unfused_bytes: Dim  # of the intermediate tensors, were the ops run one by one
+    allocated_bytes: Dim  # of those that remain
+    source_ops: tuple[str, ...] = ()  # the ATen ops that it came from
+
+    @property
+    def bytes_not_materialised(self) -> Dim:
+        saved = self.unfused_bytes - self.allocated_bytes
+        return max(saved, 0) if isinstance(saved, int) else saved
+
+
+@dataclass(frozen=True)
+class LeftOp:
+    """An indexing op or batched GEMM that torch runs."""
+
+    op: str
+    reason: str
+    line: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op}{f' at {self.line}' if self.line else ''}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Graph:
+    functions: tuple[Function, ...]
+    number: int = 1  # which of Dynamo's graphs
+    direction: str = "forward"
+    left: tuple[LeftOp, ...] = ()
+    rest: str | None = None  # what runs the other ops; None for a module, which has none
+    rest_ops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    graphs: tuple[Graph, ...]
+    breaks: tuple[LeftOp, ...] = ()  # what Dynamo could not trace, and so runs eagerly
+    outside: tuple[LeftOp, ...] = ()  # what torch was seen to run, other than the graphs' `left`
+
+    @property
+    def functions(self) -> list[Function]:
+        return [function for graph in self.graphs for function in graph.functions]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for function in self.functions for kernel in function.kernels]
+
+    @property
+    def left(self) -> list[LeftOp]:
+        return [*(op for graph in self.graphs for op in graph.left), *self.outside]
+
+    @property
+    def bytes_not_materialised(self) -> Dim:
+        return total(function.bytes_not_materialised for function in self.functions)
+
+    def dot(self) -> str:
+        """The kernels and the values between them, for Graphviz."""
+        from idxc.report.dot import draw
+
+        return draw(self)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        for graph in self.graphs:
+            yield from _graph_lines(graph)
+            yield ""
+        if shared := self._plans_across_functions():
+            yield "plans shared between functions:"
+            yield from shared
+        yield from (f"left to torch: {op}" for op in self.outside)
+        if self.breaks:
+            yield "graph breaks, at which torch runs an op eagerly:"
+            yield from (f"  {place}" for place in self.breaks)
+        yield (
+            f"{_count(len(self.kernels), 'kernel launch', 'es')}; "
+            f"{format_bytes(self.bytes_not_materialised)} not materialised; "
+            f"{_count(len(self.left), 'indexing op')} left to torch"
+        )
+
+    def _plans_across_functions(self) -> list[str]:
+        users: dict[tuple[int, str, Dim], list[str]] = {}
+        for graph in self.graphs:
+            for function in graph.functions if graph.rest else ():
+                for plan in function.plans:
+                    if plan.origin == "cached" and not plan.index.startswith("%"):
+                        key = graph.number, plan.index, plan.segments
+                        users.setdefault(key, []).append(function.name)
+        return [f"  {index}: {', '.join(by)}" for (_, index, _), by in users.items() if len(by) > 1]
+
+
+_PLAN_ORIGINS = {
+    "argument": "passed in from the forward pass",
+    "cached": "sorted once and kept across calls",
+    "fresh": "made on each call",
+}
+
+
+def _graph_lines(graph: Graph) -> Iterator[str]:
+    inset = "  " if graph.rest else ""
+    if graph.rest:
+        yield f"graph {graph.number}, {graph.direction}"
+    for function in graph.functions:
+        yield from (inset + line for line in _function_lines(function))
+    for op in graph.left:
+        yield f"  left to torch: {op}"
+    if graph.rest_ops:
+        yield f"  the rest, run by {graph.rest}: {tally(graph.rest_ops)}"
+
+
+def _function_lines(function: Function) -> Iterator[str]:
+    arguments = ", ".join(f"{value.name}: {value.type}" for value in function.arguments)
+    yield f"{function.name}({arguments}) -> {', '.join(function.results)}, on {function.target}"
+    if function.source_ops:
+        yield f"  from: {tally(function.source_ops)}"
+    for plan in function.plans:
+        users = [
+            str(number)
+            for number, kernel in enumerate(function.kernels, 1)
+            if any(loop.plan == plan.name for loop in kernel.loops)
+        ]
+        use = f"shared by kernels {', '.join(users)}" if len(users) > 1 else ""
+        use = use or (f"used by kernel {users[0]}" if users else "kept for the backward pass")
+        subject = f"plan {plan.name}" + (f" of {plan.index}" if plan.index else "")
+        sizes = f"{plan.entries} entries in {plan.segments} segments"
+        yield f"  {subject}: {sizes}, {_PLAN_ORIGINS[plan.origin]}, {use}"
+    for number, kernel in enumerate(function.kernels, 1):
+        shared = f", {len(kernel.loops)} loops in one launch" if len(kernel.loops) > 1 else ""
+        yield f"  kernel {number}, {kernel.name}{shared}"
+        for loop in kernel.loops:
+            writes = ", ".join(f"{value.name}: {value.type}" for value in loop.writes)
+            yield f"    {writes} <- {', '.join(loop.reads) or 'constants'}"
+            yield f"      fused: {tally(loop.fused) or 'copy'}"
+            yield f"      schedule: {loop.schedule}"
+    kept = format_bytes(function.allocated_bytes)
+    yield f"  not materialised: {format_bytes(function.bytes_not_materialised)}; temporary: {kept}"
+
+
+def tally(names: Iterable[str]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
+
+
+def format_bytes(count: Dim) -> str:
+    if not isinstance(count, int) or count < 1000:
+        return f"{count} bytes"
+    scale, unit = next(u for u in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= u[0])
+    return f"{count / scale:.1f} {unit}"
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else plural}"

@@ -1,0 +1,186 @@
+"""Describes what the pipeline makes of a module, by reading it before and after fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from idxc.dialects.builder import functions, returned
+from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.indexing import CheckIndexOp, PlanOp
+from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, ReduceOp, SegmentSizeOp, StoreOp
+from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
+from idxc.dialects.sizes import Dim, format_shape, product, total
+from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
+from idxc.pipeline import compile_kernels, compile_tensors, run_passes
+from idxc.program import artifact
+from idxc.report.explanation import Function, Kernel, Loop, Plan, Value
+from idxc.targets import Target
+
+
+def describe_module(
+    source: ModuleOp,
+    target: Target,
+    grad: bool = False,
+    jvp: bool = False,
+    has_names: bool = False,
+) -> tuple[Function, ...]:
+    module = source.clone()
+    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp, target)
+    unfused = {function.sym_name.data: _temporary_bytes(function) for function in functions(module)}
+    compile_tensors(module, target)
+    # Only now are the two passes of a gradient functions of their own.
+    later = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
+    unfused = later if grad or jvp else later | unfused
+    program = compile_kernels(module, target)
+    return tuple(
+        _Describer(function, has_names).describe(compiled, target, unfused[compiled.name])
+        for function, compiled in zip(functions(module), program.functions, strict=True)
+    )
+
+
+def _base(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, ViewOp):
+        value = value.owner.source
+    return value
+
+
+def _bytes(value: SSAValue) -> Dim:
+    return product(shape_of(value)) * dtype_of(value).itemsize
+
+
+def _temporary_bytes(function: FuncOp) -> Dim:
+    results = {_base(value) for value in returned(function).operands}
+    return total(
+        _bytes(value)
+        for op in function.body.block.ops
+        if not isinstance(op, ViewOp | ConstantOp | ExtentOp | IotaOp)
+        for value in op.results
+        if is_tensor(value) and value not in results
+    )
+
+
+def _allocated_bytes(function: artifact.Function) -> Dim:
+    results = {slot.buffer for slot in function.results if isinstance(slot, artifact.TensorSlot)}
+    return total(
+        product(step.tensor.shape) * step.tensor.dtype.itemsize
+        for step in function.steps
+        if isinstance(step, artifact.Allocate | artifact.SegmentIds)
+        and step.tensor.buffer not in results
+    )
+
+
+class _Describer:
+    def __init__(self, function: FuncOp, has_names: bool) -> None:
+        """With `has_names` the arguments' hints are the user's own names, and get no `%`."""
+        self.function = function
+        self.names: dict[SSAValue, str] = {
+            a: a.name_hint for a in function.args if has_names and a.name_hint
+        }
+
+    def describe(self, compiled: artifact.Function, target: Target, unfused: Dim) -> Function:
+        block = self.function.body.block
+        arguments = tuple(map(self._value, block.args))
+        launches = [step for step in compiled.steps if isinstance(step, artifact.Launch)]
+        launched = [op for op in block.ops if isinstance(op, FusedOp | GroupOp | BmmOp)]
+        plans = tuple(self._plans())
+        kernels = tuple(
+            Kernel(launch.kernel, tuple(self._loops(op)))
+            for launch, op in zip(launches, launched, strict=True)
+        )
+        results = tuple(map(self._name, returned(self.function).operands))
+        allocated = _allocated_bytes(compiled)
+        name = f"@{compiled.name}"
+        return Function(name, target.name, arguments, results, plans, kernels, unfused, allocated)
+
+    def _name(self, value: SSAValue) -> str:
+        value = _base(value)
+        # A piece of a concatenation is written in place.
+        while isinstance(user := value.get_user_of_unique_use(), ConcatOp):
+            value = user.result
+        if value not in self.names:
+            hint = value.name_hint if isinstance(value, BlockArgument) else None
+            self.names[value] = f"%{hint or len(self.names)}"
+        return self.names[value]
+
+    def _value(self, value: SSAValue) -> Value:
+        if isinstance(value.type, PlanType):
+            return Value(self._name(value), "plan")
+        if isinstance(value.type, SizeType):
+            return Value(self._name(value), f"size {value.type.dim}")
+        return Value(self._name(value), f"{dtype_of(value)}{format_shape(shape_of(value))}")
+
+    def _plans(self) -> Iterator[Plan]:
+        block = self.function.body.block
+        for value in (*block.args, *(result for op in block.ops for result in op.results)):
+            if isinstance(value.type, PlanType):
+                index, origin = "", "argument"
+                if isinstance(op := value.owner, PlanOp):
+                    index, origin = self._index(op.index), "cached" if op.cached else "fresh"
+                yield Plan(self._name(value), index, *value.type.data, origin)  # type: ignore[arg-type, call-arg]
+
+    def _index(self, index: SSAValue) -> str:
+        """An index's name, with the part of it that is meant, as in `edge_index[1]`."""
+        starts, value = [], index
+        while isinstance(op := value.owner, ViewOp):
+            starts += [op.start] if isinstance(op, SliceOp) else []
+            value = op.source
+        return self._name(index) + "".join(f"[{start}:]" for start in reversed(starts))
+
+    def _loops(self, op: Operation) -> Iterator[Loop]:
+        if isinstance(op, BmmOp):
+            yield self._gemm(op)
+            return
+        assert isinstance(op, FusedOp | GroupOp)
+        results = iter(op.results)
+        for member in op.members if isinstance(op, GroupOp) else [op]:
+            writes = tuple(self._value(next(results)) for _ in member.results)
+            reads = tuple(dict.fromkeys(map(self._name, (*member.loaded, *member.into))))
+            plan = None if member.plan is None else self._name(member.plan)
+            yield Loop(_schedule(member, plan), tuple(_contents(member)), reads, writes, plan)
+
+    def _gemm(self, op: BmmOp) -> Loop:
+        plan = None if op.plan is None else self._name(op.plan)
+        sizes = ", ".join(f"{letter}={size}" for letter, size in op.extents().items())
+        kind = "strided GEMM" if plan is None else f"a GEMM for each segment of plan {plan}"
+        fused = ("gather or scatter",) * (plan is not None) + (f"bmm {op.layout}",)
+        reads = self._name(op.lhs), self._name(op.rhs)
+        return Loop(f"{kind}, {sizes}", fused, reads, (self._value(op.result),), plan)
+
+
+def _schedule(op: FusedOp, plan: str | None) -> str:
+    axes = ", ".join(f"{axis.role} {axis.extent}" for axis in op.axes) or "one element"
+    if plan is not None:
+        return f"sorted by plan {plan}; {axes}"
+    if op.keys:
+        return f"each row's entries in order, with no sort; {axes}"
+    return f"{'atomic adds' if op.into else 'dense'}; {axes}"
+
+
+def _contents(op: FusedOp) -> Iterator[str]:
+    """What a kernel computes, less the arithmetic on coordinates."""
+    stored = [inner.value for inner in op.body.ops if isinstance(inner, StoreOp)]
+    computed, indices = set(stored), set[SSAValue]()
+    for inner in reversed(list(op.body.ops)):
+        if isinstance(inner, ElementwiseOp | ReduceOp) and inner.result in computed:
+            computed.update(inner.operands)
+    entry = op.positions("entry")
+    for inner in op.body.ops:
+        if isinstance(inner, SegmentSizeOp):
+            yield "count"
+        elif isinstance(inner, CheckIndexOp) or indices.intersection(inner.operands):
+            if isinstance(inner, LoadOp):
+                yield "gather"
+            elif isinstance(inner, StoreOp):
+                yield "scatter add" if inner.atomic else "scatter"
+            elif computed.isdisjoint(inner.results):
+                indices.update(inner.results)
+        if isinstance(inner, ReduceOp):
+            by_segment = op.positions("segment") and inner.axes == entry
+            yield f"{'scatter' if by_segment else 'reduce'} {inner.kind}"
+        elif isinstance(inner, ElementwiseOp) and inner.result in computed:
+            yield inner.function

@@ -1,0 +1,113 @@
+"""idxc.explain, for torch functions and for modules."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from backend_checks import compiled, fresh_dynamo, parameter  # noqa: F401
+from paths import EXAMPLES
+
+import idxc
+from idxc.api.explain import explain_module
+from idxc.source import read_module
+from idxc.targets import find_target
+
+NODES, EDGES, WIDTH = 50, 1000, 8
+
+
+def propagate(x, weight, source, target):
+    return torch.zeros_like(x).index_add(0, target, x[source] * weight[:, None])
+
+
+def arguments():
+    ends = (torch.randint(NODES, (EDGES,)) for _ in "st")
+    return parameter(NODES, WIDTH), torch.rand(EDGES), *ends
+
+
+def test_kernels_schedules_plans_and_bytes():
+    explanation = idxc.explain(propagate, *arguments())
+    forward, backward = explanation.functions
+    for function, index in ((forward, "target"), (backward, "source")):
+        ((loop,),) = (kernel.loops for kernel in function.kernels)
+        assert sorted(loop.fused) == ["gather", "mul", "scatter add"]
+        assert loop.schedule.startswith(f"sorted by plan {loop.plan}")
+        assert [(plan.index, plan.entries, plan.segments) for plan in function.plans] == [
+            (index, EDGES, NODES)
+        ]
+        # The gathered rows, and their products.
+        assert function.bytes_not_materialised == 2 * EDGES * WIDTH * 4
+    assert str(explanation).endswith("128.0 kB not materialised; 0 indexing ops left to torch")
+
+
+def test_a_plan_that_both_passes_use():
+    def fn(x, i):
+        return torch.zeros_like(x).index_add(0, i, x[i])
+
+    x, _, i, _ = arguments()
+    assert "1000 entries in 50 segments, passed in from the forward pass" in str(
+        idxc.explain(fn, x, i)
+    )
+
+
+def masked(x, i):
+    return x.sort().values[i][i > 3]
+
+
+def test_an_op_left_in_the_graph_has_its_line_and_reason():
+    x, _, i, _ = arguments()
+    explanation = idxc.explain(
+        masked, x, i, fullgraph=True, options={"strict": True, "rest": "eager"}
+    )
+    assert [op.op for op in explanation.left] == ["aten.index.Tensor"]
+    assert re.search(r"left to torch: .* at test_explain.py:\d+: .*mask", str(explanation))
+    assert "the rest, run by eager torch: sort" in str(explanation)
+
+
+def test_an_op_left_at_a_graph_break_has_its_line_and_reason():
+    x, _, i, _ = arguments()
+    (place,) = idxc.explain(masked, x, i, options={"rest": "eager"}).breaks
+    assert re.fullmatch(r"`return .*` at test_explain.py:\d+: .*boolean mask", str(place))
+
+
+def test_it_can_be_repeated_and_builds_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("IDXC_CACHE_DIR", str(tmp_path))
+    x, i = torch.randn(9, 13), torch.randint(9, (5,))
+    ours = compiled(lambda x, i: x[i])
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert len({str(idxc.explain(ours, x, i)) for _ in range(3)}) == 1
+        assert len(idxc.explain(ours, x, i).kernels) == 1
+    assert not list(tmp_path.rglob("*.so"))
+
+
+def test_a_module_on_each_schedule():
+    module = read_module(EXAMPLES / "gcn.mlir")
+    before = str(module)
+    atomic = explain_module(module, find_target("triton"), grad=True)
+    ordered = explain_module(module, find_target("triton", atomics=False), grad=True)
+    assert str(module) == before
+    assert "atomic adds" in str(atomic)
+    assert "atomic adds" not in str(ordered)
+    assert "sorted by plan" in str(ordered)
+    assert str(idxc.explain(EXAMPLES / "gcn.mlir")) == str(explain_module(module, find_target()))
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.mlir")), ids=lambda path: path.stem)
+def test_every_edge_of_a_drawing_joins_two_nodes(path):
+    explanation = explain_module(read_module(path), find_target(), grad=True)
+    text = explanation.dot()
+    nodes = set(re.findall(r'^ +("[^"]*") \[', text, re.MULTILINE))
+    ends = {end for edge in re.findall(r'("[^"]*") -> ("[^"]*")', text) for end in edge}
+    assert ends
+    assert ends <= nodes
+    assert all(kernel.name in text for kernel in explanation.kernels)
+    if shutil.which("dot"):
+        subprocess.run(["dot", "-Tsvg"], input=text, text=True, check=True, capture_output=True)
+
+
+def test_a_module_is_explained_without_torch():
+    script = "import sys, idxc; print(idxc.explain(sys.argv[1])); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", script, EXAMPLES / "gcn.mlir"]
+    assert "kernel 1" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,42 @@
+"""Triton and HIP folders as the first release wrote them. Never compile them again.
+
+Each holds `gcn` of examples/gcn.mlir and a GEMM, with their gradients, under --no-atomics.
+"""
+
+import pytest
+import torch
+from backend_triton import DEVICE
+from paths import SAVED
+
+import idxc
+
+FOLDERS = SAVED / "folders"
+
+
+def assert_agrees(function, reference, *arguments):
+    def step(f, dtype):
+        given = [a.to(dtype).requires_grad_() if a.is_floating_point() else a for a in arguments]
+        result = f(*given)
+        gradients = torch.autograd.grad(result.sin().sum(), [a for a in given if a.requires_grad])
+        return [value.double() for value in (result, *gradients)]
+
+    wanted = step(reference, torch.float64)
+    torch.testing.assert_close(step(function, torch.float32), wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_a_folder_of_format_2_runs(target):
+    def gcn(x, src, dst, weight):
+        return torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, None])
+
+    def scores(queries, keys):
+        return torch.einsum("blhd,bshd->bhls", queries, keys)
+
+    loaded = idxc.load(FOLDERS / f"2-{target}")
+    x, weight = torch.randn(3, 64, device=DEVICE), torch.rand(500, device=DEVICE)
+    src, dst = torch.randint(3, (2, 500), device=DEVICE)
+    assert_agrees(loaded.gcn, gcn, x, src, dst, weight)
+    assert_agrees(loaded.scores, scores, *torch.randn(2, 2, 9, 4, 16, device=DEVICE))
+    src[7] = 3
+    with pytest.raises(idxc.IndexRangeError, match="index 3 is out of range for an axis of size 3"):
+        loaded.gcn(x, src, dst, weight)
+        idxc.synchronize()

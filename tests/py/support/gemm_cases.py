@@ -1,0 +1,164 @@
+"""Launches one GEMM on tensors of any strides, on any target, and checks it against float64."""
+
+import random
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from idxc.codegen.kernel import Gemm
+from idxc.dialects.dtypes import DTYPES
+from idxc.program.artifact import Kernel, Launch, Program
+from idxc.targets import find_target
+
+GUARD = 40
+EPSILON = {"f16": 2**-10, "bf16": 2**-7, "f32": 2**-23, "f64": 2**-52}
+
+
+@dataclass
+class Case:
+    layout: str
+    sizes: dict[str, int]
+    dtype: str = "f32"
+    pairing: str = ""
+    # For each tensor: its letters from outermost to innermost in memory.
+    memory: tuple[str, ...] = ()
+    # Leaves gaps, and gives operands strides of 0, at random.
+    scramble: random.Random | None = field(default=None, repr=False)
+
+    @property
+    def letters(self):
+        return tuple(self.layout.replace("->", ",").split(","))
+
+
+def strided(case, number, device):
+    """A view with NaN in every gap and on both sides, so that a stray read shows."""
+    letters, rng = case.letters[number], case.scramble
+    order = case.memory[number] if case.memory else letters
+    if rng and not case.memory:
+        order = rng.sample(letters, len(letters))
+    strides, reach = {}, 1
+    for letter in reversed(order):
+        if rng and rng.random() < 0.15:
+            reach = reach * rng.choice([1, 2]) + rng.choice([0, 1, 3])
+        strides[letter] = 0 if rng and number < 2 and rng.random() < 0.08 else reach
+        reach *= max(case.sizes[letter], 1) if strides[letter] else 1
+    dtype = getattr(torch, DTYPES[case.dtype].torch_name)
+    buffer = torch.full([reach + 2 * GUARD], torch.nan, dtype=dtype, device=device)
+    shape, steps = [case.sizes[x] for x in letters], [strides[x] for x in letters]
+    offset = GUARD - (rng.randrange(4) if rng else 8)
+    if number < 2:
+        own = [size if step else 1 for size, step in zip(shape, steps, strict=True)]
+        buffer.as_strided(own, steps, offset).copy_(torch.randn(own))
+    return buffer, buffer.as_strided(shape, steps, offset)
+
+
+def plan_of(index, segments, target):
+    keys, order = index.sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(segments + 1, device=index.device))
+    order, keys, offsets = (t if len(index) % 2 else t.int() for t in (order, keys, offsets))
+    if target != "cpu":
+        return import_module("idxc.runtime.gpu").Plan(order, keys, offsets)
+    addresses = {"order": order.data_ptr(), "offsets": offsets.data_ptr()}
+    return SimpleNamespace(**addresses, wide=order.dtype == torch.int64, alive=(order, offsets))
+
+
+def kernel_of(case, target):
+    alphabet = dict.fromkeys("".join(case.letters))
+    gemm = Gemm(case.letters, DTYPES[case.dtype], case.pairing, (None,) * len(alphabet))
+    source = import_module(f"idxc.codegen.{target}.gemm").emit_gemm(gemm, find_target(target))
+    return Kernel("gemm", "gemm", "", source.text, source.details)
+
+
+def numbers_of(case, views):
+    sizes = [case.sizes[letter] for letter in dict.fromkeys("".join(case.letters))]
+    return (*(n for view in views for n in (view.storage_offset(), *view.stride())), *sizes)
+
+
+def launch(case, buffers, views, index=None, target="cpu"):
+    kernel, driver = kernel_of(case, target), None
+    if target != "cpu":
+        program = Program(target, find_target(target).architecture.name, True, (), (kernel,))
+        driver = import_module(f"idxc.runtime.{target}").make_driver(program)
+    make_launcher = import_module(f"idxc.runtime.{target}.gemm").make_launcher
+    numbers = numbers_of(case, views)
+    plans = (plan_of(index, case.sizes[case.pairing[1]], target),) if case.pairing else ()
+    make_launcher(driver, kernel, Launch(kernel.name, ()))(tuple(buffers), numbers, plans)
+
+
+def extended_einsum(layout, *operands):
+    product = np.einsum(layout, *(x.cpu().numpy().astype(np.longdouble) for x in operands))
+    return torch.tensor(np.array(product, np.float64), device=operands[0].device)
+
+
+def expected(case, lhs, rhs, index, einsum=torch.einsum):
+    if not case.pairing:
+        return einsum(case.layout, lhs, rhs)
+    entry, segment = case.pairing
+    by_entry = case.layout.replace(segment, entry)
+    operands = [
+        operand.index_select(letters.index(segment), index) if segment in letters else operand
+        for operand, letters in zip((lhs, rhs), case.letters, strict=False)
+    ]
+    product, result = einsum(by_entry, *operands), case.letters[2]
+    if segment not in result:
+        return product
+    total = product.new_zeros([case.sizes[letter] for letter in result])
+    return total.index_add(result.index(segment), index, product)
+
+
+def check(case, target="cpu", device="cpu"):
+    """Returns the result, which is the same on each call with an equal case."""
+    torch.manual_seed(0)
+    buffers, views = zip(*(strided(case, number, device) for number in range(3)), strict=True)
+    index = None
+    if case.pairing:
+        entries, segments = (case.sizes[letter] for letter in case.pairing)
+        index = (torch.rand(entries) ** 4 * segments).long().to(device)  # segment 0 is hot
+    launch(case, buffers, views, index, target)
+    lhs, rhs, found = (view.double() for view in views)
+    wanted, scale = expected(case, lhs, rhs, index), expected(case, lhs.abs(), rhs.abs(), index)
+    # Sums are in f32 or f64 and round once; the last term covers f16's subnormals.
+    summing = 32 * EPSILON[DTYPES[case.dtype].computed.name] * scale
+    bound = summing + EPSILON[case.dtype] * (wanted.abs() / 2 + 2**-14)
+    if case.dtype == "f64" and ((found - wanted).abs() > bound).any():
+        wanted = expected(case, lhs, rhs, index, extended_einsum)  # torch's own sum may be at fault
+    assert bool(((found - wanted).abs() <= bound).all()), case
+    assert int(buffers[2].isnan().logical_not().sum()) == found.numel(), f"stray write: {case}"
+    return found
+
+
+def random_case(seed, dtype, sizes=(0, 1, 1, 2, 3, 5, 8, 16, 17, 33, 50, 70), budget=400_000):
+    """Up to two letters in each role, with a plan half of the time."""
+    rng = random.Random(seed)
+    batch, m, n, k = (role[: rng.choice([0, 1, 1, 1, 2])] for role in ("ab", "mp", "nq", "kl"))
+    tensors, pairing = [batch + m + k, batch + k + n, batch + m + n], ""
+    if rng.random() < 0.4:
+        holder, pairing = rng.randrange(3), "es"
+        tensors = [pairing[number == holder] + own for number, own in enumerate(tensors)]
+    chosen, volume = {}, 1
+    letters = list(dict.fromkeys("".join(tensors)))
+    for letter in rng.sample(letters, len(letters)):
+        allowed = [size for size in sizes if size * volume <= budget and (size or seed % 4 == 0)]
+        chosen[letter] = max(rng.choice(allowed), int(letter == "s"))
+        volume *= max(chosen[letter], 1)
+    return Case("{},{}->{}".format(*tensors), chosen, dtype, pairing, scramble=rng)
+
+
+def gpu_cases(dtype):
+    """One for each way through the GPU kernels. A BLAS can take none of them."""
+    heads = {"b": 2, "h": 3, "q": 40, "k": 24, "d": 48}
+    typed = {"e": 1100, "s": 5, "k": 16, "n": 24}
+    return [
+        Case("bqhd,bkhd->bhqk", heads, dtype),
+        Case("bhqk,bqhd->bkhd", heads, dtype),
+        Case("mkb,knb->bmn", {"b": 40, "m": 5, "k": 7, "n": 19}, dtype),
+        Case("bmk,bkn->bmn", {"b": 70, "m": 3, "k": 4, "n": 2}, dtype),
+        Case("lmk,kln->mn", {"l": 19, "m": 9, "k": 33, "n": 17}, dtype),
+        Case("ek,skn->en", typed, dtype, "es"),
+        Case("ek,en->skn", typed | {"e": 1101}, dtype, "es"),
+        Case("snk,ekm->enm", {"e": 90, "s": 40, "k": 5, "n": 7, "m": 3}, dtype, "es"),
+        Case("ekm,ekn->smn", {"e": 200, "s": 40, "k": 5, "n": 7, "m": 3}, dtype, "es"),
+    ]

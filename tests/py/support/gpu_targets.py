@@ -1,0 +1,33 @@
+"""A fixture that runs a test on each GPU target: on CPU tensors, a GPU or its stand-in."""
+
+import shutil
+from contextlib import nullcontext
+from importlib.util import find_spec
+
+import backend_triton
+import emulator
+import pytest
+import stand_in
+
+from idxc.runtime.hip import modules
+
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+
+
+@pytest.fixture(params=[pytest.param("triton", marks=needs_triton), "hip"])
+def target(request):
+    if backend_triton.HAS_GPU:
+        session = nullcontext()
+    elif stand_in.ARCHITECTURE:
+        stand_in.machine()
+        if request.param == "hip":
+            modules.find_compiler()  # which skips the test if `make hiprtc` has not run
+        session = nullcontext()
+    elif request.param == "triton":
+        session = backend_triton.session()
+    elif shutil.which(emulator.COMPILER):
+        session = emulator.emulate(64, is_reversed=True)
+    else:
+        pytest.skip("the wave emulator needs g++")
+    with session:
+        yield request.param
