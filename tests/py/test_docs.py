@@ -17,7 +17,7 @@ from idxc.dialects.context import Idx
 from idxc.pipeline import PASSES
 from idxc.source import parse_module
 
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 _BLOCK = re.compile(r"(?ms)^(<!-- not run -->\n)?```(\w*)\n(.*?)^```$")
 
 
@@ -64,7 +64,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_manual_names_every_pass_in_order_and_every_variable():
-    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/passes.md").read_text()) == [*PASSES]
+    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/internals/passes.md").read_text()) == [*PASSES]
     code = "".join(path.read_text() for path in ROOT.glob("idxc/**/*.py"))
     manual = (ROOT / "docs/cli.md").read_text()
     assert [name for name in re.findall(r'"(IDXC_\w+)"', code) if f"`{name}`" not in manual] == []
