@@ -43,7 +43,7 @@ class Rewiring:
         op.detach()
         op.drop_all_references()
 
-    def check(self, op: Operation) -> None:
+    def settle(self, op: Operation) -> None:
         if holders := self._pending.pop(op, None):
             operands = enumerate(op.operands)
             op.operands = [holders[k].operands[0] if k in holders else old for k, old in operands]
