@@ -23,9 +23,9 @@ from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.regions import Region
 from idxc.frontend.recorder import Recorder
 from idxc.frontend.recording import MAX_INLINE_RUNS, finish, is_random, parts_of
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
 from idxc.frontend.strides import repeated_axes
-from idxc.frontend.symbols import SYMBOLIC
 from idxc.frontend.tracing import modules_behind, record, with_static_fallback
 from idxc.runtime.arguments import PLAIN
 from idxc.torch_private import first_symbol, is_transformed, tree_leaves

@@ -13,7 +13,7 @@ import torch
 
 from idxc.errors import UnsupportedError
 from idxc.frontend.compiled import debug_level
-from idxc.frontend.symbols import SYMBOLIC, python_source
+from idxc.frontend.rules.symbols import SYMBOLIC, python_source
 from idxc.torch_private import first_symbol, tree_flatten, tree_unflatten
 
 Known = Callable[[Any], str | None]

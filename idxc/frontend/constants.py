@@ -8,7 +8,7 @@ import torch
 
 from idxc.dialects.dtypes import I64
 from idxc.frontend.rules.registry import Call
-from idxc.frontend.terms import Term, where
+from idxc.frontend.rules.terms import Term, where
 
 _MAX_ELEMENTS = 1 << 16
 

@@ -24,9 +24,9 @@ from idxc.frontend.constants import emit_runs
 from idxc.frontend.locations import source_line
 from idxc.frontend.recorder import constant, decompose, keep_gradient, with_defaults
 from idxc.frontend.rules.registry import RULES, Call
+from idxc.frontend.rules.symbols import SYMBOLIC, Symbols, dtype_for
+from idxc.frontend.rules.terms import Term, with_gradient_of
 from idxc.frontend.strides import inverse
-from idxc.frontend.symbols import SYMBOLIC, Symbols, dtype_for
-from idxc.frontend.terms import Term, with_gradient_of
 from idxc.torch_private import OpOverload, schema_of
 
 

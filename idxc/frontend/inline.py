@@ -21,7 +21,7 @@ from idxc.dialects.sizes import Dim, render, substitute
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, shape_of, tensor_type
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
-from idxc.frontend.terms import Term
+from idxc.frontend.rules.terms import Term
 from idxc.runtime.autograd import Transformed
 
 if TYPE_CHECKING:

@@ -23,8 +23,8 @@ from idxc.errors import UnsupportedError
 from idxc.frontend.emitter import Emitter, fake_value, is_tensor_node, schema_arguments
 from idxc.frontend.mutation import name_of
 from idxc.frontend.rules.registry import RULES, Call, OpClass, overloads
-from idxc.frontend.symbols import dtype_for
-from idxc.frontend.terms import Term, apply, common_shape, concat, where
+from idxc.frontend.rules.symbols import dtype_for
+from idxc.frontend.rules.terms import Term, apply, common_shape, concat, where
 from idxc.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from idxc.errors import UnsupportedError
 from idxc.frontend.emitter import describe
 from idxc.frontend.masks import MaskingEmitter
-from idxc.frontend.terms import Term
+from idxc.frontend.rules.terms import Term
 from idxc.torch_private import first_symbol
 
 aten = torch.ops.aten

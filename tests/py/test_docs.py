@@ -64,7 +64,8 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_manual_names_every_pass_in_order_and_every_variable():
-    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/internals/passes.md").read_text()) == [*PASSES]
+    table = (ROOT / "docs/internals/passes.md").read_text()
+    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", table) == [*PASSES]
     code = "".join(path.read_text() for path in ROOT.glob("idxc/**/*.py"))
     manual = (ROOT / "docs/cli.md").read_text()
     assert [name for name in re.findall(r'"(IDXC_\w+)"', code) if f"`{name}`" not in manual] == []

@@ -201,7 +201,7 @@ class Reduction(Loops):
         return self.schedule.tile is None and self.width <= 256
 
     def _at_place(self, ahead: int) -> dict[int, str]:
-        """The entry that is so many places ahead, and the loads that its payload can stand in for."""
+        """The entry so many places ahead, and the loads that its payload can stand in for."""
         record = f"(place + {ahead}) * pitch" if ahead else "place * pitch"
         found = {self.entry: f"(int64_t)order[{record}]"}
         for n in filter(None, self.kernel.payload):

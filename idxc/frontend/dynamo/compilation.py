@@ -26,7 +26,7 @@ from idxc.frontend.dynamo.stretches import Between, Split, Stretch, split
 from idxc.frontend.dynamo.watch import Watch, refuse, unwatched
 from idxc.frontend.locations import source_line
 from idxc.frontend.recording import parts_of
-from idxc.frontend.symbols import SYMBOLIC
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.report.explanation import LeftOp
 from idxc.torch_private import dispatch_mode_count, is_traced
 

@@ -32,7 +32,7 @@ from idxc.frontend.dynamo.steps import CallOf, Names, call_of, write_steps
 from idxc.frontend.dynamo.stretches import Stretch
 from idxc.frontend.inline import evaluate, record_call
 from idxc.frontend.recording import apart_from_caller
-from idxc.frontend.symbols import SYMBOLIC
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.runtime.autograd import Positions
 from idxc.torch_private import has_hidden_axis, is_transformed
 

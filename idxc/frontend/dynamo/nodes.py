@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from idxc.frontend.recording import is_plain, parts_of
-from idxc.frontend.symbols import SYMBOLIC
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.torch_private import STATEFUL_MODULES, HigherOrderOperator, tree_leaves
 
 SIZE_DEPENDS = "the size of its result depends on data, as with a boolean mask"

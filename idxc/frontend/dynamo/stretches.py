@@ -42,7 +42,7 @@ from idxc.frontend.recording import (
     parts_of,
     rebuilder,
 )
-from idxc.frontend.symbols import SYMBOLIC
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.torch_private import OpOverload, tree_leaves, tree_map_only
 
 # A region's results are fresh, so it would rewrite a whole table where torch writes a few rows.

@@ -6,7 +6,7 @@ from typing import Any
 
 from idxc.dialects.dtypes import F64, I64
 from idxc.frontend.rules.registry import Call, OpClass, rule
-from idxc.frontend.terms import Operand, Term
+from idxc.frontend.rules.terms import Operand, Term
 
 CREATION = OpClass.CREATION
 

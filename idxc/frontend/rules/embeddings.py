@@ -12,7 +12,7 @@ from idxc.frontend.rules.indexing import check_index_type
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
 from idxc.frontend.rules.segments import segment_ids
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.terms import Term, apply, concat, where, with_gradient_of
+from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_of
 
 INDEXING = OpClass.INDEXING
 _SUM, _MEAN, _MAX = range(3)

@@ -11,7 +11,7 @@ from idxc.dialects.sizes import format_shape, is_never_negative, product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.terms import Operand, Term, apply, where
+from idxc.frontend.rules.terms import Operand, Term, apply, where
 
 INDEXING = OpClass.INDEXING
 MASK_COMPLAINT = "a boolean mask selects a number of elements that depends on data"

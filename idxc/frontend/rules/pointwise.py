@@ -18,8 +18,8 @@ from idxc.dialects.dtypes import BOOL, F32, F64, I64, DType
 from idxc.dialects.sizes import Size, product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
-from idxc.frontend.symbols import dtype_for, torch_dtype
-from idxc.frontend.terms import Operand, Term, apply, where, with_gradient_of, with_slopes
+from idxc.frontend.rules.symbols import dtype_for, torch_dtype
+from idxc.frontend.rules.terms import Operand, Term, apply, where, with_gradient_of, with_slopes
 
 ELEMENTWISE = OpClass.ELEMENTWISE
 INFINITY = float("inf")

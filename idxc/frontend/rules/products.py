@@ -7,7 +7,7 @@ from string import ascii_lowercase
 
 from idxc.dialects.dtypes import BOOL, F16
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
-from idxc.frontend.terms import Operand, Term, common_shape
+from idxc.frontend.rules.terms import Operand, Term, common_shape
 
 
 def matmul(lhs: Term, rhs: Term) -> Term:

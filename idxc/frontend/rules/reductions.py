@@ -14,7 +14,7 @@ from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.terms import Term, apply, concat, where, with_gradient_of
+from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_of
 
 REDUCTION = OpClass.REDUCTION
 INFINITY = float("inf")

@@ -13,8 +13,8 @@ from idxc.dialects.builder import Builder
 from idxc.dialects.dtypes import DType
 from idxc.dialects.sizes import Dim, Shape
 from idxc.errors import ArgumentError
-from idxc.frontend.symbols import Symbols
-from idxc.frontend.terms import Operand, Term
+from idxc.frontend.rules.symbols import Symbols
+from idxc.frontend.rules.terms import Operand, Term
 from idxc.torch_private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])

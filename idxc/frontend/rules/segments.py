@@ -12,7 +12,7 @@ from idxc.frontend.rules.indexing import check_index_type
 from idxc.frontend.rules.reductions import running_sum
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.terms import Operand, Term, apply, concat, where
+from idxc.frontend.rules.terms import Operand, Term, apply, concat, where
 
 _KINDS = {"sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min"}
 

@@ -9,7 +9,7 @@ from idxc.dialects.dtypes import BOOL, I64, U8
 from idxc.dialects.shapes import replaced
 from idxc.dialects.sizes import Dim, Shape
 from idxc.frontend.rules.registry import check
-from idxc.frontend.terms import BOOL_REDUCTIONS, Term, apply, common_shape, where
+from idxc.frontend.rules.terms import BOOL_REDUCTIONS, Term, apply, common_shape, where
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from idxc.dialects.sizes import Dim
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.terms import Operand, Term, concat
+from idxc.frontend.rules.terms import Operand, Term, concat
 
 VIEW, ELEMENTWISE = OpClass.VIEW, OpClass.ELEMENTWISE
 

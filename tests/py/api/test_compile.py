@@ -216,8 +216,6 @@ assert "xdsl" not in sys.modules
 
 
 def test_every_public_name():
-    import idxc.explain
-
     assert all(hasattr(idxc, name) and name in dir(idxc) for name in idxc.__all__)
     assert callable(idxc.explain)
 

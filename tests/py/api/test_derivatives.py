@@ -198,20 +198,20 @@ def test_what_the_gradient_reads_must_not_change():
 
 
 @on_interpreter
-def test_a_derivative_that_cannot_be_made_is_an_error():
+def test_a_custom_function_has_only_its_own_derivatives():
     class Doubled(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, g: 2 * g)
 
-    x = f64(1, 2, 3).requires_grad_()
-    compiled = idxc.compile(lambda x: Doubled.apply(x)[INDEX])
-    result = compiled(x)
-    assert_close(result, x[INDEX])
-    for derive in (
-        lambda: result.sum().backward(),
-        lambda: torch.autograd.grad(compiled(x).sum(), x, create_graph=True),
-        lambda: jvp(compiled, (x,), (x,)),
-        lambda: idxc.jacobian(compiled, x),
-    ):
-        with pytest.raises(idxc.UnsupportedError, match="Function"):
-            derive()
+    def eager(x):
+        return Doubled.apply(x)[INDEX]
+
+    x, compiled = f64(1, 2, 3).requires_grad_(), idxc.compile(eager)
+    for create_graph in (False, True):
+        found, wanted = (
+            torch.autograd.grad(f(x).sum(), x, create_graph=create_graph) for f in (compiled, eager)
+        )
+        assert_close(found, wanted)
+    for f in (eager, compiled):
+        with pytest.raises(RuntimeError, match="setup_context"):
+            jvp(f, (x,), (x,))

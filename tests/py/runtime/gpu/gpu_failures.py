@@ -19,6 +19,8 @@ from paths import SAVED
 import idxc
 
 BUSY = 1_000_000_000  # cycles, in which the host makes its call and returns
+# A GPU reuses memory in stream order. The stand-in's is the host's, and must outlive the kernels.
+KEPT = []
 
 
 def gather(x, index):
@@ -39,6 +41,7 @@ def warmed_up(function, target):
 
 
 def call_badly(call, index):
+    KEPT.append((call, index))
     torch.cuda.synchronize()
     index.data[3:4].fill_(41)
     torch.cuda._sleep(BUSY)

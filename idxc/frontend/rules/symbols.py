@@ -15,7 +15,7 @@ from idxc.dialects.dtypes import BOOL, DTYPES, F64, I64, DType
 from idxc.dialects.sizes import Dim, Shape, Size, product, total
 from idxc.dialects.types import tensor_type
 from idxc.errors import UnsupportedError
-from idxc.frontend.terms import Operand, Term, apply
+from idxc.frontend.rules.terms import Operand, Term, apply
 from idxc.torch_private import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
