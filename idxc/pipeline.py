@@ -2,40 +2,62 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from dataclasses import replace
-from importlib import import_module
+from functools import partial
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.universe import Universe
 
 from idxc.autodiff.links import gradients_in, jvps_in
 from idxc.codegen.host import generate
+from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import functions
 from idxc.dialects.cofactors import drop_cofactors
+from idxc.dialects.context import Idx, Sched
+from idxc.dialects.schedule import inside
 from idxc.errors import UnsupportedError
+from idxc.passes.base import IdxPass
+from idxc.passes.cache_plans import CachePlans
+from idxc.passes.differentiate import Differentiate, Jvp
+from idxc.passes.fold_permutes import FoldPermutes
+from idxc.passes.fuse import Fuse
+from idxc.passes.group import Group
+from idxc.passes.index_gemm import IndexGemm
+from idxc.passes.name_sizes import NameSizes
+from idxc.passes.plan_buffers import PlanBuffers
+from idxc.passes.require_sizes import RequireSizes
+from idxc.passes.scatter_to_segments import ScatterToSegments
+from idxc.passes.schedule import Schedule
+from idxc.passes.simplify import Simplify
+from idxc.passes.split_gradient import SplitGradient
 from idxc.program.artifact import Program
 from idxc.targets import Target
 
-# Each pass is the function `run(module, target)` in the file of its name under `idxc/passes`.
-TENSOR_PASSES = (
-    "require-sizes",
-    "simplify",
-    "index-gemm",
-    "fold-permutes",
-    "scatter-to-segments",
-    "cache-plans",
-    "split-gradient",
+PASSES: dict[str, type[IdxPass]] = {}
+
+
+def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
+    PASSES.update((each.name, each) for each in passes)
+    return tuple(each.name for each in passes)
+
+
+_phase(NameSizes, Differentiate, Jvp)
+TENSOR_PASSES = _phase(
+    RequireSizes, Simplify, IndexGemm, FoldPermutes, ScatterToSegments, CachePlans, SplitGradient
 )
-KERNEL_PASSES = ("fuse", "group")
-LOWERING = (*TENSOR_PASSES, *KERNEL_PASSES)
-PASSES = ("name-sizes", "differentiate", "jvp", *LOWERING)
+KERNEL_PASSES = _phase(Fuse, Group)
+SCHEDULE_PASSES = _phase(Schedule, PlanBuffers)
+LOWERING = (*TENSOR_PASSES, *KERNEL_PASSES, *SCHEDULE_PASSES)
 
 
 def run_passes(module: ModuleOp, names: Iterable[str], target: Target, verify: bool = True) -> None:
     for name in names:
         if name not in PASSES:
             raise UnsupportedError(f"unknown pass {name!r}: choose from {', '.join(PASSES)}")
-        import_module(f"idxc.passes.{name.replace('-', '_')}").run(module, target)
+        PASSES[name]().apply_for(module, target)
         if verify:
             module.verify()
 
@@ -44,22 +66,42 @@ def compile_module(
     module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
 ) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
-    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp, target, verify=False)
+    text = f"{module}\n"
+    for name, is_wanted in (("differentiate", grad), ("jvp", jvp)):
+        if is_wanted:
+            run_passes(module, [name], target, verify=False)
     compile_tensors(module, target)
-    return compile_kernels(module, target)
+    compile_kernels(module, target)
+    return replace(compile_schedules(module, target), module=text)
 
 
 def compile_tensors(
     module: ModuleOp, target: Target, passes: Iterable[str] = TENSOR_PASSES
 ) -> None:
-    """The first half, for a module that has all its derivatives."""
+    """The first phase, for a module that has all its derivatives."""
     for function in functions(module):
         drop_cofactors(function.body.block)
     run_passes(module, passes, target, verify=False)
 
 
-def compile_kernels(module: ModuleOp, target: Target) -> Program:
-    """The second half, for a module that has been through `TENSOR_PASSES`."""
+def compile_kernels(module: ModuleOp, target: Target) -> None:
     run_passes(module, KERNEL_PASSES, target, verify=False)
-    module.verify()  # only once, since it costs as much as a pass
+    # Only once, and without IRDL's own checks, which only text in the generic form can fail.
+    for op in inside(module, IdxOp):
+        op.check(operator.eq)
+
+
+def compile_schedules(module: ModuleOp, target: Target) -> Program:
+    run_passes(module, SCHEDULE_PASSES, target, verify=False)
     return replace(generate(module, target), gradients=gradients_in(module), jvps=jvps_in(module))
+
+
+def _given(value: Any) -> Any:
+    return value
+
+
+# What `xdsl-opt` finds, through the entry point `xdsl.universe`.
+UNIVERSE = Universe(
+    all_dialects={dialect.name: partial(_given, dialect) for dialect in (Idx, Sched)},
+    all_passes={name: partial(_given, each) for name, each in PASSES.items()},
+)

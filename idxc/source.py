@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import sys
+from bisect import bisect
 from itertools import islice
 from typing import TypeVar
 
@@ -18,27 +19,21 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
 from idxc.dialects.context import make_context
 from idxc.dialects.fields import defined_value
+from idxc.dialects.inference import name_sizes
+from idxc.dialects.locations import location
 from idxc.dialects.types import DimsAttr
 from idxc.dialects.verifier import InvalidOpError, verify_type
 from idxc.errors import InvalidModuleError
 from idxc.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_OPS, MAX_RANK
-from idxc.passes import name_sizes
 
 _Type = TypeVar("_Type", bound=Attribute)
 
-# UTF-32's mark starts as UTF-16's does, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _COMMENT_OR_STRING = r'//[^\n]*+|"(?:[^"\\\n]++|\\.)*+"?'
 _LONG_SHAPE = rf"<(?:\s*+[\d?]++\s*+x){{{MAX_RANK + 1}}}"
 _BRACKETS = re.compile(
     rf"{_COMMENT_OR_STRING}|->|(?P<rank>{_LONG_SHAPE})|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])"
 )
-_OP_NAMES = re.compile(r"//[^\n]*+|(?<![#!\w.])((?:idx|func)\.)")
+_OP_NAMES = re.compile(r"//[^\n]*+|(?<![#!\w.])((?:idx|sched|func)\.)")
 # Attributes that no idx op takes, and that a few characters can make enormous.
 _FOREIGN_ATTRIBUTES = {"dense", "dense_resource", "sparse", "opaque", "affine_map", "affine_set"}
 _WIDE_INTEGER = re.compile(r"[su]?i\d{3,}")
@@ -96,7 +91,7 @@ def parse_module(text: str, name: str = "<string>") -> ModuleOp:
         complaint = str(error).partition("\n")[0] or "this is not valid here"
         raise _located(text, name, parser.previous if parser else 0, complaint) from None
     try:
-        name_sizes.run(module)
+        name_sizes(module)
     except InvalidOpError as error:
         raise _located(text, name, parser.starts.get(error.op, 0), str(error)) from None
     return module
@@ -111,11 +106,8 @@ def _check_length(length: int, name: str) -> None:
 def _decode(data: bytes, name: str) -> str:
     if data.startswith(b"ML\xefR"):
         raise InvalidModuleError(f"{name}: error: this is MLIR bytecode: print it with mlir-opt")
-    marked = (encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark))
-    # A module starts with ASCII, so the zeros in its first bytes give away an unmarked encoding.
-    unmarked = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
     # A comment in a legacy code page does no harm; anywhere else the parser rejects U+FFFD.
-    text = data.decode(next(marked, unmarked), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
         raise InvalidModuleError(f"{name}: error: this is a binary file, not the text of a module")
     return text
@@ -178,6 +170,8 @@ class _Parser(Parser):
         super().__init__(make_context(), "", name)
         self._parser_state = ParserState(_Lexer(Input(text, name)))
         self.starts: dict[Operation, int] = {}
+        self._file = os.path.basename(name)
+        self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
         self.previous = 0  # where the last op, type or attribute began
 
     def parse_whole_file(self) -> ModuleOp:
@@ -204,6 +198,7 @@ class _Parser(Parser):
             self.raise_error(f"more ops than the limit of {MAX_OPS:,}")
         op = super().parse_operation()
         self.starts[op] = start
+        op.location = location(self._file, bisect(self._line_starts, start))
         return op
 
     def _get_op_by_name(self, name: str) -> type[Operation]:

@@ -19,6 +19,8 @@ class Architecture:
     parameter_bytes: int = 4096  # that one launch can pass
 
 
+VECTOR_BYTES = 16  # that one instruction of a GPU's thread moves
+HIP_THREADS = 256  # in a block of a fused kernel, as IDX_THREADS says
 _INTEGERS = frozenset({I32, I64})
 HOST = Architecture("host", "cpu", 1, frozenset())
 GPUS = {
@@ -50,6 +52,11 @@ class Target:
 def atomic_accumulator(dtype: DType) -> DType:
     """The memory that atomic adds of `dtype` go into: narrow types widen, and round once."""
     return I32 if dtype.is_integer and dtype.itemsize < 4 else dtype.computed
+
+
+def lane_type(dtype: DType) -> DType:
+    """The type in which Triton accumulates `dtype`."""
+    return I32 if dtype.itemsize < 4 else dtype
 
 
 def find_target(name: str = "cpu", arch: str | None = None, atomics: bool = True) -> Target:

@@ -130,7 +130,9 @@ def restoring_transforms() -> Iterator[None]:
         with _forward_ad._set_fwd_grad_enabled(True):
             yield
     finally:
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while functorch.get_dynamic_layer_stack_depth() > depth:
+            kind = functorch.peek_interpreter_stack().key().name.lower().removesuffix("tionalize")
+            getattr(functorch, f"_{kind}_decrement_nesting")()
         if _forward_ad._current_level > level:
             _forward_ad.exit_dual_level()
         if allowed_hooks:
@@ -170,15 +172,19 @@ def original_of(compiled: Any) -> Any:
     return getattr(compiled, "_orig_mod", getattr(compiled, "_torchdynamo_orig_callable", compiled))
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply`, less the Python in torch that serves `torch.func` and `setup_context`.
-
-    Dynamo is active where a compiled function calls `backward()`, and must not trace this one.
+def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """Dynamo is active where a compiled function calls `backward()` or breaks its graph. It then
+    traces neither these functions nor what they call.
     """
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    code: CodeType = function.backward.__code__
-    frames.set_code_exec_strategy(code, skip)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, less the Python in torch that serves `torch.func` and `setup_context`."""
+    hide_from_dynamo(function.backward)
     function._backward_cls.apply = function.backward
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
@@ -220,6 +226,32 @@ def around_calls(backend: Any, wrap: Callable[[Callable[..., Any], dict[str, Any
         return wrap(compiled, given.kwargs) if is_ours else compiled
 
     original, OptimizeContext.__call__ = OptimizeContext.__call__, decorate  # type: ignore[assignment, method-assign]
+
+
+def keep_custom_functions(is_ours: Callable[[Any], bool]) -> None:
+    """From now on, under `torch.func` or forward mode, a custom function breaks these backends'
+    graphs. Dynamo would inline its forward, and so lose its own derivatives. Before torch 2.13 it
+    would also lose one gradient of a tensor that is given twice.
+    """
+    from torch._dynamo import exc, guards, source
+    from torch._dynamo.variables import AutogradFunctionVariable
+
+    def apply(function: Any, tx: Any, *arguments: Any) -> Any:
+        given = tx.output.compiler_fn
+        while not is_ours(given) and given is not None:
+            inner = getattr(given, "_torchdynamo_orig_backend", None)
+            given = getattr(given, "compiler_fn", None) if inner is None else inner
+        if given is not None:
+            level = source.GlobalStateSource().make_guard(guards.GuardBuilder.DUAL_LEVEL)
+            guards.install_guard(level)
+            tensors = [id(value) for value in arguments[0] if value.is_tensor()]
+            repeats = torch.__version__ < "2.13" and len(set(tensors)) < len(tensors)
+            if is_transformed() or repeats:
+                reason = "a torch.autograd.Function has derivatives of its own"
+                exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+        return original(function, tx, *arguments)
+
+    original, AutogradFunctionVariable.call_apply = AutogradFunctionVariable.call_apply, apply  # type: ignore[assignment, method-assign]
 
 
 @contextmanager

@@ -9,15 +9,16 @@ from typing import Any
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from idxc.autodiff.functions import body_of, copy_ops, inputs_of, results_of
+from idxc.autodiff.functions import body_of, copy_ops, results_of
 from idxc.dialects import shapes
-from idxc.dialects.base import IdxOp
+from idxc.dialects.base import IdxOp, fields_of
 from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.fields import Property
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckIndexOp, GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.kernels import inputs_of
 from idxc.dialects.sizes import Dim
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
 from idxc.errors import UnsupportedError
@@ -63,7 +64,7 @@ class Batcher:
         """The same op on other operands, with the new axis on its result."""
         properties = dict(op.properties)
         for name, value in changes.items():
-            field = op.fields[name]
+            field = fields_of(type(op))[name]
             assert isinstance(field, Property)
             properties[name] = field.encode(value)
         kind = tensor_type(self._grown(op.shape), op.dtype)

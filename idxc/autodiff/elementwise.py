@@ -1,9 +1,11 @@
-"""JVP rules of elementwise ops. A tangent of `None` is zero."""
+"""JVP rules of arithmetic. Other functions have theirs in `dialects/functions.py`.
+
+A tangent of `None` is zero.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from xdsl.ir import SSAValue
@@ -13,29 +15,6 @@ from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
 from idxc.dialects.shapes import ViewOp
 
 Tangent: TypeAlias = SSAValue | None
-Apply: TypeAlias = Callable[..., SSAValue]  # `Builder.apply`
-
-# The tangent of y = function(x), given the tangent t of x.
-UNARY: dict[str, Callable[[Apply, SSAValue, SSAValue, SSAValue], SSAValue]] = {
-    "abs": lambda f, x, y, t: f(
-        "select", f("gt", x, 0), t, f("select", f("lt", x, 0), f("neg", t), 0)
-    ),
-    "sqrt": lambda f, x, y, t: f("div", t, f("mul", 2, y)),
-    "exp": lambda f, x, y, t: f("mul", t, y),
-    "expm1": lambda f, x, y, t: f("mul", t, f("add", y, 1)),
-    "log": lambda f, x, y, t: f("div", t, x),
-    "log1p": lambda f, x, y, t: f("div", t, f("add", x, 1)),
-    "tanh": lambda f, x, y, t: f("mul", t, f("sub", 1, f("mul", y, y))),
-    "sigmoid": lambda f, x, y, t: f("mul", t, f("mul", y, f("sub", 1, y))),
-    "sin": lambda f, x, y, t: f("mul", t, f("cos", x)),
-    "cos": lambda f, x, y, t: f("mul", t, f("neg", f("sin", x))),
-    "erf": lambda f, x, y, t: f(
-        "mul", t, f("mul", 2 / math.sqrt(math.pi), f("exp", f("neg", f("mul", x, x))))
-    ),
-    "asinh": lambda f, x, y, t: f("div", t, f("sqrt", f("add", f("mul", x, x), 1))),
-    "acosh": lambda f, x, y, t: f("div", t, f("sqrt", f("mul", f("sub", x, 1), f("add", x, 1)))),
-    "erfc": lambda f, x, y, t: UNARY["erf"](f, x, y, f("neg", t)),
-}
 
 
 def add(b: Builder, s: Tangent, t: Tangent) -> Tangent:
@@ -59,7 +38,7 @@ def _constant_value(value: SSAValue) -> float | None:
 
 def elementwise_jvp(b: Builder, op: ElementwiseOp, tangents: Sequence[Tangent]) -> Tangent:
     match op.function, tangents:
-        case "floor" | "stop_gradient" | "no_tie", _:
+        case _ if op.FUNCTION.derivatives and not any(op.FUNCTION.derivatives):
             return None
         case "cast", [SSAValue() as t]:
             return b.cast(t, op.dtype)
@@ -95,23 +74,18 @@ def _nonlinear_jvp(
     tangents: Sequence[Tangent],
 ) -> Tangent:
     f = b.apply
-    if op.arity == 1:
-        assert tangents[0] is not None
-        return UNARY[op.function](f, inputs[0], result, tangents[0])
+    if op.FUNCTION.derivatives:
+        total = None
+        for derivative, tangent in zip(op.FUNCTION.derivatives, tangents, strict=True):
+            if derivative is not None and tangent is not None:
+                total = add(b, total, derivative(f, *inputs, result, tangent))
+        return total
     (x, y), (s, t) = inputs, tangents
     if op.function == "div":
         # In this form the transpose divides once.
         numerator = _subtract(b, s, scale(b, t, result))
         assert numerator is not None
         return f("div", numerator, y)
-    if op.function == "hypot":
-        return add(b, scale(b, s, f("div", x, result)), scale(b, t, f("div", y, result)))
-    if op.function == "fmod":
-        ratio = f("stop_gradient", f("div", x, y))
-        return _subtract(b, s, scale(b, t, f("copysign", f("floor", f("abs", ratio)), ratio)))
-    if op.function == "copysign":
-        sign = f("select", f("eq", x, 0), 0, f("mul", f("copysign", 1, x), f("copysign", 1, y)))
-        return scale(b, s, f("stop_gradient", sign))
     if op.function == "pow":
         by_base = None if s is None else _power_jvp(b, x, y, _constant_value(op.inputs[1]), s)
         if t is None:

@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from idxc.dialects.builder import Builder, build_function, returned
+from idxc.dialects.kernels import inputs_of
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import Dim, Size, names_in
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, is_tensor, shape_of
@@ -31,14 +32,6 @@ def results_of(function: FuncOp) -> tuple[SSAValue, ...]:
 
 def body_of(function: FuncOp) -> list[Operation]:
     return list(function.body.block.ops)[:-1]
-
-
-def inputs_of(op: Operation) -> list[SSAValue]:
-    """The operands, and what a kernel's body reads from outside."""
-    if not op.regions:
-        return list(op.operands)
-    used = (operand for inner in op.walk() for operand in inner.operands)
-    return [value for value in used if not op.is_ancestor(value.owner)]
 
 
 def copy_ops(b: Builder, ops: Iterable[Operation], copies: dict[SSAValue, SSAValue]) -> None:

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from idxc.autodiff.cofactors import cofactors_jvp
 from idxc.autodiff.elementwise import Tangent, add, elementwise_jvp
-from idxc.autodiff.functions import inputs_of, is_float
+from idxc.autodiff.functions import is_float
 from idxc.autodiff.reductions import Reduction, extremum_jvp, product_jvp
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder
@@ -16,6 +16,7 @@ from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.kernels import inputs_of
 from idxc.dialects.shapes import ConcatOp, DenseReduceOp, UpdateSliceOp, ViewOp
 from idxc.errors import UnsupportedError
 
@@ -24,6 +25,7 @@ def push_tangents(b: Builder, ops: Iterable[Operation], tangents: dict[SSAValue,
     """Extend `tangents` over the results of `ops`. A value that it lacks has a zero tangent."""
     for op in ops:
         if any(value in tangents for value in inputs_of(op)) and any(map(is_float, op.results)):
+            b.location = op.location
             tangent = _jvp(b, op, [tangents.get(operand) for operand in op.operands])
             if tangent is not None:
                 tangents[op.results[0]] = tangent

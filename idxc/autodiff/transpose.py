@@ -37,6 +37,7 @@ def pull_cotangents(
     """Extend `cotangents` from the results of `ops` back over their `linear` operands."""
     windows: dict[SSAValue, list[tuple[shapes.SliceOp, SSAValue]]] = defaultdict(list)
     for op in reversed(ops):
+        b.location = op.location
         _add_windows(b, cotangents, windows.pop(op.results[0], []))
         cotangent = cotangents.get(op.results[0])
         if cotangent is None:

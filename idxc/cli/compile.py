@@ -25,7 +25,7 @@ def main(options: Namespace) -> int:
     folder = options.output or f"{stem}.idxc"
     check_folder(folder, [options.input])
     program = compile_input(options)
-    write_program(program, folder)
+    write_program(program, folder, [options.input])
     count = len(program.kernels)
     print(f"wrote {count} {program.target} kernel{'s' * (count != 1)} and a manifest to {folder}")
     return 0

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from idxc.codegen.kernel import Node
 from idxc.codegen.text import packaged_text
 from idxc.dialects.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
-from idxc.dialects.elementwise import COMBINERS
+from idxc.dialects.elementwise import ElementwiseOp
+from idxc.dialects.functions import COMBINERS, FUNCTIONS
+from idxc.dialects.types import dtype_of
 
 # Half types are held as their bits, and i1 as a byte that is 0 or 1.
 C_TYPES = {
@@ -23,31 +24,6 @@ C_TYPES = {
     I32: "int32_t",
     I64: "int64_t",
 }
-
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-}
-_ON_INTEGERS = {
-    "maximum": "{0} > {1} ? {0} : {1}",
-    "minimum": "{0} < {1} ? {0} : {1}",
-    "abs": "{0} < 0 ? -{0} : {0}",
-    "floordiv": "idx_floordiv({0}, {1})",
-    "rem": "idx_rem({0}, {1})",
-    "not": "~{0}",
-}
-_ON_ANY = {"neg": "-{0}", "select": "{0} ? {1} : {2}"}
 
 
 def scalars_header() -> str:
@@ -85,30 +61,22 @@ def cast(text: str, source: DType, result: DType) -> str:
     return f"({C_TYPES[result]}){through}{text}"
 
 
-def operation(function: str, dtype: DType, arguments: Sequence[str]) -> str:
-    """An elementwise op other than a cast, with a result of `dtype`."""
-    if function in _INFIX:
-        return f" {_INFIX[function]} ".join(arguments)
-    if function in _ON_ANY:
-        return _ON_ANY[function].format(*arguments)
-    if dtype.is_float:
-        return f"idx_{function}_{dtype.name}({', '.join(arguments)})"
-    if dtype == BOOL:
-        return f"{arguments[0]} ^ 1"
-    return _ON_INTEGERS[function].format(*arguments)
-
-
-def expression(node: Node, arguments: Sequence[str], dtypes: Sequence[DType]) -> str:
-    """A constant or an elementwise node. Arguments must be names or otherwise indivisible, and
-    the value must be assigned to a variable of the node's type, which narrows it.
+def expression(op: ElementwiseOp, operands: Sequence[str], language: str = "c") -> str:
+    """The operands must be names or otherwise indivisible, and the value must be assigned to a
+    variable of the op's type, which narrows it.
     """
-    if node.op == "constant":
-        return literal(node.value, node.dtype)
-    if node.op == "cast":
-        return cast(arguments[0], dtypes[0], node.dtype)
-    return operation(node.op, node.dtype, arguments)
+    dtype = dtype_of(op.operands[-1])
+    if op.function == "cast":
+        return cast(operands[0], dtype, op.dtype)
+    return op.FUNCTION.spell(language, operands, dtype)
+
+
+def identity(kind: str, dtype: DType) -> str:
+    return literal(dtype.identity(kind), dtype)
 
 
 def combine(kind: str, dtype: DType, earlier: str, later: str) -> str:
     """One step of a reduction."""
-    return later if kind == "last" else operation(COMBINERS[kind], dtype, [earlier, later])
+    if kind == "last":
+        return later
+    return FUNCTIONS[COMBINERS[kind]].spell("c", [earlier, later], dtype)

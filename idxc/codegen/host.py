@@ -1,4 +1,4 @@
-"""Turns a fused module into a program: kernel sources, and the steps that allocate and launch."""
+"""Turns a module whose buffers are planned into a program: kernel sources, and the host's steps."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib import import_module
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,16 +13,15 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from idxc.codegen import views
-from idxc.codegen.kernel import Call, Fused, Gemm, describe_fused, describe_gemm
-from idxc.codegen.payload import payload_of
-from idxc.codegen.reuse import overwritable
+from idxc.codegen.names import Names
+from idxc.codegen.printer import Kernel
 from idxc.dialects.builder import functions, returned
-from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
-from idxc.dialects.kernels import FusedOp, GroupOp
-from idxc.dialects.shapes import ConcatOp, RequireOp, ReshapeOp, SizeOp, ViewOp
-from idxc.dialects.sizes import Dim, Shape, format_shape, is_never_negative
-from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
+from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, kernels_in, returned_shapes
+from idxc.dialects.schedule import KernelOp
+from idxc.dialects.shapes import RequireOp, SizeOp, ViewOp
+from idxc.dialects.sizes import Shape, format_shape, is_never_negative
+from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, plan_type_of, shape_of
 from idxc.errors import UnsupportedError
 from idxc.program import artifact
 from idxc.program.artifact import PlanSlot, SizeSlot, TensorSlot, View
@@ -31,55 +29,60 @@ from idxc.targets import Target
 
 
 def generate(module: ModuleOp, target: Target) -> artifact.Program:
-    library = _Library(target)
-    compiled = tuple(_Host(function, library).function() for function in functions(module))
-    kernels = tuple(library.kernels.values())
+    files = _Files(module, target)
+    compiled = tuple(_Host(function, files).function() for function in functions(module))
+    kernels = tuple(files.kernels.values())
     return artifact.Program(
         target.name, target.architecture.name, target.atomics, compiled, kernels
     )
 
 
-class _Library:
-    """Emits each distinct kernel once, and names it after its contents."""
+class _Files:
+    """Prints each distinct launch once, and names it after its contents."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.emitter = import_module(f"idxc.codegen.{target.name}")
+    def __init__(self, module: ModuleOp, target: Target) -> None:
+        self.target, self.ops = target, kernels_in(module)
+        self.language = import_module(f"idxc.codegen.{target.name}")
         self.kernels: dict[str, artifact.Kernel] = {}
-        self._names: dict[tuple[Fused | Gemm, ...], str] = {}
+        self._names: dict[tuple[str, ...], str] = {}
 
-    def name_of(self, records: tuple[Fused | Gemm, ...]) -> str:
-        if records not in self._names:
-            if isinstance(records[0], Gemm):
-                kind, source = "gemm", self.emitter.emit_gemm(records[0], self.target)
-            else:
-                kind, source = "fused", self.emitter.emit_fused(records, self.target)
-            contents = source.text + json.dumps(source.details, sort_keys=True)
-            name = f"{kind}_{hashlib.sha256(contents.encode()).hexdigest()[:12]}"
-            suffix = self.emitter.SUFFIX
-            self.kernels[name] = artifact.Kernel(name, kind, suffix, source.text, source.details)
-            self._names[records] = name
-        return self._names[records]
+    def name_of(self, symbols: tuple[str, ...]) -> str:
+        if symbols not in self._names:
+            kernel = self._print([self.ops[symbol] for symbol in symbols])
+            self._names[symbols] = self.kernels.setdefault(kernel.name, kernel).name
+        return self._names[symbols]
+
+    def _print(self, ops: Sequence[KernelOp | GemmOp]) -> artifact.Kernel:
+        names = Names()
+        if len(ops) == 1 and isinstance(ops[0], GemmOp):
+            kind, source = "gemm", self.language.print_gemm(ops[0])
+            readable = plain = source.text
+        else:
+            kernels = {
+                op: Kernel(op, names) for op in dict.fromkeys(ops) if isinstance(op, KernelOp)
+            }
+            if kernels.keys() != set(ops):
+                raise UnsupportedError("a GEMM cannot share a launch")
+            kind, members = "fused", [kernels[op] for op in ops if isinstance(op, KernelOp)]
+            source = self.language.print_launch(members, self.target)
+            readable, plain = names.readable(source.text, source.header), names.plain(source.text)
+        readable, plain = readable + source.footer, plain + source.footer
+        contents = plain + source.header + json.dumps(source.details, sort_keys=True)
+        name = f"{kind}_{hashlib.sha256(contents.encode()).hexdigest()[:12]}"
+        suffix = self.language.SUFFIX
+        return artifact.Kernel(name, kind, suffix, readable, source.details, source.header, plain)
 
 
 class _Host:
-    def __init__(self, function: FuncOp, library: _Library) -> None:
-        self.source, self.library = function, library
+    def __init__(self, function: FuncOp, files: _Files) -> None:
+        self.source, self.files = function, files
         self.steps: list[artifact.Step] = []
         self.views: dict[SSAValue, View] = {}
         self.plans: dict[SSAValue, int] = {}
-        self.payload: dict[SSAValue | None, tuple[SSAValue, ...]] = {}  # of each plan
-        self.lowered: set[Operation] = set()
-        self.slots: dict[int | None, TensorSlot] = {}  # buffers that were allocated here
         self.buffers = itertools.count()
         self.required: set[object] = set()
-        # A kernel's result that is returned through reshapes is allocated in the returned shape.
-        self.returned_shapes: dict[SSAValue, Shape] = {}
-        for value in filter(is_tensor, returned(function).operands):
-            whole = value
-            while isinstance(whole.owner, ReshapeOp):
-                whole = whole.owner.source
-            self.returned_shapes[whole] = shape_of(value)
+        self.joined: list[LaunchOp] = []
+        self.returned = returned_shapes(function)
 
     def function(self) -> artifact.Function:
         block = self.source.body.block
@@ -90,7 +93,6 @@ class _Host:
                 self.plans[argument] = len(self.plans)
         for op in block.ops:
             self._lower(op)
-            self.lowered.add(op)
         arguments = tuple(map(self._slot, block.args))
         results = tuple(map(self._slot, returned(self.source).operands))
         return artifact.Function(self.source.sym_name.data, arguments, tuple(self.steps), results)
@@ -109,10 +111,11 @@ class _Host:
         self.views[value] = View(buffer, 0, shape, strides)
         return TensorSlot(buffer, dtype_of(value), shape)
 
-    def _fresh(self, value: SSAValue) -> TensorSlot:
-        buffer = next(self.buffers)
-        self.views[value] = views.whole(buffer, shape_of(value))
-        return TensorSlot(buffer, dtype_of(value), self.returned_shapes.get(value, shape_of(value)))
+    def _fresh(self, value: SSAValue, shape: Shape) -> TensorSlot:
+        """A contiguous buffer, which the caller sees in `shape`."""
+        self._require_sizes(shape_of(value))
+        self.views[value] = views.whole(buffer := next(self.buffers), shape_of(value))
+        return TensorSlot(buffer, dtype_of(value), shape)
 
     def _require_sizes(self, shape: Shape) -> None:
         for dim in shape:
@@ -120,33 +123,6 @@ class _Host:
                 self.required.add(dim)
                 message = f"the shape {format_shape(shape)} has a negative size"
                 self.steps.append(artifact.Require(dim, message))
-
-    def _destination(self, value: SSAValue, spares: Sequence[SSAValue] = ()) -> View:
-        """Where `value` is written: its place in a concatenation, or else a buffer of its own."""
-        if value in self.views:
-            return self.views[value]
-        self._require_sizes(shape_of(value))
-        user = value.get_user_of_unique_use()
-        if isinstance(user, ConcatOp):
-            joined = self._destination(user.result)
-            start: Dim = 0
-            for piece in user.pieces:
-                length = shape_of(piece)[user.axis]
-                self.views.setdefault(piece, views.window(joined, user.axis, start, length))
-                start += length
-        else:
-            slot = self._fresh(value)
-            fitting = (
-                self.views[old].buffer
-                for old in spares
-                if self.slots.get(self.views[old].buffer)
-                == replace(slot, buffer=self.views[old].buffer)
-            )
-            spare = next(fitting, None)
-            self.slots.pop(spare, None)
-            self.slots[slot.buffer] = slot
-            self.steps.append(artifact.Allocate(slot, spare))
-        return self.views[value]
 
     def _lower(self, op: Operation) -> None:
         match op:
@@ -161,36 +137,29 @@ class _Host:
             case PlanOp():
                 self._plan(op)
             case SegmentIdsOp():
-                self._require_sizes(op.shape)
-                offsets = self.views[op.offsets]
-                self.steps.append(artifact.SegmentIds(self._fresh(op.result), offsets, op.label))
-            case BmmOp():
-                self._destination(op.result)
-                self._launch([describe_gemm(op)])
-            case FusedOp():
-                self._launch_fused([op], op.results)
-            case GroupOp():
-                self._launch_fused(op.members, op.results)
-            case ConcatOp() if self._is_in_place(op):
-                pass
+                slot = self._fresh(op.result, self.returned.get(op.result, op.shape))
+                self.steps.append(artifact.SegmentIds(slot, self.views[op.offsets], op.label))
+            case AllocOp():
+                slot = self._fresh(op.result, self.returned.get(op.result, op.shape))
+                spare = None if op.reusing is None else self.views[op.reusing].buffer
+                self.steps.append(artifact.Allocate(slot, spare))
+            case FilledOp():
+                self.views[op.result] = self.views[op.whole]
+            case LaunchOp() if op.into:
+                self._launch(op)
             case SizeOp() | ReturnOp():
                 pass
             case _:
                 raise UnsupportedError(f"{op.name} has no kernel: run the lowering passes first")
 
-    def _is_in_place(self, concat: ConcatOp) -> bool:
-        joined = self.views.get(concat.result)
-        return bool(joined and all(self.views[v].buffer == joined.buffer for v in concat.pieces))
-
     def _plan(self, op: PlanOp) -> None:
-        assert isinstance(op.result.type, PlanType)
         number = self.plans[op.result] = len(self.plans)
-        segments, is_sorted = op.result.type.segments, isinstance(op.index.owner, SegmentIdsOp)
+        segments, is_sorted = (
+            plan_type_of(op.result).segments,
+            isinstance(op.index.owner, SegmentIdsOp),
+        )
         self._require_sizes((segments,))
-        # Waves hide the wait for memory, and a sorted index reads in sequence already.
-        if self.library.target.architecture.wave_width == 1 and not is_sorted:
-            self.payload[op.result] = payload_of(op.result, self.lowered)
-        payload = tuple(self.views[column] for column in self.payload.get(op.result, ()))
+        payload = tuple(self.views[column] for column in op.payload)
         request = artifact.PlanRequest(
             number, self.views[op.index], segments, op.wrap, op.cached, is_sorted, op.label, payload
         )
@@ -200,40 +169,22 @@ class _Host:
             self.steps.pop()
         self.steps.append(artifact.MakePlans((*earlier, request)))
 
-    def _launch_fused(self, members: Sequence[FusedOp], results: Sequence[SSAValue]) -> None:
-        # The lanes of a wave may read an element again after another has written it.
-        outer, in_order = iter(results), self.library.target.architecture.wave_width == 1
-        for member in members:
-            if member.keys and not in_order:
-                raise UnsupportedError("only the cpu target has idx.key: compile before fusion")
-            self._require_sizes(tuple(axis.extent for axis in member.axes))
-            for number, inner in enumerate(member.results):
-                result = next(outer)
-                if member.into:
-                    self._take_over(member.into[number], result)
-                spares = overwritable(member, number) if in_order else []
-                self.views[inner] = self._destination(result, spares)
-        self._launch([describe_fused(m, self.payload.get(m.plan, ())) for m in members])
-
-    def _take_over(self, start: SSAValue, result: SSAValue) -> None:
-        """Atomics add in place, so `result` lives in the buffer of `start`."""
-        if not (start.has_one_use() and isinstance(start.owner, FusedOp | GroupOp)):
-            raise UnsupportedError("`into` must be the result of a kernel, and have no other use")
-        view = self.views[result] = self.views[start]
-        if result in self.returned_shapes:
-            slot = TensorSlot(view.buffer, dtype_of(result), shape_of(start))
-            wanted = TensorSlot(view.buffer, slot.dtype, self.returned_shapes[result])
-            self.steps[self.steps.index(artifact.Allocate(slot))] = artifact.Allocate(wanted)
-
-    def _launch(self, calls: Sequence[Call]) -> None:
+    def _launch(self, op: LaunchOp) -> None:
+        self.views.update(zip(op.results, (self.views[place] for place in op.into), strict=True))
+        if isinstance(kernel := self.files.ops[op.kernel], KernelOp):
+            self._require_sizes(op.sizes[: len(kernel.roles)])
+        self.joined.append(op)
+        if isinstance(op.next_op, LaunchOp) and op.next_op.joins:
+            return
         members = tuple(
             artifact.Member(
-                tuple(self.views[tensor] for tensor in call.tensors),
-                call.sizes,
-                None if call.plan is None else self.plans[call.plan],
-                call.origins,
+                tuple(self.views[tensor] for tensor in (*member.reads, *member.results)),
+                member.sizes,
+                None if member.plan is None else self.plans[member.plan],
+                member.origins,
             )
-            for call in calls
+            for member in self.joined
         )
-        name = self.library.name_of(tuple(call.kernel for call in calls))
+        name = self.files.name_of(tuple(member.kernel for member in self.joined))
         self.steps.append(artifact.Launch(name, members))
+        self.joined.clear()

@@ -4,8 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a printer returns. `details` is JSON for its driver."""
+
+    text: str
+    details: dict[str, Any]
+    header: str = ""  # what `INCLUDE` in the text stands for
+    footer: str = ""  # helpers that follow the text, in which no name is changed
 
 
 class Writer:
@@ -31,7 +43,7 @@ class Writer:
 
     @contextmanager
     def braces(self, header: str = "") -> Iterator[None]:
-        with self.indented(f"{header} {{".lstrip(), "}"):
+        with self.indented(f"{header} {{".lstrip(" "), "}"):
             yield
 
     def text(self) -> str:

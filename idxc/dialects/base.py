@@ -1,54 +1,66 @@
-"""What every idx op shares: construction, syntax and verification from its declared fields."""
+"""What all ops share: construction, syntax and verification from their IRDL definitions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any, ClassVar, Self
 
-from xdsl.ir import Attribute, Operation, OpResult, SSAValue
-from xdsl.irdl import traits_def
+from xdsl.ir import Attribute, OpResult, SSAValue
+from xdsl.irdl import IRDLOperation, OptOperandDef, VarOperandDef, result_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.dtypes import DType
-from idxc.dialects.fields import Field, Flag, Operand, Operands, OptionalOperand, Property
+from idxc.dialects.fields import Field, Flag, Operand, Operands, Property
 from idxc.dialects.sizes import Dim, format_shape
-from idxc.dialects.types import dtype_of, is_tensor, shape_of
+from idxc.dialects.types import UnnamedSizeError, dtype_of, is_tensor, shape_of
 
 # Says whether two extents are equal. The verifier compares them; `name-sizes` unifies them.
 Equate = Callable[[Dim, Dim], bool]
 
 
-class IdxOp(Operation):
-    """An op whose `syntax` lists, between spaces: `$field`, literals, and `?keyword:field` for a
-    clause that may be left out (`?field` where the keyword is the field's name). A result type
-    follows after a colon.
+@cache
+def fields_of(op: type[IRDLOperation]) -> dict[str, Field[Any]]:
+    """Its operands, in order, and then its properties."""
+    fields: dict[str, Field[Any]] = {}
+    for name, definition in op.get_irdl_definition().operands:
+        is_many = isinstance(definition, VarOperandDef) and type(definition) is not OptOperandDef
+        fields[name] = Operands() if is_many else Operand()
+    for base in reversed(op.__mro__):
+        fields.update((name, f) for name, f in vars(base).items() if isinstance(f, Property))
+    return fields
+
+
+class IdxOp(IRDLOperation):
+    """An op whose `SYNTAX` lists, between spaces: `$field`, literals, and `?keyword:field` for a
+    clause that may be left out (`?field` where the keyword is the field's name). A result's type
+    follows after a colon. xDSL's assembly formats would repeat the type of every operand.
     """
 
-    syntax: ClassVar[str] = ""
-    fields: ClassVar[dict[str, Field[Any]]] = {}
-    has_result: ClassVar[bool] = True
-    # Where the op may stand: in a function (on tensors), in `idx.fused` (on scalars), or both.
-    on_tensors: ClassVar[bool] = True
-    on_scalars: ClassVar[bool] = False
-    traits = traits_def(NoMemoryEffect())
-
-    def __init_subclass__(cls) -> None:
-        own = {name: f for name, f in vars(cls).items() if isinstance(f, Field)}
-        cls.fields = {**cls.fields, **own}
-        operands = [f for f in cls.fields.values() if not isinstance(f, Property)]
-        for position, operand in enumerate(operands):
-            assert isinstance(operand, Operand | Operands | OptionalOperand)
-            operand.position = position
+    SYNTAX: ClassVar[str] = ""
+    # Where the op may stand: in a function (on tensors), in a kernel (on scalars), or both.
+    ON_TENSORS: ClassVar[bool] = True
+    ON_SCALARS: ClassVar[bool] = False
+    HOLDS_SCALARS: ClassVar[bool] = False  # whether its region is part of a kernel
 
     @classmethod
     def make(cls, result_type: Attribute | None, **values: Any) -> Self:
-        assert values.keys() <= cls.fields.keys(), values
+        operands, properties = cls.arrange(values)
+        results = [] if result_type is None else [result_type]
+        return cls.create(operands=operands, properties=properties, result_types=results)
+
+    @classmethod
+    def arrange(cls, values: dict[str, Any]) -> tuple[list[SSAValue], dict[str, Attribute]]:
+        """The operands and the properties that these values of the fields stand for."""
+        fields = fields_of(cls)
+        assert values.keys() <= fields.keys(), values
         operands: list[SSAValue] = []
         properties: dict[str, Attribute] = {}
-        for name, field in cls.fields.items():
+        for name, field in fields.items():
             value = values.get(name, field.default)
             if isinstance(field, Property):
                 if value != field.default:
@@ -57,8 +69,7 @@ class IdxOp(Operation):
                 operands += value
             elif value is not None:
                 operands.append(value)
-        results = [] if result_type is None else [result_type]
-        return cls.create(operands=operands, properties=properties, result_types=results)
+        return operands, properties
 
     @property
     def result(self) -> OpResult:
@@ -74,27 +85,38 @@ class IdxOp(Operation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        values: dict[str, Any] = {}
-        for token in cls.syntax.split():
-            if token[0] == "$":
-                values[token[1:]] = cls.fields[token[1:]].parse(parser)
-            elif token[0] == "?":
-                keyword, _, name = token[1:].partition(":")
-                if parser.parse_optional_keyword(keyword):
-                    values[name or keyword] = cls.fields[name or keyword].parse(parser)
-            else:
-                parser.parse_characters(token)
-        if not cls.has_result:
+        values = cls.parse_fields(parser)
+        if not cls.get_irdl_definition().results:
             return cls.make(None, **values)
         parser.parse_punctuation(":", " and the result's type")
         return cls.make(parser.parse_type(), **values)
 
+    @classmethod
+    def parse_fields(cls, parser: Parser) -> dict[str, Any]:
+        fields, values = fields_of(cls), dict[str, Any]()
+        for token in cls.SYNTAX.split():
+            if token[0] == "$":
+                values[token[1:]] = fields[token[1:]].parse(parser)
+            elif token[0] == "?":
+                keyword, _, name = token[1:].partition(":")
+                if parser.parse_optional_keyword(keyword):
+                    values[name or keyword] = fields[name or keyword].parse(parser)
+            else:
+                parser.parse_characters(token)
+        return values
+
     def print(self, printer: Printer) -> None:
+        self.print_fields(printer)
+        if self.results:
+            printer.print_string(" : ")
+            printer.print_list(self.result_types, printer.print_attribute)
+
+    def print_fields(self, printer: Printer) -> None:
         previous = ""
-        for token in self.syntax.split():
+        for token in self.SYNTAX.split():
             keyword, _, name = token.lstrip("$?").partition(":")
-            field = self.fields.get(name or keyword) if token[0] in "$?" else None
-            value = field.__get__(self) if field else None
+            field = fields_of(type(self))[name or keyword] if token[0] in "$?" else None
+            value = getattr(self, name or keyword) if field else None
             if token[0] == "?" and field and value == field.default:
                 continue
             if token not in ("[", "]", ",") and previous != "[":
@@ -105,41 +127,28 @@ class IdxOp(Operation):
                 printer.print_string(" " if token[0] == "?" else "")
                 field.print(printer, value)
             previous = token
-        if self.has_result:
-            printer.print_string(" : ")
-            printer.print_attribute(self.result.type)
 
     def verify_(self) -> None:
-        self.verify_structure()
-        self.check(lambda a, b: a == b)
+        self.verify_fields()
+        # xdsl-opt verifies a module before any pass has named its sizes. `name-sizes` checks those.
+        with suppress(UnnamedSizeError):
+            self.check(lambda a, b: a == b)
 
-    def verify_structure(self) -> None:
-        """What the custom syntax guarantees, and the generic form does not."""
-        fields = self.fields.values()
-        least = sum(isinstance(field, Operand) for field in fields)
-        most = least + sum(isinstance(field, OptionalOperand) for field in fields)
-        unlimited = any(isinstance(field, Operands) for field in fields)
-        if len(self.operands) < least or (len(self.operands) > most and not unlimited):
-            raise VerifyException(f"takes {least} operands, but got {len(self.operands)}")
-        if len(self.results) != self.has_result or self.regions or self.successors:
-            raise VerifyException(f"must have {int(self.has_result)} result and no region")
-        properties = {f.name: f for f in fields if isinstance(f, Property)}
-        for name in [*self.attributes, *(self.properties.keys() - properties.keys())]:
+    def verify_fields(self) -> None:
+        """What the custom syntax guarantees and IRDL does not, and that the op is in its place."""
+        for name in self.attributes:
             raise VerifyException(f"has no attribute {name!r}")
-        for name, field in properties.items():
-            if field.__get__(self) is None:
+        for name, field in fields_of(type(self)).items():
+            if isinstance(field, Property) and getattr(self, name) is None:
                 raise VerifyException(f"needs {name!r} to be {field.description}")
-        self.verify_placement()
-
-    def verify_placement(self) -> None:
         parent = self.parent_op()
-        in_kernel = parent is not None and parent.name == "idx.fused"
-        if parent is not None and not (self.on_scalars if in_kernel else self.on_tensors):
-            raise VerifyException(f"cannot stand {'in' if in_kernel else 'outside'} idx.fused")
+        in_kernel = isinstance(parent, IdxOp) and parent.HOLDS_SCALARS
+        if parent is not None and not (self.ON_SCALARS if in_kernel else self.ON_TENSORS):
+            raise VerifyException(f"cannot stand {'in' if in_kernel else 'outside'} a kernel")
         for value in self.elements():
             dtype_of(value)
             if parent is not None and is_tensor(value) == in_kernel:
-                wanted = "scalars in idx.fused" if in_kernel else "tensors"
+                wanted = "scalars in a kernel" if in_kernel else "tensors"
                 raise VerifyException(f"works on {wanted}, but got {value.type}")
 
     def elements(self) -> Sequence[SSAValue]:
@@ -169,3 +178,10 @@ class IdxOp(Operation):
         for axis in axes:
             self.require(0 <= axis < rank, number, f"axis {axis} is not in a tensor of rank {rank}")
         self.require(list(axes) == sorted(set(axes)), number, "axes must increase")
+
+
+class PureOp(IdxOp):
+    """An op with one result, and no other effect."""
+
+    output = result_def()
+    traits = traits_def(NoMemoryEffect())

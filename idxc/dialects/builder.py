@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import LocationAttr, ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -15,26 +15,30 @@ from idxc.dialects.base import IdxOp
 from idxc.dialects.dtypes import BOOL, I64, DType
 from idxc.dialects.elementwise import ELEMENTWISE, CastOp, CompareOp, ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
+from idxc.dialects.locations import NOWHERE
 from idxc.dialects.shapes import replaced, without
 from idxc.dialects.sizes import Dim, Size, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, shape_of, tensor_type
 
 
 class Builder:
-    """Inserts ops at one point. An op that would change nothing is not made."""
+    """Inserts ops at one point, and gives them `location`. An op that would change nothing is not
+    made.
+    """
 
-    def __init__(self, point: InsertPoint) -> None:
-        self.point = point
+    def __init__(self, point: InsertPoint, location: LocationAttr = NOWHERE) -> None:
+        self.point, self.location = point, location
 
     @staticmethod
     def before(op: Operation) -> Builder:
-        return Builder(InsertPoint.before(op))
+        return Builder(InsertPoint.before(op), op.location)
 
     @staticmethod
     def at_end(block: Block) -> Builder:
         return Builder(InsertPoint.at_end(block))
 
     def insert(self, op: IdxOp) -> SSAValue:
+        op.location = self.location
         Rewriter.insert_op(op, self.point)
         return op.result
 

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from xdsl.ir import Block
+from typing import ClassVar
 
-from idxc.dialects.base import Equate, IdxOp
+from xdsl.ir import Block
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    var_operand_def,
+)
+
+from idxc.dialects.base import Equate, PureOp
 from idxc.dialects.builder import erase_dead_ops
 from idxc.dialects.dtypes import F32, F64, I64
 from idxc.dialects.elementwise import DerivativeHintOp
-from idxc.dialects.fields import Extent, Operand, Operands
+from idxc.dialects.fields import Extent
 from idxc.dialects.types import dtype_of, shape_of
 
 
-class CofactorsOp(IdxOp):
+@irdl_op_definition
+class CofactorsOp(PureOp):
     """`value`, with the derivatives of the cofactors, taken along each of `directions`.
 
     An element's cofactor is the product of the other `factors` that `groups` gives its number. No
@@ -22,11 +30,11 @@ class CofactorsOp(IdxOp):
     """
 
     name = "idx.cofactors"
-    syntax = "$value of $factors by $groups below $count ?along:directions"
-    value = Operand()
-    factors = Operand()
-    groups = Operand()
-    directions = Operands()
+    SYNTAX: ClassVar[str] = "$value of $factors by $groups below $count ?along:directions"
+    value = operand_def()
+    factors = operand_def()
+    groups = operand_def()
+    directions = var_operand_def()
     count = Extent()
 
     def check(self, equate: Equate) -> None:

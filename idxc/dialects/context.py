@@ -1,11 +1,22 @@
-"""The dialect's ops and types, and a context that can parse them."""
+"""The dialects' ops and types, and a context that can parse them."""
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin
 from xdsl.dialects.func import Func
 from xdsl.ir import Dialect
 
-from idxc.dialects import cofactors, elementwise, gemm, indexing, kernels, shapes, types
+from idxc.dialects import (
+    cofactors,
+    elementwise,
+    fields,
+    gemm,
+    indexing,
+    kernels,
+    launches,
+    schedule,
+    shapes,
+    types,
+)
 
 Idx = Dialect(
     "idx",
@@ -43,10 +54,11 @@ Idx = Dialect(
     ],
     [types.DimsAttr, types.SizeType, types.PlanType],
 )
+Sched = Dialect("sched", [*schedule.OPS, *launches.OPS], [schedule.ArrayType, fields.HintsAttr])
 
 
 def make_context() -> Context:
     context = Context()
-    for dialect in (Builtin, Func, Idx):
+    for dialect in (Builtin, Func, Idx, Sched):
         context.load_dialect(dialect)
     return context

@@ -7,24 +7,25 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from idxc.dialects.base import Equate, IdxOp
+from xdsl.irdl import (
+    irdl_op_definition,
+    var_operand_def,
+)
+
+from idxc.dialects.base import Equate, PureOp
 from idxc.dialects.dtypes import BOOL
-from idxc.dialects.fields import Extent, Int, Number, Operands
+from idxc.dialects.fields import Extent, Int, Number
+from idxc.dialects.functions import FUNCTIONS, Function
 from idxc.dialects.types import dtype_of, shape_of
 
-FLOATS = ("float",)
-INTEGERS = ("signed", "unsigned")
-NUMBERS = FLOATS + INTEGERS
-BITS = (*INTEGERS, "bool")
-ANY = (*NUMBERS, "bool")
 
-
-class ConstantOp(IdxOp):
+@irdl_op_definition
+class ConstantOp(PureOp):
     """Every element is `value`. C1: the element type can hold it."""
 
     name = "idx.constant"
-    syntax = "$value"
-    on_scalars = True
+    SYNTAX: ClassVar[str] = "$value"
+    ON_SCALARS: ClassVar[bool] = True
     value = Number()
 
     def check(self, equate: Equate) -> None:
@@ -33,75 +34,80 @@ class ConstantOp(IdxOp):
         self.require(fits, 1, f"{value} is not a value of {dtype}")
 
 
-class ExtentOp(IdxOp):
+@irdl_op_definition
+class ExtentOp(PureOp):
     """Every element is the run-time value of `size`."""
 
     name = "idx.extent"
-    syntax = "$size"
-    on_scalars = True
+    SYNTAX: ClassVar[str] = "$size"
+    ON_SCALARS: ClassVar[bool] = True
     size = Extent()
 
 
-class IotaOp(IdxOp):
+@irdl_op_definition
+class IotaOp(PureOp):
     """Every element is its own position along `axis`. C1: the axis exists."""
 
     name = "idx.iota"
-    syntax = "axis $axis"
+    SYNTAX: ClassVar[str] = "axis $axis"
     axis = Int()
 
     def check(self, equate: Equate) -> None:
         self.require_axes(1, [self.axis], len(self.shape))
 
 
-class ElementwiseOp(IdxOp):
+class ElementwiseOp(PureOp):
     """C1: the operand count. C2: equal shapes. C3: equal element types. C4: of a kind it takes."""
 
-    syntax = "$inputs"
-    on_scalars = True
-    inputs = Operands()
+    SYNTAX: ClassVar[str] = "$inputs"
+    ON_SCALARS: ClassVar[bool] = True
+    inputs = var_operand_def()
 
-    function: ClassVar[str]  # the name without `idx.`
-    arity: ClassVar[int]
-    kinds: ClassVar[tuple[str, ...]]
-    cost: ClassVar[int] = 1  # roughly, in vector instructions
+    FUNCTION: ClassVar[Function]
+
+    @property
+    def function(self) -> str:
+        return self.FUNCTION.name
 
     def check(self, equate: Equate) -> None:
-        count = len(self.inputs)
-        self.require(count == self.arity, 1, f"takes {self.arity} operands, but got {count}")
+        count, arity = len(self.inputs), self.FUNCTION.arity
+        self.require(count == arity, 1, f"takes {arity} operands, but got {count}")
         first, *others = self.inputs
         for number, operand in enumerate(others, 1):
             self.require_shape(equate, 2, f"operand {number}", shape_of(operand), shape_of(first))
         self.require_shape(equate, 2, "the result", self.shape, shape_of(first))
         self.check_dtypes()
         dtype = dtype_of(self.inputs[-1])
-        self.require(dtype.kind in self.kinds, 4, f"is not defined on {dtype}")
+        self.require(dtype.kind in self.FUNCTION.kinds, 4, f"is not defined on {dtype}")
 
     def check_dtypes(self) -> None:
         self.require_dtype(3, *self.inputs, self.result)
 
 
 class CompareOp(ElementwiseOp):
-    arity, kinds = 2, ANY
-
     def check_dtypes(self) -> None:
         self.require_dtype(3, *self.inputs)
         self.require(self.dtype == BOOL, 3, f"a comparison gives i1, not {self.dtype}")
 
 
+@irdl_op_definition
 class SelectOp(ElementwiseOp):
     """The second operand where the first is true, and otherwise the third."""
 
-    name, function, arity, kinds = "idx.select", "select", 3, ANY
+    name = "idx.select"
+    FUNCTION: ClassVar[Function] = FUNCTIONS["select"]
 
     def check_dtypes(self) -> None:
         self.require(dtype_of(self.inputs[0]) == BOOL, 3, "the condition must be i1")
         self.require_dtype(3, *self.inputs[1:], self.result)
 
 
+@irdl_op_definition
 class CastOp(ElementwiseOp):
     """Floats round to nearest even, and truncate to integers; to i1 means "is not zero"."""
 
-    name, function, arity, kinds = "idx.cast", "cast", 1, ANY
+    name = "idx.cast"
+    FUNCTION: ClassVar[Function] = FUNCTIONS["cast"]
 
     def check_dtypes(self) -> None:
         pass
@@ -110,58 +116,34 @@ class CastOp(ElementwiseOp):
 class DerivativeHintOp(ElementwiseOp):
     """The base of ops that give their first operand, and matter only to differentiation."""
 
-    on_scalars = False
-    kinds, cost = FLOATS, 0
+    ON_SCALARS: ClassVar[bool] = False
 
 
+@irdl_op_definition
 class WithSlopeOp(DerivativeHintOp):
     """The first operand. Its derivative gains that of the second, times the third."""
 
-    name, function, arity = "idx.with_slope", "with_slope", 3
+    name = "idx.with_slope"
+    FUNCTION: ClassVar[Function] = FUNCTIONS["with_slope"]
 
 
+@irdl_op_definition
 class NoTieOp(DerivativeHintOp):
     """The operand, as a constant. As the base of a scattered max or min it shares no gradient."""
 
-    name, function, arity = "idx.no_tie", "no_tie", 1
+    name = "idx.no_tie"
+    FUNCTION: ClassVar[Function] = FUNCTIONS["no_tie"]
 
 
-def _define(
-    functions: str, base: type[ElementwiseOp] = ElementwiseOp, **facts: object
-) -> dict[str, type[ElementwiseOp]]:
-    return {
-        function: type(
-            function.title().replace("_", "") + "Op",
-            (base,),
-            {"name": f"idx.{function}", "function": function, **facts},
-        )
-        for function in functions.split()
-    }
+def _define(function: Function) -> type[ElementwiseOp]:
+    base = CompareOp if function.compares else ElementwiseOp
+    body = {"name": f"idx.{function.name}", "FUNCTION": function}
+    annotations = {"__annotations__": {"FUNCTION": "ClassVar[Function]"}}
+    name = function.name.title().replace("_", "") + "Op"
+    return irdl_op_definition(type(name, (base,), body | annotations))
 
 
-# `maximum` and `minimum` propagate NaN. `floordiv` and `rem` round toward minus infinity, as
-# Python does, and give 0 for a zero divisor.
+_WRITTEN_OUT = {op.FUNCTION.name: op for op in (SelectOp, CastOp, WithSlopeOp, NoTieOp)}
 ELEMENTWISE: dict[str, type[ElementwiseOp]] = {
-    **_define("add sub mul", arity=2, kinds=NUMBERS),
-    **_define("maximum minimum", arity=2, kinds=NUMBERS),
-    **_define("neg abs", arity=1, kinds=NUMBERS),
-    **_define("div", arity=2, kinds=FLOATS, cost=6),
-    **_define("pow fmod", arity=2, kinds=FLOATS, cost=40),
-    **_define("erfc asinh acosh", arity=1, kinds=FLOATS, cost=40),
-    **_define("hypot", arity=2, kinds=FLOATS, cost=16),
-    **_define("copysign", arity=2, kinds=FLOATS),
-    **_define("floor", arity=1, kinds=FLOATS),
-    **_define("sqrt", arity=1, kinds=FLOATS, cost=6),
-    **_define("exp expm1 log log1p tanh sigmoid sin cos erf", arity=1, kinds=FLOATS, cost=16),
-    **_define("floordiv rem", arity=2, kinds=INTEGERS, cost=6),
-    **_define("and or xor", arity=2, kinds=BITS),
-    **_define("not", arity=1, kinds=BITS),
-    **_define("eq ne lt le gt ge", CompareOp),
-    **_define("stop_gradient", arity=1, kinds=ANY, cost=0),
-    "with_slope": WithSlopeOp,
-    "no_tie": NoTieOp,
-    "select": SelectOp,
-    "cast": CastOp,
+    name: _WRITTEN_OUT.get(name) or _define(function) for name, function in FUNCTIONS.items()
 }
-# The op that makes one step of each kind of reduction.
-COMBINERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}

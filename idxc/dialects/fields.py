@@ -1,14 +1,13 @@
-"""The operands and properties that an op declares, as plain Python values.
+"""The syntax of an op's operands, and its properties as plain Python values.
 
-Each field knows its own syntax. Unlike xDSL's assembly formats, an operand is written without its
-type and must already be defined.
+An operand is written without its type, and must already be defined.
 """
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from functools import lru_cache
+from typing import Any, ClassVar, Generic, TypeVar
 
 from xdsl.dialects.builtin import (
     ArrayAttr,
@@ -20,32 +19,29 @@ from xdsl.dialects.builtin import (
     i1,
     i64,
 )
-from xdsl.ir import Attribute, Operation, SSAValue
-from xdsl.parser import Parser, UnresolvedOperand
+from xdsl.ir import Attribute, Data, Operation, SSAValue
+from xdsl.irdl import irdl_attr_definition, opt_prop_def, prop_def
+from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.printer import Printer
 
 from idxc.dialects.dtypes import I64
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import DimsAttr, format_dim, parse_dim
+from idxc.errors import InvalidModuleError
 
 T = TypeVar("T")
 
 
-class Field(ABC, Generic[T]):
-    name: str
+class Field(Generic[T]):
+    """How an operand or a property is written."""
+
     default: Any = None
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+    def parse(self, parser: Parser) -> T:
+        raise NotImplementedError
 
-    @abstractmethod
-    def __get__(self, op: Operation, owner: type | None = None) -> T: ...
-
-    @abstractmethod
-    def parse(self, parser: Parser) -> T: ...
-
-    @abstractmethod
-    def print(self, printer: Printer, value: T) -> None: ...
+    def print(self, printer: Printer, value: T) -> None:
+        raise NotImplementedError
 
 
 def parse_optional_operand(parser: Parser) -> SSAValue | None:
@@ -69,11 +65,6 @@ def parse_operand(parser: Parser) -> SSAValue:
 
 
 class Operand(Field[SSAValue]):
-    position: int
-
-    def __get__(self, op: Operation, owner: type | None = None) -> SSAValue:
-        return op.operands[self.position]
-
     def parse(self, parser: Parser) -> SSAValue:
         return parse_operand(parser)
 
@@ -81,30 +72,8 @@ class Operand(Field[SSAValue]):
         printer.print_ssa_value(value)
 
 
-class OptionalOperand(Field[SSAValue | None]):
-    """A last operand that may be absent."""
-
-    position: int
-
-    def __get__(self, op: Operation, owner: type | None = None) -> SSAValue | None:
-        return op.operands[self.position] if len(op.operands) > self.position else None
-
-    def parse(self, parser: Parser) -> SSAValue:
-        return parse_operand(parser)
-
-    def print(self, printer: Printer, value: SSAValue | None) -> None:
-        assert value is not None
-        printer.print_ssa_value(value)
-
-
 class Operands(Field[tuple[SSAValue, ...]]):
-    """All the remaining operands."""
-
-    position: int
     default = ()
-
-    def __get__(self, op: Operation, owner: type | None = None) -> tuple[SSAValue, ...]:
-        return tuple(op.operands[self.position :])
 
     def parse(self, parser: Parser) -> tuple[SSAValue, ...]:
         values = parser.parse_optional_undelimited_comma_separated_list(
@@ -116,35 +85,60 @@ class Operands(Field[tuple[SSAValue, ...]]):
         printer.print_list(value, printer.print_ssa_value)
 
 
-class Property(Field[T]):
-    """A constant of an op. One with a default is left out when it has that value."""
+class Property(Field[T], property):
+    """An IRDL property that reads as a Python value. One with a default is left out when it has
+    that value.
+    """
 
     description: str
+    attribute_type: ClassVar[Any]
 
     def __init__(self, default: T | None = None) -> None:
         self.default = default
 
-    def __get__(self, op: Operation, owner: type | None = None) -> T:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        define = prop_def if self.default is None else opt_prop_def
+        setattr(owner, f"{name}_attribute", define(self.attribute_type, prop_name=name))
+
+    def __get__(self, op: Operation, owner: type | None = None) -> T:  # type: ignore[override]
         attribute = op.properties.get(self.name)
         value: T = self.default if attribute is None else self.decode(attribute)  # type: ignore[assignment]
         return value
 
+    def __set__(self, op: Operation, value: T) -> None:
+        if value == self.default:
+            op.properties.pop(self.name, None)
+        else:
+            op.properties[self.name] = self.encode(value)
+
     def print(self, printer: Printer, value: T) -> None:
         printer.print_string(str(value))
 
-    @abstractmethod
-    def encode(self, value: T) -> Attribute: ...
+    def encode(self, value: T) -> Attribute:
+        raise NotImplementedError
 
-    @abstractmethod
     def decode(self, attribute: Attribute) -> T | None:
         """The Python value, or None if the attribute is of the wrong kind."""
+        raise NotImplementedError
+
+
+# Making an attribute verifies it, which costs more than making an op.
+@lru_cache(maxsize=4096)
+def _integer(value: int) -> Attribute:
+    return IntegerAttr(value, i64)
+
+
+@lru_cache(maxsize=4096)
+def _integers(values: tuple[int, ...]) -> Attribute:
+    return ArrayAttr(map(_integer, values))
 
 
 class Int(Property[int]):
-    description = "an integer"
+    description, attribute_type = "an integer", IntegerAttr
 
     def encode(self, value: int) -> Attribute:
-        return IntegerAttr(value, i64)
+        return _integer(value)
 
     def decode(self, attribute: Attribute) -> int | None:
         return attribute.value.data if isinstance(attribute, IntegerAttr) else None
@@ -157,10 +151,10 @@ class Int(Property[int]):
 
 
 class Ints(Property[tuple[int, ...]]):
-    description = "a list of integers"
+    description, attribute_type = "a list of integers", ArrayAttr
 
     def encode(self, value: tuple[int, ...]) -> Attribute:
-        return ArrayAttr(IntegerAttr(item, i64) for item in value)
+        return _integers(tuple(value))
 
     def decode(self, attribute: Attribute) -> tuple[int, ...] | None:
         if isinstance(attribute, ArrayAttr) and all(isinstance(a, IntegerAttr) for a in attribute):
@@ -178,7 +172,7 @@ class Ints(Property[tuple[int, ...]]):
 class Flag(Property[bool]):
     """Written as its bare name when set."""
 
-    description = "a unit attribute"
+    description, attribute_type = "a unit attribute", UnitAttr
 
     def __init__(self) -> None:
         super().__init__(False)
@@ -194,7 +188,7 @@ class Flag(Property[bool]):
 
 
 class Text(Property[str]):
-    description = "a string"
+    description, attribute_type = "a string", StringAttr
 
     def encode(self, value: str) -> Attribute:
         return StringAttr(value)
@@ -212,8 +206,8 @@ class Text(Property[str]):
 class Choice(Text):
     """One of a few bare words."""
 
-    def __init__(self, *choices: str) -> None:
-        super().__init__()
+    def __init__(self, *choices: str, default: str | None = None) -> None:
+        super().__init__(default)
         self.choices = choices
         self.description = "one of " + ", ".join(choices)
 
@@ -232,7 +226,7 @@ class Choice(Text):
 
 
 class Extent(Property[int | Size]):
-    description = "#idx.dims with one size"
+    description, attribute_type = "#idx.dims with one size", DimsAttr
 
     def encode(self, value: int | Size) -> Attribute:
         return DimsAttr((value,))
@@ -248,10 +242,101 @@ class Extent(Property[int | Size]):
         printer.print_string(format_dim(value))
 
 
+class Extents(Property[tuple[int | Size, ...]]):
+    description, attribute_type = "#idx.dims", DimsAttr
+
+    def encode(self, value: tuple[int | Size, ...]) -> Attribute:
+        return DimsAttr(tuple(value))
+
+    def decode(self, attribute: Attribute) -> tuple[int | Size, ...] | None:
+        return attribute.data if isinstance(attribute, DimsAttr) else None
+
+    def parse(self, parser: Parser) -> tuple[int | Size, ...]:
+        square = parser.Delimiter.SQUARE
+        return tuple(parser.parse_comma_separated_list(square, lambda: parse_dim(parser)))
+
+    def print(self, printer: Printer, value: tuple[int | Size, ...]) -> None:
+        printer.print_string(f"[{', '.join(map(format_dim, value))}]")
+
+
+class Texts(Property[tuple[str, ...]]):
+    description, attribute_type = "a list of strings", ArrayAttr
+
+    def encode(self, value: tuple[str, ...]) -> Attribute:
+        return ArrayAttr(map(StringAttr, value))
+
+    def decode(self, attribute: Attribute) -> tuple[str, ...] | None:
+        if isinstance(attribute, ArrayAttr) and all(isinstance(a, StringAttr) for a in attribute):
+            return tuple(item.data for item in attribute)
+        return None
+
+    def parse(self, parser: Parser) -> tuple[str, ...]:
+        square = parser.Delimiter.SQUARE
+        return tuple(parser.parse_comma_separated_list(square, parser.parse_str_literal))
+
+    def print(self, printer: Printer, value: tuple[str, ...]) -> None:
+        with printer.in_square_brackets():
+            printer.print_list(value, printer.print_string_literal)
+
+
+class Symbol(Text):
+    def parse(self, parser: Parser) -> str:
+        return parser.parse_symbol_name().data
+
+    def print(self, printer: Printer, value: str) -> None:
+        printer.print_symbol_name(value)
+
+
+class HintValues(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise InvalidModuleError(f"this target needs the hint {name!r}: schedule the module again")
+
+
+@irdl_attr_definition
+class HintsAttr(Data[tuple[tuple[str, Any], ...]]):
+    """Integers and lists of them, by name, as in `<lanes = 4, blocks = [1, 8]>`."""
+
+    name = "sched.hints"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[tuple[str, Any], ...]:
+        def parse_hint() -> tuple[str, Any]:
+            name, square = parser.parse_identifier(), parser.Delimiter.SQUARE
+            parser.parse_punctuation("=")
+            items = parser.parse_optional_comma_separated_list(square, parser.parse_integer)
+            return name, parser.parse_integer() if items is None else tuple(items)
+
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_hint))
+
+    def print_parameter(self, printer: Printer) -> None:
+        hints = (f"{k} = {list(v) if isinstance(v, tuple) else v}" for k, v in self.data)
+        printer.print_string(f"<{', '.join(hints)}>")
+
+
+class Hints(Property[HintValues]):
+    description, attribute_type = "#sched.hints", HintsAttr
+
+    def __init__(self) -> None:
+        super().__init__(HintValues())
+
+    def encode(self, value: HintValues) -> Attribute:
+        plain = ((k, tuple(v) if isinstance(v, list | tuple) else int(v)) for k, v in value.items())
+        return HintsAttr(tuple(plain))
+
+    def decode(self, attribute: Attribute) -> HintValues | None:
+        return HintValues(attribute.data) if isinstance(attribute, HintsAttr) else None
+
+    def parse(self, parser: Parser) -> HintValues:
+        return HintValues(HintsAttr.parse_parameter(parser))
+
+    def print(self, printer: Printer, value: HintValues) -> None:
+        HintsAttr(tuple(value.items())).print_parameter(printer)
+
+
 class Number(Property[float]):
     """An integer, or a float that may be written `inf`, `-inf` or `nan`."""
 
-    description = "a number"
+    description, attribute_type = "a number", FloatAttr | IntegerAttr
 
     def encode(self, value: float) -> Attribute:
         return FloatAttr(value, f64) if isinstance(value, float) else IntegerAttr(int(value), i64)

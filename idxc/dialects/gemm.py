@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import ClassVar
 
 from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+)
 
-from idxc.dialects.base import Equate, IdxOp
-from idxc.dialects.fields import Operand, OptionalOperand, Text
+from idxc.dialects.base import Equate, PureOp
+from idxc.dialects.fields import Text
 from idxc.dialects.sizes import Dim
 from idxc.dialects.types import plan_type_of, shape_of
 
 _LAYOUT = re.compile(r"([A-Za-z]*),([A-Za-z]*)->([A-Za-z]*)")
 
 
-class BmmOp(IdxOp):
+@irdl_op_definition
+class BmmOp(PureOp):
     """A product of two tensors whose axes are named by letters, as in "bmk,bkn->bmn".
 
     A letter that the result lacks is summed over. Letters may come in any order and there may be
@@ -29,10 +36,10 @@ class BmmOp(IdxOp):
     """
 
     name = "idx.bmm"
-    syntax = "$lhs , $rhs $layout ?by:plan ?pairing"
-    lhs = Operand()
-    rhs = Operand()
-    plan = OptionalOperand()
+    SYNTAX: ClassVar[str] = "$lhs , $rhs $layout ?by:plan ?pairing"
+    lhs = operand_def()
+    rhs = operand_def()
+    plan = opt_operand_def()
     layout = Text()
     pairing = Text(default="")
 

@@ -10,8 +10,14 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    var_operand_def,
+)
 
-from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.base import Equate, PureOp
 from idxc.dialects.dtypes import BOOL, I64
 from idxc.dialects.elementwise import IotaOp
 from idxc.dialects.fields import (
@@ -19,9 +25,6 @@ from idxc.dialects.fields import (
     Extent,
     Flag,
     Int,
-    Operand,
-    Operands,
-    OptionalOperand,
     Text,
 )
 from idxc.dialects.shapes import replaced
@@ -31,7 +34,7 @@ from idxc.dialects.types import dtype_of, plan_type_of, shape_of
 REDUCTIONS = ("add", "mul", "max", "min", "last")
 
 
-class CheckedOp(IdxOp):
+class CheckedOp(PureOp):
     """The base of ops that can meet a bad index."""
 
     origin = Text(default="")
@@ -54,7 +57,10 @@ class IndexedOp(CheckedOp):
 
     axis = Int()
     wrap = Flag()
-    indices: Operands
+
+    @property
+    def indices(self) -> Sequence[SSAValue]:
+        raise NotImplementedError
 
     def selected_shape(self, equate: Equate, table: SSAValue) -> tuple[Dim, ...]:
         """The shape of `table[..., indices, ...]`."""
@@ -67,6 +73,7 @@ class IndexedOp(CheckedOp):
         return replaced(whole, self.axis, *entries, count=len(self.indices))
 
 
+@irdl_op_definition
 class GatherOp(IndexedOp):
     """`result[o, e, f] = source[o, indices[e], f]`, where o, e and f each stand for any axes.
 
@@ -74,9 +81,9 @@ class GatherOp(IndexedOp):
     """
 
     name = "idx.gather"
-    syntax = "$source [ $indices ] axis $axis ?wrap ?origin"
-    source = Operand()
-    indices = Operands()
+    SYNTAX: ClassVar[str] = "$source [ $indices ] axis $axis ?wrap ?origin"
+    source = operand_def()
+    indices = var_operand_def()
 
     def check(self, equate: Equate) -> None:
         wanted = self.selected_shape(equate, self.source)
@@ -91,11 +98,15 @@ class ScatterOp(IndexedOp):
     only `scatter_set` allows to be i1.
     """
 
-    syntax = "$base [ $indices ] , $updates axis $axis ?wrap ?origin"
-    base = Operand()
-    updates = Operand()
-    indices = Operands()
-    kind: ClassVar[str]
+    SYNTAX: ClassVar[str] = "$base [ $indices ] , $updates axis $axis ?wrap ?origin"
+    base = operand_def()
+    updates = operand_def()
+    indices = var_operand_def()
+    KIND: ClassVar[str]
+
+    @property
+    def kind(self) -> str:
+        return self.KIND
 
     def check(self, equate: Equate) -> None:
         self.require_shape(equate, 6, "the result", self.shape, shape_of(self.base))
@@ -124,33 +135,44 @@ class ScatterOp(IndexedOp):
         return product(shape_of(self.indices[0])[self.row_rank :]) == 1
 
 
+@irdl_op_definition
 class ScatterAddOp(ScatterOp):
-    name, kind = "idx.scatter_add", "add"
+    name = "idx.scatter_add"
+    KIND: ClassVar[str] = "add"
 
 
+@irdl_op_definition
 class ScatterMulOp(ScatterOp):
-    name, kind = "idx.scatter_mul", "mul"
+    name = "idx.scatter_mul"
+    KIND: ClassVar[str] = "mul"
 
 
+@irdl_op_definition
 class ScatterMaxOp(ScatterOp):
-    name, kind = "idx.scatter_max", "max"
+    name = "idx.scatter_max"
+    KIND: ClassVar[str] = "max"
 
 
+@irdl_op_definition
 class ScatterMinOp(ScatterOp):
-    name, kind = "idx.scatter_min", "min"
+    name = "idx.scatter_min"
+    KIND: ClassVar[str] = "min"
 
 
+@irdl_op_definition
 class ScatterSetOp(ScatterOp):
     """Overwrites; of entries with equal indices the last wins."""
 
-    name, kind = "idx.scatter_set", "last"
+    name = "idx.scatter_set"
+    KIND: ClassVar[str] = "last"
 
 
 SCATTERS: dict[str, type[ScatterOp]] = {
-    op.kind: op for op in (ScatterAddOp, ScatterMulOp, ScatterMaxOp, ScatterMinOp, ScatterSetOp)
+    op.KIND: op for op in (ScatterAddOp, ScatterMulOp, ScatterMaxOp, ScatterMinOp, ScatterSetOp)
 }
 
 
+@irdl_op_definition
 class CheckIndexOp(CheckedOp):
     """The index as an i64 in `[0, bound)`. Where `guard` is false it is 0, and is not tested.
 
@@ -158,10 +180,10 @@ class CheckIndexOp(CheckedOp):
     """
 
     name = "idx.check_index"
-    syntax = "$index below $bound ?wrap ?if:guard ?origin"
-    on_scalars = True
-    index = Operand()
-    guard = OptionalOperand()
+    SYNTAX: ClassVar[str] = "$index below $bound ?wrap ?if:guard ?origin"
+    ON_SCALARS: ClassVar[bool] = True
+    index = operand_def()
+    guard = opt_operand_def()
     bound = Extent()
     wrap = Flag()
 
@@ -174,6 +196,7 @@ class CheckIndexOp(CheckedOp):
             self.require(dtype_of(self.guard) == BOOL, 4, "the guard must be i1")
 
 
+@irdl_op_definition
 class CheckDivisorOp(CheckedOp):
     """The divisor. On the CPU a zero fails the call.
 
@@ -181,8 +204,8 @@ class CheckDivisorOp(CheckedOp):
     """
 
     name = "idx.check_divisor"
-    syntax = "$divisor ?origin"
-    divisor = Operand()
+    SYNTAX: ClassVar[str] = "$divisor ?origin"
+    divisor = operand_def()
 
     def check(self, equate: Equate) -> None:
         dtype = dtype_of(self.divisor)
@@ -191,6 +214,7 @@ class CheckDivisorOp(CheckedOp):
         self.require_dtype(2, self.divisor, self.result)
 
 
+@irdl_op_definition
 class SegmentIdsOp(CheckedOp):
     """`result[e] = s` for `offsets[s] <= e < offsets[s + 1]`: a sorted index.
 
@@ -199,8 +223,8 @@ class SegmentIdsOp(CheckedOp):
     """
 
     name = "idx.segment_ids"
-    syntax = "$offsets ?origin"
-    offsets = Operand()
+    SYNTAX: ClassVar[str] = "$offsets ?origin"
+    offsets = operand_def()
 
     def check(self, equate: Equate) -> None:
         self.require_index(1, self.offsets)
@@ -209,29 +233,34 @@ class SegmentIdsOp(CheckedOp):
         self.require(self.dtype == I64, 3, f"the result must be i64, not {self.dtype}")
 
 
+@irdl_op_definition
 class PlanOp(CheckedOp):
     """Sorts the entries of an index, taken in row-major order, by their segment.
 
-    Under `cached` the runtime keeps the plan for later calls. C1: the index is an integer.
-    C2: the plan has as many entries as the index.
+    Under `cached` the runtime keeps the plan for later calls. It may also keep, in its own order,
+    the tensors that it is `carrying`. C1: the index is an integer. C2: the plan has as many entries
+    as the index, and as each of those tensors.
     """
 
     name = "idx.plan"
-    syntax = "$index ?wrap ?cached ?origin"
-    index = Operand()
+    SYNTAX: ClassVar[str] = "$index ?wrap ?cached ?origin ?carrying:payload"
+    index = operand_def()
+    payload = var_operand_def()
     wrap = Flag()
     cached = Flag()
 
     def elements(self) -> Sequence[SSAValue]:
-        return (self.index,)
+        return self.operands
 
     def check(self, equate: Equate) -> None:
         self.require_index(1, self.index)
-        planned, count = plan_type_of(self.result).entries, product(shape_of(self.index))
-        self.require(equate(planned, count), 2, f"the index has {count} entries, not {planned}")
+        planned = plan_type_of(self.result).entries
+        for count in (product(shape_of(operand)) for operand in self.operands):
+            self.require(equate(planned, count), 2, f"the index has {count} entries, not {planned}")
 
 
-class SegmentReduceOp(IdxOp):
+@irdl_op_definition
+class SegmentReduceOp(PureOp):
     """A scatter along `axis` by the plan's index, computed segment by segment.
 
     `of` may name that index, which lets a kernel put the segment's number for a gather by it.
@@ -242,11 +271,11 @@ class SegmentReduceOp(IdxOp):
     """
 
     name = "idx.segment_reduce"
-    syntax = "$kind $base [ $plan ] , $updates axis $axis ?of:index"
-    base = Operand()
-    updates = Operand()
-    plan = Operand()
-    index = OptionalOperand()
+    SYNTAX: ClassVar[str] = "$kind $base [ $plan ] , $updates axis $axis ?of:index"
+    base = operand_def()
+    updates = operand_def()
+    plan = operand_def()
+    index = opt_operand_def()
     kind = Choice(*REDUCTIONS)
     axis = Int()
 

@@ -5,19 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ArrayAttr, StringAttr, i64
-from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
-from xdsl.irdl import traits_def
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, NoMemoryEffect, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
-from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.base import Equate, IdxOp, PureOp
 from idxc.dialects.dtypes import BOOL, I64
-from idxc.dialects.fields import Choice, Flag, Int, Operand, Operands, parse_operand
+from idxc.dialects.fields import Choice, Extents, Flag, Int, Operands, Texts, parse_operand
 from idxc.dialects.indexing import REDUCTIONS, CheckIndexOp
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import (
@@ -50,13 +57,14 @@ def is_static_width(extents: Sequence[Dim]) -> bool:
 
 
 class ScalarOp(IdxOp):
-    on_tensors = False
-    on_scalars = True
+    ON_TENSORS: ClassVar[bool] = False
+    ON_SCALARS: ClassVar[bool] = True
 
     @property
     def kernel(self) -> FusedOp:
         parent = self.parent_op()
-        assert isinstance(parent, FusedOp)
+        if not isinstance(parent, FusedOp):
+            raise VerifyException("must stand in an idx.fused")
         return parent
 
     def require_coordinates(self, number: int, at: Sequence[SSAValue], tensor: SSAValue) -> None:
@@ -65,15 +73,16 @@ class ScalarOp(IdxOp):
         self.require(fits, number, f"needs {rank} coordinates of type i64")
 
 
-class LoadOp(ScalarOp):
+@irdl_op_definition
+class LoadOp(ScalarOp, PureOp):
     """One element of a tensor. Where the guard is false it is 0, and memory is not touched.
 
     C1: an i64 coordinate for each axis, and perhaps an i1 guard. C2: the tensor's element type.
     """
 
     name = "idx.load"
-    tensor = Operand()
-    arguments = Operands()
+    tensor = operand_def()
+    arguments = var_operand_def()
 
     @property
     def coordinates(self) -> tuple[SSAValue, ...]:
@@ -113,7 +122,8 @@ class LoadOp(ScalarOp):
         printer.print_string(f" : {self.result.type}")
 
 
-class ReduceOp(ScalarOp):
+@irdl_op_definition
+class ReduceOp(ScalarOp, PureOp):
     """Combines `value` over the entries of a segment, or over the innermost feature axes.
 
     C1: the axes are the entry axis alone, or the last feature axes. C2: one element type, which is
@@ -121,9 +131,9 @@ class ReduceOp(ScalarOp):
     """
 
     name = "idx.reduce"
-    syntax = "$kind $value over $axes"
-    value = Operand()
-    axes = Operands()
+    SYNTAX: ClassVar[str] = "$kind $value over $axes"
+    value = operand_def()
+    axes = var_operand_def()
     kind = Choice(*REDUCTIONS)
 
     def check(self, equate: Equate) -> None:
@@ -139,6 +149,7 @@ class ReduceOp(ScalarOp):
         self.require(not self.dtype.is_half, 2, "half types accumulate in f32")
 
 
+@irdl_op_definition
 class KeyOp(ScalarOp):
     """In a kernel with no plan, names the segment that the current entry belongs to.
 
@@ -147,10 +158,8 @@ class KeyOp(ScalarOp):
     """
 
     name = "idx.key"
-    syntax = "$segment"
-    has_result = False
-    traits = traits_def()
-    segment = Operand()
+    SYNTAX: ClassVar[str] = "$segment"
+    segment = operand_def()
 
     def check(self, equate: Equate) -> None:
         kernel = self.kernel
@@ -173,7 +182,8 @@ class KeyOp(ScalarOp):
                 by_segment.update(op.results)
 
 
-class SegmentSizeOp(ScalarOp):
+@irdl_op_definition
+class SegmentSizeOp(ScalarOp, PureOp):
     """The number of entries in the current segment. C1: the kernel has segments. C2: it is i64."""
 
     name = "idx.segment_size"
@@ -183,6 +193,7 @@ class SegmentSizeOp(ScalarOp):
         self.require(self.dtype == I64, 2, "the result must be i64")
 
 
+@irdl_op_definition
 class StoreOp(ScalarOp):
     """Writes one element of the kernel's result `number`, or under `atomic` adds to it.
 
@@ -192,11 +203,9 @@ class StoreOp(ScalarOp):
     """
 
     name = "idx.store"
-    syntax = "$value to $number [ $coordinates ] ?atomic"
-    has_result = False
-    traits = traits_def()
-    value = Operand()
-    coordinates = Operands()
+    SYNTAX: ClassVar[str] = "$value to $number [ $coordinates ] ?atomic"
+    value = operand_def()
+    coordinates = var_operand_def()
     number = Int()
     atomic = Flag()
 
@@ -216,6 +225,9 @@ def _parse_result_types(parser: Parser) -> list[Attribute]:
 class RegionOp(IdxOp):
     """The base of ops with a body of one block and any number of tensor results."""
 
+    outputs = var_result_def()
+    region = region_def("single_block")
+
     @property
     def body(self) -> Block:
         return self.regions[0].block
@@ -223,12 +235,10 @@ class RegionOp(IdxOp):
     def elements(self) -> Sequence[SSAValue]:
         return self.results
 
-    def verify_structure(self) -> None:
-        if len(self.regions) != 1 or len(self.regions[0].blocks) != 1 or not self.results:
-            raise VerifyException("must have results, and one region of one block")
-        for name in self.attributes:
-            raise VerifyException(f"has no attribute {name!r}")
-        self.verify_placement()
+    def verify_fields(self) -> None:
+        if not self.results:
+            raise VerifyException("must have results")
+        super().verify_fields()
 
     def print_results_and_body(self, printer: Printer) -> None:
         printer.print_string(" -> ")
@@ -237,6 +247,7 @@ class RegionOp(IdxOp):
         printer.print_region(self.regions[0], print_entry_block_args=False)
 
 
+@irdl_op_definition
 class FusedOp(RegionOp):
     """One kernel: a scalar body that runs at each point of outer x segment x entry x feature axes.
 
@@ -252,6 +263,10 @@ class FusedOp(RegionOp):
     """
 
     name = "idx.fused"
+    HOLDS_SCALARS: ClassVar[bool] = True
+    inputs = var_operand_def()  # the plan, if it has one, and then `into`
+    roles = Texts()
+    extents = Extents()
     traits = traits_def(NoMemoryEffect(), NoTerminator())
 
     @classmethod
@@ -288,21 +303,18 @@ class FusedOp(RegionOp):
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        roles, extents = self.properties.get("roles"), self.properties.get("extents")
+        roles, extents = self.roles, self.extents
         if not (
-            isinstance(roles, ArrayAttr)
-            and isinstance(extents, DimsAttr)
-            and len(self.properties) == 2
-            and all(isinstance(role, StringAttr) and role.data in ROLES for role in roles)
-            and len(roles) == len(extents.data) == len(self.body.args)
+            set(roles) <= set(ROLES)
+            and len(roles) == len(extents) == len(self.body.args)
             and all(position.type == i64 for position in self.body.args)
         ):
             raise VerifyException("needs a role, an extent and an i64 argument for each axis")
-        return tuple(map(Axis, (role.data for role in roles), extents.data))
+        return tuple(map(Axis, roles, extents))
 
     def positions(self, role: str) -> tuple[BlockArgument, ...]:
-        pairs = zip(self.body.args, self.axes, strict=True)
-        return tuple(position for position, axis in pairs if axis.role == role)
+        pairs = zip(self.body.args, self.roles, strict=False)
+        return tuple(position for position, own in pairs if own == role)
 
     @property
     def loaded(self) -> list[SSAValue]:
@@ -375,7 +387,7 @@ class FusedOp(RegionOp):
 
         declared = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_axis)
         result_types = _parse_result_types(parser)
-        body = _only_block(parser, parser.parse_region([position for position, _ in declared]))
+        body = only_block(parser, parser.parse_region([position for position, _ in declared]))
         return cls.around(body, [axis for _, axis in declared], result_types, plan, into)
 
     def print(self, printer: Printer) -> None:
@@ -396,25 +408,39 @@ class FusedOp(RegionOp):
         self.print_results_and_body(printer)
 
 
-def _only_block(parser: Parser, region: Region) -> Block:
+def inputs_of(op: Operation) -> list[SSAValue]:
+    """An op's operands, and what the kernels in it load."""
+    if not op.regions:
+        return list(op.operands)
+    found: list[SSAValue] = []
+    for inner in op.walk():
+        if inner.regions:
+            found += inner.operands
+        elif isinstance(inner, LoadOp):
+            found.append(inner.tensor)
+    return found
+
+
+def only_block(parser: Parser, region: Region) -> Block:
     if len(region.blocks) != 1:
         parser.raise_error("the body must be one block, and not empty")
     return region.detach_block(0)
 
 
+@irdl_op_definition
 class YieldOp(IdxOp):
     """Ends an `idx.group`. C1: it stands in one."""
 
     name = "idx.yield"
-    syntax = "$values"
-    has_result = False
+    SYNTAX: ClassVar[str] = "$values"
     traits = traits_def(IsTerminator())
-    values = Operands()
+    values = var_operand_def()
 
     def check(self, equate: Equate) -> None:
         self.require(isinstance(self.parent_op(), GroupOp), 1, "must end an idx.group")
 
 
+@irdl_op_definition
 class GroupOp(RegionOp):
     """Independent kernels in one launch.
 
@@ -422,6 +448,7 @@ class GroupOp(RegionOp):
     """
 
     name = "idx.group"
+    traits = traits_def(NoMemoryEffect())
 
     @classmethod
     def of(cls, members: Sequence[FusedOp]) -> Self:
@@ -452,7 +479,7 @@ class GroupOp(RegionOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         result_types = _parse_result_types(parser)
-        body = _only_block(parser, parser.parse_region())
+        body = only_block(parser, parser.parse_region())
         return cls.create(result_types=result_types, regions=[Region(body)])
 
     def print(self, printer: Printer) -> None:

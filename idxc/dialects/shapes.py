@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.ir import SSAValue
-from xdsl.irdl import traits_def
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    var_operand_def,
+)
 
-from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.base import Equate, IdxOp, PureOp
 from idxc.dialects.dtypes import BOOL
-from idxc.dialects.fields import Extent, Int, Ints, Operand, Operands, Text
+from idxc.dialects.fields import Extent, Int, Ints, Text
 from idxc.dialects.sizes import Dim, format_shape, is_never_negative, product, total
 from idxc.dialects.types import SizeType, dtype_of, shape_of
 
@@ -24,12 +28,13 @@ def replaced(shape: Sequence[Dim], axis: int, *dims: Dim, count: int = 1) -> tup
     return (*shape[:axis], *dims, *shape[axis + count :])
 
 
-class ViewOp(IdxOp):
+class ViewOp(PureOp):
     """An op that needs no kernel: other strides on the same memory give its result."""
 
-    source = Operand()
+    source = operand_def()
 
 
+@irdl_op_definition
 class PermuteOp(ViewOp):
     """Result axis k is source axis `order[k]`.
 
@@ -37,7 +42,7 @@ class PermuteOp(ViewOp):
     """
 
     name = "idx.permute"
-    syntax = "$source order $order"
+    SYNTAX: ClassVar[str] = "$source order $order"
     order = Ints()
 
     def check(self, equate: Equate) -> None:
@@ -48,11 +53,12 @@ class PermuteOp(ViewOp):
         self.require_dtype(3, self.source, self.result)
 
 
+@irdl_op_definition
 class ReshapeOp(ViewOp):
     """The same elements in row-major order. C1: equal element counts. C2: one element type."""
 
     name = "idx.reshape"
-    syntax = "$source"
+    SYNTAX: ClassVar[str] = "$source"
 
     def check(self, equate: Equate) -> None:
         source = shape_of(self.source)
@@ -61,6 +67,7 @@ class ReshapeOp(ViewOp):
         self.require_dtype(2, self.source, self.result)
 
 
+@irdl_op_definition
 class BroadcastOp(ViewOp):
     """Repeats the source along the result's `axes`, which the source lacks.
 
@@ -68,7 +75,7 @@ class BroadcastOp(ViewOp):
     """
 
     name = "idx.broadcast"
-    syntax = "$source axes $axes"
+    SYNTAX: ClassVar[str] = "$source axes $axes"
     axes = Ints()
 
     def check(self, equate: Equate) -> None:
@@ -78,7 +85,7 @@ class BroadcastOp(ViewOp):
         self.require_dtype(3, self.source, self.result)
 
 
-class WindowOp(IdxOp):
+class WindowOp(PureOp):
     """The base of ops on positions `start`, `start + step`, ... of one axis.
 
     C1: the axis exists. C2: the step is positive. C3: the other axes agree. C4: the window lies
@@ -109,24 +116,26 @@ class WindowOp(IdxOp):
         self.require_dtype(5, *self.operands, self.result)
 
 
+@irdl_op_definition
 class SliceOp(WindowOp, ViewOp):
     """A window of the source, as long as the result's type says."""
 
     name = "idx.slice"
-    syntax = "$source axis $axis start $start ?step"
-    source = Operand()
+    SYNTAX: ClassVar[str] = "$source axis $axis start $start ?step"
+    source = operand_def()
 
     def whole_and_part(self) -> tuple[SSAValue, SSAValue]:
         return self.source, self.result
 
 
+@irdl_op_definition
 class UpdateSliceOp(WindowOp):
     """`base` with a window replaced by `update`. C6: the result has the shape of `base`."""
 
     name = "idx.update_slice"
-    syntax = "$base , $update axis $axis start $start ?step"
-    base = Operand()
-    update = Operand()
+    SYNTAX: ClassVar[str] = "$base , $update axis $axis start $start ?step"
+    base = operand_def()
+    update = operand_def()
 
     def whole_and_part(self) -> tuple[SSAValue, SSAValue]:
         return self.base, self.update
@@ -136,7 +145,8 @@ class UpdateSliceOp(WindowOp):
         super().check(equate)
 
 
-class ConcatOp(IdxOp):
+@irdl_op_definition
+class ConcatOp(PureOp):
     """Joins the pieces along `axis`.
 
     C1: there is a piece. C2: the axis exists. C3: the other axes agree. C4: the result's shape.
@@ -144,8 +154,8 @@ class ConcatOp(IdxOp):
     """
 
     name = "idx.concat"
-    syntax = "$pieces axis $axis"
-    pieces = Operands()
+    SYNTAX: ClassVar[str] = "$pieces axis $axis"
+    pieces = var_operand_def()
     axis = Int()
 
     def check(self, equate: Equate) -> None:
@@ -160,16 +170,20 @@ class ConcatOp(IdxOp):
         self.require_dtype(5, *self.pieces, self.result)
 
 
-class DenseReduceOp(IdxOp):
+class DenseReduceOp(PureOp):
     """Reduces away `axes`. Over no elements the result is the reduction's identity.
 
     C1: the axes exist and increase. C2: the result's shape. C3: one element type, not i1.
     """
 
-    syntax = "$source axes $axes"
-    source = Operand()
+    SYNTAX: ClassVar[str] = "$source axes $axes"
+    source = operand_def()
     axes = Ints()
-    kind: ClassVar[str]
+    KIND: ClassVar[str]
+
+    @property
+    def kind(self) -> str:
+        return self.KIND
 
     def check(self, equate: Equate) -> None:
         source = shape_of(self.source)
@@ -179,28 +193,37 @@ class DenseReduceOp(IdxOp):
         self.require(dtype_of(self.source) != BOOL, 3, "is not defined on i1")
 
 
+@irdl_op_definition
 class SumOp(DenseReduceOp):
-    name, kind = "idx.sum", "add"
+    name = "idx.sum"
+    KIND: ClassVar[str] = "add"
 
 
+@irdl_op_definition
 class ProdOp(DenseReduceOp):
-    name, kind = "idx.prod", "mul"
+    name = "idx.prod"
+    KIND: ClassVar[str] = "mul"
 
 
+@irdl_op_definition
 class MaxOp(DenseReduceOp):
-    name, kind = "idx.max", "max"
+    name = "idx.max"
+    KIND: ClassVar[str] = "max"
 
 
+@irdl_op_definition
 class MinOp(DenseReduceOp):
-    name, kind = "idx.min", "min"
+    name = "idx.min"
+    KIND: ClassVar[str] = "min"
 
 
 DENSE_REDUCTIONS: dict[str, type[DenseReduceOp]] = {
-    op.kind: op for op in (SumOp, ProdOp, MaxOp, MinOp)
+    op.KIND: op for op in (SumOp, ProdOp, MaxOp, MinOp)
 }
 
 
-class SizeOp(IdxOp):
+@irdl_op_definition
+class SizeOp(PureOp):
     """The size that its type names, as a value that a function can return. C1: the type."""
 
     name = "idx.size"
@@ -212,12 +235,11 @@ class SizeOp(IdxOp):
         self.require(isinstance(self.result.type, SizeType), 1, "the result must be an !idx.size")
 
 
+@irdl_op_definition
 class RequireOp(IdxOp):
     """Fails the call with `message` unless `margin` is at least zero."""
 
     name = "idx.require"
-    syntax = "$margin else $message"
-    has_result = False
-    traits = traits_def()
+    SYNTAX: ClassVar[str] = "$margin else $message"
     margin = Extent()
     message = Text()

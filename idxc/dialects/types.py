@@ -37,6 +37,10 @@ _DTYPES = {attribute: DTYPES[name] for name, attribute in ELEMENT_TYPES.items()}
 _DTYPES_BY_ID = {id(attribute): dtype for attribute, dtype in _DTYPES.items()}
 
 
+class UnnamedSizeError(VerifyException):
+    """A tensor has a bare `?`, as it may until `name-sizes` has run."""
+
+
 def parse_dim(parser: AttrParser) -> Dim:
     """An integer, or a size in quotes."""
     start = parser.pos
@@ -132,7 +136,8 @@ def shape_of(value: SSAValue | Attribute) -> tuple[Dim, ...]:
     static = kind.get_shape()
     named = kind.encoding.data if isinstance(kind.encoding, DimsAttr) else ()
     if len(named) != static.count(DYNAMIC_INDEX):
-        raise VerifyException(f"#idx.dims must name each ? of {kind}, in order")
+        error = VerifyException if isinstance(kind.encoding, DimsAttr) else UnnamedSizeError
+        raise error(f"#idx.dims must name each ? of {kind}, in order")
     if not named:
         return static
     names = iter(named)

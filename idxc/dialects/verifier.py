@@ -13,8 +13,10 @@ from xdsl.ir import Attribute, Operation
 from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.base import IdxOp
-from idxc.dialects.builder import returned
+from idxc.dialects.builder import functions, returned
 from idxc.dialects.dtypes import I64
+from idxc.dialects.launches import GemmOp, LaunchOp, kernels_in
+from idxc.dialects.schedule import KernelOp
 from idxc.dialects.sizes import Dim, Size, is_never_negative, names_in
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, shape_of
 from idxc.errors import InvalidModuleError
@@ -93,6 +95,9 @@ def verify_structure(module: ModuleOp) -> None:
         raise InvalidOpError(module, "there is no func.func to compile")
     names: set[str] = set()
     for function in module.ops:
+        if isinstance(function, KernelOp | GemmOp):
+            _verify_kernel(function)
+            continue
         if not isinstance(function, FuncOp):
             raise InvalidOpError(function, "a module holds only func.func ops")
         with blaming(function):
@@ -103,8 +108,26 @@ def verify_structure(module: ModuleOp) -> None:
         for op in function.body.walk():
             with blaming(op):
                 _verify_member(op, function)
+    if not names:
+        raise InvalidOpError(module, "there is no func.func to compile")
     with blaming(module):
         module.verify_()
+
+
+def _verify_kernel(kernel: KernelOp | GemmOp) -> None:
+    for op in kernel.walk():
+        with blaming(op):
+            if not isinstance(op, IdxOp):
+                raise VerifyException("a kernel holds only idx and sched ops")
+            op.verify(verify_nested_ops=False)
+
+
+def verify_launches(module: ModuleOp) -> None:
+    kernels = kernels_in(module)
+    for op in (op for function in functions(module) for op in function.body.ops):
+        if isinstance(op, LaunchOp):
+            with blaming(op):
+                op.check_kernel(kernels.get(op.kernel))
 
 
 def _verify_signature(function: FuncOp) -> None:
@@ -124,13 +147,14 @@ def _verify_member(op: Operation, function: FuncOp) -> None:
         if op.results or op.regions or op.successors or op.properties or op.attributes:
             raise VerifyException("takes nothing but operands")
         return
-    if not isinstance(op, IdxOp):
+    if not isinstance(op, IdxOp) or isinstance(op, KernelOp | GemmOp):
         raise VerifyException("a function holds only idx ops, and one func.return at its end")
     for kind in op.result_types:
         verify_type(kind)
     for dim in sizes_used(op):
         verify_size(dim)
-    op.verify_structure()
+    op.get_irdl_definition().verify(op)
+    op.verify_fields()
 
 
 def bound_names(function: FuncOp) -> set[str]:

@@ -30,7 +30,7 @@ from idxc.autodiff.links import link, positions_of
 from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Size, names_in
 from idxc.dialects.types import is_tensor
-from idxc.pipeline import TENSOR_PASSES, compile_kernels, compile_tensors
+from idxc.pipeline import TENSOR_PASSES, compile_kernels, compile_schedules, compile_tensors
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
 from idxc.runtime.host import load_functions
 from idxc.targets import Target, find_target
@@ -55,13 +55,17 @@ def lower_tensors(
 def load_function(function: FuncOp, target: Target) -> Run:
     """Fuse and build, in place, what `lower_tensors` gave."""
     module = ModuleOp([function])
-    program = compile_kernels(module, target)
+    compile_kernels(module, target)
     _debug(f"lowered for {target.name}", module)
+    program = compile_schedules(module, target)
+    for kernel in program.kernels if debug_level() > 1 else ():
+        if kernel.kind == "fused":
+            print(f"// ----- idxc: {kernel.name}\n{kernel.source}", file=sys.stderr, flush=True)
     return load_functions(program)[function.sym_name.data]
 
 
 def debug_level() -> int:
-    """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds the calling Python."""
+    """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds generated source."""
     setting = os.environ.get("IDXC_DEBUG") or "0"
     return int(setting) if setting.isdigit() else 1
 

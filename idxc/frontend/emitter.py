@@ -17,11 +17,12 @@ from xdsl.utils.exceptions import VerifyException
 import idxc.frontend.rules  # noqa: F401  (fills RULES)
 from idxc.autodiff.functions import unbound_names
 from idxc.dialects.builder import Builder, erase_dead_ops
+from idxc.dialects.locations import NOWHERE, location
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import SizeType, tensor_type
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
 from idxc.frontend.constants import emit_runs
-from idxc.frontend.locations import source_line
+from idxc.frontend.locations import source_frame, source_line
 from idxc.frontend.recorder import constant, decompose, keep_gradient, with_defaults
 from idxc.frontend.rules.registry import RULES, Call
 from idxc.frontend.rules.symbols import SYMBOLIC, Symbols, dtype_for
@@ -73,6 +74,9 @@ class Emitter:
         self.values[node] = term.expand(shape)
 
     def emit(self, node: Node, origin: str | None = None) -> None:
+        if origin is None:
+            frame = source_frame(node)
+            self.builder.location = location(*frame) if frame else NOWHERE
         try:
             self.values[node] = self.evaluate(node, origin or describe(node))
         except _Failed as failure:

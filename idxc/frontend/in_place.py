@@ -8,13 +8,12 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import SSAValue
 
 from idxc.autodiff.functions import results_of
-from idxc.codegen.reuse import is_last_read_before
-from idxc.dialects.indexing import CheckIndexOp
-from idxc.dialects.kernels import FusedOp, GroupOp, StoreOp
+from idxc.dialects.launches import LaunchOp
 from idxc.frontend.compiled import CompiledModule
+from idxc.passes.plan_buffers import is_last_read, launch_order
 from idxc.runtime.arguments import Unchecked
 from idxc.runtime.autograd import Positions, Run
 from idxc.targets import Target
@@ -53,7 +52,7 @@ class InPlaceModule(CompiledModule):
             for k, i in self.places.items()
             # A GPU reads through a read-only cache, and may read an element again after another
             # thread has written it.
-            if target.architecture.wave_width == 1
+            if target.name == "cpu"
             # Autograd must see the write, and must not keep what a later write would spoil.
             and (not inputs or k in outputs)
             and count + k not in saved
@@ -72,12 +71,9 @@ class InPlaceModule(CompiledModule):
 
 
 def _can_share(result: SSAValue, argument: SSAValue) -> bool:
-    kernel = result.owner
-    if isinstance(result, OpResult) and isinstance(kernel, GroupOp):
-        kernel = [member for member in kernel.members for _ in member.results][result.index]
-    if not isinstance(kernel, FusedOp) or len(kernel.results) > 1 or kernel.into:
+    launch = result.owner
+    # A bad index must leave the input as it was, so the kernel may have no checks.
+    if not isinstance(launch, LaunchOp) or len(launch.results) > 1 or launch.origins:
         return False
-    if any(isinstance(op, CheckIndexOp) for op in kernel.body.ops):
-        return False  # a bad index must leave the input as it was
-    store = next(op for op in kernel.body.ops if isinstance(op, StoreOp))
-    return is_last_read_before(argument, store)
+    assert launch.parent is not None
+    return is_last_read(argument, launch, 0, launch_order(launch.parent))

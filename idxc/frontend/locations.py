@@ -52,10 +52,17 @@ def spell(frames: Sequence[tuple[str, int]]) -> str:
     return f"{Path(frame[0]).name}:{frame[1]}" if frame else ""
 
 
-def source_line(node: Node) -> str:
-    """Such as "model.py:12", or nothing where the graph does not say."""
+def source_frame(node: Node) -> tuple[str, int] | None:
+    """The file's name and the line, unless the graph does not say."""
     found = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return spell([(file, int(line)) for file, line in found])
+    frame = blamed([(file, int(line)) for file, line in found])
+    return frame and (Path(frame[0]).name, frame[1])
+
+
+def source_line(node: Node) -> str:
+    """Such as "model.py:12", or nothing."""
+    frame = source_frame(node)
+    return f"{frame[0]}:{frame[1]}" if frame else ""
 
 
 def at_line(frames: Sequence[tuple[str, int]]) -> str:

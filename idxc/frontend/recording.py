@@ -120,7 +120,7 @@ def new_fake(like: Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> Tens
     if not like.requires_grad or repeated_axes(fake):
         return fake.requires_grad_(like.requires_grad)
     with torch.enable_grad():
-        return fake.copy_(fake.new_empty(()).requires_grad_())
+        return fake.fill_(fake.new_empty(()).requires_grad_())
 
 
 def is_plain(tensor: Tensor) -> bool:

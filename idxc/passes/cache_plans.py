@@ -13,12 +13,16 @@ from idxc.dialects.elementwise import CastOp
 from idxc.dialects.indexing import PlanOp
 from idxc.dialects.shapes import ReshapeOp
 from idxc.dialects.types import dtype_of
+from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for function in functions(module):
-        _share_plans(function.body.block)
+class CachePlans(IdxPass):
+    name = "cache-plans"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            _share_plans(function.body.block)
 
 
 def _share_plans(block: Block) -> None:

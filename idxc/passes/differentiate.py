@@ -1,7 +1,8 @@
-"""Adds each function's reverse-mode derivative with respect to every float argument.
+"""Adds each function's derivatives with respect to every float argument.
 
 `@f_vjp` goes from the arguments and the cotangents to the results and the gradients. Being one
 function, its two halves share plans by plain CSE; `split-gradient` parts them afterwards.
+`@f_jvp` goes from the arguments and their tangents to the results and theirs.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import float_positions, results_of
 from idxc.autodiff.links import fresh_name, link, underived
+from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
 
@@ -25,5 +27,17 @@ def add_derivatives(module: ModuleOp, role: str) -> None:
             module.body.block.add_op(link(derived, role, primal, inputs=inputs, outputs=outputs))
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    add_derivatives(module, "vjp")
+class Differentiate(IdxPass):
+    name = "differentiate"
+    once_scheduled = "refuses"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        add_derivatives(module, "vjp")
+
+
+class Jvp(IdxPass):
+    name = "jvp"
+    once_scheduled = "refuses"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        add_derivatives(module, "jvp")

@@ -13,20 +13,26 @@ from xdsl.ir import SSAValue
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
+from idxc.passes.base import IdxPass
 from idxc.passes.gemm_views import Product, Side, replace
 from idxc.targets import Target
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for function in functions(module):
-        block = function.body.block
-        erase_dead_ops(block)
-        # Last first: the views between two products fold into the second, and leave the first
-        # free to write its rows as they come.
-        for op in reversed([op for op in block.ops if isinstance(op, BmmOp)]):
-            product, build = Product(op), Builder.before(op)
-            value = product.emit(build) if _is_gemm(product) else _multiply_and_sum(product, build)
-            replace(product.result.value, product.as_result(build, value))
+class FoldPermutes(IdxPass):
+    name = "fold-permutes"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            block = function.body.block
+            erase_dead_ops(block)
+            # Last first: the views between two products fold into the second, and leave the first
+            # free to write its rows as they come.
+            for op in reversed([op for op in block.ops if isinstance(op, BmmOp)]):
+                product, build = Product(op), Builder.before(op)
+                value = (
+                    product.emit(build) if _is_gemm(product) else _multiply_and_sum(product, build)
+                )
+                replace(product.result.value, product.as_result(build, value))
 
 
 def _is_gemm(product: Product) -> bool:

@@ -10,10 +10,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from idxc.dialects.builder import functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
-from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
+from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp, inputs_of
 from idxc.dialects.rewiring import Rewiring
 from idxc.dialects.shapes import RequireOp
-from idxc.passes.fusion.materialise import inputs_of
+from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
 MAX_MEMBERS = 64
@@ -21,9 +21,12 @@ MAX_MEMBERS = 64
 REACH = 2
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for function in functions(module):
-        _regroup(function.body.block)
+class Group(IdxPass):
+    name = "group"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            _regroup(function.body.block)
 
 
 def _regroup(block: Block) -> None:

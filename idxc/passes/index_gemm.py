@@ -20,6 +20,7 @@ from idxc.dialects.shapes import replaced
 from idxc.dialects.sizes import Dim
 from idxc.dialects.sizes import product as size_product
 from idxc.dialects.types import dtype_of, shape_of
+from idxc.passes.base import IdxPass
 from idxc.passes.gemm_views import (
     Atom,
     Product,
@@ -59,15 +60,18 @@ class Selection:
         return [atom for atom in self.side.atoms if atom not in entries]
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for function in functions(module):
-        block = function.body.block
-        erase_dead_ops(block)
-        for op in [op for op in block.ops if isinstance(op, BmmOp) and op.plan is None]:
-            product = Product(op)
-            # A product has one plan, so it goes to the largest tensor that it can save.
-            if found := [s for s in _selections(product) if _holds_matrices(product, s)]:
-                _pair(product, max(found, key=lambda s: estimated_size(s.side.atoms)))
+class IndexGemm(IdxPass):
+    name = "index-gemm"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            block = function.body.block
+            erase_dead_ops(block)
+            for op in [op for op in block.ops if isinstance(op, BmmOp) and op.plan is None]:
+                product = Product(op)
+                # A product has one plan, so it goes to the largest tensor that it can save.
+                if found := [s for s in _selections(product) if _holds_matrices(product, s)]:
+                    _pair(product, max(found, key=lambda s: estimated_size(s.side.atoms)))
 
 
 def _selections(product: Product) -> list[Selection]:

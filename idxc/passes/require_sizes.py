@@ -19,25 +19,29 @@ from idxc.dialects.sizes import Dim, is_never_negative
 from idxc.dialects.types import SizeType
 from idxc.dialects.verifier import degree, dims_of
 from idxc.limits import MAX_ELEMENTS
+from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for function in functions(module):
-        # The call itself compares these with real extents.
-        seen = {dim for argument in function.args for dim in dims_of(argument.type)}
-        required: set[Dim] = set()
-        for op in list(function.body.ops):
-            if isinstance(op, RequireOp):
-                required.add(op.margin)
-            for dim in _extents(op):
-                if dim in seen:
-                    continue
-                seen.add(dim)
-                if not is_never_negative(dim) and dim not in required:
-                    Builder.before(op).require(dim, f"{op.name}: the size {dim} is negative")
-                if degree(dim) > 1 and (room := MAX_ELEMENTS - dim) not in required:
-                    Builder.before(op).require(room, f"{op.name}: the size {dim} is above 2^60")
+class RequireSizes(IdxPass):
+    name = "require-sizes"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            # The call itself compares these with real extents.
+            seen = {dim for argument in function.args for dim in dims_of(argument.type)}
+            required: set[Dim] = set()
+            for op in list(function.body.ops):
+                if isinstance(op, RequireOp):
+                    required.add(op.margin)
+                for dim in _extents(op):
+                    if dim in seen:
+                        continue
+                    seen.add(dim)
+                    if not is_never_negative(dim) and dim not in required:
+                        Builder.before(op).require(dim, f"{op.name}: the size {dim} is negative")
+                    if degree(dim) > 1 and (room := MAX_ELEMENTS - dim) not in required:
+                        Builder.before(op).require(room, f"{op.name}: the size {dim} is above 2^60")
 
 
 def _extents(outermost: Operation) -> Iterator[Dim]:

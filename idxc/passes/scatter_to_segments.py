@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.pattern_rewriter import (
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+    op_type_rewrite_pattern,
+)
 
-from idxc.dialects.builder import Builder, functions
+from idxc.dialects.builder import Builder
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.shapes import replaced
 from idxc.dialects.sizes import product
 from idxc.dialects.types import shape_of
+from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
 MAX_KEYED_BYTES = 32  # of one segment's sums: wider ones repay a sort
 MIN_KEYED_ROWS = 8  # fewer are too few to share among threads
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for function in functions(module):
-        for op in list(function.body.block.ops):
-            if isinstance(op, ScatterOp) and needs_plan(op, target):
-                Rewriter.replace_op(op, [], [_by_segments(op)])
+class ScatterToSegments(IdxPass):
+    name = "scatter-to-segments"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        PatternRewriteWalker(_SortScatter(target), apply_recursively=False).rewrite_module(module)
+
+
+@dataclass
+class _SortScatter(RewritePattern):
+    target: Target
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ScatterOp, rewriter: PatternRewriter) -> None:
+        if needs_plan(op, self.target):
+            rewriter.replace(op, [], [_by_segments(op)])
 
 
 def needs_plan(op: ScatterOp, target: Target) -> bool:

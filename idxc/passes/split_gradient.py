@@ -29,17 +29,21 @@ from idxc.dialects.kernels import RegionOp
 from idxc.dialects.shapes import DenseReduceOp
 from idxc.dialects.types import SizeType
 from idxc.errors import InvalidModuleError
+from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
 _SAVED = (PlanOp, SegmentIdsOp, DenseReduceOp, ScatterOp, SegmentReduceOp, BmmOp, RegionOp)
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for joint in functions(module):
-        if primal := primal_of(joint, "vjp"):
-            names = [fresh_name(module, f"{primal}_{half}") for half in ("forward", "backward")]
-            module.body.block.insert_ops_before(_split(joint, primal, *names), joint)
-            module.body.block.erase_op(joint)
+class SplitGradient(IdxPass):
+    name = "split-gradient"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for joint in functions(module):
+            if primal := primal_of(joint, "vjp"):
+                names = [fresh_name(module, f"{primal}_{half}") for half in ("forward", "backward")]
+                module.body.block.insert_ops_before(_split(joint, primal, *names), joint)
+                module.body.block.erase_op(joint)
 
 
 def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) -> list[FuncOp]:

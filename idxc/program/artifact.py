@@ -7,6 +7,7 @@ function. Sizes are `Dim`s over the names that the arguments bind, and over `str
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from idxc.dialects.dtypes import DType
@@ -141,15 +142,28 @@ class Function:
     results: tuple[Slot, ...]
 
 
+INCLUDE = '#include "idxc.h"'
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """One source file. `details` is JSON that passes from an emitter to its own driver."""
+    """One source file. `details` is JSON that passes from a printer to its own driver."""
 
     name: str
     kind: str  # "fused" or "gemm"
     suffix: str
     source: str
     details: dict[str, Any] = field(default_factory=dict)
+    # What `INCLUDE` in the source stands for.
+    header: str = field(default="", metadata={"optional": True})
+    # The source without one program's names and lines, so that others find it in the kernel cache.
+    anonymous: str = field(default="", compare=False, metadata={"stored": False})
+
+    @cached_property
+    def code(self) -> str:
+        """What is built."""
+        text = self.anonymous or self.source
+        return text.replace(INCLUDE, self.header, 1) if self.header else text
 
 
 @dataclass(frozen=True)
@@ -192,3 +206,5 @@ class Program:
     kernels: tuple[Kernel, ...]
     gradients: tuple[Gradient, ...] = ()
     jvps: tuple[Jvp, ...] = ()
+    # The module that it was compiled from, by which a later release can compile it again.
+    module: str = field(default="", metadata={"optional": True})

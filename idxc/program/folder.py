@@ -1,6 +1,6 @@
-"""A compiled folder: a source file for each kernel, and `manifest.json`.
+"""A compiled folder: a source file for each kernel, their headers, the module, and `manifest.json`.
 
-A kernel's file is named after its contents, and the manifest is replaced last. So at every moment
+Every other file is named after its contents, and the manifest is replaced last. So at every moment
 the folder holds one whole program, and no file of the user's is ever overwritten. A lock keeps a
 writer from removing old kernels that a reader or another writer still counts on.
 """
@@ -16,9 +16,10 @@ import secrets
 import shutil
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,12 @@ from idxc import __version__
 from idxc.errors import ArgumentError, ArtifactError
 from idxc.files import check_output, replacing
 from idxc.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES
-from idxc.program.artifact import Kernel, Program
+from idxc.program.artifact import INCLUDE, Program
 from idxc.program.manifest import decode_program, encode
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
-_KERNEL_FILE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*_([0-9a-f]{12})\.(c|hip|py)")
+_KERNEL_FILE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*_([0-9a-f]{12})\.(c|h|hip|mlir|py)")
 _MANIFEST_START = '{"generator": "idxc '
 _LOCK_SECONDS = 10
 
@@ -79,12 +80,15 @@ def _is_garbage(text: str) -> bool:
     return _MANIFEST_START.startswith(text) or "\0" in text or not re.search(r"\w", text)
 
 
-def write_program(program: Program, directory: str | os.PathLike[str]) -> None:
+def write_program(
+    program: Program, directory: str | os.PathLike[str], inputs: Sequence[str] = ()
+) -> None:
+    """`inputs` are files that must stay, even if an earlier program owned them."""
     folder = Path(directory)
     try:
         if os.path.lexists(folder) or not _create(program, folder):
             with _locked(folder, fcntl.LOCK_EX):
-                _replace_contents(program, folder)
+                _replace_contents(program, folder, inputs)
     except OSError as error:
         raise ArtifactError(f"cannot write {folder}: {error.strerror or error}") from None
 
@@ -164,11 +168,38 @@ def _read_contents(folder: Path) -> Program:
             f"{path} has format version {version}, which is newer than the version that idxc "
             f"{__version__} reads ({FORMAT_VERSION}): upgrade idxc, or compile the module again"
         )
-    return replace(program, kernels=tuple(_with_source(k, folder) for k in program.kernels))
+    read = cache(partial(_read_generated, folder))
+    kernels = []
+    for kernel in program.kernels:
+        source = read(kernel.source).replace(_include(kernel.header), INCLUDE, 1)
+        kernels.append(replace(kernel, source=source, header=kernel.header and read(kernel.header)))
+    return replace(program, kernels=tuple(kernels), module=program.module and read(program.module))
 
 
-def kernel_file(kernel: Kernel) -> str:
-    return f"{kernel.name}_{_digest(kernel.source)[:12]}{kernel.suffix}"
+def _include(header: str) -> str:
+    return f'#include "{header}"'
+
+
+def _as_files(program: Program) -> tuple[Program, dict[str, str]]:
+    """The program with a file's name in place of each text, and those files."""
+    files: dict[str, str] = {}
+
+    def add(stem: str, suffix: str, text: str) -> str:
+        if not text:
+            return ""
+        files[name := f"{stem}_{_digest(text)[:12]}{suffix}"] = text
+        return name
+
+    kernels = []
+    for kernel in program.kernels:
+        header = add("idxc", ".h", kernel.header)
+        source = add(
+            kernel.name, kernel.suffix, kernel.source.replace(INCLUDE, _include(header), 1)
+        )
+        kernels.append(replace(kernel, source=source, header=header))
+    return replace(
+        program, kernels=tuple(kernels), module=add("module", ".mlir", program.module)
+    ), files
 
 
 def _digest(text: str) -> str:
@@ -180,11 +211,12 @@ def checksum(encoded_program: Any) -> str:
 
 
 def _decode(manifest: dict[str, Any]) -> Program:
-    """In the manifest, each kernel's `source` is the name of its file."""
+    """In the manifest, each text is the name of its file. Formats 1 and 2 have only kernels."""
     program = decode_program(manifest.get("program"))
-    for kernel in program.kernels:
-        if not _KERNEL_FILE.fullmatch(kernel.source):
-            raise ArtifactError(f"{kernel.source[:80]!r} cannot be a kernel's file")
+    optional = filter(None, [program.module, *(kernel.header for kernel in program.kernels)])
+    for name in (*(kernel.source for kernel in program.kernels), *optional):
+        if not _KERNEL_FILE.fullmatch(name):
+            raise ArtifactError(f"{name[:80]!r} cannot be a kernel's file")
     # A wrong number could send a kernel outside its buffers.
     if manifest.get("sha256") != checksum(manifest["program"]):
         raise ArtifactError("its checksum is wrong")
@@ -203,12 +235,13 @@ def _read(path: Path, limit: int) -> str:
         raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _with_source(kernel: Kernel, folder: Path) -> Kernel:
-    path = folder / kernel.source
-    loaded = replace(kernel, source=_read(path, MAX_FILE_BYTES))
-    if kernel_file(loaded) != path.name:
+def _read_generated(folder: Path, name: str) -> str:
+    text = _read(
+        path := folder / name, MAX_MANIFEST_BYTES if name.endswith(".mlir") else MAX_FILE_BYTES
+    )
+    if not path.stem.endswith(_digest(text)[:12]):
         raise ArtifactError(f"{path} is damaged or was edited: compile the module again")
-    return loaded
+    return text
 
 
 def _is_generated(path: Path) -> bool:
@@ -231,14 +264,13 @@ def _set_aside(path: Path) -> None:
     warnings.warn(f"{path} was edited or damaged, and is kept as {kept.name}", stacklevel=1)
 
 
-def _replace_contents(program: Program, folder: Path) -> None:
+def _replace_contents(program: Program, folder: Path, inputs: Sequence[str] = ()) -> None:
     check_folder(folder)
     path = folder / MANIFEST
     previous = _read(path, MAX_MANIFEST_BYTES) if path.exists() else ""
     old_kernels = {match[0] for match in _KERNEL_FILE.finditer(previous)}
-    files = {kernel_file(kernel): kernel.source for kernel in program.kernels}
-    listed = tuple(replace(kernel, source=kernel_file(kernel)) for kernel in program.kernels)
-    encoded = encode(replace(program, kernels=listed))
+    listed, files = _as_files(program)
+    encoded = encode(listed)
     manifest = {
         "generator": f"idxc {__version__}",
         "format_version": FORMAT_VERSION,
@@ -266,5 +298,6 @@ def _replace_contents(program: Program, folder: Path) -> None:
             file.unlink(missing_ok=True)
         raise
     for name in old_kernels - files.keys():
-        if _is_generated(folder / name):
+        is_input = os.path.realpath(folder / name) in map(os.path.realpath, inputs)
+        if _is_generated(folder / name) and not is_input:
             (folder / name).unlink(missing_ok=True)

@@ -60,7 +60,8 @@ _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 @cache
 def _fields(record: Any) -> dict[str, dataclasses.Field[Any]]:
     """By their keys in the JSON, which a saved format fixes."""
-    return {field.metadata.get("key", field.name): field for field in dataclasses.fields(record)}
+    stored = (field for field in dataclasses.fields(record) if field.metadata.get("stored", True))
+    return {field.metadata.get("key", field.name): field for field in stored}
 
 
 def _looks_like(data: Any, kind: Any) -> bool:

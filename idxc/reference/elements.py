@@ -2,69 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from idxc.dialects.dtypes import BF16, DType
+from idxc.dialects.functions import COMBINERS, FUNCTIONS
 from idxc.errors import failed_check
 
 Array: TypeAlias = NDArray[Any]
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "neg": np.negative,
-    "abs": np.abs,
-    "pow": np.power,
-    "fmod": np.fmod,
-    "copysign": np.copysign,
-    "hypot": np.hypot,
-    "asinh": np.arcsinh,
-    "acosh": np.arccosh,
-    "floor": np.floor,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "sin": np.sin,
-    "cos": np.cos,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
-    "floordiv": np.floor_divide,
-    "rem": np.remainder,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "select": np.where,
-    "stop_gradient": np.asarray,
-    "with_slope": lambda value, x, slope: value,
-    "no_tie": np.asarray,
-    "cast": np.asarray,
-}
-_COMBINERS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-}
 
 
 def storage_type(dtype: DType) -> np.dtype[Any]:
@@ -92,7 +40,11 @@ def widen(array: Array) -> Array:
 
 
 def apply(function: str, inputs: Sequence[Array], dtype: DType) -> Array:
-    return convert(_FUNCTIONS[function](*map(widen, inputs)), dtype)
+    return convert(FUNCTIONS[function].meaning(*map(widen, inputs)), dtype)
+
+
+def _combiner(kind: str) -> np.ufunc:
+    return cast(np.ufunc, FUNCTIONS[COMBINERS[kind]].meaning)
 
 
 def reduce(kind: str, values: Array, axes: Sequence[int], dtype: DType) -> Array:
@@ -102,14 +54,18 @@ def reduce(kind: str, values: Array, axes: Sequence[int], dtype: DType) -> Array
         if values.shape[axis]:
             return np.take(values, [-1], axis)
         kind = "add"  # which has the same identity
-    total = _COMBINERS[kind].reduce(
+    total = _combiner(kind).reduce(
         widen(values), tuple(axes), keepdims=True, initial=dtype.identity(kind)
     )
     return convert(total, dtype)
 
 
-def scatter(kind: str, base: Array, index: Array, updates: Array, axis: int, dtype: DType) -> Array:
-    """`base`, with slice e of `updates` along `axis` combined into slice `index[e]`."""
+def scatter(
+    kind: str, base: Array, index: Array, updates: Array, axis: int, dtype: DType | None
+) -> Array:
+    """`base`, with slice e of `updates` along `axis` combined into slice `index[e]`. With no type
+    to round to, floats stay in float64.
+    """
     result = np.array(widen(base))
     rows, entries = np.moveaxis(result, axis, 0), np.moveaxis(widen(updates), axis, 0)
     if kind == "last":
@@ -117,8 +73,8 @@ def scatter(kind: str, base: Array, index: Array, updates: Array, axis: int, dty
         np.maximum.at(winners, index, np.arange(len(index)))
         rows[winners >= 0] = entries[winners[winners >= 0]]
     else:
-        _COMBINERS[kind].at(rows, index, entries)
-    return convert(result, dtype)
+        _combiner(kind).at(rows, index, entries)
+    return result if dtype is None else convert(result, dtype)
 
 
 def check_index(

@@ -7,19 +7,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.dialects import indexing, shapes
 from idxc.dialects.cofactors import CofactorsOp
+from idxc.dialects.dtypes import DType
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
-from idxc.dialects.types import SizeType, is_tensor, plan_type_of, shape_of
+from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, kernels_in
+from idxc.dialects.types import SizeType, dtype_of, is_tensor, plan_type_of, shape_of
 from idxc.errors import ArgumentError, DivisionByZeroError, UnsupportedError
 from idxc.reference.elements import Array, apply, check_index, convert, reduce, scatter, widen
 from idxc.reference.frame import Frame, Plan
 from idxc.reference.kernels import run_kernel
+from idxc.reference.schedules import run_schedule
 
 
 def interpret(function: FuncOp, arguments: Sequence[Any]) -> list[Any]:
@@ -42,6 +46,8 @@ def _run_block(block: Block, frame: Frame) -> list[Any]:
                 results = _run_block(op.body, frame)
             case FusedOp():
                 results = run_kernel(op, frame)
+            case LaunchOp():
+                results = _launch(op, frame)
             case _:
                 result = _evaluate(op, frame)
                 results = [np.asarray(result) if is_tensor(op.results[0]) else result]
@@ -100,11 +106,42 @@ def _evaluate(op: Operation, frame: Frame) -> Any:
         case indexing.PlanOp():
             segments = frame.size(plan_type_of(op.result).segments)
             return Plan(check_index(frame[op.index].ravel(), segments, op.wrap, op.label), segments)
+        case AllocOp() if op.reusing is not None:
+            return frame[op.reusing]
+        case AllocOp():
+            return _unwritten(shape, op.dtype)
+        case FilledOp():
+            return frame[op.whole]
         case CofactorsOp():
             return frame[op.value]
         case BmmOp():
-            return _bmm(op, frame, shape)
+            plan = None if op.plan is None else frame.plan(op.plan)
+            return _bmm(
+                op.layout, op.pairing, [frame[op.lhs], frame[op.rhs]], plan, shape, op.dtype
+            )
     raise UnsupportedError(f"the interpreter does not know {op.name}")
+
+
+def _unwritten(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Its values show if they are ever read."""
+    return np.full(shape, convert(np.nan if dtype.is_float else dtype.highest, dtype))
+
+
+def _launch(op: LaunchOp, frame: Frame) -> list[Array]:
+    """It writes in place, so a wrong plan of buffers gives wrong results."""
+    module = op.get_toplevel_object()
+    assert isinstance(module, ModuleOp)
+    kernel, reads = kernels_in(module)[op.kernel], [frame[tensor] for tensor in op.reads]
+    results = [frame[tensor] for tensor in op.into]
+    results = results or [_unwritten(frame.shape(shape_of(r)), dtype_of(r)) for r in op.results]
+    plan = None if op.plan is None else frame.plan(op.plan)
+    if isinstance(kernel, GemmOp):
+        results[0][...] = _bmm(
+            kernel.layout, kernel.pairing, reads, plan, results[0].shape, kernel.dtype
+        )
+    else:
+        run_schedule(kernel, reads + results, list(map(frame.size, op.sizes)), plan, op.origins)
+    return results
 
 
 def _window(op: shapes.WindowOp, frame: Frame) -> tuple[slice, ...]:
@@ -142,20 +179,27 @@ def _segment_ids(offsets: Array, count: int, origin: str) -> Array:
     return np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
 
 
-def _bmm(op: BmmOp, frame: Frame, shape: tuple[int, ...]) -> Array:
-    operands = [widen(frame[op.lhs]), widen(frame[op.rhs])]
-    if op.plan is None:
-        return convert(np.einsum(op.layout, *operands), op.dtype)
+def _bmm(
+    layout: str,
+    pairing: str,
+    factors: Sequence[Array],
+    plan: Plan | None,
+    shape: tuple[int, ...],
+    dtype: DType,
+) -> Array:
+    operands = list(map(widen, factors))
+    if plan is None:
+        return convert(np.einsum(layout, *operands), dtype)
     # Give each entry its own copy of its segment's matrix, or its own term of its segment's sum.
-    index, (entry, segment) = frame.plan(op.plan).index, tuple(op.pairing)
-    *inputs, output = op.letters
+    index, (entry, segment) = plan.index, tuple(pairing)
+    *inputs, output = layout.replace("->", ",").split(",")
     operands = [
         operand[(slice(None),) * letters.index(segment) + (index,)]
         if segment in letters
         else operand
         for operand, letters in zip(operands, inputs, strict=True)
     ]
-    terms = np.einsum(op.layout.replace(segment, entry), *operands)
+    terms = np.einsum(layout.replace(segment, entry), *operands)
     if segment in output:
-        return scatter("add", np.zeros(shape), index, terms, output.index(segment), op.dtype)
-    return convert(terms, op.dtype)
+        return scatter("add", np.zeros(shape), index, terms, output.index(segment), dtype)
+    return convert(terms, dtype)

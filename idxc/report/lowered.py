@@ -16,7 +16,7 @@ from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, ReduceOp, SegmentSiz
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
-from idxc.pipeline import compile_kernels, compile_tensors, run_passes
+from idxc.pipeline import compile_kernels, compile_schedules, compile_tensors, run_passes
 from idxc.program import artifact
 from idxc.report.explanation import Function, Kernel, Loop, Plan, Value
 from idxc.targets import Target
@@ -36,7 +36,8 @@ def describe_module(
     # Only now are the two passes of a gradient functions of their own.
     later = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
     unfused = later if grad or jvp else later | unfused
-    program = compile_kernels(module, target)
+    compile_kernels(module, target)
+    program = compile_schedules(module.clone(), target)
     return tuple(
         _Describer(function, has_names).describe(compiled, target, unfused[compiled.name])
         for function, compiled in zip(functions(module), program.functions, strict=True)

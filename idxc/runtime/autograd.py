@@ -422,3 +422,6 @@ class Transformed(Function):
         )
         pairs = zip(results, has_axis, strict=True)
         return results, tuple(place % result.dim() if has else None for result, has in pairs)
+
+
+private.hide_from_dynamo(Transformed.backward, Transformed.jvp, Transformed.vmap)

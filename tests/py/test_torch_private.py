@@ -237,6 +237,44 @@ def test_the_cuda_graph_manager_is_where_it_is_looked_for():
     assert "create_if_none_exists" in inspect.signature(cudagraph_trees.get_manager).parameters
 
 
+def test_keep_custom_functions_holds_only_for_those_backends(monkeypatch):
+    from torch._dynamo.variables import AutogradFunctionVariable as Variable
+
+    class Steep(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        jvp = staticmethod(lambda ctx, t: 3 * t)
+
+    def ours(graph, inputs):
+        return graph.forward
+
+    monkeypatch.setattr(Variable, "call_apply", Variable.call_apply)
+    private.keep_custom_functions(lambda backend: backend is ours)
+    for backend, slope in ((ours, 3), ("eager", 1)):
+        torch._dynamo.reset()
+        compiled, x = torch.compile(lambda x: Steep.apply(x) + 1, backend=backend), torch.ones(())
+        compiled(x)
+        with forward_ad.dual_level():
+            assert forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent == slope
+
+
+def test_hide_from_dynamo_covers_what_a_function_calls():
+    def inner(x):
+        return x + 1
+
+    def outer(x):
+        return inner(x)
+
+    def breaking(x):
+        return torch._dynamo.disable(recursive=False)(lambda: outer(x))()
+
+    for is_hidden in (False, True):
+        torch._dynamo.reset()
+        private.hide_from_dynamo(*[outer] * is_hidden)
+        graphs = []
+        torch.compile(breaking, backend=lambda g, _, graphs=graphs: graphs.append(g) or g)(leaf())
+        assert len(graphs) == (not is_hidden)
+
+
 def test_every_name_has_a_test():
     functions = [
         n for n, f in vars(private).items() if getattr(f, "__module__", "") == private.__name__

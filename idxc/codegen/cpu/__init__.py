@@ -1,7 +1,7 @@
 """C with OpenMP, written so that any compiler vectorises it and the bits do not depend on how."""
 
-from idxc.codegen.cpu.gemm import emit_gemm
-from idxc.codegen.cpu.launch import emit_fused
+from idxc.codegen.cpu.gemm import print_gemm
+from idxc.codegen.cpu.launch import print_launch
 
 SUFFIX = ".c"
-__all__ = ["SUFFIX", "emit_fused", "emit_gemm"]
+__all__ = ["SUFFIX", "print_gemm", "print_launch"]

@@ -1,116 +1,146 @@
-"""Scratch memory in which narrow segments are added up in the entries' own order.
-
-Both kinds give the sorted schedule's bits. In their code `k` counts from the first segment that the
-thread owns, and `owned` is how many it owns.
+"""Prints the stages that add entries up in their own order, in scratch memory with a cell for each
+segment. `k` counts from the first segment that the thread owns, and `owned` is how many it owns.
 """
 
 from __future__ import annotations
 
-from idxc.codegen import c_family
-from idxc.codegen.c_family import C_TYPES
-from idxc.codegen.cpu.reduction import Reduction
-from idxc.codegen.text import Writer
+from functools import cached_property
 
-_EACH_CELL = "for (int64_t k = 0; k < owned; ++k)"
+from xdsl.ir import SSAValue
 
-
-def allocate(code: Writer, name: str, ctype: str, count: str) -> None:
-    memory = f"idx_scratch(call, {count}, sizeof({ctype}))"
-    code.line(f"{ctype} *const {name} IDX_FREED_ON_RETURN = {memory};", f"if (!{name}) return;")
+from idxc.codegen.cpu.scalars import combined, counting, ctype, identity
+from idxc.codegen.cpu.tasks import TaskPrinter
+from idxc.dialects import schedule as sched
 
 
-class ShortCells:
-    """For segments known to be no longer than a chunk, which need not be counted."""
+class CellPrinter(TaskPrinter):
+    """With a chunk, a cell counts its entries, and sets its sums aside after each whole chunk."""
 
-    def __init__(self, loops: Reduction) -> None:
-        self.loops, self.code, self.body = loops, loops.code, loops.body
-        self.steps = [self.body.accumulation(n, self._total(n)) for n in loops.sums]
+    @cached_property
+    def sums(self) -> list[SSAValue]:
+        return [op.result for op in self.all_of(sched.AccumulatorOp)]
 
-    def _total(self, n: int) -> str:
-        row = f" * {self.loops.width} + {self.body.feature_position()}"
-        return f"sum{n}[k{row * self.loops.is_row(n)}]"
+    def suits(self) -> str:
+        if self.kernel.has_plan:
+            return "!call->plan->offsets"
+        return f"{self.entries} <= {self.stage.hints['most_entries']}"
 
-    def allocate(self, most: str) -> None:
-        for n in self.loops.sums:
-            count = f"{most} * {self.loops.width ** self.loops.is_row(n)}"
-            allocate(self.code, f"sum{n}", C_TYPES[self.loops.kernel.nodes[n].dtype], count)
+    def measure(self) -> None:
+        entries, segments, line = self.entries, self.segments, self.out.line
+        if self.kernel.has_plan:
+            line(f"call->work = ({entries} + {segments}) * {self.row_work()};")
+            line(
+                f"call->most_tasks = idx_min(call->threads, {segments} + 1), call->partial_bytes = 0;"
+            )
+        elif self.stage.when == "always":
+            work = f"{entries} * {self.row_work()} + {segments} * {self.room} / 2 + 1"
+            line(f"call->work = rows * ({work}), call->most_tasks = rows;")
+            self.measure_output()
 
-    def clear(self) -> None:
-        with self.body.scope(_EACH_CELL):
-            self.loops.assign({n: (self._total(n), self.body.identity(n)) for n in self.loops.sums})
+    def _total(self, array: SSAValue, cell: str = "cells[k]") -> str:
+        name, features = self.names[array], self.feature_position()
+        if self.chunk:
+            return f"{cell}.{name}[{features}]" if self.is_row(array) else f"{cell}.{name}"
+        return f"{name}[k * {self.room} + {features}]" if self.is_row(array) else f"{name}[k]"
 
-    def add(self) -> None:
-        self.body.run(self.steps)
+    def run(self) -> None:
+        out, first, end = self.out, "0", self.segments
+        if self.kernel.has_plan:
+            first, end = (
+                f"idx_share({self.segments}, {part}, parts)" for part in ("part", "part + 1")
+            )
+        out.line(f"const int64_t first = {first}, owned = {end} - first;")
+        if self.chunk:
+            out.line("enum { IDX_LONG = 1 << 16 };")
+            with out.indented("typedef struct {", "} cell;"):
+                for array in self.sums:
+                    row = f"[{self.room}]" if self.is_row(array) else ""
+                    out.line(f"{ctype(array)} {self.names[array]}{row};")
+                out.line(
+                    "uint32_t size; /* of the current chunk, plus IDX_LONG if there were others */"
+                )
+            self.allocate("cells", "cell", "2 * owned")
+            out.line("cell *const aside = cells + owned; /* touched only for long segments */")
+        for array in () if self.chunk else self.sums:
+            count = f"owned * {self.room}" if self.is_row(array) else "owned"
+            self.allocate(self.names[array], ctype(array), count)
+        self.print_block(self.stage.body)
 
-    def deliver(self, first: str, bounds: str = "") -> None:
-        """Run the epilogue. `bounds` defines `begin` and `end`, which give a segment's size."""
-        loops = self.loops
-        assert loops.segment is not None
-        checks = (
-            n for n in loops.kernel.dependencies(n for sink in loops.epilogue for n in sink.needs)
-        )
-        is_scalar = loops.schedule.features or any(
-            loops.kernel.nodes[n].op == "check" for n in checks
-        )
-        with self.body.scope("#pragma omp simd\n" * (not is_scalar) + _EACH_CELL):
-            self.body.define(loops.segment, f"{first} + k")
-            self.code.line(*[f"const int64_t {bounds};"] * bool(bounds))
-            self.body.arrays.update({n: self._total(n) for n in loops.sums})
-            self.body.run(loops.epilogue)
-
-
-class CountedCells(ShortCells):
-    """A cell counts its entries, and sets its sums aside after each whole chunk."""
-
-    def _total(self, n: int, cell: str = "cells[k]") -> str:
-        return f"{cell}.sum{n}" + f"[{self.body.feature_position()}]" * self.loops.is_row(n)
+    def print_accumulator(self, op: sched.AccumulatorOp) -> None:
+        self.texts[op.result] = self._total(op.result)
 
     def _reset(self, cell: str) -> None:
-        self.loops.assign(
-            {n: (self._total(n, cell), self.body.identity(n)) for n in self.loops.sums}
-        )
-        self.code.line(f"{cell}.size = 0;")
+        for array in self.sums:
+            self.assign(array, self._total(array, cell), identity(array))
+        if self.chunk:
+            self.out.line(f"{cell}.size = 0;")
 
     def _add_chunk(self, into: str) -> None:
         """Combine what was set aside with the current chunk."""
-        nodes, steps = self.loops.kernel.nodes, {}
-        for n in self.loops.sums:
-            pair = self._total(n, "aside[k]"), self._total(n)
-            steps[n] = self._total(n, into), c_family.combine(nodes[n].text, nodes[n].dtype, *pair)
-        self.loops.assign(steps)
+        for array in self.sums:
+            both = combined(array, self._total(array, "aside[k]"), self._total(array))
+            self.assign(array, self._total(array, into), both)
 
-    def allocate(self, most: str) -> None:
-        code, loops = self.code, self.loops
-        code.line("enum { IDX_LONG = 1 << 16 };")
-        with code.indented("typedef struct {", "} cell;"):
-            for n in loops.sums:
-                row = f"[{loops.width}]" * loops.is_row(n)
-                code.line(f"{C_TYPES[loops.kernel.nodes[n].dtype]} sum{n}{row};")
-            code.line(
-                "uint32_t size; /* of the current chunk, plus IDX_LONG if there were others */"
-            )
-        allocate(code, "cells", "cell", f"2 * {most}")
-        code.line(f"cell *const aside = cells + {most}; /* touched only for long segments */")
-
-    def clear(self) -> None:
-        self.code.line("int any_long = 0;")
-        with self.body.scope(_EACH_CELL):
-            self._reset("cells[k]")
-
-    def add(self) -> None:
-        code, body, chunk = self.code, self.body, self.loops.chunk
-        with body.scope(f"if (IDX_RARELY((uint16_t)++cells[k].size > {chunk}))"):
-            with body.scope("if (cells[k].size < IDX_LONG)"):
+    def _count_entry(self) -> None:
+        out = self.out
+        if not self.chunk:
+            return
+        with out.braces(f"if (IDX_RARELY((uint16_t)++cells[k].size > {self.chunk}))"):
+            with out.braces("if (cells[k].size < IDX_LONG)"):
                 self._reset("aside[k]")
             self._add_chunk("aside[k]")
-            code.line("++aside[k].size; /* in chunks */")
+            out.line("++aside[k].size; /* in chunks */")
             self._reset("cells[k]")
-            code.line("cells[k].size = IDX_LONG + 1, any_long = 1;")
-        super().add()
+            out.line("cells[k].size = IDX_LONG + 1, any_long = 1;")
 
-    def deliver(self, first: str, bounds: str = "") -> None:
-        with self.body.scope("for (int64_t k = 0; any_long && k < owned; ++k)"):
-            self.code.line("if (cells[k].size < IDX_LONG) continue;")
-            self._add_chunk("cells[k]")
-        earlier = f"cells[k].size < IDX_LONG ? 0 : -(int64_t)aside[k].size * {self.loops.chunk}"
-        super().deliver(first, f"begin = {earlier}, end = (uint16_t)cells[k].size")
+    def print_for(self, op: sched.ForOp) -> None:
+        if self.kernel.entry in op.axes:
+            self._print_entries(op)
+        elif op.axes == (self.kernel.segment,):
+            self._print_segments(op)
+        else:
+            super().print_for(op)
+
+    def _print_entries(self, op: sched.ForOp) -> None:
+        out, entries, positions = self.out, self.entries, op.body.args
+        if self.chunk:
+            out.line("int any_long = 0;")
+        with out.braces(counting("k", "owned")):
+            self._reset("cells[k]")
+        if not self.kernel.has_plan:
+            self.texts[positions[0]] = "entry"
+            with out.braces(counting("entry", entries, unroll=op.hints.get("unroll", 0))):
+                self.print_block(op.body)
+            return
+        out.line("idx_picks picks;")
+        with out.braces(f"for (int64_t from = 0; from < {entries}; from += IDX_PICKS)"):
+            out.line(
+                f"const int64_t to = idx_min(from + IDX_PICKS, {entries});",
+                f"const int picked = idx_pick(call, from, to, {self.segments}, first, owned, &picks);",
+                "if (picked < 0) return;",
+            )
+            with out.braces("for (int pick = 0; pick < picked; ++pick)"):
+                out.line("const int64_t k = picks.cell[pick];")
+                self.fix(positions[0], self.kernel.segment, "first + k")
+                self.fix(positions[1], self.kernel.entry, "from + picks.entry[pick]")
+                out.line("idx_prefetch(cells, (int64_t)picks.cell[pick + 16], 1);")
+                self._count_entry()
+                self.print_block(op.body)
+
+    def print_in_segment(self, op: sched.InSegmentOp) -> None:
+        self.out.line(f"const int64_t k = {self.text(op.segment)};")
+        self._count_entry()
+        self.print_block(op.body)
+
+    def _print_segments(self, op: sched.ForOp) -> None:
+        out = self.out
+        if self.chunk:
+            with out.braces("for (int64_t k = 0; any_long && k < owned; ++k)"):
+                out.line("if (cells[k].size < IDX_LONG) continue;")
+                self._add_chunk("cells[k]")
+        with out.braces(counting("k", "owned", op.hints.get("vector", False))):
+            self.fix(op.body.args[0], self.kernel.segment, "first + k")
+            if self.chunk:  # only their difference counts, as the segment's size
+                earlier = f"cells[k].size < IDX_LONG ? 0 : -(int64_t)aside[k].size * {self.chunk}"
+                out.line(f"const int64_t begin = {earlier}, end = (uint16_t)cells[k].size;")
+            self.print_block(op.body)

@@ -7,72 +7,60 @@ runtime builds it again with that macro changed. No argument is ever copied.
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
+from xdsl.ir import SSAValue
+
 from idxc.codegen.c_family import C_TYPES
-from idxc.codegen.cpu.schedule import Schedule, accesses
-from idxc.codegen.kernel import Fused
+from idxc.codegen.printer import Kernel
 from idxc.codegen.text import Writer
+from idxc.dialects import schedule as sched
+from idxc.dialects.schedule import axis_of
 
 
 class Layout:
-    """Names: `b2` is a buffer, `s2_0` one of its strides, and `n1` a size or an axis's extent."""
+    """`n1` is a size, or an axis's extent. The `merged` axes join the last where the strides allow."""
 
-    def __init__(self, name: str, kernel: Fused, schedule: Schedule) -> None:
-        self.name, self.kernel, self.schedule = name, kernel, schedule
-        self._starts = [0]
-        for buffer in kernel.buffers:
-            self._starts.append(self._starts[-1] + 1 + buffer.rank)
-        entry = kernel.axes_of("entry")
-        self.entry = entry[0] if entry else None
-        dense_entry = None if kernel.axes_of("segment") else self.entry
-        self.vector = schedule.features[-1] if schedule.features else dense_entry
-        self._merges_statically = bool(schedule.merged) and schedule.tile is None
-        self._merged_macro = f"{name.upper()}_MERGED"
+    def __init__(self, name: str, kernel: Kernel) -> None:
+        self.name, self.kernel = name, kernel
+        self.general = next(stage for stage in kernel.stages if stage.when == "always")
+        self.merged, self.last = kernel.hints.get("merged", ()), len(kernel.roles) - 1
+        is_tiled = any(op.tile for op in sched.inside(self.general, sched.ParallelOp))
+        self._merged_macro = f"{name.upper()}_MERGED" if self.merged and not is_tiled else ""
+        pairs = kernel.hints.get("unit_strides", ())
+        self._steps = {
+            (kernel.buffers[buffer], dimension): f"{name.upper()}_STEP_{buffer}_{dimension}"
+            for buffer, dimension in zip(pairs[::2], pairs[1::2], strict=True)
+        }
 
-    def _stride(self, buffer: int, dimension: int) -> int:
-        """Where a stride is among the numbers."""
-        return self._starts[buffer] + 1 + dimension
-
-    def stride(self, buffer: int, dimension: int) -> str:
-        return f"numbers[{self._stride(buffer, dimension)}]"
-
-    @cached_property
-    def _steps(self) -> dict[tuple[int, int], str]:
-        """The strides taken to be 1: a buffer's innermost, where the inner loop walks it."""
-        steps, innermost = {}, {len(self.kernel.roles) - 1}
-        if not self.kernel.axes_of("feature"):
-            innermost.update(self.kernel.axes_of("segment"))
-        for buffer, at in accesses(self.kernel):
-            inner = [d for d, n in enumerate(at) if self.kernel.nodes[n].text != "0"][-1:]
-            if inner and self.kernel.nodes[at[inner[0]]].axes & innermost:
-                steps[buffer, inner[0]] = f"{self.name.upper()}_STEP_{buffer}_{inner[0]}"
-        return steps
+    def number(self, buffer: SSAValue, dimension: int) -> str:
+        return f"numbers[{self.kernel.stride_number(buffer, dimension)}]"
 
     def _merge_conditions(self, axis: int) -> list[tuple[int, int]]:
         """Pairs of strides: the first must be the second times the extent inside `axis`."""
-        pairs = (
-            (self._stride(buffer, at.index(axis)), self._stride(buffer, at.index(self.vector)))
-            for buffer, at in accesses(self.kernel)
-            if axis in at
-        )
-        return list(dict.fromkeys(pairs))
+        found = set[tuple[int, int]]()
+        for op in sched.inside(self.general, sched.LoadOp | sched.StoreOp):
+            axes = list(map(axis_of, op.coordinates))
+            if axis in axes and self.last in axes:
+                outer, inner = (
+                    self.kernel.stride_number(op.buffer, axes.index(a)) for a in (axis, self.last)
+                )
+                found.add((outer, inner))
+        return sorted(found)
 
     def _static_merges(self) -> list[tuple[int, int, int]]:
-        if not self._merges_statically:
-            return []
         widths = self.kernel.widths
         return [
             (outer, inner, math.prod(width or 1 for width in widths[axis + 1 :]))
-            for axis in self.schedule.merged
+            for axis in (self.merged if self._merged_macro else ())
             for outer, inner in self._merge_conditions(axis)
         ]
 
     def assumptions(self, first: int) -> list[dict[str, Any]]:
         """For the runtime: which of the launch's numbers each macro speaks of."""
         steps = [
-            {"macro": macro, "stride": first + self._stride(*where)}
+            {"macro": macro, "stride": first + self.kernel.stride_number(*where)}
             for where, macro in self._steps.items()
         ]
         return steps + [
@@ -80,15 +68,18 @@ class Layout:
             for a, b, times in self._static_merges()
         ]
 
-    def write_macros(self, code: Writer) -> None:
-        for macro in [*self._steps.values(), *[self._merged_macro] * self._merges_statically]:
-            code.line(f"#ifndef {macro}", f"#define {macro} 1", "#endif")
+    @property
+    def can_skip_sort(self) -> bool:
+        return any(stage.when == "unsorted" for stage in self.kernel.stages)
+
+    def write_macros(self, out: Writer) -> None:
+        for macro in filter(None, [*self._steps.values(), self._merged_macro]):
+            out.line(f"#ifndef {macro}", f"#define {macro} 1", "#endif")
 
     def holds(self) -> str:
         """Whether a call meets the assumptions."""
         tests = [
-            f"({macro} < 0 || numbers[{self._stride(*where)}] == {macro})"
-            for where, macro in self._steps.items()
+            f"({macro} < 0 || {self.number(*at)} == {macro})" for at, macro in self._steps.items()
         ]
         tests += [
             f"(!{self._merged_macro} || numbers[{outer}] == {times} * numbers[{inner}])"
@@ -96,50 +87,39 @@ class Layout:
         ]
         if self.kernel.has_plan:
             fits = "call->plan->position_bytes == sizeof(idx_position)"
-            tests.append(f"({fits} || !call->plan->offsets)" if self.schedule.unsorted else fits)
+            tests.append(f"({fits} || !call->plan->offsets)" if self.can_skip_sort else fits)
         return "\n    && ".join(tests) or "1"
 
-    def write_sizes(self, code: Writer) -> None:
-        kernel, schedule = self.kernel, self.schedule
-        code.line("const int64_t *const numbers __attribute__((unused)) = call->numbers;")
-        sizes = [f"numbers[{self._starts[-1] + n}]" for n in range(kernel.size_count)]
-        if schedule.tile is None:
-            for axis in schedule.features:
-                sizes[axis] = str(kernel.widths[axis])
-        if self._merges_statically and self.vector is not None:
-            whole = math.prod(int(sizes[axis]) for axis in (*schedule.merged, self.vector))
-            for axis, extent in [*((axis, 1) for axis in schedule.merged), (self.vector, whole)]:
+    def write_sizes(self, out: Writer) -> None:
+        kernel, last = self.kernel, self.last
+        out.line("const int64_t *const numbers __attribute__((unused)) = call->numbers;")
+        sizes = [f"numbers[{kernel.first_size + n}]" for n in range(kernel.size_count)]
+        is_merged_at_run_time = self.merged and not self._merged_macro
+        for axis, width in enumerate(() if is_merged_at_run_time else kernel.widths):
+            sizes[axis] = str(width or sizes[axis])
+        if self._merged_macro:
+            whole = math.prod(int(sizes[axis]) for axis in (*self.merged, last))
+            for axis, extent in [*((axis, 1) for axis in self.merged), (last, whole)]:
                 sizes[axis] = f"{self._merged_macro} ? {extent} : {sizes[axis]}"
         if sizes:
-            declared = ", ".join(f"n{n} = {size}" for n, size in enumerate(sizes))
-            code.line(f"int64_t {declared};")
-        if schedule.tile is not None:
-            self._write_merges(code)
-            code.line(f"const int64_t tiles = idx_ceil_div(n{self.vector}, {schedule.tile});")
-        rows = [f"n{axis}" for axis in schedule.rows] + ["tiles"] * (schedule.tile is not None)
-        code.line(f"const int64_t rows = {' * '.join(rows) or 1};")
-
-    def _write_merges(self, code: Writer) -> None:
-        inner = f"n{self.vector}"
-        for axis in self.schedule.merged:
+            out.line(f"int64_t {', '.join(f'n{n} = {size}' for n, size in enumerate(sizes))};")
+        for axis in self.merged if is_merged_at_run_time else ():
             pairs = self._merge_conditions(axis)
-            dense = " && ".join(f"numbers[{a}] == {inner} * numbers[{b}]" for a, b in pairs)
-            code.line(f"if ({dense or 1}) {inner} *= n{axis}, n{axis} = 1;")
+            dense = " && ".join(f"numbers[{a}] == n{last} * numbers[{b}]" for a, b in pairs)
+            out.line(f"if ({dense or 1}) n{last} *= n{axis}, n{axis} = 1;")
 
-    def write_buffers(self, code: Writer) -> None:
-        for number, buffer in enumerate(self.kernel.buffers):
-            pointer = f"{'' if buffer.is_written else 'const '}{C_TYPES[buffer.dtype]} *"
-            start = f"({pointer})call->pointers[{number}] + numbers[{self._starts[number]}]"
-            code.line(f"{pointer}b{number} = {start};")
-            strides = []
-            for dimension in range(buffer.rank):
-                stride = self.stride(number, dimension)
-                if macro := self._steps.get((number, dimension)):
+    def write_buffers(self, out: Writer) -> None:
+        kernel = self.kernel
+        for number, buffer in enumerate(kernel.buffers):
+            pointer = f"{'' if buffer in kernel.written else 'const '}{C_TYPES[sched.element_of(buffer)]} *"
+            start = f"({pointer})call->pointers[{number}] + numbers[{kernel.first_number[buffer]}]"
+            out.line(f"{pointer}{kernel.names[buffer]} = {start};")
+            for dimension in range(sched.rank_of(buffer)):
+                stride = self.number(buffer, dimension)
+                if macro := self._steps.get((buffer, dimension)):
                     stride = f"{macro} < 0 ? {stride} : {macro}"
-                strides.append(f"s{number}_{dimension} = {stride}")
-            if strides:
-                code.line(f"const int64_t {', '.join(strides)};")
+                out.line(f"const int64_t {kernel.stride(buffer, dimension)} = {stride};")
 
-    @staticmethod
-    def offset(buffer: int, coordinates: list[str]) -> str:
-        return " + ".join(f"{at} * s{buffer}_{d}" for d, at in enumerate(coordinates)) or "0"
+    def offset(self, buffer: SSAValue, coordinates: Sequence[str]) -> str:
+        terms = (f"{at} * {self.kernel.stride(buffer, d)}" for d, at in enumerate(coordinates))
+        return " + ".join(terms) or "0"

@@ -10,26 +10,7 @@
 #endif
 
 #define idx_abs_f32 __builtin_fabsf
-#define idx_floor_f32 __builtin_floorf
-#define idx_sqrt_f32 __builtin_sqrtf
 #define idx_abs_f64 __builtin_fabs
-#define idx_floor_f64 __builtin_floor
-#define idx_sqrt_f64 __builtin_sqrt
-#define idx_sin_f64 __builtin_sin
-#define idx_cos_f64 __builtin_cos
-#define idx_erf_f64 __builtin_erf
-#define idx_pow_f64 __builtin_pow
-#define idx_erfc_f64 __builtin_erfc
-#define idx_fmod_f64 __builtin_fmod
-#define idx_copysign_f64 __builtin_copysign
-#define idx_hypot_f64 __builtin_hypot
-#define idx_asinh_f64 __builtin_asinh
-#define idx_acosh_f64 __builtin_acosh
-#define idx_asinh_f32 __builtin_asinhf
-#define idx_acosh_f32 __builtin_acoshf
-#define idx_erfc_f32 __builtin_erfcf
-#define idx_fmod_f32 __builtin_fmodf
-#define idx_copysign_f32 __builtin_copysignf
 
 IDX_INLINE float idx_f16_to_f32(uint16_t half) {
     uint32_t size = half & 0x7fffu;
@@ -79,7 +60,7 @@ IDX_INLINE float idx_tanh_f32(float x) {
 
 /* The squares cannot overflow in f64. An infinity wins over a NaN. */
 IDX_INLINE float idx_hypot_f32(float x, float y) {
-    float length = (float)idx_sqrt_f64((double)x * x + (double)y * y), far = __builtin_inff();
+    float length = (float)__builtin_sqrt((double)x * x + (double)y * y), far = __builtin_inff();
     return (idx_abs_f32(x) == far) | (idx_abs_f32(y) == far) ? far : length;
 }
 

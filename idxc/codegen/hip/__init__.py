@@ -1,8 +1,7 @@
 """HIP source, which builds for NVIDIA's GPUs too."""
 
-from idxc.codegen.hip.fused import emit_fused
-from idxc.codegen.hip.gemm import emit_gemm
+from idxc.codegen.hip.gemm import print_gemm
+from idxc.codegen.hip.launch import print_launch
 
 SUFFIX = ".hip"
-
-__all__ = ["SUFFIX", "emit_fused", "emit_gemm"]
+__all__ = ["SUFFIX", "print_gemm", "print_launch"]

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from xdsl.ir import SSAValue
+
 from idxc.codegen.c_family import C_TYPES
-from idxc.codegen.kernel import Fused
+from idxc.codegen.printer import Kernel
+from idxc.dialects.schedule import element_of
 
 _MASK_BITS = 62
 
@@ -22,8 +25,8 @@ class PackedAccesses:
 
 
 class Arguments:
-    def __init__(self, fused: Fused, accesses: PackedAccesses) -> None:
-        self._fused, self._accesses = fused, accesses
+    def __init__(self, kernel: Kernel, accesses: PackedAccesses) -> None:
+        self._kernel, self._accesses = kernel, accesses
         self._declared: dict[str, tuple[str, tuple[str, int]]] = {}
         self.packed: set[tuple[int, ...]] = set()  # as `idxc.runtime.hip.geometry.Part` has them
 
@@ -31,30 +34,23 @@ class Arguments:
         self._declared.setdefault(name, (kind, (source, number)))
         return name
 
-    def _first_number(self, buffer: int) -> int:
-        return sum(1 + earlier.rank for earlier in self._fused.buffers[:buffer])
-
-    def buffer(self, number: int) -> str:
+    def buffer(self, buffer: SSAValue) -> str:
         """The address of a view's first element."""
-        buffer = self._fused.buffers[number]
-        kind = f"{'' if buffer.is_written else 'const '}{C_TYPES[buffer.dtype]}*"
-        return self._word(self._buffer_name(number), "buffer", number, kind)
+        kernel = self._kernel
+        kind = f"{'' if buffer in kernel.written else 'const '}{C_TYPES[element_of(buffer)]}*"
+        return self._word(kernel.names[buffer], "buffer", kernel.buffers.index(buffer), kind)
 
-    def _buffer_name(self, number: int) -> str:
-        return f"{'out' if self._fused.buffers[number].is_written else 'in'}{number}"
-
-    def stride(self, buffer: int, dimension: int) -> str:
-        name = f"{self._buffer_name(buffer)}_stride{dimension}"
-        return self._word(name, "number", self._first_number(buffer) + 1 + dimension)
-
-    def size_number(self, size: int) -> int:
-        return self._first_number(len(self._fused.buffers)) + size
+    def stride(self, buffer: SSAValue, dimension: int) -> str:
+        kernel = self._kernel
+        return self._word(
+            kernel.stride(buffer, dimension), "number", kernel.stride_number(buffer, dimension)
+        )
 
     def size(self, size: int) -> str:
-        return self._word(f"size{size}", "number", self.size_number(size))
+        return self._word(f"size{size}", "number", self._kernel.first_size + size)
 
     def extent(self, axis: int) -> str:
-        width = self._fused.widths[axis]
+        width = self._kernel.widths[axis]
         return self.size(axis) if width is None else str(width)
 
     def derived(self, name: str) -> str:
@@ -64,14 +60,16 @@ class Arguments:
     def plan(self) -> str:
         for number, array in enumerate(("order", "keys", "offsets")):
             self._word(array, "plan", number)
-        self.size(*self._fused.axes_of("segment"))
+        self.size(self._kernel.segment)
         return "plan"
 
-    def is_packed(self, buffer: int, alignment: int, walked: int, others: Iterable[int]) -> str:
+    def is_packed(
+        self, buffer: SSAValue, alignment: int, walked: int, others: Iterable[int]
+    ) -> str:
         """A test that the stride of `walked` is 1, and that no other breaks the alignment."""
-        strides = (self._first_number(buffer) + 1 + dimension for dimension in (walked, *others))
-        access = (buffer, alignment, *strides)
-        bit = self._accesses.bit((self._fused, access))
+        strides = (self._kernel.stride_number(buffer, dimension) for dimension in (walked, *others))
+        access = (self._kernel.buffers.index(buffer), alignment, *strides)
+        bit = self._accesses.bit((self._kernel, access))
         self.packed.add((bit, *access))
         return f"IDX_PACKED({bit})"
 
@@ -89,6 +87,5 @@ class Arguments:
             else:
                 lines.append(f"const i64 {name} = idx_number(words[{word}]);")
         if "order" in self._declared:
-            [segment] = self._fused.axes_of("segment")
-            lines.append(f"const Plan plan = {{order, keys, offsets, size{segment}}};")
+            lines.append(f"const Plan plan = {{order, keys, offsets, size{self._kernel.segment}}};")
         return lines

@@ -1,19 +1,5 @@
 // ---- Maths ----
 
-#define IDX_MATHS(name)                                            \
-    IDX_INLINE float idx_##name##_f32(float x) { return name##f(x); } \
-    IDX_INLINE double idx_##name##_f64(double x) { return name(x); }
-IDX_MATHS(floor) IDX_MATHS(sqrt) IDX_MATHS(exp) IDX_MATHS(expm1) IDX_MATHS(log) IDX_MATHS(log1p)
-IDX_MATHS(tanh) IDX_MATHS(sin) IDX_MATHS(cos) IDX_MATHS(erf) IDX_MATHS(erfc)
-IDX_MATHS(asinh) IDX_MATHS(acosh)
-#define IDX_MATHS_OF_TWO(name)                                                     \
-    IDX_INLINE float idx_##name##_f32(float x, float y) { return name##f(x, y); } \
-    IDX_INLINE double idx_##name##_f64(double x, double y) { return name(x, y); }
-IDX_MATHS_OF_TWO(pow) IDX_MATHS_OF_TWO(fmod) IDX_MATHS_OF_TWO(copysign) IDX_MATHS_OF_TWO(hypot)
-IDX_INLINE float idx_abs_f32(float x) { return fabsf(x); }
-IDX_INLINE double idx_abs_f64(double x) { return fabs(x); }
-IDX_INLINE float idx_sigmoid_f32(float x) { return 1.0f / (1.0f + expf(-x)); }
-IDX_INLINE double idx_sigmoid_f64(double x) { return 1.0 / (1.0 + exp(-x)); }
 IDX_INLINE float idx_fma(float a, float b, float c) { return fmaf(a, b, c); }
 IDX_INLINE double idx_fma(double a, double b, double c) { return fma(a, b, c); }
 

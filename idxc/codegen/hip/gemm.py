@@ -5,14 +5,14 @@ from __future__ import annotations
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.gemm import gemm_details, role_rank
 from idxc.codegen.hip.prelude import header, prelude
-from idxc.codegen.kernel import Gemm, Source
-from idxc.codegen.text import Writer
-from idxc.targets import Target
+from idxc.codegen.text import Source, Writer
+from idxc.dialects.launches import GemmOp
+from idxc.program.artifact import INCLUDE
 
 
-def emit_gemm(gemm: Gemm, target: Target) -> Source:
+def print_gemm(gemm: GemmOp) -> Source:
     dtype, out = gemm.dtype, Writer()
-    out.line(f"// Batched GEMM on {dtype}, in any layout.", "", prelude())
+    out.line(f"// Batched GEMM on {dtype}, in any layout.", "", INCLUDE, "")
     out.line(f"typedef {C_TYPES[dtype]} Element;", f"typedef {C_TYPES[dtype.computed]} Real;")
     widened, narrowed = (
         (f"idx_{dtype}_to_f32(x)", f"idx_f32_to_{dtype}(x)") if dtype.is_half else ("x", "x")
@@ -20,4 +20,4 @@ def emit_gemm(gemm: Gemm, target: Target) -> Source:
     out.line(f"IDX_DEVICE Real widen(Element x) {{ return {widened}; }}")
     out.line(f"IDX_DEVICE Element narrow(Real x) {{ return {narrowed}; }}")
     out.line(f"enum {{ RANK = {role_rank(gemm)} }};  // the axes of each role", "", header("gemm"))
-    return Source(out.text(), gemm_details(gemm))
+    return Source(out.text(), gemm_details(gemm), prelude())

@@ -1,8 +1,7 @@
-"""Emits Triton: one self-contained Python file for each launch."""
+"""Triton: one self-contained Python file for each launch."""
 
-from idxc.codegen.triton.entry import emit_fused
-from idxc.codegen.triton.gemm import emit_gemm
+from idxc.codegen.triton.gemm import print_gemm
+from idxc.codegen.triton.launch import print_launch
 
 SUFFIX = ".py"
-
-__all__ = ["SUFFIX", "emit_fused", "emit_gemm"]
+__all__ = ["SUFFIX", "print_gemm", "print_launch"]

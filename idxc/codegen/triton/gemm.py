@@ -6,10 +6,10 @@ import textwrap
 from string import Template
 
 from idxc.codegen.gemm import gemm_details, role_rank
-from idxc.codegen.kernel import Gemm, Source
-from idxc.codegen.triton.helpers import helper_source
+from idxc.codegen.text import Source
+from idxc.codegen.triton.helpers import with_helpers
 from idxc.dialects.dtypes import BF16, F16, F32, F64
-from idxc.targets import Target
+from idxc.dialects.launches import GemmOp
 
 _ROLES = ("batch", "m", "n", "k")
 _TYPES = {F16: "tl.float16", F32: "tl.float32", F64: "tl.float64"}
@@ -180,7 +180,7 @@ def _addressing(rank: int) -> dict[str, str]:
     }
 
 
-def emit_gemm(gemm: Gemm, target: Target) -> Source:
+def print_gemm(gemm: GemmOp) -> Source:
     dtype, computed = gemm.dtype, _TYPES[gemm.dtype.computed]
     is_bf16 = dtype == BF16
     widen = "from_bf16({})" if is_bf16 else f"{{}}.to({computed})"
@@ -192,6 +192,4 @@ def emit_gemm(gemm: Gemm, target: Target) -> Source:
         wide_x=widen.format("x"),
         wide_y=widen.format("y"),
     )
-    helpers = helper_source(["program_number", *["to_bf16", "from_bf16"] * is_bf16])
-    heading = f'"""Batched GEMM on {dtype}, in any layout."""\n\n'
-    return Source(f"{heading}{helpers.rstrip()}\n\n{kernels}", gemm_details(gemm))
+    return with_helpers(f"Batched GEMM on {dtype}, in any layout.", kernels, gemm_details(gemm))

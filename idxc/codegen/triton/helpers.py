@@ -1,13 +1,13 @@
-"""The head of a kernel's file: its imports, and what it calls in `library.py`."""
+"""The rest of a kernel's file: its imports, and what it calls in `library.py`."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
-from idxc.codegen.text import packaged_text
+from idxc.codegen.text import Source, packaged_text
 
 
 @cache
@@ -28,18 +28,19 @@ def _definitions() -> dict[str, str]:
     return found
 
 
-def names_in(text: str) -> set[str]:
+def _names_in(text: str) -> set[str]:
     code = re.sub(r'""".*?"""|#[^\n]*', "", text, flags=re.DOTALL)
     return set(re.findall(r"\b[A-Za-z_]\w*", code))
 
 
-def helper_source(names: Iterable[str]) -> str:
-    """Source that defines those of `names` that the library has, and all that they need."""
-    definitions, wanted = _definitions(), set(names)
+def with_helpers(title: str, kernels: str, details: dict[str, Any]) -> Source:
+    """A whole file: the imports, the kernels, and then all that they need of the library."""
+    definitions, wanted = _definitions(), _names_in(kernels)
     for name, text in reversed(definitions.items()):  # each uses only those above it
         if name in wanted:
-            wanted |= names_in(text)
+            wanted |= _names_in(text)
     imports = "import triton\nimport triton.language as tl"
     if "libdevice" in wanted:
         imports += "\nfrom triton.language.extra import libdevice"
-    return "\n\n\n".join([imports, *(t for n, t in definitions.items() if n in wanted)]) + "\n"
+    helpers = "".join(f"\n\n{text}\n" for name, text in definitions.items() if name in wanted)
+    return Source(f'"""{title}"""\n\n{imports}\n\n\n{kernels.strip()}\n', details, footer=helpers)

@@ -61,6 +61,9 @@ def _watch_if_strict(compiled: Run, keywords: dict[str, Any]) -> Run:
 
 
 private.around_calls(compile_graph, _watch_if_strict)
+private.keep_custom_functions(
+    lambda backend: getattr(backend, "__module__", "").startswith("idxc.")
+)
 
 
 def compile_with(graph: GraphModule, options: Options, mode: str | None = None) -> Run:
@@ -105,6 +108,10 @@ class Builder:
         graph, copies = Graph(), dict[Node, Node]()
         for node in parts.given:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+        for node in parts.given:
+            # Torch 2.14 passes a number from `random` in another type than it has traced.
+            if node.name.startswith("random_value") and isinstance(example_of(node), Tensor):
+                copies[node] = graph.call_method("to", (copies[node], example_of(node).dtype))
         for part in parts.parts:
             if isinstance(part, Between):
                 copies[part.node] = self._between(graph, part, copies)

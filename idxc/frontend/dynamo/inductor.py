@@ -176,6 +176,8 @@ def _differentiable(compiled: Any, flags: list[bool], eager: Any, tracked: list[
     def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
         with torch.enable_grad():
             made = compiled(*arguments)
+            # Before torch 2.13 a node lives only as long as a tensor or another node leads to it.
+            ctx.owner = next((r.view_as(r).grad_fn for r in made if r.grad_fn), None)
         # The engine never reaches this node: `backward` calls it.
         ctx.node, *others = {result.grad_fn for result in made} - {None} or [None]
         if others:

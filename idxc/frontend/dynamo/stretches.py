@@ -194,6 +194,8 @@ class _Splitter:
         def fresh(like: Tensor) -> Tensor:
             with private.without_modes(), private.without_overrides(), self.fake_mode:
                 if parts := parts_of(like):
+                    # At a graph break, torch 2.11 would trace the subclass's own ops, and fail.
+                    private.hide_from_dynamo(like.__torch_dispatch__)
                     made = {name: fresh(part) for name, part in parts.items()}
                     return rebuilder(like)(made, like.shape, like.stride())
                 recorder.add_input(fake := new_fake(like, like.shape, like.stride()))

@@ -15,6 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from idxc.dialects.dtypes import BOOL, F32, F64, I64, DType
+from idxc.dialects.functions import FUNCTIONS
 from idxc.dialects.sizes import Size, product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
@@ -60,14 +61,6 @@ def _arithmetic(function: str, call: Call, a: Operand, b: Operand, alpha: Operan
     return apply(function, a, b if alpha == 1 else b * call.full(alpha, (), dtype))
 
 
-for _name in ("add", "sub", "mul", "div"):
-    rule(f"{_name}.Tensor {_name}.Scalar", ELEMENTWISE)(partial(_arithmetic, _name))
-for _name in ("add", "sub", "mul"):
-    rule(f"prims::{_name}", ELEMENTWISE)(partial(_arithmetic, _name))
-for _name in ("maximum", "minimum"):
-    rule(f"{_name} prims::{_name}", ELEMENTWISE)(partial(_arithmetic, _name))
-
-
 def _promoted(a: Operand, b: Operand) -> DType:
     """Torch's promotion: a number or a scalar tensor counts only if it is of a higher kind."""
 
@@ -89,19 +82,13 @@ def _compare(function: str, call: Call, a: Operand, b: Operand) -> Term:
     return apply(function, *(x.to(dtype) if isinstance(x, Term) else x for x in (a, b)))
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    rule(f"{_name}.Tensor {_name}.Scalar prims::{_name}", ELEMENTWISE)(partial(_compare, _name))
-
-for _name in ("and", "or", "xor"):
-    _spellings = f"logical_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar"
-    formula(
-        f"{_spellings} bitwise_{_name}.Scalar_Tensor prims::bitwise_{_name}", partial(apply, _name)
-    )
-formula("logical_not bitwise_not prims::bitwise_not", partial(apply, "not"))
-
-_NATIVE = "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf erfc asinh acosh"
-for _name in _NATIVE.split():
-    formula(f"{_name} prims::{_name}", partial(apply, _name))
+for _name, _function in FUNCTIONS.items():
+    if _function.compares:
+        rule(_function.torch, ELEMENTWISE)(partial(_compare, _name))
+    elif _name in ("add", "sub", "mul", "div", "maximum", "minimum"):
+        rule(_function.torch, ELEMENTWISE)(partial(_arithmetic, _name))
+    else:
+        formula(_function.torch, partial(apply, _name))
 
 
 @rule("_to_copy prims::convert_element_type", ELEMENTWISE)

@@ -11,6 +11,7 @@ from xdsl.dialects.func import FuncOp
 
 from idxc.dialects.builder import functions
 from idxc.dialects.indexing import CheckDivisorOp
+from idxc.passes.base import IdxPass
 from idxc.passes.simplify import arithmetic, indexing, repeats, views
 from idxc.passes.simplify.sweep import RuleSet, Sweep
 from idxc.targets import Target
@@ -21,11 +22,14 @@ _LAST_RULES = RuleSet(*views.LAST_RULES)
 _MAX_SWEEPS = 6
 
 
-def run(module: ModuleOp, target: Target) -> None:
-    for function in functions(module):
-        if target.name != "cpu":
-            _drop_divisor_checks(function)
-        simplify(function)
+class Simplify(IdxPass):
+    name = "simplify"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            if target.name != "cpu":
+                _drop_divisor_checks(function)
+            simplify(function)
 
 
 def _drop_divisor_checks(function: FuncOp) -> None:

@@ -30,7 +30,7 @@ def _inputs_of(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
 
 def _fold(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
     constants = [v.owner for v in op.inputs if isinstance(v.owner, ConstantOp)]
-    if len(constants) < op.arity or isinstance(op, NoTieOp):
+    if len(constants) < op.FUNCTION.arity or isinstance(op, NoTieOp):
         return None
     with np.errstate(all="ignore"):
         inputs = [convert(constant.value, constant.dtype) for constant in constants]
@@ -44,7 +44,7 @@ def _static_extent(b: Sweep, op: ExtentOp) -> SSAValue | None:
 
 
 def _identity_operand(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
-    if op.arity != 2:
+    if op.FUNCTION.arity != 2:
         return None
     all_ones = op.dtype.highest if op.dtype.kind != "signed" else -1
     on_either_side = {"add": 0, "mul": 1, "or": 0, "xor": 0, "and": all_ones}

@@ -53,7 +53,7 @@ class Sweep(Builder):
                 rewiring.settle(op)
                 # Kernels are left alone: xDSL's comparison of regions overlooks inner result types.
                 if isinstance(op, IdxOp) and op.results and not op.regions:
-                    self.point = InsertPoint.before(op)
+                    self.point, self.location = InsertPoint.before(op), op.location
                     if (value := self._simplest(op)) is not op.result:
                         rewiring.replace_op(op, value)
                         has_changed = True

@@ -48,7 +48,7 @@ class CpuDriver:
 
     def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
         builds: list[Callable[[], object]] = [plans.library] * self._sorts
-        builds += [partial(load_library, k.source) for k in kernels if k.kind == "fused"]
+        builds += [partial(load_library, k.code) for k in kernels if k.kind == "fused"]
         with ThreadPoolExecutor(thread_count()) as pool:
             for build in [pool.submit(build) for build in builds]:
                 build.result()
@@ -91,7 +91,7 @@ class _FusedLauncher:
         self.variants: dict[tuple[str, ...], ctypes.CDLL] = {}
 
     def _first_call(self, arguments: bytes) -> int:
-        self.usual = load_library(self.kernel.source).idx_launch
+        self.usual = load_library(self.kernel.code).idx_launch
         return int(self.usual(arguments))
 
     def launch(
@@ -129,7 +129,7 @@ class _FusedLauncher:
 
     def _variant(self, defines: tuple[str, ...]) -> ctypes.CDLL:
         if defines not in self.variants:
-            self.variants[defines] = load_library(self.kernel.source, defines)
+            self.variants[defines] = load_library(self.kernel.code, defines)
         return self.variants[defines]
 
 

@@ -32,7 +32,7 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
         call = blas_call(layout)
         if call and _blas_is_faster(call, signature.dtype):
             return blas_runner(layout, call)
-        return _own_kernel(_entry_point(kernel.source), _oriented(layout))
+        return _own_kernel(_entry_point(kernel.code), _oriented(layout))
 
     def launcher(
         tensors: tuple[Tensor, ...], numbers: tuple[int, ...], plans: tuple[Plan, ...]

@@ -104,7 +104,7 @@ class GpuDriver(ABC):
             plans = any(isinstance(step, MakePlans | SegmentIds) for step in function.steps)
             return plans or bool(checking)
         kernels = (kernel for kernel in self.program.kernels if kernel.name in checking)
-        return any("stop_device" not in kernel.source for kernel in kernels)
+        return any("stop_device" not in kernel.code for kernel in kernels)
 
     def _guard_pages(self, values: Sequence[Any]) -> None:
         device = next((value.device for value in values if isinstance(value, Tensor)), None)

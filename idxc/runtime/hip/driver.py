@@ -80,7 +80,7 @@ class HipDriver(GpuDriver):
 
     def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
         """Fill the disk cache. The compilers run outside the GIL."""
-        sources = {kernel.source for kernel in kernels if kernel.kind == "fused"}
+        sources = {kernel.code for kernel in kernels if kernel.kind == "fused"}
         platform = modules.find_platform()
         if len(sources) > 1 and platform.device_type == "cuda":
             architecture = platform.architecture(device)
@@ -102,7 +102,7 @@ class HipDriver(GpuDriver):
         words: int,
         defines: Mapping[str, int] | None = None,
     ) -> Entry:
-        return Entry(kernel.source, name, threads, words, defines)
+        return Entry(kernel.code, name, threads, words, defines)
 
     def checker(
         self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype

@@ -81,7 +81,7 @@ class _Table:
             "IDX_WIDE_PLANS": int(variant & _WIDE_PLANS != 0),
         }
         defines = {name: value for name, value in defines.items() if value}
-        source, capacity = self._kernel.source, self._kernel.details["capacities"][self.name]
+        source, capacity = self._kernel.code, self._kernel.details["capacities"][self.name]
         self.entries[variant] = Entry(source, self.name, THREADS, self._length, defines, capacity)
         return self.entries[variant]
 

@@ -171,4 +171,4 @@ class FusedLauncher:
         constants = [constant(length) for shape in shapes for length in shape]
         parameters = (*pointers, pointer(I64), *numbers, *constants)
         name, threads = details["name"], details["threads"]
-        return Variant(self._kernel.source, name, parameters, threads, spends_registers=True)
+        return Variant(self._kernel.code, name, parameters, threads, spends_registers=True)

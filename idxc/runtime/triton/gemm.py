@@ -38,13 +38,13 @@ def variants(kernel: Kernel, schedule: Schedule, conditions: Conditions) -> list
     if schedule.by_lanes:
         threads = min(256, max(64, prod(schedule.tile) // 4))
         lanes = (*parameters, *map(constant, schedule.tile))
-        return [Variant(kernel.source, "gemm_lanes", lanes, threads=threads, stages=1)]
+        return [Variant(kernel.code, "gemm_lanes", lanes, threads=threads, stages=1)]
     _, m, n = schedule.tile
     has_tf32 = conditions.allows_tf32 and _has_tf32(conditions)
     options = [layout.paired, m, n, 32 if dtype.is_half else 16, "tf32" if has_tf32 else "ieee"]
     return [
         Variant(
-            kernel.source,
+            kernel.code,
             "gemm_tiles",
             (*parameters, *map(constant, [*options, bool(schedule.joins), joins])),
             threads=256 if m * n >= 64 * 32 else 128,

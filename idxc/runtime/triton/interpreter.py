@@ -15,6 +15,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from idxc.dialects.functions import FUNCTIONS
 from idxc.runtime.gpu import poll
 from idxc.runtime.triton.variants import Parameter, Run, Variant, load_source
 
@@ -89,7 +90,8 @@ def _range(*bounds: Any) -> range:
 
 def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*blocks: Any) -> Any:
-        data = function(*(block.handle.data for block in blocks))
+        arrays = [block.handle.data for block in blocks]
+        data = function(*arrays).astype(arrays[0].dtype, copy=False)
         dtype = blocks[0].dtype
         is_block = any(block.type.is_block() for block in blocks)
         kind = tl.block_type(dtype, list(data.shape)) if is_block else dtype
@@ -98,26 +100,5 @@ def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-# The interpreter has no libdevice.
-_LIBDEVICE = SimpleNamespace(
-    pow=_on_blocks(np.power),
-    erf=_on_blocks(lambda x: torch.from_numpy(x.copy()).erf().numpy()),
-    asinh=_on_blocks(np.arcsinh),
-    acosh=_on_blocks(np.arccosh),
-    erfc=_on_blocks(lambda x: torch.from_numpy(x.copy()).erfc().numpy()),
-    **{
-        name: _on_blocks(getattr(np, name))
-        for name in (
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "tanh",
-            "sin",
-            "cos",
-            "fmod",
-            "copysign",
-            "hypot",
-        )
-    },
-)
+# The interpreter has no libdevice, so each function's meaning stands in.
+_LIBDEVICE = SimpleNamespace(**{name: _on_blocks(f.meaning) for name, f in FUNCTIONS.items()})

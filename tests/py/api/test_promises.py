@@ -647,3 +647,37 @@ def test_a_call_with_a_mistake_raises_eagers_error_and_spoils_nothing(pure):
         ours(torch.ones(3, 2))
     assert ours(torch.ones(3, 3)).tolist() == [1] * 4
     assert indexing_ops(lambda: ours(torch.ones(3, 3))) == []
+
+
+class Steeper(torch.autograd.Function):
+    """Its derivatives are not those of its forward."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 1)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, g: 2 * g)
+
+
+class SteeperBothWays(Steeper):
+    jvp = staticmethod(lambda ctx, t: 3 * t)
+
+
+@takes_over
+@every_way
+@on_interpreter
+def test_a_custom_functions_derivatives_under_transforms(way):
+    def scenario(compile):
+        x, func = torch.ones(3), torch.func
+        f, g = (
+            compile(lambda x: Steeper.apply(x)[IDS]),
+            compile(lambda x: SteeperBothWays.apply(x)[IDS]),
+        )
+        found = [g(x), func.grad(lambda x: f(x).sum())(x), func.jvp(g, (x,), (x,))]
+        found.append(func.grad(lambda x: func.vmap(f)(x).sum())(x[None]))
+        with forward_ad.dual_level():
+            found.append(forward_ad.unpack_dual(g(forward_ad.make_dual(x, x))).tangent)
+        with pytest.raises(NotImplementedError):
+            func.jvp(f, (x,), (x,))
+        return found
+
+    agrees(way, scenario)

@@ -66,5 +66,5 @@ def triton_faults(name, dtype, architecture):
 def hip_faults(name, dtype, architecture):
     kernel, schedule, conditions = scheduled(name, dtype, "hip")
     variant = defines(kernel, schedule, conditions)
-    assembly = hip_assembly.assemble(kernel.source, GPUS[architecture], variant)
+    assembly = hip_assembly.assemble(kernel.code, GPUS[architecture], variant)
     return faults((name, dtype, architecture), assembly, assembly.stack_accesses)

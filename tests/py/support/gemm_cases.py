@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from idxc.codegen.kernel import Gemm
 from idxc.dialects.dtypes import DTYPES
+from idxc.dialects.launches import GemmOp
 from idxc.program.artifact import Kernel, Launch, Program
 from idxc.targets import find_target
 
@@ -66,10 +66,12 @@ def plan_of(index, segments, target):
 
 
 def kernel_of(case, target):
-    alphabet = dict.fromkeys("".join(case.letters))
-    gemm = Gemm(case.letters, DTYPES[case.dtype], case.pairing, (None,) * len(alphabet))
-    source = import_module(f"idxc.codegen.{target}.gemm").emit_gemm(gemm, find_target(target))
-    return Kernel("gemm", "gemm", "", source.text, source.details)
+    layout = "{},{}->{}".format(*case.letters)
+    gemm = GemmOp.make(
+        None, sym_name="gemm", layout=layout, pairing=case.pairing, element=case.dtype
+    )
+    source = import_module(f"idxc.codegen.{target}").print_gemm(gemm)
+    return Kernel("gemm", "gemm", "", source.text + source.footer, source.details, source.header)
 
 
 def numbers_of(case, views):

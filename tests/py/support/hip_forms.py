@@ -10,8 +10,8 @@ from functools import cache
 import torch
 from harness import Runner
 
-from idxc.codegen.host import generate
 from idxc.dialects.dtypes import DTYPES
+from idxc.pipeline import compile_schedules
 from idxc.source import parse_module
 
 # Around each multiple of a chunk.
@@ -76,7 +76,7 @@ class Form:
 
 @cache
 def compile_form(form, target):
-    return generate(form.module(), target)
+    return compile_schedules(form.module(), target)
 
 
 _PLANNED = '%s: segment "N", %e: entry "E"'
@@ -221,7 +221,7 @@ FORMS = [
         %v = idx.load %x[%s, %f] : f32
         idx.store %size to 0[%s]
         idx.store %v to 1[%e, %f]""",
-        tuple({"lengths": [2, 0, 40], "W": width} for width in (0, 6, 8)),
+        tuple({"lengths": [2, 0, 300], "W": width} for width in (0, 6, 8)),
     ),
     Form(
         "no_axes",

@@ -16,11 +16,11 @@ def elementwise_module(dtype):
     ops = {
         name: op
         for name, op in ELEMENTWISE.items()
-        if dtype.kind in op.kinds and op.on_scalars and name not in ("select", "cast")
+        if dtype.kind in op.FUNCTION.kinds and op.ON_SCALARS and name not in ("select", "cast")
     }
 
     def body(b, x, y):
-        results = [b.apply(name, *(x, y)[: op.arity]) for name, op in ops.items()]
+        results = [b.apply(name, *(x, y)[: op.FUNCTION.arity]) for name, op in ops.items()]
         results.append(b.apply("select", b.apply("lt", x, y), x, y))
         return [*results, *(b.cast(x, other) for other in ELEMENT_TYPES)]
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from functools import cache
 
 from idxc.codegen.gemm import gemm_details
-from idxc.codegen.kernel import Gemm, Source
-from idxc.codegen.text import packaged_text
+from idxc.codegen.text import Source, packaged_text
 from idxc.dialects.dtypes import DType
-from idxc.targets import Target
+from idxc.dialects.launches import GemmOp
 
 _PARTS = (
     "vectors",
@@ -30,5 +29,5 @@ def _text(dtype: DType) -> str:
     return "\n".join([heading, *(packaged_text(__name__, f"{part}.h") for part in _PARTS)])
 
 
-def emit_gemm(gemm: Gemm, target: Target) -> Source:
+def print_gemm(gemm: GemmOp) -> Source:
     return Source(_text(gemm.dtype), gemm_details(gemm))

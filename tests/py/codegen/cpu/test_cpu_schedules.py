@@ -7,8 +7,8 @@ from backend_cpu import backends
 from cpu_functions import threads
 from properties import check_emitter, counts
 
-from idxc.codegen.cpu import bundles, schedule
 from idxc.passes import scatter_to_segments
+from idxc.passes.schedule.cpu import bundles, choices
 from idxc.runtime.cpu import plans
 
 
@@ -17,7 +17,7 @@ from idxc.runtime.cpu import plans
 def test_boundaries_change_no_result(for_all, thread_count, monkeypatch):
     sizes = {"SEGMENT_CHUNK": 2, "DENSE_CHUNK": 1, "REDUCTION_TILE": 3, "MAP_TILE": 3}
     for name, size in sizes.items():
-        monkeypatch.setattr(schedule, name, size)
+        monkeypatch.setattr(choices, name, size)
     monkeypatch.setattr(bundles, "MIN_ENTRIES", 1)
     monkeypatch.setattr(plans, "MIN_PAYLOAD_ENTRIES", 0)
     monkeypatch.setattr(scatter_to_segments, "MIN_KEYED_ROWS", 0)

@@ -30,14 +30,14 @@ def all_kernels(gpu):
         programs = [compile_case(case, target, grad) for case, grad in VARIANTS]
         programs += [compile_form(form, target) for form in FORMS]
         for kernel in (kernel for program in programs for kernel in program.kernels):
-            found.setdefault(kernel.source, (kernel, target.atomics))
+            found.setdefault(kernel.code, (kernel, target.atomics))
     return list(found.values())
 
 
 def promises_vectors(kernel):
     """Whether the host is asked to vouch for the alignment of four 32-bit floats."""
-    return "V = 4," in kernel.source and any(
-        alignment == 4 and f"float* const in{buffer} " in kernel.source
+    return "V = 4," in kernel.code and any(
+        alignment == 4 and f"float* const in{buffer} " in kernel.code
         for part in kernel.details.get("parts", ())[:1]
         for _, buffer, alignment, *_ in part["packed"]
     )
@@ -46,7 +46,7 @@ def promises_vectors(kernel):
 @each_architecture
 def test_the_sorted_schedule_moves_16_bytes_with_no_atomics_or_spills(gpu):
     _, backward = kernels_of("gcn", Target("hip", gpu, atomics=False), grad=True)
-    assembly = assemble(backward.source, gpu)
+    assembly = assemble(backward.code, gpu)
     assert len(assembly.vector_loads) >= 4 + 8  # a batch of rows, and one of partial results
     assert len(assembly.vector_stores) >= 3
     assert assembly.fused_multiply_adds
@@ -56,7 +56,7 @@ def test_the_sorted_schedule_moves_16_bytes_with_no_atomics_or_spills(gpu):
 
 def test_a_batch_of_rows_is_in_flight_before_any_is_used():
     [kernel] = kernels_of("gcn", Target("hip", GPUS["sm_90"], atomics=False))
-    steps = re.findall(r"LDG\.E\.128|FFMA", assemble(kernel.source, GPUS["sm_90"]).text)
+    steps = re.findall(r"LDG\.E\.128|FFMA", assemble(kernel.code, GPUS["sm_90"]).text)
     first_use = steps.index("FFMA")
     assert steps[first_use - 4 : first_use] == ["LDG.E.128"] * 4
     assert steps[first_use : first_use + 16] == ["FFMA"] * 16
@@ -72,7 +72,7 @@ def test_a_batch_of_rows_is_in_flight_before_any_is_used():
 )
 def test_float_atomics_are_native(name, instruction):
     *_, kernel = kernels_of("gcn", Target("hip", GPUS[name]))
-    atomics = assemble(kernel.source, GPUS[name]).atomics
+    atomics = assemble(kernel.code, GPUS[name]).atomics
     assert atomics
     assert all(re.search(instruction, found) for found in atomics), atomics
 
@@ -84,7 +84,7 @@ def test_products_are_not_contracted(name):
         "%twice = idx.add %v,", "%p = idx.mul %v, %v : f64\n%twice = idx.add %p,"
     )
     [kernel] = compile_form(replace(form, body=body), Target("hip", GPUS[name])).kernels
-    assembly = assemble(kernel.source, GPUS[name])
+    assembly = assemble(kernel.code, GPUS[name])
     assert re.search("DMUL|v_mul_f64", assembly.text)
     assert not assembly.fused_multiply_adds
 
@@ -94,9 +94,9 @@ def test_every_scalar_function_and_variant_builds(name):
     gpu, target = GPUS[name], Target("hip", GPUS[name], atomics=False)
     for case in ("float_functions", "casts"):
         for kernel in kernels_of(case, target):
-            compiler_for(gpu.vendor).build(kernel.source, name, {})
+            compiler_for(gpu.vendor).build(kernel.code, name, {})
     [kernel] = kernels_of("unequal_tables", target)
-    packed, unpacked = (assemble(kernel.source, gpu, chosen) for chosen in ({}, SLOWEST))
+    packed, unpacked = (assemble(kernel.code, gpu, chosen) for chosen in ({}, SLOWEST))
     assert packed.vector_loads
     assert not (unpacked.vector_loads or packed.stack_accesses or unpacked.stack_accesses)
 
@@ -105,7 +105,7 @@ def test_every_scalar_function_and_variant_builds(name):
 def test_the_wave_width_comes_from_the_compiler(name):
     gpu = GPUS[name]
     [kernel] = kernels_of("rows", Target("hip", GPUS["gfx942"]))
-    source = kernel.source + f'static_assert(IDX_WAVE == {gpu.wave_width}, "");'
+    source = kernel.code + f'static_assert(IDX_WAVE == {gpu.wave_width}, "");'
     compiler_for(gpu.vendor).build(source, name, {})
 
 
@@ -118,7 +118,7 @@ def test_a_failed_build_gives_the_compilers_words(name):
 def test_a_failed_check_stops_nvidias_gpu_once_the_host_can_see_why():
     [kernel] = kernels_of("rows", Target("hip", GPUS["sm_90"]))
     steps = re.findall(
-        r"STG\.E\.64|MEMBAR\.SC\.SYS|BPT\.TRAP", assemble(kernel.source, GPUS["sm_90"]).text
+        r"STG\.E\.64|MEMBAR\.SC\.SYS|BPT\.TRAP", assemble(kernel.code, GPUS["sm_90"]).text
     )
     assert steps == [*["STG.E.64"] * 3, "MEMBAR.SC.SYS", "BPT.TRAP"]
 
@@ -140,7 +140,7 @@ def test_nvrtc_makes_ptx_for_a_newer_gpu_and_refuses_an_older():
 
 def test_nvcc_builds_a_file_as_it_stands(tmp_path):
     _, backward = kernels_of("gcn", Target("hip", GPUS["gfx942"], atomics=False), grad=True)
-    build_with_nvcc([backward.source], tmp_path)
+    build_with_nvcc([backward.code], tmp_path)
 
 
 @pytest.mark.ci
@@ -148,29 +148,29 @@ def test_nvcc_builds_a_file_as_it_stands(tmp_path):
 def test_every_kernel_builds(gpu):
     assert not assemble(CHECKS, gpu).atomics
     kernels = all_kernels(gpu)
-    fused = [kernel.source for kernel, _ in kernels if kernel.kind == "fused"]
+    fused = [kernel.code for kernel, _ in kernels if kernel.kind == "fused"]
     assemblies = {}
     for batch in (fused[first : first + 25] for first in range(0, len(fused), 25)):
         assemblies.update(zip(batch, assemble_together(batch, gpu), strict=True))
     for kernel, may_use_atomics in kernels:
-        assembly = assemblies.get(kernel.source) or assemble(kernel.source, gpu)
-        assert may_use_atomics or not assembly.atomics, kernel.source
+        assembly = assemblies.get(kernel.code) or assemble(kernel.code, gpu)
+        assert may_use_atomics or not assembly.atomics, kernel.code
         assert not any("cmpswap" in atomic or "CAS" in atomic for atomic in assembly.atomics)
-        assert USES_STACK.search(kernel.source) or not assembly.stack_accesses, kernel.source
+        assert USES_STACK.search(kernel.code) or not assembly.stack_accesses, kernel.code
         if promises_vectors(kernel):
-            assert assembly.vector_loads, kernel.source
+            assert assembly.vector_loads, kernel.code
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["sm_90", "gfx942"])
 def test_every_kernel_builds_in_its_slowest_variant(name):
-    fused = [kernel.source for kernel, _ in all_kernels(GPUS[name]) if kernel.kind == "fused"]
+    fused = [kernel.code for kernel, _ in all_kernels(GPUS[name]) if kernel.kind == "fused"]
     assemble_together(fused, GPUS[name], SLOWEST)
 
 
 @pytest.mark.ci
 def test_nvcc_builds_every_kernel(tmp_path):
     kernels = [kernel for kernel, _ in all_kernels(GPUS["sm_90"])]
-    build_with_nvcc([kernel.source for kernel in kernels if kernel.kind == "fused"], tmp_path)
-    for source in (CHECKS, *(kernel.source for kernel in kernels if kernel.kind != "fused")):
+    build_with_nvcc([kernel.code for kernel in kernels if kernel.kind == "fused"], tmp_path)
+    for source in (CHECKS, *(kernel.code for kernel in kernels if kernel.kind != "fused")):
         build_with_nvcc([source], tmp_path)

@@ -16,15 +16,17 @@ void emulator_note_atomic();
 void emulator_trap();
 void emulator_sleep(int);
 
-#define EMULATOR_MATHS(name) float name##f(float); double name(double);
-EMULATOR_MATHS(floor) EMULATOR_MATHS(sqrt) EMULATOR_MATHS(exp) EMULATOR_MATHS(expm1)
-EMULATOR_MATHS(log) EMULATOR_MATHS(log1p) EMULATOR_MATHS(tanh) EMULATOR_MATHS(sin)
-EMULATOR_MATHS(cos) EMULATOR_MATHS(erf) EMULATOR_MATHS(erfc) EMULATOR_MATHS(fabs)
-EMULATOR_MATHS(asinh) EMULATOR_MATHS(acosh)
-float hypotf(float, float);
-float powf(float, float), fmodf(float, float), copysignf(float, float), fmaf(float, float, float);
-double pow(double, double), fmod(double, double), copysign(double, double);
-double hypot(double, double), fma(double, double, double);
+// C's maths library, as both vendors provide it on the device.
+#define OF_ONE(name) float name##f(float); double name(double);
+#define OF_TWO(name) float name##f(float, float); double name(double, double);
+OF_ONE(acos) OF_ONE(acosh) OF_ONE(asin) OF_ONE(asinh) OF_ONE(atan) OF_ONE(atanh) OF_ONE(cbrt)
+OF_ONE(ceil) OF_ONE(cos) OF_ONE(cosh) OF_ONE(erf) OF_ONE(erfc) OF_ONE(exp) OF_ONE(exp2)
+OF_ONE(expm1) OF_ONE(fabs) OF_ONE(floor) OF_ONE(lgamma) OF_ONE(log) OF_ONE(log10) OF_ONE(log1p)
+OF_ONE(log2) OF_ONE(rint) OF_ONE(round) OF_ONE(sin) OF_ONE(sinh) OF_ONE(sqrt) OF_ONE(tan)
+OF_ONE(tanh) OF_ONE(tgamma) OF_ONE(trunc)
+OF_TWO(atan2) OF_TWO(copysign) OF_TWO(fmod) OF_TWO(hypot) OF_TWO(nextafter) OF_TWO(pow)
+float fmaf(float, float, float);
+double fma(double, double, double);
 }
 
 #ifndef EMULATOR_ITSELF

@@ -1,0 +1,264 @@
+"""Prints a stage's scalars, arrays and feature loops. In the last of those, `l` counts from the start
+of the tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from xdsl.ir import Operation, SSAValue
+
+from idxc.codegen import c_family
+from idxc.codegen.c_family import C_TYPES
+from idxc.codegen.cpu.layout import Layout
+from idxc.codegen.printer import StagePrinter, constant_of
+from idxc.codegen.text import Writer
+from idxc.dialects import schedule as sched
+from idxc.dialects.dtypes import BOOL, F32
+from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
+from idxc.dialects.schedule import accumulator_of, element_of
+
+
+def ctype(value: SSAValue) -> str:
+    return C_TYPES[element_of(value)]
+
+
+def counting(variable: str, count: object, vector: bool = False, unroll: int = 0) -> str:
+    """The header of a loop."""
+    pragma = "#pragma omp simd\n" if vector else f"#pragma GCC unroll {unroll}\n" if unroll else ""
+    return f"{pragma}for (int64_t {variable} = 0; {variable} < {count}; ++{variable})"
+
+
+def identity(array: SSAValue) -> str:
+    return c_family.identity(accumulator_of(array).kind, element_of(array))
+
+
+def combined(array: SSAValue, earlier: str, later: str) -> str:
+    return c_family.combine(accumulator_of(array).kind, element_of(array), earlier, later)
+
+
+class ScalarPrinter(StagePrinter):
+    def __init__(self, layout: Layout, stage: sched.StageOp, out: Writer) -> None:
+        super().__init__(layout.kernel, stage, out)
+        self.layout, self.features = layout, stage.hints.get("features", ())
+        self.texts: dict[SSAValue, str] = {}  # of positions, and of each array's current cell
+        self.records: dict[SSAValue, str] = {}  # for an entry, where its words are in the plan
+        # The axis of the innermost loop, its current range, and the most that can be in a row.
+        self.vector = self.features[-1] if self.features else self.kernel.entry
+        self.start, self.count = "0", f"n{self.vector}"
+        self.room = math.prod(self.kernel.widths[axis] or 1 for axis in self.features)
+        self.repeats_last = False  # whether a tile is always full, by repeating its last position
+
+    def text(self, value: SSAValue) -> str:
+        return self.texts.get(value) or self.names[value]
+
+    def define(self, value: SSAValue, text: str) -> None:
+        # A byte among floats would stop the loop from vectorising; a _Bool becomes a mask.
+        kind = "_Bool" if element_of(value) == BOOL else ctype(value)
+        self.out.line(f"const {kind} {self.text(value)} = {text};")
+
+    def fix(self, position: SSAValue, axis: int, text: str) -> None:
+        self.texts[position] = self.kernel.position(axis)
+        if position.first_use:
+            self.define(position, text)
+
+    def offset(self, op: sched.AccessOp) -> str:
+        return self.layout.offset(op.buffer, list(map(self.text, op.coordinates)))
+
+    def print_constant(self, op: ConstantOp) -> None:
+        self.define(op.result, c_family.literal(op.value, op.dtype))
+
+    def print_size(self, op: sched.SizeOp) -> None:
+        self.texts[op.result] = f"n{op.number}"
+
+    def print_segment_size(self, op: sched.SegmentSizeOp) -> None:
+        self.define(op.result, "end - begin")
+
+    def print_elementwise(self, op: ElementwiseOp) -> None:
+        operands, power = list(map(self.text, op.operands)), constant_of(op.operands[-1])
+        if op.function == "cast" and element_of(op.operands[0]) == BOOL:
+            text = f"{operands[0]} ? {c_family.cast('1.0f', F32, op.dtype)} : 0"
+        elif (
+            op.function == "pow"
+            and op.dtype == F32
+            and power is not None
+            and power in range(-63, 64)
+        ):
+            text = f"idx_whole_pow_f32({operands[0]}, {int(power)})"
+        else:
+            text = c_family.expression(op, operands)
+        self.define(op.result, text)
+
+    def print_check(self, op: sched.CheckOp) -> None:
+        index, bound, name = map(self.text, (op.index, op.bound, op.result))
+        text = f"{index} + ({index} < 0 ? {bound} : 0)" if op.wrap else index
+        is_bad = f"(uint64_t){name} >= (uint64_t){bound}"
+        if op.guard is not None:
+            text, is_bad = (
+                f"{self.text(op.guard)} ? {text} : 0",
+                f"{self.text(op.guard)} && {is_bad}",
+            )
+        self.define(op.result, text)
+        with self.out.braces(f"if (IDX_RARELY({is_bad}))"):
+            self.out.line(f"idx_fail(call, {op.origin}, {index}, {bound});", "return;")
+
+    def print_load(self, op: sched.LoadOp) -> None:
+        text = f"{self.names[op.buffer]}[{self.offset(op)}]"
+        if op.guard is not None:
+            text = f"{self.text(op.guard)} ? {text} : 0"
+        elif (column := op.hints.get("column")) is not None:
+            record = next(self.records[at] for at in op.coordinates if at in self.records)
+            word = f"order[{record} + word{column}]"
+            carried = f"idx_f32_from_bits({word})" if op.dtype == F32 else word
+            text = f"word{column} ? ({ctype(op.result)}){carried} : {text}"
+        self.define(op.result, text)
+
+    def print_store(self, op: sched.StoreOp) -> None:
+        name, value = self.names[op.buffer], self.text(op.value)
+        if op.hints.get("streams"):
+            self.out.line(
+                f"{name}_to[l * {self.kernel.stride(op.buffer, len(op.at) - 1)}] = {value};"
+            )
+            return
+        # Repeats of the last position must not be stored, since a result may replace its input.
+        guard = f"if (start + l < n{self.vector}) " if self.repeats_last else ""
+        self.out.line(f"{guard}{name}[{self.offset(op)}] = {value};")
+
+    def print_prefetch(self, op: sched.PrefetchOp) -> None:
+        guard = f"if (!word{op.hints['column']}) " if "column" in op.hints else ""
+        self.out.line(
+            f"{guard}idx_prefetch({self.names[op.buffer]}, {self.offset(op)}, {op.bytes});"
+        )
+
+    def is_row(self, array: SSAValue) -> bool:
+        """Whether it has a cell for each feature."""
+        made = accumulator_of(array)
+        return "lanes" not in made.hints and not set(self.features).isdisjoint(made.axes)
+
+    def feature_position(self) -> str:
+        """The place of the current features in a row's array."""
+        position = "l"
+        for depth, axis in enumerate(self.features[:-1]):
+            inside = " * ".join(f"n{inner}" for inner in self.features[depth + 1 :])
+            position = f"{self.kernel.position(axis)} * {inside} + {position}"
+        return position
+
+    def assign(self, array: SSAValue, left: str, right: str) -> None:
+        """For each of the accumulator's features."""
+        with ExitStack() as loops:
+            for axis in self.features[:-1] if self.is_row(array) else ():
+                loops.enter_context(
+                    self.out.braces(counting(self.kernel.position(axis), f"n{axis}"))
+                )
+            is_short = (self.kernel.widths[self.vector] or 4) < 4 and not self.layout.merged
+            header = counting("l", self.count, not (is_short or self.repeats_last)) + " "
+            self.out.line(f"{header if self.is_row(array) else ''}{left} = {right};")
+
+    def print_accumulator(self, op: sched.AccumulatorOp) -> None:
+        array, name = op.result, self.names[op.result]
+        if lanes := op.hints.get("lanes"):
+            self.texts[array] = f"{name}[lane]"
+            self.out.line(f"_Alignas(64) {ctype(array)} {name}[{lanes}];")
+            self.out.line(f"{counting('lane', lanes, True)} {name}[lane] = {identity(array)};")
+        elif self.is_row(array):
+            self.texts[array] = f"{name}[{self.feature_position()}]"
+            self.out.line(f"_Alignas(64) {ctype(array)} {name}[{self.room}];")
+            self.assign(array, self.texts[array], identity(array))
+        else:
+            self.out.line(f"{ctype(array)} {name} = {identity(array)};")
+
+    def print_accumulate(self, op: sched.AccumulateOp) -> None:
+        total, *terms = map(self.text, op.operands)
+        step = combined(op.array, total, terms[0])
+        if op.times is not None:
+            step = f"idx_fma_{element_of(op.array).name}({terms[0]}, {terms[1]}, {total})"
+        self.out.line(f"{total} = {step};")
+
+    def print_fold(self, op: sched.FoldOp) -> None:
+        """Combines the upper half of the lanes into the lower, until one is left."""
+        for array in op.arrays:
+            source, count = self.names[array], accumulator_of(array).hints["lanes"]
+            while count := count // 2:
+                half = f"{self.names[array]}_{count}"
+                step = combined(array, f"{source}[lane]", f"{source}[lane + {count}]")
+                self.out.line(f"{ctype(array)} {half}[{count}];")
+                self.out.line(f"{counting('lane', count, True)} {half}[lane] = {step};")
+                source = half
+            self.texts[array] = f"{source}[0]"
+
+    def print_array(self, op: sched.ArrayOp) -> None:
+        self.texts[op.result] = f"{self.names[op.result]}[l]"
+        self.out.line(f"{ctype(op.result)} {self.names[op.result]}[{self.room}];")
+
+    def print_read(self, op: sched.ReadOp) -> None:
+        self.define(op.result, self.text(op.array))
+
+    def print_write(self, op: sched.WriteOp) -> None:
+        self.out.line(f"{self.text(op.array)} = {self.text(op.value)};")
+
+    def print_for(self, op: sched.ForOp) -> None:
+        [(axis, position)] = op.positions.items()
+        if axis != self.vector:
+            self.texts[position] = self.kernel.position(axis)
+            with self.out.braces(counting(self.texts[position], f"n{axis}")):
+                self.print_block(op.body)
+            return
+        lanes, width = op.hints.get("lanes"), self.kernel.widths[axis]
+        with self._streaming(op):
+            if not lanes:
+                self._print_innermost(op, "l", self.count)
+                return
+            whole = f"{self.count} / {lanes} * {lanes}"
+            if width is None or width >= lanes:
+                with self.out.braces(f"for (int64_t block = 0; block < {whole}; block += {lanes})"):
+                    self._print_innermost(op, "lane", lanes, "block")
+            if width is None or width % lanes:
+                self._print_innermost(op, "lane", f"{self.count} % {lanes}", whole)
+
+    def _print_innermost(
+        self, op: sched.ForOp, variable: str, count: object, first: str = ""
+    ) -> None:
+        position = "l" if self.start == "0" else f"{self.start} + l"
+        if self.repeats_last:
+            position = f"idx_min({position}, n{self.vector} - 1)"
+        with self.out.braces(
+            counting(variable, count, op.hints.get("vector", False), op.hints.get("unroll", 0))
+        ):
+            if first:
+                self.out.line(f"const int64_t l = {first} + lane;")
+            self.fix(op.body.args[0], self.vector, position)
+            self.print_block(op.body)
+
+    @contextmanager
+    def _streaming(self, loop: sched.ForOp) -> Iterator[None]:
+        """When a launch writes more than the caches hold, each run is made in a small buffer and
+        then written past them, which saves reading the old contents.
+        """
+        stores = streamed(loop.body.ops)
+        for store in stores:
+            name, kind = self.names[store.buffer], ctype(store.buffer)
+            offset = self.layout.offset(store.buffer, [*map(self.text, store.at[:-1]), self.start])
+            step = self.kernel.stride(store.buffer, len(store.at) - 1)
+            self.out.line(
+                f"_Alignas(64) {kind} {name}_run[{self.room}];",
+                f"{kind} *const {name}_row = {name} + {offset};",
+                f"{kind} *const {name}_to = streams && {step} == 1 ? {name}_run : {name}_row;",
+            )
+        yield
+        for name in (self.names[store.buffer] for store in stores):
+            size = f"{self.count} * sizeof *{name}_run"
+            self.out.line(
+                f"if ({name}_to == {name}_run) idx_stream({name}_row, {name}_run, {size});"
+            )
+
+    def allocate(self, name: str, kind: str, count: str) -> None:
+        memory = f"idx_scratch(call, {count}, sizeof({kind}))"
+        self.out.line(
+            f"{kind} *const {name} IDX_FREED_ON_RETURN = {memory};", f"if (!{name}) return;"
+        )
+
+
+def streamed(ops: Iterable[Operation]) -> list[sched.StoreOp]:
+    return [op for op in ops if isinstance(op, sched.StoreOp) and op.hints.get("streams")]

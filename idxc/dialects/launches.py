@@ -1,0 +1,174 @@
+"""The ops that stand in a function once it is scheduled: launches, and the buffers that they fill."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, TensorType, i32
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import Parser
+
+from idxc.dialects.base import Equate, IdxOp, PureOp
+from idxc.dialects.builder import returned
+from idxc.dialects.dtypes import DTYPES, DType
+from idxc.dialects.fields import Choice, Extents, Flag, Ints, Symbol, Text, Texts
+from idxc.dialects.schedule import KernelOp, element_of, rank_of
+from idxc.dialects.shapes import ReshapeOp
+from idxc.dialects.sizes import Shape
+from idxc.dialects.types import PlanType, dtype_of, is_tensor, shape_of
+
+
+@irdl_op_definition
+class GemmOp(IdxOp):
+    """Names a target's GEMM for one layout, as in `idx.bmm`. Its sizes are those of the letters, in
+    the order in which they first appear. The runtime tiles it, once it knows the strides.
+    """
+
+    name = "sched.gemm"
+    SYNTAX: ClassVar[str] = "$sym_name $layout ?pairing of $element"
+    sym_name = Symbol()
+    layout = Text()
+    pairing = Text(default="")
+    element = Choice(*(name for name, dtype in DTYPES.items() if dtype.is_float))
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[self.element]
+
+    @property
+    def letters(self) -> list[str]:
+        return self.layout.replace("->", ",").split(",")
+
+
+@irdl_op_definition
+class LaunchOp(IdxOp):
+    """Runs a kernel. Under `joins` it shares one launch with the op before it.
+
+    Its results are written into the tensors of `into`, or under `adds` are added to them. `origins`
+    are what an error calls the kernel's checks. `overwrites` holds pairs of a result and a tensor
+    that is read only where that result is stored. C1: `into` is empty, or has the results' types.
+    C2: a joined launch follows another. C3: the arguments fit the kernel.
+    """
+
+    name = "sched.launch"
+    SYNTAX: ClassVar[str] = (
+        "$kernel [ $reads ] ?by:plan ?into ?adds sizes $sizes ?origins ?overwrites ?joins"
+    )
+    reads = var_operand_def(TensorType)
+    plan = opt_operand_def(PlanType)
+    into = var_operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+    kernel = Symbol()
+    sizes = Extents()
+    origins = Texts(default=())
+    overwrites = Ints(default=())
+    adds = Flag()
+    joins = Flag()
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+
+    @classmethod
+    def of(cls, result_types: Sequence[Attribute], **values: Any) -> Self:
+        operands = [values.get("reads", ()), values.get("plan"), values.get("into", ())]
+        properties = cls.arrange(values)[1]
+        return cls.build(operands=operands, result_types=[result_types], properties=properties)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        values = cls.parse_fields(parser)
+        parser.parse_punctuation(":", " and the results' types")
+        return cls.of(
+            parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type), **values
+        )
+
+    def elements(self) -> Sequence[SSAValue]:
+        return self.results
+
+    def write_into(self, places: Sequence[SSAValue]) -> None:
+        counts = [len(self.reads), int(self.plan is not None), len(places)]
+        self.operands = [*self.operands, *places]
+        self.properties["operandSegmentSizes"] = DenseArrayBase.from_list(i32, counts)
+
+    def may_overwrite(self, result: int, tensor: SSAValue) -> bool:
+        pairs = zip(self.overwrites[::2], self.overwrites[1::2], strict=False)
+        return (result, self.reads.index(tensor)) in pairs
+
+    def check(self, equate: Equate) -> None:
+        fits = tuple(value.type for value in self.into) == tuple(self.result_types)
+        self.require(fits or not (self.into or self.adds), 1, "`into` must match the results")
+        self.require(not self.joins or isinstance(self.prev_op, LaunchOp), 2, "has nothing to join")
+
+    def check_kernel(self, kernel: KernelOp | GemmOp | None) -> None:
+        self.require(kernel is not None, 3, f"there is no kernel @{self.kernel}")
+        if isinstance(kernel, KernelOp):
+            buffers = [(element_of(buffer), rank_of(buffer)) for buffer in kernel.buffers]
+            wanted = buffers, kernel.writes, kernel.sizes, kernel.has_plan
+        elif kernel is not None:
+            buffers = [(kernel.dtype, len(letters)) for letters in kernel.letters]
+            wanted = buffers, 1, len(set("".join(kernel.letters))), bool(kernel.pairing)
+        tensors = [
+            (dtype_of(value), len(shape_of(value))) for value in (*self.reads, *self.results)
+        ]
+        given = tensors, len(self.results), len(self.sizes), self.plan is not None
+        self.require(given == wanted, 3, f"its arguments do not fit @{self.kernel}")
+
+
+@irdl_op_definition
+class AllocOp(PureOp):
+    """A contiguous tensor that holds nothing yet. It may be the memory of `reusing`.
+
+    C1: `reusing` has its type.
+    """
+
+    name = "sched.alloc"
+    SYNTAX: ClassVar[str] = "?reusing"
+    reusing = opt_operand_def(TensorType)
+
+    def check(self, equate: Equate) -> None:
+        fits = self.reusing is None or self.reusing.type == self.result.type
+        self.require(fits, 1, "`reusing` must have the result's type")
+
+
+@irdl_op_definition
+class FilledOp(PureOp):
+    """`whole`, once launches have written `pieces` into windows of it. C1: it has that type."""
+
+    name = "sched.filled"
+    SYNTAX: ClassVar[str] = "$whole with $pieces"
+    whole = operand_def(TensorType)
+    pieces = var_operand_def(TensorType)
+
+    def check(self, equate: Equate) -> None:
+        self.require(self.whole.type == self.result.type, 1, "the result must be of that type")
+
+
+def returned_shapes(function: FuncOp) -> dict[SSAValue, Shape]:
+    """Each returned tensor with its shape, and so too the tensors whose memory it is. A buffer that
+    is returned through reshapes is allocated in the returned shape.
+    """
+    found: dict[SSAValue, Shape] = {}
+    for value in filter(is_tensor, returned(function).operands):
+        source: SSAValue | None = value
+        while source is not None:
+            found[source], op = shape_of(value), source.owner
+            if isinstance(op, LaunchOp) and op.into:
+                source = op.into[op.results.index(source)]
+            else:
+                source = op.operands[0] if isinstance(op, ReshapeOp | FilledOp) else None
+    return found
+
+
+def kernels_in(module: ModuleOp) -> dict[str, KernelOp | GemmOp]:
+    return {op.sym_name: op for op in module.ops if isinstance(op, KernelOp | GemmOp)}
+
+
+OPS = (GemmOp, LaunchOp, AllocOp, FilledOp)

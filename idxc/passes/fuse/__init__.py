@@ -1,0 +1,40 @@
+"""Turn everything but plans and GEMMs into kernels, with as little in memory between them as pays.
+
+What remains is `idx.fused`, `idx.bmm`, `idx.plan`, `idx.segment_ids`, and ops that cost no kernel:
+views, `idx.require`, `idx.size`, and `idx.concat` of pieces that are written in place.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from idxc.dialects.builder import erase_dead_ops, functions
+from idxc.dialects.cofactors import drop_cofactors
+from idxc.dialects.rewiring import Rewiring
+from idxc.passes.base import IdxPass
+from idxc.passes.fuse.clusters import form_clusters
+from idxc.passes.fuse.lowering import lower
+from idxc.passes.fuse.materialise import choose_what_to_store
+from idxc.passes.fuse.prepare import prepare
+from idxc.targets import Target
+
+
+class Fuse(IdxPass):
+    name = "fuse"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            block = function.body.block
+            drop_cofactors(block)
+            erase_dead_ops(block)
+            storage = choose_what_to_store(block, prepare(block, target), target)
+            replacements: list[tuple[SSAValue, SSAValue]] = []
+            for cluster in form_clusters(block, storage):
+                kernel = lower(cluster, storage)
+                block.insert_op_before(kernel, cluster.place)
+                replacements += zip(cluster.stored, kernel.results, strict=True)
+            with Rewiring() as rewiring:
+                for old, new in replacements:
+                    rewiring.replace(old, new)
+            erase_dead_ops(block)

@@ -1,0 +1,224 @@
+"""Decides which values go to memory. All others are recomputed wherever a kernel needs them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
+from idxc.dialects.indexing import (
+    CheckDivisorOp,
+    CheckIndexOp,
+    GatherOp,
+    ScatterOp,
+    SegmentReduceOp,
+)
+from idxc.dialects.kernels import inputs_of
+from idxc.dialects.shapes import (
+    BroadcastOp,
+    ConcatOp,
+    DenseReduceOp,
+    ReshapeOp,
+    UpdateSliceOp,
+    ViewOp,
+)
+from idxc.dialects.sizes import Dim
+from idxc.dialects.types import is_tensor, shape_of
+from idxc.passes.fuse.prepare import copy_before
+from idxc.passes.scatter_to_segments import is_keyed, needs_plan
+from idxc.targets import Target
+
+# Costs are in vector instructions for each element, as the elementwise ops declare them.
+GATHER_COST = 2
+MAX_BROADCAST_COST = 8  # beyond it a value is cheaper to compute at its own, smaller shape
+MAX_GATHERED_COST = 4  # rows are gathered many times over
+MAX_SCALAR_COST = 12
+MAX_SHARED_COST = 24
+MAX_SHARED_LOADS = 3
+NARROW_ROW = 16  # elements; a value for each entry that is no wider is cheap to keep
+MAX_INLINED_OPS = 128  # bounds the size of a kernel, and the recursion that builds it
+MAX_INLINED_PIECES = 4
+
+_INLINED = (
+    ConstantOp,
+    ExtentOp,
+    IotaOp,
+    ElementwiseOp,
+    CheckIndexOp,
+    CheckDivisorOp,
+    ViewOp,
+    UpdateSliceOp,
+    ConcatOp,
+    GatherOp,
+)
+
+
+class Work(NamedTuple):
+    ops: int = 0
+    cost: int = 0
+    loads: int = 0  # of whole rows: what is broadcast does not count
+    gathers: int = 0
+
+
+@dataclass
+class Storage:
+    in_memory: set[SSAValue]
+    # What arithmetic may be left where it has no features to vectorise over. Waves do not mind.
+    max_scalar_cost: float
+    roots: set[SSAValue] = field(default_factory=set)  # those that a new kernel must compute
+    kept: set[Operation] = field(default_factory=set)  # ops that outlive the pass
+    keyed: set[Operation] = field(default_factory=set)  # scatters with no plan and no atomics
+    # What recomputing a value takes, by the op or tensor that each part is due to.
+    parts: dict[SSAValue, dict[object, Work]] = field(default_factory=dict)
+
+    def parts_of(self, value: SSAValue) -> dict[object, Work]:
+        return {value: Work(ops=1, loads=1)} if value in self.in_memory else self.parts[value]
+
+    def work(self, value: SSAValue) -> Work:
+        return _add_up(self.parts_of(value))
+
+    def store(self, value: SSAValue) -> None:
+        """Put in memory what `value` is a view of."""
+        while value not in self.in_memory and isinstance(value.owner, ViewOp):
+            value = value.owner.source
+        if value in self.in_memory:
+            return
+        self.in_memory.add(value)
+        concat = value.owner
+        if not isinstance(concat, ConcatOp):
+            self.roots.add(value)
+            return
+        # Each piece gets a kernel, which writes it straight into its place.
+        pieces = concat.pieces
+        concat.operands = [copy_before(concat, piece) for piece in pieces]
+        for piece, own in zip(pieces, concat.pieces, strict=True):
+            self.parts[own] = self.parts_of(piece)
+            self.store(own)
+        self.kept.add(concat)
+
+    def keep(self, op: Operation) -> None:
+        self.kept.add(op)
+        self.in_memory.update(op.results)
+        for value in inputs_of(op):
+            if is_tensor(value):
+                self.store(value)
+                while isinstance(value.owner, ViewOp) and value.owner not in self.kept:
+                    self.kept.add(value.owner)
+                    value = value.owner.source
+
+
+def _add_up(parts: dict[object, Work]) -> Work:
+    return Work(*map(sum, zip(*parts.values(), strict=True)))
+
+
+def squeezed(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return tuple(dim for dim in shape if dim != 1)
+
+
+def is_pointwise(op: Operation) -> bool:
+    """Whether each element of the result comes from the same position in the operands."""
+    if isinstance(op, ReshapeOp):
+        return squeezed(op.shape) == squeezed(shape_of(op.source))
+    return isinstance(op, ElementwiseOp | CheckIndexOp | CheckDivisorOp)
+
+
+def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -> Storage:
+    storage = Storage(
+        set(block.args), math.inf if target.architecture.wave_width > 1 else MAX_SCALAR_COST
+    )
+    for op in list(block.ops):
+        if isinstance(op, _INLINED) or (isinstance(op, ScatterOp) and op.has_one_entry):
+            _store_reread_operand(op, storage)
+            storage.parts[op.result] = _parts(op, storage)
+            is_expensive = _is_worth_storing(op.result, storage) or _splits_vectors(
+                op, storage, target
+            )
+            if op.result in private or is_expensive:
+                storage.store(op.result)
+                storage.parts[op.result] = _parts(op, storage)
+            if storage.work(op.result).ops > MAX_INLINED_OPS:
+                storage.keep(op)  # a long chain of views, which the host can follow instead
+        elif isinstance(op, DenseReduceOp | SegmentReduceOp) or (
+            isinstance(op, ScatterOp) and not needs_plan(op, target)
+        ):
+            if isinstance(op, SegmentReduceOp):
+                _store_expensive_scalars(op.updates, op.shape[op.axis + 1 :], storage)
+            elif isinstance(op, ScatterOp) and is_keyed(op, target):
+                storage.keyed.add(op)
+                _store_expensive_scalars(op.updates, op.shape[op.axis + len(op.indices) :], storage)
+            storage.store(op.result)
+        else:
+            storage.keep(op)
+    return storage
+
+
+def _store_expensive_scalars(
+    updates: SSAValue, features: tuple[Dim, ...], storage: Storage
+) -> None:
+    if not squeezed(features) and storage.work(updates).cost > storage.max_scalar_cost:
+        storage.store(updates)
+
+
+def _store_reread_operand(op: Operation, storage: Storage) -> None:
+    """Broadcasts and gathers read each element many times, so what they read must be cheap."""
+    if isinstance(op, BroadcastOp):
+        if storage.work(op.source).cost > MAX_BROADCAST_COST:
+            storage.store(op.source)
+    elif isinstance(op, GatherOp):
+        work = storage.work(op.source)
+        if work.gathers:
+            too_expensive = work.cost > MAX_SHARED_COST
+        else:
+            too_expensive = work.cost > MAX_GATHERED_COST or work.loads > 1
+        if too_expensive:
+            storage.store(op.source)
+
+
+def _parts(op: Operation, storage: Storage) -> dict[object, Work]:
+    parts: dict[object, Work] = {}
+    for operand in op.operands:
+        parts.update(storage.parts_of(operand))
+    if is_pointwise(op):
+        parts[op] = Work(ops=1, cost=op.FUNCTION.cost if isinstance(op, ElementwiseOp) else 0)
+        return parts
+    # At other coordinates nothing is shared with other users of the operands.
+    work = _add_up(parts)
+    work = work._replace(ops=work.ops + 1)
+    if isinstance(op, BroadcastOp):
+        work = work._replace(cost=0, loads=0, gathers=0)
+    elif isinstance(op, GatherOp):
+        loads = storage.work(op.source).loads
+        work = Work(work.ops, work.cost + GATHER_COST, loads, work.gathers + 1)
+    elif op.operands and not isinstance(op, ViewOp):
+        work = work._replace(cost=work.cost + len(op.operands))
+    return {op: work}
+
+
+def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
+    work, op = storage.work(value), value.owner
+    if work.ops > MAX_INLINED_OPS:
+        return True
+    if isinstance(op, ConcatOp) and len(op.pieces) > MAX_INLINED_PIECES:
+        return True
+    if len({use.operation for use in islice(value.uses, 4)}) < 2:
+        return False
+    if not work.gathers:
+        return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
+    return work.cost > MAX_SHARED_COST and is_narrow(squeezed(shape_of(value))[1:])
+
+
+def _splits_vectors(op: Operation, storage: Storage, target: Target) -> bool:
+    """Inlined, a concatenation of features computes every piece for every lane, under masks."""
+    if not isinstance(op, ConcatOp) or target.architecture.wave_width > 1:
+        return False
+    is_last = not squeezed(op.shape[op.axis + 1 :])
+    costs = [storage.work(piece).cost for piece in op.pieces]
+    return is_last and not is_narrow(op.shape[op.axis :][:1]) and any(costs)
+
+
+def is_narrow(features: tuple[Dim, ...]) -> bool:
+    return len(features) <= 1 and all(isinstance(w, int) and w < NARROW_ROW for w in features)

@@ -1,0 +1,142 @@
+"""Turn each fused op into loops, tiles, accumulators and partial results, for one target.
+
+Each distinct kernel becomes a `sched.kernel` of the module, and each op a `sched.launch` of one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from idxc.dialects.builder import Builder, functions
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.indexing import PlanOp, SegmentIdsOp
+from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, StoreOp
+from idxc.dialects.launches import GemmOp, LaunchOp
+from idxc.dialects.rewiring import Rewiring
+from idxc.errors import UnsupportedError
+from idxc.passes.base import SCHEDULED_FOR, IdxPass, describe
+from idxc.passes.schedule import cpu, hip, triton
+from idxc.passes.schedule.kernel import Fused, describe_fused
+from idxc.passes.schedule.payload import payload_of
+from idxc.targets import Target
+
+
+class Schedule(IdxPass):
+    name = "schedule"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        outliner = _Outliner(module, target)
+        for function in functions(module):
+            outliner.outline(function)
+        module.attributes[SCHEDULED_FOR] = describe(target)
+
+
+class _Outliner:
+    def __init__(self, module: ModuleOp, target: Target) -> None:
+        self.module, self.target = module, target
+        self.names: dict[Hashable, str] = {}
+        self.taken = {function.sym_name.data for function in functions(module)}
+
+    def _symbol(self, stem: str, key: Hashable, make: Callable[[str], Operation]) -> str:
+        if key not in self.names:
+            name = f"{stem}{len(self.names)}"
+            while name in self.taken:
+                name += "_"
+            self.module.body.block.add_op(make(name))
+            self.names[key] = name
+        return self.names[key]
+
+    def outline(self, function: FuncOp) -> None:
+        block, earlier = function.body.block, set[Operation]()
+        # A GPU's waves hide the wait for memory, and a sorted index reads in sequence already.
+        for op in block.ops if self.target.name == "cpu" else ():
+            if isinstance(op, PlanOp) and not isinstance(op.index.owner, SegmentIdsOp):
+                op.operands = [op.index, *payload_of(op.result, earlier)]
+            earlier.add(op)
+        with Rewiring() as rewiring:
+            for op in list(block.ops):
+                if isinstance(op, BmmOp | FusedOp | GroupOp):
+                    launches = [self._gemm(op)] if isinstance(op, BmmOp) else self._fused(op)
+                    block.insert_ops_before(launches, op)
+                    results = (result for launch in launches for result in launch.results)
+                    op.detach()
+                    op.drop_all_references()
+                    for old, new in zip(op.results, results, strict=True):
+                        rewiring.replace(old, new)
+
+    def _gemm(self, op: BmmOp) -> LaunchOp:
+        fields = {"layout": op.layout, "pairing": op.pairing, "element": op.dtype.name}
+        name = self._symbol(
+            "gemm", tuple(fields.values()), lambda name: GemmOp.make(None, sym_name=name, **fields)
+        )
+        sizes = tuple(op.extents().values())
+        return LaunchOp.of(
+            op.result_types, kernel=name, reads=[op.lhs, op.rhs], plan=op.plan, sizes=sizes
+        )
+
+    def _scheduler(self, members: Sequence[Fused]) -> tuple[Callable[[Fused, str], Operation], int]:
+        """With what else its kernels depend on."""
+        if self.target.name == "cpu":
+            return cpu.schedule, 0
+        if any(member.key is not None for member in members):
+            raise UnsupportedError("only the cpu target has idx.key: compile before fusion")
+        if self.target.name == "hip":
+            return partial(hip.schedule, self.target), 0
+        threads = max(map(triton.wanted_threads, dict.fromkeys(members)))  # a launch has one count
+        return partial(triton.schedule, threads), threads
+
+    def _fused(self, op: FusedOp | GroupOp) -> list[LaunchOp]:
+        members = op.members if isinstance(op, GroupOp) else [op]
+        inner = (result for member in members for result in member.results)
+        for own, outer in zip(inner, op.results, strict=True):
+            own.name_hint = own.name_hint or outer.name_hint
+        calls = [describe_fused(member, _payload(member.plan)) for member in members]
+        for call in calls if self.target.name == "cpu" else ():
+            for axis in cpu.needed_axes(call.kernel):
+                message = f"the cpu target cannot run this idx.fused when {call.sizes[axis]} is 0"
+                Builder.before(op).require(call.sizes[axis] - 1, message)
+        schedule, option = self._scheduler([call.kernel for call in calls])
+        return [
+            LaunchOp.of(
+                member.result_types,
+                kernel=self._symbol(
+                    "kernel", (call.kernel, option), partial(schedule, call.kernel)
+                ),
+                reads=call.reads,
+                plan=member.plan,
+                into=member.into,
+                adds=bool(member.into),
+                sizes=call.sizes,
+                origins=call.origins,
+                overwrites=_overwrites(member, call.reads),
+                joins=member is not members[0],
+            )
+            for member, call in zip(members, calls, strict=True)
+        ]
+
+
+def _payload(plan: SSAValue | None) -> Sequence[SSAValue]:
+    return plan.owner.payload if plan is not None and isinstance(plan.owner, PlanOp) else ()
+
+
+def _overwrites(kernel: FusedOp, reads: Sequence[SSAValue]) -> tuple[int, ...]:
+    """Pairs of a result, and a tensor whose loads are all of the element that is then stored."""
+    places: dict[SSAValue, set[Sequence[SSAValue]]] = {tensor: set() for tensor in reads}
+    stores = []
+    for op in kernel.body.ops:
+        if isinstance(op, LoadOp):
+            places[op.tensor].add(op.coordinates)
+        elif isinstance(op, StoreOp) and not op.atomic:
+            stores.append(op)
+    return tuple(
+        number
+        for store in stores
+        for read, tensor in enumerate(reads)
+        if places[tensor] == {store.coordinates}
+        for number in (store.number, read)
+    )

@@ -1,0 +1,228 @@
+"""Places a kernel's scalars, each in the outermost loop where it can stand, and its feature loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from idxc.dialects import schedule as sched
+from idxc.dialects.functions import FUNCTIONS
+from idxc.errors import UnsupportedError
+from idxc.passes.schedule.cpu.choices import LANES, LINE, Schedule
+from idxc.passes.schedule.kernel import Fused, Store
+from idxc.passes.schedule.nest import Nest, set_only
+
+# With more arithmetic than this, a loop that gathers is split so that the arithmetic vectorises.
+MAX_SCALAR_COST = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An op that runs at each point of `axes`, once the nodes `needs` are known."""
+
+    needs: tuple[int, ...]
+    axes: frozenset[int]
+    write: Callable[[], None]
+    lanes_of: int | None = None  # the reduction whose lanes it adds to
+
+
+def needs_of(steps: Iterable[Step]) -> list[int]:
+    return [n for step in steps for n in step.needs]
+
+
+class Body(Nest):
+    def __init__(self, fused: Fused, schedule: Schedule) -> None:
+        super().__init__(fused)
+        self.entry = next(iter(fused.axes_of("entry")), None)
+        self.sums = [n for n in fused.reductions if fused.is_over_entries(n)]
+        self.accumulators: dict[int, SSAValue] = {}  # the latest of each reduction
+        self.follow(schedule)
+
+    def follow(self, schedule: Schedule) -> None:
+        """Each stage may have a schedule of its own."""
+        self.schedule, self.features = schedule, schedule.features
+        dense_entry = None if "segment" in self.fused.roles else self.entry
+        self.vector = schedule.features[-1] if schedule.features else dense_entry
+        self.axes = self._variation()
+        self.stores = list(map(self._store_step, self.fused.stores))
+        self.epilogue = [step for step in self.stores if self.entry not in step.axes]
+        by_features = (n for n in self.fused.reductions if n not in self.sums)
+        self.lanes = [self.accumulation(n, in_lanes=True) for n in by_features]
+
+    def _variation(self) -> list[frozenset[int]]:
+        """As the nodes say, except that a reduction varies along all that its variable does."""
+        fused, found = self.fused, list[frozenset[int]]()
+        for n, node in enumerate(fused.nodes):
+            axes = node.axes.union(*(found[m] for m in node.inputs))
+            if node.op == "reduce" and not fused.is_over_entries(n):
+                axes = frozenset(range(node.number))
+            elif node.op == "reduce":
+                has_features = bool(axes & set(self.features))
+                axes = frozenset(range(len(fused.roles))) - {node.number}
+                axes -= set() if has_features else set(self.features)
+            found.append(axes)
+        return found
+
+    def stage(
+        self, kind: str = "main", when: str = "always", **hints: Any
+    ) -> AbstractContextManager[Any]:
+        """`cost` is roughly the instructions for `step` features, by which threads share work."""
+        inner = [node for node in self.nodes if self.vector is None or self.vector in node.axes]
+        cost = 1 + sum(FUNCTIONS[node.op].cost if node.op in FUNCTIONS else 1 for node in inner)
+        is_scalar = self.schedule.bundled or any(node.op == "check" for node in inner)
+        step = (2 if is_scalar else LANES) if self.features else 0
+        hints = set_only(features=self.features, cost=cost, step=step, **hints)
+        return self.scope(sched.StageOp, kind=kind, when=when, hints=hints)
+
+    def parallel(self, axes: Sequence[int], **hints: Any) -> AbstractContextManager[Any]:
+        """Shares `axes` among threads, with the tiles of the last feature axis if it has any."""
+        tiles = {"tile": self.schedule.tile, "along": self.vector} if self.schedule.tile else {}
+        hints = set_only(repeats_last=self.schedule.bundled, **hints)
+        return self.scope(sched.ParallelOp, axes=axes, hints=hints, **tiles)
+
+    def missing(self, roots: Iterable[int], given: Iterable[int] = ()) -> list[int]:
+        """The nodes still to be written for `roots`, in order. It does not look behind `given`."""
+        found, pending, stops = set[int](), list(roots), {*self.arrays, *given}
+        while pending:
+            if (n := pending.pop()) not in found and n not in self.values:
+                found.add(n)
+                if n not in stops and self.nodes[n].op != "reduce":
+                    pending += self.nodes[n].inputs
+        return sorted(found)
+
+    def hoist(self, steps: Iterable[Step]) -> None:
+        self.compute_ready(needs_of(steps))
+
+    def compute_ready(self, roots: Iterable[int]) -> None:
+        """Write whatever `roots` need that can be known here."""
+        fixed = {axis for axis in range(len(self.fused.roles)) if axis in self.values}
+        for n in self.missing(roots):
+            node = self.nodes[n]
+            is_known = node.op != "reduce" and all(m in self.values for m in node.inputs)
+            if node.op != "axis" and self.axes[n] <= fixed and (is_known or n in self.arrays):
+                self.compute([n])
+
+    def _store_step(self, store: Store) -> Step:
+        axes = store.axes.union(*(self.axes[n] for n in store.roots))
+        return Step(store.roots, axes, partial(self.store, store, streams=self._can_stream(store)))
+
+    def _can_stream(self, store: Store) -> bool:
+        """Whether it writes whole runs, which can bypass the caches."""
+        if not self.features or self.schedule.bundled:
+            return False
+        vector, at = self.features[-1], store.coordinates
+        size = (self.fused.widths[vector] or LINE) * self.fused.buffers[store.buffer].dtype.itemsize
+        is_run = at[-1:] == (vector,) and not any(vector in self.axes[n] for n in at[:-1])
+        fills_lines = size % LINE == 0 or size >= 16 * LINE
+        return is_run and (fills_lines or self.schedule.tile is not None)
+
+    def accumulation(self, n: int, in_lanes: bool = False) -> Step:
+        first = self.nodes[n].number
+        axes = self.axes[n].union(range(first, len(self.fused.roles) if in_lanes else first + 1))
+
+        def write() -> None:
+            self.accumulate(n, self.accumulators[n])
+
+        return Step(self.fused.terms_of(n), axes, write, n if in_lanes else None)
+
+    def start(self, reductions: Iterable[int], **hints: Any) -> dict[int, SSAValue]:
+        started = {n: self.accumulator(n, self.axes[n], **hints) for n in reductions}
+        self.accumulators.update(started)
+        return started
+
+    def lane_count(self) -> int:
+        width = self.fused.widths[self.features[-1]] if self.features else None
+        return LANES if width is None else min(LANES, 1 << (width - 1).bit_length())
+
+    def run(self, steps: Sequence[Step], depth: int = 0) -> None:
+        """Write the steps, within loops over the feature axes from `depth` on."""
+        self.hoist(steps)
+        inner = [step for step in steps if step.axes & set(self.features[depth:])]
+        if inner:
+            axis = self.features[depth]
+            reductions = [step.lanes_of for step in inner if step.lanes_of is not None]
+            starting = [n for n in reductions if self.nodes[n].number == axis]
+            started = self.start(starting, lanes=self.lane_count())
+            if axis == self.features[-1]:
+                self.vector_loop(inner)
+            else:
+                with self.loop(axis):
+                    self.run(inner, depth + 1)
+            self.totals(sched.FoldOp, started.values())
+            self.arrays.update(started)
+            self.hoist(steps)
+        self.write([step for step in steps if step not in inner])
+
+    def write(self, steps: Sequence[Step]) -> None:
+        if not self.values.keys() >= set(needs_of(steps)):
+            raise UnsupportedError(
+                "the cpu target cannot combine reductions over different features"
+            )
+        for step in steps:
+            step.write()
+
+    def _checks(self, steps: Iterable[Step]) -> list[int]:
+        missing = self.missing(needs_of(steps))
+        return [n for n in missing if self.nodes[n].op == "check" and n not in self.arrays]
+
+    def stage_checks(self, steps: Iterable[Step]) -> None:
+        """Check a tile's indices here, once, for all the rows that will use them."""
+        if len(self.features) == 1:
+            fixed = {*self.values, *self.features}
+            self.keep([n for n in self._checks(steps) if self.axes[n] <= fixed])
+
+    def keep(self, nodes: Sequence[int], **hints: Any) -> None:
+        """Compute the nodes along the last axis now, and read them back later."""
+        if not nodes:
+            return
+        assert self.vector is not None
+        fields = {"axes": (self.vector,), "hints": hints}
+        arrays = {n: self.add_array(sched.ArrayOp, self.nodes[n].dtype, **fields) for n in nodes}
+        with self.loop(self.vector):
+            self.compute_ready(nodes)
+            for n, array in arrays.items():
+                self.add(sched.WriteOp, value=self.values[n], array=array)
+        self.arrays.update(arrays)
+
+    def _stage_gathers(self, steps: Sequence[Step]) -> None:
+        nodes, needs = self.nodes, needs_of(steps)
+        missing, gathered = self.missing(needs), set(self._checks(steps))
+        if not gathered or self._cost(missing) <= MAX_SCALAR_COST:
+            return
+        indexed = set(gathered)
+        for n in missing:
+            if indexed.intersection(nodes[n].inputs):
+                indexed.add(n)
+                gathered.update([n] if nodes[n].op == "load" else [])
+        if not any(nodes[n].op == "reduce" for n in self.fused.dependencies(gathered)):
+            self.keep([n for n in self.missing(needs, given=gathered) if n in gathered])
+
+    def _cost(self, nodes: Iterable[int]) -> int:
+        functions = (self.nodes[n].op for n in nodes)
+        return sum(FUNCTIONS[function].cost for function in functions if function in FUNCTIONS)
+
+    def vector_loop(self, steps: Sequence[Step]) -> None:
+        assert self.vector is not None
+        outer = {**self.arrays}
+        self._stage_gathers(steps)
+        # A loop that can fail part-way cannot be a vector loop, a bundle is too strided to gain by
+        # one, and the shortest loops are better unrolled.
+        is_short = (self.fused.widths[self.vector] or LANES) < 4 and not self.schedule.merged
+        is_vector = not (self._checks(steps) or self.schedule.bundled or is_short)
+        # Building a vector from scattered elements costs more than moving them one by one.
+        missing = self.missing(needs_of(steps))
+        only_gathers = self.fused.has_check(missing) and self._cost(missing) <= MAX_SCALAR_COST
+        with self.loop(
+            self.vector,
+            vector=is_vector and not only_gathers,
+            unroll=4 if is_vector and only_gathers else 0,
+            lanes=LANES if any(step.lanes_of is not None for step in steps) else 0,
+        ):
+            self.hoist(steps)
+            self.write(steps)
+        self.arrays = outer
