@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,8 +25,6 @@ from idxc.frontend.locations import source_line
 from idxc.report.explanation import Explanation, Function, Graph, LeftOp
 from idxc.report.lowered import describe_module
 
-_NOISE = re.compile(r"^[lg]_|_(modules|parameters|buffers)(?=_)|_+$", re.IGNORECASE)
-
 
 def explain_call(
     fn: Callable[..., Any],
@@ -41,8 +38,8 @@ def explain_call(
     outside: list[LeftOp] = []
     graph_numbers, region_numbers = itertools.count(1), itertools.count(1)
 
-    def describe(carved: Carved, names: Mapping[Node, str], number: int, rest: str) -> None:
-        described = [_describe(r, names, region_numbers) for r in carved.regions]
+    def describe(carved: Carved, number: int, rest: str) -> None:
+        described = [_describe(r, region_numbers) for r in carved.regions]
         others = _op_names([step for step in carved.steps if isinstance(step, Node)])
         graphs.append(Graph(tuple(d[0] for d in described), number, "forward", (), rest, others))
         if backward := tuple(half for halves in reversed(described) for half in halves[1:]):
@@ -51,12 +48,8 @@ def explain_call(
     def backend(traced: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         parts, number, first = split(traced, parsed, False), next(graph_numbers), len(graphs)
         for stretch, within in stretches_in(parts):
-            pairs = zip(stretch.inputs, stretch.arguments, strict=True)
-            given = {id(fake): _NOISE.sub("", node.name) for node, fake in pairs}
-            nodes = stretch.carved.recording.inputs
-            names = {n: given[id(value_of(n))] for n in nodes if id(value_of(n)) in given}
             rest = "Inductor" if uses_inductor(stretch, within, parsed, None) else "eager torch"
-            describe(stretch.carved, names, number, rest)
+            describe(stretch.carved, number, rest)
         if len(graphs) == first:
             graphs.append(Graph((), number, rest="eager torch"))
         graphs[first] = replace(graphs[first], left=tuple(left_in(parts)))
@@ -64,7 +57,7 @@ def explain_call(
 
     if isinstance(fn, PureFunction) and fn.is_recordable:
         trace = fn.record(tuple(args), dict(kwargs))
-        describe(trace.carved, {}, 1, "eager torch")
+        describe(trace.carved, 1, "eager torch")
         left = [LeftOp(str(n.target), why, source_line(n)) for n, why in trace.carved.left.items()]
         return Explanation((replace(graphs[0], left=tuple(left)), *graphs[1:]))
     if isinstance(fn, CompiledFunction):
@@ -81,11 +74,11 @@ def explain_call(
     return Explanation(tuple(graphs), tuple(breaks), tuple(dict.fromkeys(outside)))
 
 
-def _describe(region: Region, names: Mapping[Node, str], numbers: Iterator[int]) -> list[Function]:
+def _describe(region: Region, numbers: Iterator[int]) -> list[Function]:
     """The region, and its gradient if one is needed."""
     module, tensors = region.module, list(region.imported.tensors)
     target = module.target_for(region.device)
-    arguments = [names.get(node, f"t{position}") for position, node in enumerate(tensors)]
+    arguments = [node.meta.get("name") or f"t{position}" for position, node in enumerate(tensors)]
     is_tracked = any(node.meta.get("is_tracked") for node in region.nodes)
     inputs = tuple(
         i for i in module.inputs if i < len(tensors) and value_of(tensors[i]).requires_grad

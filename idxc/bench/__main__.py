@@ -16,8 +16,8 @@ import torch
 
 from idxc import torch_private as private
 from idxc.bench import graphs, peers
+from idxc.bench.harness import blas_rate, keep_freed_memory
 from idxc.bench.measure import OURS, Result, measure
-from idxc.bench.timing import blas_rate, keep_freed_memory
 from idxc.bench.variety import variety
 from idxc.bench.workloads import families
 from idxc.errors import IdxcError

@@ -6,7 +6,7 @@ python -m idxc.bench.derivatives [forces] [jacobian] [rows] [call]
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from timeit import timeit
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import idxc
-from idxc.bench.timing import keep_freed_memory, peak_bytes, time_in_turns
+from idxc.bench.harness import check, in_float64, peak_bytes, run_named, time_in_turns
 
 Job = Callable[[], Any]
 REPEATS = 100
@@ -25,20 +25,6 @@ def microseconds(jobs: dict[str, Job]) -> dict[str, float]:
     """For jobs so short that they are timed in runs."""
     runs = {name: partial(timeit, job, number=REPEATS) for name, job in jobs.items()}
     return {name: 1e6 * seconds / REPEATS for name, seconds in time_in_turns(runs).items()}
-
-
-def check(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    for ours, theirs in zip(found, expected, strict=True):
-        error = float((ours.detach() - theirs.detach()).norm() / theirs.detach().norm())
-        if not error < 1e-4:
-            raise SystemExit(f"wrong result: relative error {error:.1e}")
-
-
-def in_float64(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [
-        t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
-        for t in tensors
-    ]
 
 
 def morse_energy(x: Tensor, depth: Tensor, stiffness: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -149,16 +135,6 @@ def call() -> None:
 
 
 BENCHMARKS: dict[str, Job] = {"forces": forces, "jacobian": jacobian, "rows": rows, "call": call}
-
-
-def run_named(benchmarks: Mapping[str, Job], names: Sequence[str]) -> None:
-    """With no names, all of them."""
-    if unknown := [name for name in names if name not in benchmarks]:
-        raise SystemExit(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(benchmarks)}")
-    torch.manual_seed(0)
-    keep_freed_memory()
-    for name in names or benchmarks:
-        benchmarks[name]()
 
 
 def main(names: Sequence[str] = ()) -> None:

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 import idxc
-from idxc.bench.derivatives import check, run_named
-from idxc.bench.timing import time_in_turns
+from idxc.bench.harness import check, in_float64, run_named, time_in_turns
 
 Function = Callable[..., Sequence[Tensor]]
 SEGMENTS, ENTRIES = 20_000, 200_000
@@ -40,7 +39,7 @@ def compare(
         return [*results, *torch.autograd.grad(results, arguments, seeds)]
 
     values = [value.requires_grad_() for value in values]
-    exact = step(reference, [value.detach().double().requires_grad_() for value in values])
+    exact = step(reference, in_float64(values))
     for function in contenders.values():
         check(step(function, values), exact)
     times = time_in_turns(

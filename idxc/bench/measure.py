@@ -10,10 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from idxc.bench.harness import (
+    copy_bandwidth,
+    in_float64,
+    peak_bytes,
+    require_right,
+    time_in_turns,
+    worst_error,
+)
 from idxc.bench.peers import Step, extra_peers
-from idxc.bench.timing import copy_bandwidth, peak_bytes, time_in_turns
 from idxc.bench.workloads import Workload
-from idxc.errors import IdxcError
 from idxc.frontend.dynamo import compile_graph
 from idxc.torch_private import tree_leaves, tree_map_only
 
@@ -58,17 +64,9 @@ def next_args(work: Workload) -> Any:
     return tree_map_only(Tensor, lambda t: t if t.is_floating_point() else t.roll(shift), work.args)
 
 
-def _to_float64(t: Tensor) -> Tensor:
-    return t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
-
-
 def relative_error(work: Workload, contender: Step, cotangents: list[Tensor]) -> float:
     args = next_args(work)
-    wide = tree_map_only(Tensor, _to_float64, args)
-    wanted = step(work.fn, [c.double() for c in cotangents], *wide)
-    pairs = zip(contender(*args), wanted, strict=True)
-    errors = [(got.detach() - want.detach()).norm() / want.detach().norm() for got, want in pairs]
-    return float(torch.stack(errors).max())
+    return worst_error(contender(*args), step(work.fn, in_float64(cotangents), *in_float64(args)))
 
 
 def bytes_moved(work: Workload, cotangents: list[Tensor]) -> int:
@@ -96,8 +94,7 @@ def measure(work: Workload, seconds: float, thread_counts: list[int], flop_rate:
     for name in (OURS, OURS, *extras):  # the second call is the one that may reuse a plan
         error = relative_error(work, contenders[name], cotangents)
         # A peer need only compute the same thing: it may well round more often.
-        if not error < TOLERANCE[cotangents[0].dtype] * (1 if name == OURS else 100):
-            raise IdxcError(f"{name} gave a wrong result: relative error {error:.1e}")
+        require_right(name, error, TOLERANCE[cotangents[0].dtype] * (1 if name == OURS else 100))
 
     def arguments_on(counts: dict[str, int], name: str) -> tuple[Any, ...]:
         torch.set_num_threads(counts.get(name, threads))

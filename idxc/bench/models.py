@@ -15,10 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from idxc import torch_private as private
+from idxc.bench.harness import (
+    in_float64,
+    keep_freed_memory,
+    peak_bytes,
+    require_right,
+    time_in_turns,
+    worst_error,
+)
 from idxc.bench.model_zoo import MODELS
-from idxc.bench.timing import keep_freed_memory, peak_bytes, time_in_turns
 from idxc.errors import IdxcError
-from idxc.torch_private import tree_map_only
 
 TOLERANCE = 1e-3
 PEERS = ("eager", "inductor")
@@ -50,19 +56,12 @@ def outputs_and_gradients(run: Callable[..., Tensor], model: nn.Module, args: An
 
 def relative_error(run: Callable[..., Tensor], model: nn.Module, args: Any) -> float:
     """The worst over the output and every gradient, against the model run eagerly in float64."""
-
-    def widen(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        return tensor.detach().double().requires_grad_(tensor.requires_grad)
-
     exact = copy.deepcopy(model).double()
-    wanted = outputs_and_gradients(exact, exact, tree_map_only(Tensor, widen, args))
+    wanted = outputs_and_gradients(exact, exact, in_float64(args))
     found = outputs_and_gradients(run, model, args)
     # Some gradients are zero but for rounding, such as that of a bias under a softmax.
     floor = 1e-3 * max(float(tensor.norm()) for tensor in wanted[1:])
-    pairs = zip(found, wanted, strict=True)
-    return float(torch.stack([(a - b).norm() / (b.norm() + floor) for a, b in pairs]).max())
+    return worst_error(found, wanted, floor)
 
 
 def training_step(run: Callable[..., Tensor], model: nn.Module, args: Any) -> Callable[[], None]:
@@ -85,8 +84,7 @@ def measure(name: str, seconds: float, full: bool = True, rest: str = "inductor"
     model, args = example.model, example.inputs(0)
     ours = torch.compile(model, backend="idxc", options={"rest": rest})
     error = relative_error(ours, model, args)
-    if not error < TOLERANCE:
-        raise IdxcError(f"{name}: wrong result, with a relative error of {error:.1e}")
+    require_right(name, error, TOLERANCE)
     contenders: dict[str, Any] = {"eager": model, "inductor": torch.compile(model), "idxc": ours}
     steps = {who: training_step(run, model, args) for who, run in contenders.items()}
     # Dynamo keeps each backend's graphs for a function in one list, which has a limit.

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from idxc.bench.graphs import Graph, power_law_graph
-from idxc.bench.measure import TOLERANCE, bytes_moved, next_args, relative_error, step
-from idxc.bench.timing import copy_bandwidth, keep_freed_memory, peak_bytes, time_in_turns
+from idxc.bench.harness import copy_bandwidth, peak_bytes, require_right, run_named, time_in_turns
+from idxc.bench.measure import bytes_moved, next_args, relative_error, step
 from idxc.bench.variety import weighted_sum
 from idxc.bench.workloads import Workload
 from idxc.frontend.dynamo import compile_graph
@@ -71,8 +71,7 @@ def threads() -> None:
         ("hot row", hot, False),
     ]:
         work, run, _ = _gcn((src, ends, nodes), fresh)
-        if not relative_error(work, run, run.args[1]) < TOLERANCE[torch.float32]:
-            raise SystemExit(f"{label}: wrong result")
+        require_right(label, relative_error(work, run, run.args[1]))
         times = time_in_turns({"1": run, str(most): run}, 2, partial(_arguments, work))
         print(f"{label:8} {most} threads are {times['1'] / times[str(most)]:.2f}x as fast as one")
     torch.set_num_threads(most)
@@ -102,10 +101,4 @@ def start() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (size, threads, start)}
-    if unknown := [name for name in sys.argv[1:] if name not in parts]:
-        sys.exit(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(parts)}")
-    keep_freed_memory()
-    torch.manual_seed(0)
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    run_named({part.__name__: part for part in (size, threads, start)}, sys.argv[1:])

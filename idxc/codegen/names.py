@@ -1,7 +1,7 @@
 """The names in generated source.
 
-A file is printed with plain names such as `in0` and `v7`. That text is what the kernel cache sees, so
-that equal kernels of different programs are built once. People get it with their program's own
+A file is printed with plain names such as `in0` and `v7`. That text is what the kernel cache sees,
+so that equal kernels of different programs are built once. People get it with their program's own
 names, and with the line that each part came from.
 """
 

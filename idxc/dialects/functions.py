@@ -115,7 +115,7 @@ def _maths(
     """
     listed = ", ".join(f"{{{n}}}" for n in range(len(derivatives)))
     own = dict.fromkeys(vectorised, f"idx_{name}_{{t}}({listed})")
-    usual = {
+    usual: dict[str, Any] = {
         "c": {**own, "": f"__builtin_{name}{{f}}({listed})"},
         "hip": f"{name}{{f}}({listed})",
         "triton": f"libdevice.{name}({listed})",

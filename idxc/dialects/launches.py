@@ -1,4 +1,4 @@
-"""The ops that stand in a function once it is scheduled: launches, and the buffers that they fill."""
+"""The ops of a scheduled function: launches, and the buffers that they fill."""
 
 from __future__ import annotations
 

@@ -1,9 +1,10 @@
 """The schedule level, `sched`: loops, tiles, accumulators and partial results.
 
 A `sched.kernel` has the axes of the `idx.fused` op that it came from, and no sizes but its widths.
-Its stages run one after another. In a stage, each axis has a range, which tiles, segments and chunks
-narrow, and a position once a loop has fixed it. An array has a cell for each position of those of
-its axes that were not yet fixed where it was made, and is read and written at the current positions.
+Its stages run one after another. In a stage, each axis has a range, which tiles, segments and
+chunks narrow, and a position once a loop has fixed it. An array has a cell for each position of
+those of its axes that were not yet fixed where it was made, and is read and written at the current
+positions.
 
 Hints tell one target how to spend its threads, registers and caches. They never change a meaning.
 """

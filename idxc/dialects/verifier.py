@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ from xdsl.utils.exceptions import VerifyException
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import functions, returned
 from idxc.dialects.dtypes import I64
+from idxc.dialects.kernels import YieldOp
 from idxc.dialects.launches import GemmOp, LaunchOp, kernels_in
 from idxc.dialects.schedule import KernelOp
 from idxc.dialects.sizes import Dim, Size, is_never_negative, names_in
@@ -153,6 +155,8 @@ def _verify_member(op: Operation, function: FuncOp) -> None:
         verify_type(kind)
     for dim in sizes_used(op):
         verify_size(dim)
+    if isinstance(op, YieldOp):  # so that a stray one is told what it is for
+        op.check(operator.eq)
     op.get_irdl_definition().verify(op)
     op.verify_fields()
 

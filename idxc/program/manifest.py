@@ -42,8 +42,9 @@ def encode(value: Any) -> Any:
     if isinstance(value, DType | Size):
         return str(value)
     if dataclasses.is_dataclass(value):
-        fields = {key: encode(getattr(value, f.name)) for key, f in _fields(type(value)).items()}
-        return {_TAG: type(value).__name__, **fields}
+        record: Any = type(value)
+        fields = {key: encode(getattr(value, f.name)) for key, f in _fields(record).items()}
+        return {_TAG: record.__name__, **fields}
     return [encode(item) for item in value] if isinstance(value, tuple) else value
 
 

@@ -1,7 +1,7 @@
 """The meaning of a `sched.kernel`.
 
-It runs breadth first: an op runs for every iteration of the loops around it before the next op does.
-That is right because iterations meet only in accumulators, which take their terms in order.
+It runs breadth first: an op runs for every iteration of the loops around it before the next op
+does. That is right because iterations meet only in accumulators, which take their terms in order.
 """
 
 from __future__ import annotations

@@ -248,14 +248,14 @@ func.func @f(%x: tensor<4x3xf32>) {
 }
 
 // -----
-// CHECK: error: idx.load: cannot stand outside idx.fused
+// CHECK: error: idx.load: cannot stand outside a kernel
 func.func @f(%x: tensor<4x3xf32>) {
   %v = idx.load %x[] : f32
   func.return
 }
 
 // -----
-// CHECK: error: idx.reshape: cannot stand in idx.fused
+// CHECK: error: idx.reshape: cannot stand in a kernel
 func.func @f(%x: tensor<4x3xf32>) {
   %y = idx.fused (%n: outer 4, %f: feature 3) -> tensor<4x3xf32> {
     %v = idx.load %x[%n, %f] : f32
@@ -266,7 +266,7 @@ func.func @f(%x: tensor<4x3xf32>) {
 }
 
 // -----
-// CHECK: error: idx.neg: works on scalars in idx.fused, but got tensor<4x3xf32>
+// CHECK: error: idx.neg: works on scalars in a kernel, but got tensor<4x3xf32>
 func.func @f(%x: tensor<4x3xf32>) {
   %y = idx.fused (%n: outer 4, %f: feature 3) -> tensor<4x3xf32> {
     %v = idx.load %x[%n, %f] : f32

@@ -32,21 +32,21 @@ func.func @f(%x: tensor<4x3xf32>, %i: tensor<5xi64>) {
 }
 
 // -----
-// CHECK: error: idx.gather: has no attribute 'warp'
+// CHECK: error: idx.gather: property 'warp' is not defined
 func.func @f(%x: tensor<4x3xf32>, %i: tensor<5xi64>) {
   %y = "idx.gather"(%x, %i) <{axis = 0, warp}> : (tensor<4x3xf32>, tensor<5xi64>) -> tensor<5x3xf32>
   func.return
 }
 
 // -----
-// CHECK: error: idx.gather: needs 'axis' to be an integer
+// CHECK: error: idx.gather: property 'axis' expected
 func.func @f(%x: tensor<4x3xf32>, %i: tensor<5xi64>) {
   %y = "idx.gather"(%x, %i) : (tensor<4x3xf32>, tensor<5xi64>) -> tensor<5x3xf32>
   func.return
 }
 
 // -----
-// CHECK: error: idx.reshape: takes 1 operands, but got 2
+// CHECK: error: idx.reshape: Expected 1 operand, but got 2
 func.func @f(%x: tensor<4x3xf32>) {
   %y = "idx.reshape"(%x, %x) : (tensor<4x3xf32>, tensor<4x3xf32>) -> tensor<12xf32>
   func.return

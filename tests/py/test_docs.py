@@ -13,7 +13,7 @@ import pytest
 from paths import ROOT
 
 from idxc.cli import main
-from idxc.dialects.context import Idx
+from idxc.dialects.context import Idx, Sched
 from idxc.pipeline import PASSES
 from idxc.source import parse_module
 
@@ -69,6 +69,12 @@ def test_the_manual_names_every_pass_in_order_and_every_variable():
     code = "".join(path.read_text() for path in ROOT.glob("idxc/**/*.py"))
     manual = (ROOT / "docs/cli.md").read_text()
     assert [name for name in re.findall(r'"(IDXC_\w+)"', code) if f"`{name}`" not in manual] == []
+
+
+def test_the_page_on_schedules_has_every_op():
+    page = (ROOT / "docs/internals/schedules.md").read_text()
+    names = [op.name.removeprefix("sched.") for op in Sched.operations]
+    assert [name for name in names if not re.search(rf"`(sched\.)?{name}`", page)] == []
 
 
 def test_the_dialect_reference_has_every_op():

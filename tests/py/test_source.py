@@ -14,7 +14,7 @@ from xdsl.printer import Printer
 
 from idxc import limits
 from idxc.dialects.base import IdxOp
-from idxc.dialects.context import Idx
+from idxc.dialects.context import Idx, Sched
 from idxc.errors import InvalidModuleError
 from idxc.source import parse_module, read_module
 
@@ -228,9 +228,10 @@ def test_the_limits_hold(tmp_path):
 
 def test_every_numbered_constraint_has_a_negative_test():
     checks = "".join(path.read_text() for path in (ROOT / "tests/lit").glob("verify_*.mlir"))
-    tested = set(re.findall(r"CHECK: error: (idx\.\w+): .*\((C\d+)\)", checks))
-    for documented in {base for op in Idx.operations for base in op.__mro__}:
-        names = [op.name for op in Idx.operations if issubclass(op, documented)]
+    tested = set(re.findall(r"CHECK: error: ((?:idx|sched)\.\w+): .*\((C\d+)\)", checks))
+    ops = [*Idx.operations, *Sched.operations]
+    for documented in {base for op in ops for base in op.__mro__}:
+        names = [op.name for op in ops if issubclass(op, documented)]
         for number in re.findall(r"\b(C\d+):", documented.__doc__ or ""):
             assert any((name, number) in tested for name in names), (documented, number)
 

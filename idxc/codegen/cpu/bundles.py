@@ -1,5 +1,5 @@
-"""Prints the stages in which a thread takes a bundle of rows, side by side. `j` counts its rows from
-`start_row`, and `l` counts within a block of entries or segments.
+"""Prints the stages in which a thread takes a bundle of rows, side by side. `j` counts its rows
+from `start_row`, and `l` counts within a block of entries or segments.
 """
 
 from __future__ import annotations
@@ -56,7 +56,8 @@ class BundlePrinter(TaskPrinter):
             sizes = f"{self.entries}, {self.segments}, {self.chunk}"
             self.out.line(
                 f"const int64_t cells = idx_number_cells(call->plan, {sizes}, cell);",
-                f"const idx_position *keys = (const idx_position *)call->plan->order - {self.entries};",
+                "const idx_position *order = (const idx_position *)call->plan->order;",
+                f"const idx_position *keys = order - {self.entries};",
                 "const idx_position *offsets = (const idx_position *)call->plan->offsets;",
             )
         for op in self.all_of(sched.AccumulatorOp):

@@ -30,7 +30,8 @@ class CellPrinter(TaskPrinter):
         if self.kernel.has_plan:
             line(f"call->work = ({entries} + {segments}) * {self.row_work()};")
             line(
-                f"call->most_tasks = idx_min(call->threads, {segments} + 1), call->partial_bytes = 0;"
+                f"call->most_tasks = idx_min(call->threads, {segments} + 1);",
+                "call->partial_bytes = 0;",
             )
         elif self.stage.when == "always":
             work = f"{entries} * {self.row_work()} + {segments} * {self.room} / 2 + 1"
@@ -112,14 +113,15 @@ class CellPrinter(TaskPrinter):
             with out.braces(counting("entry", entries, unroll=op.hints.get("unroll", 0))):
                 self.print_block(op.body)
             return
+        segments = self.segments
         out.line("idx_picks picks;")
         with out.braces(f"for (int64_t from = 0; from < {entries}; from += IDX_PICKS)"):
             out.line(
                 f"const int64_t to = idx_min(from + IDX_PICKS, {entries});",
-                f"const int picked = idx_pick(call, from, to, {self.segments}, first, owned, &picks);",
-                "if (picked < 0) return;",
+                f"const int found = idx_pick(call, from, to, {segments}, first, owned, &picks);",
+                "if (found < 0) return;",
             )
-            with out.braces("for (int pick = 0; pick < picked; ++pick)"):
+            with out.braces("for (int pick = 0; pick < found; ++pick)"):
                 out.line("const int64_t k = picks.cell[pick];")
                 self.fix(positions[0], self.kernel.segment, "first + k")
                 self.fix(positions[1], self.kernel.entry, "from + picks.entry[pick]")

@@ -20,7 +20,7 @@ from idxc.dialects.schedule import axis_of
 
 
 class Layout:
-    """`n1` is a size, or an axis's extent. The `merged` axes join the last where the strides allow."""
+    """`n1` is a size, or an extent. The `merged` axes join the last where the strides allow."""
 
     def __init__(self, name: str, kernel: Kernel) -> None:
         self.name, self.kernel = name, kernel
@@ -111,7 +111,8 @@ class Layout:
     def write_buffers(self, out: Writer) -> None:
         kernel = self.kernel
         for number, buffer in enumerate(kernel.buffers):
-            pointer = f"{'' if buffer in kernel.written else 'const '}{C_TYPES[sched.element_of(buffer)]} *"
+            pointer = f"{C_TYPES[sched.element_of(buffer)]} *"
+            pointer = pointer if buffer in kernel.written else f"const {pointer}"
             start = f"({pointer})call->pointers[{number}] + numbers[{kernel.first_number[buffer]}]"
             out.line(f"{pointer}{kernel.names[buffer]} = {start};")
             for dimension in range(sched.rank_of(buffer)):

@@ -1,5 +1,5 @@
-"""Prints a stage's scalars, arrays and feature loops. In the last of those, `l` counts from the start
-of the tile.
+"""Prints a stage's scalars, arrays and feature loops. In the last of those, `l` counts from the
+start of the tile.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Prints how threads share a stage: by rows, or by the chunks of segments.
 
-A stage is a function that does one of `parts` equal shares. With segments it shares places: a segment
-has one for each of its entries and one for itself, and a chunk goes to whoever has its first place.
+A stage is a function that does one of `parts` equal shares. With segments it shares places: a
+segment has one for each of its entries and one for itself, and a chunk goes to whoever has its
+first place.
 """
 
 from __future__ import annotations
@@ -59,11 +60,7 @@ class TaskPrinter(ScalarPrinter):
         """Sets the work, and the bytes of output and of partial results."""
         line, places = self.out.line, ""
         if self.chunk:
-            lanes = (
-                self.first_of(sched.AccumulatorOp).hints["lanes"]
-                if self.in_lanes and self._saved()
-                else 1
-            )
+            lanes = self.first_of(sched.ForOp).hints.get("lanes", 1) if self.in_lanes else 1
             places = f" * ({self.entries} / {lanes} + {self.segments})"
         elif self.by_segment:
             places = f" * {self.segments}"
@@ -78,7 +75,8 @@ class TaskPrinter(ScalarPrinter):
             line(f"if (rows && {longest} > {self.chunk}) call->partial_bytes = {size};")
 
     def _saved(self) -> Sequence[SSAValue]:
-        return next((op.arrays for op in self.all_of(sched.SaveOp)), ())
+        save = self.first_of(sched.SaveOp)
+        return save.arrays if save else ()
 
     def run(self) -> None:
         line = self.out.line
@@ -86,16 +84,12 @@ class TaskPrinter(ScalarPrinter):
             line(f"const int64_t stretches = idx_ceil_div({self.entries}, {self.chunk});")
         if self.kernel.has_plan:
             for name in ("order", "offsets"):
-                line(
-                    f"const idx_position *restrict {name} = (const idx_position *)call->plan->{name};"
-                )
-            line(
-                f"const int64_t pitch = {'call->plan->pitch' if self.kernel.hints.get('payload') else 1};"
-            )
-            for column in sorted(
-                {op.hints.get("column", -1) for op in self.all_of(sched.LoadOp, sched.PrefetchOp)}
-                - {-1}
-            ):
+                address = f"(const idx_position *)call->plan->{name}"
+                line(f"const idx_position *restrict {name} = {address};")
+            pitch = "call->plan->pitch" if self.kernel.hints.get("payload") else 1
+            line(f"const int64_t pitch = {pitch};")
+            hints = (op.hints for op in self.all_of(sched.LoadOp, sched.PrefetchOp))
+            for column in sorted({each["column"] for each in hints if "column" in each}):
                 line(f"const int64_t word{column} = idx_word_of(call->plan, {column});")
         self.print_block(self.stage.body)
 

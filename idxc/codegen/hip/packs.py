@@ -65,7 +65,8 @@ class PackPrinter(StagePrinter):
     def __init__(self, kernel: Kernel, stage: sched.StageOp, accesses: PackedAccesses) -> None:
         super().__init__(kernel, stage, Writer())
         self.arguments = Arguments(kernel, accesses)
-        self.vector, self.vector_axis = stage.hints.get("vector", 1), stage.hints.get("along")
+        self.vector: int = stage.hints.get("vector", 1)
+        self.vector_axis: int | None = stage.hints.get("along")
         self.values: dict[SSAValue, Value] = {}
         self.positions: dict[int, Value] = {}
         # Whether the thread's point along some axes exists. It masks all that varies along them.
@@ -253,8 +254,8 @@ class PackPrinter(StagePrinter):
 
     def fold(self, total: Value, kind: str, dtype: DType, lanes: object | None) -> None:
         """Combine `total` across so many lanes, or across the whole block."""
-        name = C_TYPES[dtype]
-        how = f"[]({name} a, {name} b) -> {name} {{ return {c_family.combine(kind, dtype, 'a', 'b')}; }}"
+        name, both = C_TYPES[dtype], c_family.combine(kind, dtype, "a", "b")
+        how = f"[]({name} a, {name} b) -> {name} {{ return {both}; }}"
         call = f"idx_fold({total}, {lanes}, {how})" if lanes else f"idx_fold_block({total}, {how})"
         self.each(total.dims, f"{total} = {call};")
 

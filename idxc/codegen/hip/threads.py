@@ -138,7 +138,7 @@ class ThreadPrinter(PackPrinter):
         return -(-sum(sizes) // alignment) * alignment
 
     def _place_chunk(self, op: sched.SegmentsOp) -> None:
-        """Find the thread's run of entries, its slot among the partial results, and its positions."""
+        """Find the thread's run of entries, its slot of partial results, and its positions."""
         kernel, out, entries = self.kernel, self.out, self.arguments.extent(self.kernel.entry)
         outer = [axis for axis in self.spread_axes if axis in kernel.outer]
         features = [axis for axis in self.spread_axes if axis in kernel.features]

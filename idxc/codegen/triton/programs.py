@@ -1,9 +1,10 @@
 """Prints how programs share a stage, and their loops over entries and over partial results.
 
 The chunks of long segments are found from the plan alone. Cut the sorted positions into windows as
-long as a chunk. At most one long segment starts in a window, and it holds the window's last position.
-At most one later chunk starts in it, and its segment holds the window's first position. So each window
-has one task and two slots of scratch, and chunk `j` of a segment lies `j` windows after its first.
+long as a chunk. At most one long segment starts in a window, and it holds the window's last
+position. At most one later chunk starts in it, and its segment holds the window's first position.
+So each window has one task and two slots of scratch, and chunk `j` of a segment lies `j` windows
+after its first.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def call_lines(head: str, items: list[str], tail: str) -> list[str]:
 
 
 def kind_of(kernel: Kernel) -> str:
-    """A map; dense (rows of equal length); sorted (by a plan); or last (one entry of each segment)."""
+    """A map; dense (rows of equal length); sorted (by a plan); or last (one entry a segment)."""
     segments = next(sched.inside(kernel.stages[0], sched.SegmentsOp), None)
     if segments is None:
         return "map"

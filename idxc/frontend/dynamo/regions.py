@@ -44,6 +44,9 @@ def make_region(
     if key not in _remembered:
         if len(_remembered) >= MAX_REMEMBERED:
             del _remembered[next(iter(_remembered))]
+        for argument, node in zip(imported.function.args, inputs, strict=False):
+            name = node.meta.get("name")
+            argument.name_hint = name if name and argument.is_valid_name(name) else None
         _remembered[key] = CompiledModule(imported.function, **settings)
     return Region(nodes, imported, _remembered[key], device)
 

@@ -6,10 +6,11 @@ eager. That serves whatever ATen ops cannot say: a hook, a change of grad mode, 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import filterfalse, takewhile
+from itertools import filterfalse, islice, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -47,6 +48,8 @@ from idxc.torch_private import OpOverload, tree_leaves, tree_map_only
 
 # A region's results are fresh, so it would rewrite a whole table where torch writes a few rows.
 MIN_TABLE_BYTES, MIN_TABLE_TO_UPDATE = 1 << 20, 8
+# What Dynamo adds to the name of a variable or a parameter.
+_NOISE = re.compile(r"^[lg]_|_(modules|parameters|buffers)(?=_)|_+$|[^ -~]", re.IGNORECASE)
 _TRANSFORM_EDGES = ("crement_nesting", "_dual_level", "_hooks_disable", "_hooks_enable")
 
 
@@ -195,7 +198,7 @@ class _Splitter:
             with private.without_modes(), private.without_overrides(), self.fake_mode:
                 if parts := parts_of(like):
                     # At a graph break, torch 2.11 would trace the subclass's own ops, and fail.
-                    private.hide_from_dynamo(like.__torch_dispatch__)
+                    private.hide_from_dynamo(type(like).__torch_dispatch__)
                     made = {name: fresh(part) for name, part in parts.items()}
                     return rebuilder(like)(made, like.shape, like.stride())
                 recorder.add_input(fake := new_fake(like, like.shape, like.stride()))
@@ -224,7 +227,12 @@ class _Splitter:
 
         recorder = Recorder(lift, MAX_INLINE_RUNS, is_tracking=torch.is_grad_enabled())
         recorder.keeps_sparse = not self.is_transformed
-        arguments = [tree_map_only(Tensor, fresh, example_of(node)) for node in inputs]
+        arguments = []
+        for node in inputs:
+            earlier = len(recorder.inputs)
+            arguments.append(tree_map_only(Tensor, fresh, example_of(node)))
+            for made in islice(recorder.inputs, earlier, None):
+                made.meta["name"] = _NOISE.sub("", node.name)
         values = dict(zip(inputs, arguments, strict=True))
         try:
             with (

@@ -412,8 +412,8 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "elu_backward": _elu_backward,
     "celu": lambda x, alpha: _elu(x, alpha, x.filled(1), 1 / alpha),
 }
-for _names, _function in _FORMULAS.items():
-    formula(_names, _function)
+for _names, _formula in _FORMULAS.items():
+    formula(_names, _formula)
 
 
 def _huber(x: Term, target: Term, delta: float) -> Term:

@@ -137,7 +137,7 @@ class Fused:
         return any(self.nodes[n].op == "check" for n in nodes)
 
     def terms_of(self, reduction: int) -> tuple[int, ...]:
-        """What it combines: one node, or two factors if their product is added with one rounding."""
+        """What it combines: one node, or two factors whose product is added with one rounding."""
         node = self.nodes[reduction]
         term = self.nodes[node.arguments[0]]
         is_fused = node.text == "add" and term.op == "mul" and node.dtype.is_float

@@ -25,7 +25,7 @@ def set_only(**hints: Any) -> dict[str, Any]:
 
 
 class Nest:
-    """`values` has the nodes that are known in the current block, and so the axes that are fixed."""
+    """`values` has the nodes that are known in the current block, among them its fixed axes."""
 
     def __init__(self, fused: Fused) -> None:
         self.fused, self.nodes = fused, fused.nodes

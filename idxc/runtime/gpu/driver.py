@@ -11,9 +11,18 @@ import torch
 from torch import Tensor
 
 from idxc.errors import ArgumentError, IdxcError, IndexRangeError, ToolchainError
-from idxc.program.artifact import Function, Launch, MakePlans, PlanRequest, Program, SegmentIds
-from idxc.runtime.driver import HostFunction, Planner
+from idxc.program.artifact import (
+    Function,
+    Kernel,
+    Launch,
+    MakePlans,
+    PlanRequest,
+    Program,
+    SegmentIds,
+)
+from idxc.runtime.driver import HostFunction, Launcher, Planner
 from idxc.runtime.gpu.errors import page_addresses, poll, raise_reported, sites_of
+from idxc.runtime.gpu.launcher import FusedLauncher, Steps
 from idxc.runtime.gpu.plan_cache import PLANS
 from idxc.runtime.gpu.planner import GpuPlanner
 from idxc.runtime.gpu.slots import SlotKernel
@@ -52,6 +61,17 @@ class GpuDriver(ABC):
         """Launch a kernel that stops the GPU if this page holds an error. On AMD's it first gives
         the host time to print that, because older versions of ROCm then abort the process.
         """
+
+    @abstractmethod
+    def steps(self, kernel: Kernel) -> Steps: ...
+
+    @abstractmethod
+    def gemm_launcher(self, kernel: Kernel) -> Launcher: ...
+
+    def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
+        if kernel.kind == "gemm":
+            return self.gemm_launcher(kernel)
+        return FusedLauncher(kernel, launch, self.steps(kernel))
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
         if offsets.shape[0] < (2 if count else 1):

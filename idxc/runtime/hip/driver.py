@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 import torch
 from torch import Tensor
 
-from idxc.errors import ArgumentError, ArtifactError, ToolchainError
-from idxc.program.artifact import Kernel, Launch, Program
+from idxc.errors import ArgumentError, ToolchainError
+from idxc.program.artifact import Kernel, Program
 from idxc.runtime.driver import Launcher
-from idxc.runtime.gpu import GpuDriver, nearest_architecture
+from idxc.runtime.gpu import GpuDriver
 from idxc.runtime.gpu.driver import GUARD_SLEEPS
+from idxc.runtime.gpu.launcher import check_parameters
 from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, MAX_SLOTS, REPAIR_WORDS, SlotKernel
 from idxc.runtime.hip import gemm, modules
-from idxc.runtime.hip.geometry import THREADS
-from idxc.runtime.hip.launcher import FusedLauncher
 from idxc.runtime.hip.modules import Entry
+from idxc.runtime.hip.steps import HipSteps
+from idxc.targets import HIP_THREADS
 
 
 def _checks_source() -> str:
@@ -43,14 +44,14 @@ def _slot_kernel(
     name: str, device: torch.device, head: list[int], slots: int, slot_words: int
 ) -> SlotKernel:
     used, capacity = (len(head) + slot_words * count for count in (slots, MAX_SLOTS))
-    entry = Entry(CHECKS, name, THREADS, used, capacity=capacity)
+    entry = Entry(CHECKS, name, HIP_THREADS, used, capacity=capacity)
     return lambda blocks, words: entry(device, blocks, head + words)
 
 
 class HipDriver(GpuDriver):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._check_offsets = Entry(CHECKS, "idx_check_offsets", THREADS, words=5)
+        self._check_offsets = Entry(CHECKS, "idx_check_offsets", HIP_THREADS, words=5)
         self._guard = Entry(CHECKS, "idx_guard", threads=1, words=2)
 
     def check_device(self, device: torch.device) -> None:
@@ -66,17 +67,8 @@ class HipDriver(GpuDriver):
                 f"this program was compiled for the hip target, but the tensors are on {device}: "
                 f"compile it with --target cpu, or move them to a GPU{missing}"
             )
-        if device.type == "cuda":
-            actual = nearest_architecture(device)
-            for kernel in self.program.kernels:
-                if (
-                    8 * max(kernel.details.get("capacities", {0: 0}).values())
-                    > actual.parameter_bytes
-                ):
-                    raise ArtifactError(
-                        f"this program was compiled for {self.program.architecture}, and its "
-                        f"launches are too large for {device}: compile it with --arch {actual.name}"
-                    )
+        for kernel in self.program.kernels if device.type == "cuda" else ():
+            check_parameters(max(kernel.details.get("capacities", {}).values(), default=0), device)
 
     def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
         """Fill the disk cache. The compilers run outside the GIL."""
@@ -89,20 +81,11 @@ class HipDriver(GpuDriver):
                     pool.map(lambda text: platform.compiler.build(text, architecture, {}), sources)
                 )
 
-    def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
-        if kernel.kind == "gemm":
-            return gemm.make_launcher(self, kernel, launch)
-        return FusedLauncher(kernel, launch)
+    def steps(self, kernel: Kernel) -> HipSteps:
+        return HipSteps(kernel)
 
-    def entry(
-        self,
-        kernel: Kernel,
-        name: str,
-        threads: int,
-        words: int,
-        defines: Mapping[str, int] | None = None,
-    ) -> Entry:
-        return Entry(kernel.code, name, threads, words, defines)
+    def gemm_launcher(self, kernel: Kernel) -> Launcher:
+        return gemm.make_launcher(kernel)
 
     def checker(
         self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype
@@ -119,4 +102,4 @@ class HipDriver(GpuDriver):
     def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
         length = offsets.shape[0]
         words = (errors, site, length, count, offsets.data_ptr())
-        self._check_offsets(offsets.device, -(-length // THREADS), words)
+        self._check_offsets(offsets.device, -(-length // HIP_THREADS), words)

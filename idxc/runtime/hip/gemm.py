@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from idxc.dialects.dtypes import DTYPES
-from idxc.program.artifact import Kernel, Launch
+from idxc.program.artifact import Kernel
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gemm_layout import A, B, C, Layout, Role, extent
 from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors
-
-if TYPE_CHECKING:
-    from idxc.runtime.hip.driver import HipDriver
+from idxc.runtime.hip.modules import Entry
 
 _THREADS = 256
 _ADDRESSES = 7
@@ -48,12 +45,12 @@ def _blocks(schedule: Schedule) -> int:
     return -(-teams * 32 // _THREADS)
 
 
-def make_launcher(driver: HipDriver, kernel: Kernel, launch: Launch) -> Launcher:
+def make_launcher(kernel: Kernel) -> Launcher:
     def bind(schedule: Schedule, conditions: Conditions) -> Run:
         numbers = schedule.numbers(kernel.details["rank"])
         words, variant = _ADDRESSES + len(numbers), defines(kernel, schedule, conditions)
         steps = [
-            (driver.entry(kernel, name, threads=_THREADS, words=words, defines=variant), blocks)
+            (Entry(kernel.code, name, _THREADS, words, variant), blocks)
             for name, blocks in (("idx_gemm", _blocks(schedule)), ("idx_gemm_join", schedule.joins))
             if blocks
         ]

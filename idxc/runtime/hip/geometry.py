@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from idxc.runtime.gpu.launcher import cover
+from idxc.targets import HIP_THREADS
+
 MAIN, FIX_UP = "idx_main", "idx_fix_up"
-THREADS = 256  # IDX_THREADS
 _FEW = 64  # IDX_FEW
 _MAX_STRANDS = 32
 
@@ -39,10 +41,10 @@ class Part:
         """The grids of the main and the fix-up pass, and the bytes of scratch."""
         threads = self.static_threads
         for size, step in self.axes:
-            threads *= -(-numbers[size] // step)
+            threads *= cover(numbers[size], step)
 
         def blocks(items: int) -> int:
-            return -(-threads * items // THREADS)
+            return cover(threads * items, HIP_THREADS)
 
         if self.entries is None:
             return Grid(blocks(1)), Grid(), 0

@@ -13,6 +13,7 @@ import torch
 
 from idxc import torch_private as private
 from idxc.runtime.gpu import current_stream
+from idxc.runtime.gpu.launcher import fold_grid
 from idxc.runtime.gpu.vendor import VendorApi, vendor_api
 from idxc.runtime.hip.compilers import Compiler, find_compiler
 
@@ -93,8 +94,10 @@ class Entry:
         if platform.current_device() != index:
             with platform.switch_to(device):
                 return self(device, blocks, words)
-        height = -(-blocks // MAX_GRID_WIDTH)
-        grid = (-(-blocks // height), height, 1, self._threads, 1, 1)
+        width, height = (
+            (blocks, 1) if blocks <= MAX_GRID_WIDTH else fold_grid(blocks, MAX_GRID_WIDTH)
+        )
+        grid = (width, height, 1, self._threads, 1, 1)
         # ctypes passes this by reference, which makes it a list of one argument's address.
         argument, stream = c_char_p(self._pack(*words)), current_stream(device)
         function = self._functions.get(index)

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from idxc.dialects.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
-from idxc.program.artifact import Kernel, Launch, Program
+from idxc.program.artifact import Kernel, Program
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu.driver import GUARD_SLEEPS, GpuDriver
+from idxc.runtime.gpu.launcher import Run
 from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, REPAIR_WORDS, SlotKernel
-from idxc.runtime.triton.fused import FusedLauncher
-from idxc.runtime.triton.variants import Run, Variant, constant, number, pointer, triton_version
+from idxc.runtime.triton import gemm
+from idxc.runtime.triton.steps import TritonSteps
+from idxc.runtime.triton.variants import Variant, constant, number, pointer, triton_version
 
 _OLDEST = (3, 6)
 _BLOCK = 1024
@@ -94,12 +96,11 @@ class TritonDriver(GpuDriver):
     def build(self, variant: Variant, device: torch.device) -> Run:
         return _build(variant._replace(parameters=tuple(variant.parameters)), device)
 
-    def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
-        if kernel.kind == "gemm":
-            gemm = import_module("idxc.runtime.triton.gemm")
-            launcher: Launcher = gemm.make_launcher(self, kernel, launch)
-            return launcher
-        return FusedLauncher(self.build, kernel, launch)
+    def steps(self, kernel: Kernel) -> TritonSteps:
+        return TritonSteps(self.build, kernel)
+
+    def gemm_launcher(self, kernel: Kernel) -> Launcher:
+        return gemm.make_launcher(self.build, kernel)
 
     def checker(
         self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import TYPE_CHECKING
 
 import torch
 
 from idxc.dialects.dtypes import DTYPES, I32, I64
-from idxc.program.artifact import Kernel, Launch
+from idxc.program.artifact import Kernel
 from idxc.runtime.driver import Launcher
 from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout
+from idxc.runtime.gpu import launcher
 from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors
 from idxc.runtime.triton.native import active_target
 from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
-
-if TYPE_CHECKING:
-    from idxc.runtime.triton.driver import TritonDriver
 
 _M, _K = 1, 3  # places among a layout's roles
 LARGEST_TILES = {2: 128, 4: 64, 8: 64}
@@ -105,11 +102,13 @@ def _has_tf32(conditions: Conditions) -> bool:
     return "tf32" in options.allowed_dot_input_precisions
 
 
-def make_launcher(driver: TritonDriver, kernel: Kernel, launch: Launch) -> Launcher:
+def make_launcher(
+    build: Callable[[Variant, torch.device], launcher.Run], kernel: Kernel
+) -> Launcher:
     def bind(schedule: Schedule, conditions: Conditions) -> Run:
         numbers = schedule.numbers(kernel.details["rank"])
         steps = [
-            (driver.build(variant, conditions.device), programs, len(variant.parameters))
+            (build(variant, conditions.device), programs, len(variant.parameters))
             for variant, programs in zip(
                 variants(kernel, schedule, conditions),
                 (schedule.programs, schedule.joins),

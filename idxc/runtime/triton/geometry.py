@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from idxc.dialects.dtypes import DTYPES, I32, I64
+from idxc.runtime.gpu.launcher import Member, cover
 from idxc.runtime.triton.variants import Parameter, constant, number, pointer
 
 # A dense row is cut into at most this many chunks, so that its fix-up stays short.
@@ -14,10 +15,6 @@ MAX_CHUNKS = 4096
 # The interpreter pays for each program, so its blocks grow to this many elements, along axes
 # that are not reduced. The results are the same.
 INTERPRETED_ELEMENTS = 1 << 15
-
-
-def _cover(count: int, block: int) -> int:
-    return -(-count // block)
 
 
 class Layout(NamedTuple):
@@ -56,16 +53,13 @@ class Function:
         self.partials = [(DTYPES[name], axes) for name, axes in details["partials"]]
         self.dense_strides = frozenset(details["dense_strides"])
         # Places among the member's numbers.
-        self.offsets: list[int] = []
         self.strides: list[int] = []
         self.buffer_of: list[int] = []  # for each stride
         self.first_size = 0
         for buffer, (_, rank) in enumerate(details["buffers"]):
-            self.offsets.append(self.first_size)
             self.strides += range(self.first_size + 1, self.first_size + 1 + rank)
             self.buffer_of += [buffer] * rank
             self.first_size += 1 + rank
-        self.number_count = self.first_size + details["size_count"]
         self.passed = [*self.strides, *(self.first_size + n for n in details["sizes"])]
         # For each buffer that may be read in vectors, the place of the stride that must be 1.
         self.walked = [
@@ -82,20 +76,20 @@ class Function:
             if strides[place] == 1
         }
 
-    def layout(self, numbers: Sequence[int], is_aligned: bool, has_wide_plan: bool) -> Layout:
+    def layout(self, member: Member, has_wide_plan: bool) -> Layout:
         """Alignment is all or nothing, which keeps the variants few."""
+        numbers = member.numbers
         strides = [numbers[place] for place in self.strides]
         fixed = tuple([stride if stride in self.dense_strides else None for stride in strides])
         vectors = self._vectors(fixed)
         misfit = (
             self.needs_whole_vectors and numbers[self.first_size + self.features[-1]] % self.vector
         )
-        for buffer in vectors:
-            misfit |= numbers[self.offsets[buffer]] * self.dtypes[buffer].itemsize % 16
+        misfit |= any(member.misalignments[buffer] for buffer in vectors)
         for buffer, stride, known in zip(self.buffer_of, strides, fixed, strict=True):
             if known is None:
                 misfit |= stride % vectors.get(buffer, 1)
-        return Layout(fixed, is_aligned and not misfit, has_wide_plan)
+        return Layout(fixed, not misfit, has_wide_plan)
 
     def parameters(self, layout: Layout) -> tuple[list[Parameter], list[Parameter]]:
         """Those of its pointers, and those of its numbers."""
@@ -124,20 +118,20 @@ class Function:
             return Work(extents, rows, 0, 0, ())
         entries, chunk = extents[self.entry[0]], self.details["chunk"]
         if self.kind == "dense":
-            chunk *= _cover(entries, chunk * MAX_CHUNKS) or 1
-            chunks = _cover(entries, chunk) or 1
+            chunk *= cover(entries, chunk * MAX_CHUNKS) or 1
+            chunks = cover(entries, chunk) or 1
             split = rows * (chunks > 1)
             return Work(extents, rows * chunks, split, split * chunks, (chunk, chunks))
         segments = extents[self.segment[0]] or 1
         if self.kind == "last":
             return Work(extents, rows * segments, 0, 0, ())
-        windows = _cover(entries, chunk) if entries > chunk else 0
+        windows = cover(entries, chunk) if entries > chunk else 0
         tasks = rows * (windows + segments)
         return Work(extents, tasks, rows * windows, 2 * rows * windows, (windows,))
 
     def partial_bytes(self, work: Work) -> list[int]:
         return [
-            _cover(work.slots * dtype.itemsize * prod([work.extents[a] for a in axes]), 16) * 16
+            work.slots * dtype.itemsize * prod([work.extents[a] for a in axes])
             for dtype, axes in self.partials
         ]
 
@@ -160,7 +154,7 @@ class Function:
         return Shape(rows, width)
 
     def programs(self, work: Work, shape: Shape, is_fix_up: bool) -> int:
-        count = _cover(work.fix_up_rows if is_fix_up else work.rows, shape.rows)
+        count = cover(work.fix_up_rows if is_fix_up else work.rows, shape.rows)
         for axis, block in zip(self.features, (*self.details["blocks"], shape.width), strict=False):
-            count *= _cover(work.extents[axis], block) or 1
+            count *= cover(work.extents[axis], block) or 1
         return count

@@ -17,7 +17,8 @@ from triton.runtime.jit import JITFunction
 
 from idxc.dialects.functions import FUNCTIONS
 from idxc.runtime.gpu import poll
-from idxc.runtime.triton.variants import Parameter, Run, Variant, load_source
+from idxc.runtime.gpu.launcher import Run
+from idxc.runtime.triton.variants import Parameter, Variant, load_source
 
 _lock = threading.Lock()  # the interpreter keeps its state in globals
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from idxc import torch_private as private
-from idxc.errors import ArtifactError, ToolchainError, UnsupportedError
-from idxc.runtime.gpu import nearest_architecture
+from idxc.errors import ToolchainError, UnsupportedError
+from idxc.runtime.gpu.launcher import Run, check_parameters, fold_grid
 from idxc.runtime.gpu.vendor import vendor_api
-from idxc.runtime.triton.variants import Run, Variant, compile_variant, triton_version
+from idxc.runtime.triton.variants import Variant, compile_variant, triton_version
 
 # `kernel[grid](...)` is Triton's public way to launch, but it takes more than twice the host's time
 # of the launcher behind it. That is called directly in the versions in which it has been tested.
@@ -22,13 +22,8 @@ AMD_MAX_THREADS = 2**32 - 1  # along one dimension of a grid
 
 
 def build(variant: Variant, device: torch.device) -> Run:
-    architecture = nearest_architecture(device)
     passed = sum(parameter.type != "constexpr" for parameter in variant.parameters)
-    if 8 * (passed + 2) > architecture.parameter_bytes:  # Triton adds two
-        raise ArtifactError(
-            f"this program's launches are too large for {device}: "
-            f"compile it with --arch {architecture.name}"
-        )
+    check_parameters(passed + 2, device)  # Triton adds two
     with torch.cuda.device(device):
         kernel = _load(variant)
     index, current_device = device.index, private.current_gpu
@@ -89,9 +84,7 @@ def _load(variant: Variant) -> Any:
 
 
 def _fold(variant: Variant, programs: int, widest: int) -> tuple[int, int]:
-    """A grid of two dimensions, with fewer spare programs than it has rows."""
-    height = -(-programs // widest)
-    width = -(-programs // height)
+    width, height = fold_grid(programs, widest)
     if width * height > _MAX_PROGRAMS:
         raise UnsupportedError(f"{programs} programs are more than one launch can hold")
     if "program_id(1)" not in variant.source:

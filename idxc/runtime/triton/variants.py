@@ -6,17 +6,14 @@ multiple of 16. Here the launchers say just what to specialise on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from idxc.dialects.dtypes import DType
 from idxc.runtime.cache import cached_file
-
-# Takes the count of programs, and an int for each parameter; those of constants are ignored.
-Run: TypeAlias = Callable[[int, Sequence[int]], None]
 
 _REGISTERS = 1 << 16  # of one multiprocessor
 _ELEMENTS = {"f16": "fp16", "f32": "fp32", "f64": "fp64", "i1": "i8", "ui8": "u8"}

@@ -10,7 +10,7 @@ from torch.autograd import grad
 
 import idxc
 import idxc.scatter
-from idxc.bench.timing import peak_bytes
+from idxc.bench.harness import peak_bytes
 
 WAYS_IN = {
     "idxc.compile": idxc.compile,

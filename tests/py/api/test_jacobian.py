@@ -7,7 +7,7 @@ from torch.func import jacfwd
 from torch.testing import assert_close
 
 import idxc
-from idxc.bench.timing import peak_bytes
+from idxc.bench.harness import peak_bytes
 
 SOURCE, TARGET = torch.tensor([0, 4, 4, 2, 6, 1]), torch.tensor([1, 1, 0, 3, 6, 6])
 on_interpreter = pytest.mark.usefixtures("interpreted")

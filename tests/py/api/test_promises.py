@@ -30,6 +30,8 @@ every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 by_dynamo = pytest.mark.parametrize("way", [*WAYS.values()][:2], ids=[*WAYS][:2])
 on_interpreter = pytest.mark.usefixtures("interpreted")
 takes_over = pytest.mark.filterwarnings("ignore:.*cannot be recorded as pure")
+# Before torch 2.13 a checkpoint is a custom function, which `pure=True` hands to Dynamo.
+takes_over_a_checkpoint = takes_over if torch.__version__ < "2.13" else lambda test: test
 IDS = T([2, 0, 2, 1])
 
 
@@ -497,6 +499,7 @@ def test_a_first_call_inside_a_checkpoint(way):
 
 @on_interpreter
 @every_way
+@takes_over_a_checkpoint
 def test_a_checkpointed_dropout_has_one_mask(way):
     def fn(x):
         y = checkpoint(lambda x: F.dropout(x[IDS], 0.5), x, use_reentrant=False)
@@ -681,3 +684,19 @@ def test_a_custom_functions_derivatives_under_transforms(way):
         return found
 
     agrees(way, scenario)
+
+
+@takes_over
+@every_way
+@on_interpreter
+def test_a_custom_function_of_one_tensor_twice(way):
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a, b: a * b)
+        backward = staticmethod(lambda ctx, g: (g, 10 * g))
+
+    x = parameter(3)
+    assert grad(way(lambda x: Product.apply(y := x[IDS], y))(x).sum(), x)[0].tolist() == [
+        11,
+        11,
+        22,
+    ]

@@ -7,7 +7,7 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 import idxc
-from idxc.bench.timing import peak_bytes
+from idxc.bench.harness import peak_bytes
 from idxc.dialects.builder import build_function
 from idxc.dialects.dtypes import F32
 from idxc.dialects.types import tensor_type

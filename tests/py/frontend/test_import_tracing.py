@@ -223,7 +223,10 @@ def _under_no_grad(x, w):
         lambda x, w: torch.func.jvp(lambda y: (y[IDS] * w).exp(), (x,), (x * 2,))[1],
         lambda x, w: torch.func.vmap(lambda row: (row * w)[IDS[1::2]])(x),
         lambda x, w: torch.func.hessian(lambda v: (x[IDS] * v).sin().sum())(w),
-        lambda x, w: checkpoint(lambda y: (y * w).exp(), x, use_reentrant=False),
+        pytest.param(
+            lambda x, w: checkpoint(lambda y: (y * w).exp(), x, use_reentrant=False),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="it is a custom function"),
+        ),
         lambda x, w: F.embedding(IDS, x * w, padding_idx=3),
     ],
 )

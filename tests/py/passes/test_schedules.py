@@ -1,4 +1,4 @@
-"""Every target's schedules mean what the fused ops mean, on the interpreter, and survive printing."""
+"""Every target's schedules mean what the fused ops mean, and survive printing."""
 
 import pytest
 from cases import CASES

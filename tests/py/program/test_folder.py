@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -171,21 +172,29 @@ def test_a_folder_of_each_format_still_runs(version, monkeypatch):
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
+def test_a_folder_holds_its_module_and_never_removes_it_as_an_input(gcn, written):
+    [module] = written.glob("module_*.mlir")
+    again = compile_module(read_module(module), find_target("cpu"), grad=True, jvp=True)
+    assert again.functions == gcn.functions
+    write_program(replace(again, module=again.module + "\n"), written, [str(module)])
+    assert module.exists() and len(list(written.glob("*.mlir"))) == 2
+
+
 DAMAGE = {
     "removed": lambda path: path.unlink(),
     "empty": lambda path: path.write_bytes(b""),
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-40]),
     "binary": lambda path: path.write_bytes(bytes(range(256))),
     "nested": lambda path: path.write_text("[" * 100_000),
-    "one digit": lambda path: path.write_text(path.read_text().replace(" 64", " 65")),
+    "one digit": lambda path: path.write_text(path.read_text().replace("64", "65")),
     "a folder": lambda path: (path.unlink(), path.mkdir()),
 }
 
 
-@pytest.mark.parametrize("pattern", ["manifest.json", "*.c"])
+@pytest.mark.parametrize("pattern", ["manifest.json", "*.c", "*.h", "*.mlir"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_named_and_writing_again_mends_it(damage, pattern, gcn, written):
-    path = next(path for path in sorted(written.glob(pattern)) if " 64" in path.read_text())
+    path = next(path for path in sorted(written.glob(pattern)) if "64" in path.read_text())
     DAMAGE[damage](path)
     with pytest.raises(ArtifactError, match=path.name):
         read_program(written)

@@ -342,15 +342,33 @@ def views(b, x, y):
     return [product, b.reshape(x, [B * N * 6]), b.broadcast_to(y, [B, 3, 4])]
 
 
-UNARY = ["neg", "abs", "floor", "exp", "expm1", "tanh", "sigmoid", "sin", "cos", "erf"]
-UNARY += ["erfc", "asinh"]
-POSITIVE = ["sqrt", "log", "log1p"]
+# Each function of one float, as torch computes it. Kernels and derivatives are tested on all.
+OF_ANY = [
+    "neg",
+    "abs",
+    "floor",
+    "exp",
+    "expm1",
+    "tanh",
+    "sigmoid",
+    "sin",
+    "cos",
+    "erf",
+    "erfc",
+    "asinh",
+]
+UNARY = {name: getattr(torch, name) for name in OF_ANY}
+OF_POSITIVE = {
+    "sqrt": torch.sqrt,
+    "log": torch.log,
+    "log1p": torch.log1p,
+}
 BINARY = ["add", "sub", "mul", "maximum", "minimum"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 
 def torch_float_functions(x, y):
-    unary = [getattr(x, name)() for name in UNARY] + [getattr(y, name)() for name in POSITIVE]
+    unary = [f(x) for f in UNARY.values()] + [f(y) for f in OF_POSITIVE.values()]
     return [
         *unary,
         *(getattr(x, name)(y) for name in BINARY),
@@ -365,7 +383,7 @@ def torch_float_functions(x, y):
 
 @case("f32[N,5] f32[N,5]+", torch_float_functions, special=True)
 def float_functions(b, x, y):
-    unary = [b.apply(name, x) for name in UNARY] + [b.apply(name, y) for name in POSITIVE]
+    unary = [b.apply(name, x) for name in UNARY] + [b.apply(name, y) for name in OF_POSITIVE]
     binary = [b.apply(name, x, y) for name in [*BINARY, "div"]]
     rarer = [b.apply("fmod", x, y), b.apply("copysign", y, x), b.apply("hypot", x, y)]
     return [*unary, *binary, b.apply("pow", y, x), *rarer, b.apply("acosh", b.apply("add", y, 2))]

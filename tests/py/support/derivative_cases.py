@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from cases import OF_POSITIVE, UNARY
 from harness import call_interpreter
 
 from idxc.dialects.builder import build_function
@@ -120,7 +121,6 @@ def _pair_energy(b, x, i, j):
 INDEX = torch.tensor([[2, 0], [-1, 2]])
 SOURCE, TARGET = torch.tensor([0, 1, 2, 0]), torch.tensor([1, 2, 1, 1])
 SIGNED = torch.tensor([-1.5, 0.3, 2.0], dtype=torch.float64)
-UNARY = "neg sqrt exp expm1 log log1p tanh sigmoid sin cos erf erfc asinh floor"
 BINARY = "add sub mul div pow fmod copysign hypot maximum minimum"
 DENSE = {
     "add": lambda x: x.sum((0, 2)),
@@ -142,7 +142,7 @@ COMPOSITIONS = [
     ),
 ]
 RULES = [
-    *(Rule(f, ((3,),), partial(_apply, f), getattr(torch, f)) for f in UNARY.split()),
+    *(Rule(name, ((3,),), partial(_apply, name), f) for name, f in (UNARY | OF_POSITIVE).items()),
     *(Rule(f, ((3,), (3,)), partial(_apply, f), getattr(torch, f)) for f in BINARY.split()),
     *(
         Rule(f"pow_{k}", ((3,),), lambda b, x, k=k: b.apply("pow", x, k), lambda x, k=k: x**k)
@@ -157,7 +157,7 @@ RULES = [
         torch.sin,
     ),
     Rule("acosh", (SIGNED + 3,), partial(_apply, "acosh"), torch.acosh),
-    Rule("abs", (SIGNED,), partial(_apply, "abs"), torch.abs),
+    Rule("abs_of_either_sign", (SIGNED,), partial(_apply, "abs"), torch.abs),
     Rule("square", ((3,),), lambda b, x: b.apply("mul", x, x), torch.square),
     Rule(
         "select",

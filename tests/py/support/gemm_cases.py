@@ -11,6 +11,7 @@ import torch
 from idxc.dialects.dtypes import DTYPES
 from idxc.dialects.launches import GemmOp
 from idxc.program.artifact import Kernel, Launch, Program
+from idxc.runtime.driver import driver_for
 from idxc.targets import find_target
 
 GUARD = 40
@@ -80,14 +81,11 @@ def numbers_of(case, views):
 
 
 def launch(case, buffers, views, index=None, target="cpu"):
-    kernel, driver = kernel_of(case, target), None
-    if target != "cpu":
-        program = Program(target, find_target(target).architecture.name, True, (), (kernel,))
-        driver = import_module(f"idxc.runtime.{target}").make_driver(program)
-    make_launcher = import_module(f"idxc.runtime.{target}.gemm").make_launcher
+    kernel = kernel_of(case, target)
+    driver = driver_for(Program(target, find_target(target).architecture.name, True, (), (kernel,)))
     numbers = numbers_of(case, views)
     plans = (plan_of(index, case.sizes[case.pairing[1]], target),) if case.pairing else ()
-    make_launcher(driver, kernel, Launch(kernel.name, ()))(tuple(buffers), numbers, plans)
+    driver.launcher(kernel, Launch(kernel.name, ()))(tuple(buffers), numbers, plans)
 
 
 def extended_einsum(layout, *operands):

@@ -1,4 +1,4 @@
-"""Places a kernel's scalars, each in the outermost loop where it can stand, and its feature loops."""
+"""Writes feature loops, and puts each scalar in the outermost loop where it can stand."""
 
 from __future__ import annotations
 

@@ -93,7 +93,7 @@ def _table(body: Body, n: int, dimension: int) -> SSAValue:
 
 
 def write_scatter(body: Body) -> None:
-    """Adds the entries up in their own order. With `chunk`, that gives the sorted schedule's bits."""
+    """Adds the entries up in their own order, by chunks, to the sorted schedule's bits."""
     rows, [segment], [entry] = map(body.fused.axes_of, ("outer", "segment", "entry"))
     body.follow(replace(body.schedule, rows=rows, features=(), tile=None, bundled=False))
     steps = list(map(body.accumulation, body.sums))

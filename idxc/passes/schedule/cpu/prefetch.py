@@ -16,7 +16,7 @@ from idxc.passes.schedule.kernel import Node
 
 
 def write_prefetches(body: Body, moving: Sequence[int]) -> None:
-    """With a plan, single values are fetched twice as early, since rows' addresses may need them."""
+    """With a plan, single values are fetched twice as early, since addresses may need them."""
     fused, distance, done = body.fused, body.schedule.look_ahead, set[object]()
     near, far = _Ahead(body, moving, distance), _Ahead(body, moving, 2 * distance)
     for n, (node, axes) in enumerate(zip(fused.nodes, body.axes, strict=True)):

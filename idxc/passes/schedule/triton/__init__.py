@@ -1,4 +1,4 @@
-"""Schedules for Triton: a program holds a block of rows and features, and loops only over entries."""
+"""Schedules for Triton: a program holds a block of rows and features, and loops over entries."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ class _Program(ChunkedReduction):
         super().__init__(_Blocks(fused), self.chosen.chunk)
 
     def _stage(self, kind: str) -> AbstractContextManager[Any]:
-        """An axis that some store lacks is padded, since that store must run even if it is empty."""
+        """An axis that some store lacks is padded, since that store runs even if it is empty."""
         every, threads = range(len(self.fused.roles)), self.chosen.threads
         padded = tuple(a for a in every if any(a not in store.axes for store in self.fused.stores))
         hints = {"threads": max(threads, FIX_UP_THREADS) if kind == "fix_up" else threads}
         return self.nest.scope(sched.StageOp, kind=kind, padded=padded, hints=hints)
 
     def _parallel(self, is_fix_up: bool) -> AbstractContextManager[Any]:
-        """The launch takes the last of the `widths`, with its `rows`, whose `least` width it has."""
+        """A launch takes the last block of `rows` x `widths` whose `least` width it reaches."""
         chosen, tiles = self.chosen, self.chosen.tiles
         hints = set_only(
             blocks=chosen.blocks,
@@ -58,19 +58,24 @@ class _Program(ChunkedReduction):
         return self.nest.scope(sched.ParallelOp, axes=axes, hints=hints)
 
     def write(self) -> None:
-        kind = self.chosen.kind
         with self._stage("main"), self._parallel(is_fix_up=False):
-            with nullcontext() if kind == "map" else self.segments():
-                if kind in ("sorted", "dense"):
-                    self.write_chunks()
-                else:
-                    if self.phases.has_loop:
-                        self.add_entries(totals := self.start(is_fix_up=False))
-                        self.nest.arrays.update(totals)
-                    self.epilogue()
+            if self.chosen.kind == "map":
+                self.epilogue()
+            else:
+                with self.segments():
+                    self._write_segment()
         if self.chosen.fix_up_lanes:
             with self._stage("fix_up"), self._parallel(is_fix_up=True):
                 self.write_fix_up()
+
+    def _write_segment(self) -> None:
+        if self.chosen.kind != "last":
+            self.write_chunks()
+            return
+        if self.phases.has_loop:
+            self.add_entries(totals := self.start(is_fix_up=False))
+            self.nest.arrays.update(totals)
+        self.epilogue()
 
     def start(self, is_fix_up: bool) -> dict[int, SSAValue]:
         return {

@@ -8,7 +8,7 @@ from cpu_functions import threads
 from paths import EXAMPLES
 
 import idxc
-from idxc.bench.timing import peak_bytes
+from idxc.bench.harness import peak_bytes
 from idxc.program.artifact import PlanRequest, View
 from idxc.runtime.cpu import plans
 from idxc.runtime.cpu.plan_cache import CACHE

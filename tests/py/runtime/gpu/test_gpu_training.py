@@ -21,6 +21,7 @@ from test_triton_runtime import graph, propagate
 import idxc
 from idxc.bench.graphs import citation_graph, read_graph
 from idxc.frontend.dynamo import compile_graph
+from idxc.runtime.gpu.launcher import FusedLauncher
 from idxc.runtime.gpu.plan_cache import PLANS
 
 
@@ -100,14 +101,12 @@ def test_a_program_that_changes_its_own_index(target, way):
 
 def test_no_kernel_writes_over_what_it_reads(target, monkeypatch):
     """A GPU reads through a cache that does not see the kernel's own stores."""
-    from idxc.runtime.hip import launcher
-    from idxc.runtime.triton import fused
 
     def normalise(x, total):
         x /= total[:, None]
         return x
 
-    kind, addresses = {"hip": launcher, "triton": fused}[target].FusedLauncher, []
+    kind, addresses = FusedLauncher, []
     call = kind.__call__
 
     def record(self, tensors, *rest):

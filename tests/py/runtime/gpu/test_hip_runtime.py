@@ -211,8 +211,8 @@ _PLANTED = {
 def test_the_emulator_finds_a_planted_fault(complaint):
     program = compile_function("f32[N,8] i64[E]<N", lambda b, x, i: [b.gather(x, [i], 0)])
     [kernel] = program.kernels
-    assert _PLANTED[complaint][0] in kernel.source
-    broken = replace(kernel, source=kernel.source.replace(*_PLANTED[complaint]))
+    assert _PLANTED[complaint][0] in kernel.code
+    broken = replace(kernel, anonymous=kernel.code.replace(*_PLANTED[complaint]))
     gather = sanitized.load(replace(program, kernels=(broken,)))["main"]
     with pytest.raises(AssertionError, match=complaint):
         gather(torch.randn(4, 8), torch.tensor([0, 2, 1]))

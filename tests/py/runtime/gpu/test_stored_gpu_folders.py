@@ -1,4 +1,4 @@
-"""Triton and HIP folders as the first release wrote them. Never compile them again.
+"""Triton and HIP folders of each format, as they were first written. Never compile them again.
 
 Each holds `gcn` of examples/gcn.mlir and a GEMM, with their gradients, under --no-atomics.
 """
@@ -9,6 +9,7 @@ from backend_triton import DEVICE
 from paths import SAVED
 
 import idxc
+from idxc.program.folder import FORMAT_VERSION
 
 FOLDERS = SAVED / "folders"
 
@@ -24,14 +25,15 @@ def assert_agrees(function, reference, *arguments):
     torch.testing.assert_close(step(function, torch.float32), wanted, atol=1e-3, rtol=1e-3)
 
 
-def test_a_folder_of_format_2_runs(target):
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_a_folder_of_each_format_runs(target, version):
     def gcn(x, src, dst, weight):
         return torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, None])
 
     def scores(queries, keys):
         return torch.einsum("blhd,bshd->bhls", queries, keys)
 
-    loaded = idxc.load(FOLDERS / f"2-{target}")
+    loaded = idxc.load(FOLDERS / f"{version}-{target}")
     x, weight = torch.randn(3, 64, device=DEVICE), torch.rand(500, device=DEVICE)
     src, dst = torch.randint(3, (2, 500), device=DEVICE)
     assert_agrees(loaded.gcn, gcn, x, src, dst, weight)

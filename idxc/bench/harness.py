@@ -1,4 +1,4 @@
-"""Times contenders against each other, and measures their memory."""
+"""What the benchmarks share: checking results, timing in turns, and measuring memory."""
 
 from __future__ import annotations
 
@@ -6,14 +6,55 @@ import ctypes
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from idxc.errors import IdxcError
+from idxc.torch_private import tree_map_only
+
 MIN_TURNS = 3
+
+
+def in_float64(values: Any) -> Any:
+    """A copy of each float tensor, which requires a gradient if the original does."""
+
+    def widen(t: Tensor) -> Tensor:
+        return t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+
+    return tree_map_only(Tensor, widen, values)
+
+
+def worst_error(found: Sequence[Tensor], wanted: Sequence[Tensor], floor: float = 0) -> float:
+    """Relative to each wanted tensor's norm, plus `floor`. It is NaN if any one is."""
+    pairs = ((a.detach(), b.detach()) for a, b in zip(found, wanted, strict=True))
+    return float(torch.stack([(a - b).norm() / (b.norm() + floor) for a, b in pairs]).max())
+
+
+def require_right(who: str, error: float, tolerance: float = 1e-4) -> None:
+    if not error < tolerance:
+        raise IdxcError(f"{who} gave a wrong result: relative error {error:.1e}")
+
+
+def check(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> None:
+    require_right("a contender", worst_error(found, wanted))
+
+
+def run_named(benchmarks: Mapping[str, Callable[[], object]], names: Sequence[str]) -> None:
+    """With no names, all of them."""
+    if unknown := [name for name in names if name not in benchmarks]:
+        raise SystemExit(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(benchmarks)}")
+    torch.manual_seed(0)
+    keep_freed_memory()
+    try:
+        for name in names or benchmarks:
+            benchmarks[name]()
+    except IdxcError as error:
+        raise SystemExit(f"error: {error}") from None
 
 
 def keep_freed_memory() -> None:

@@ -1,0 +1,107 @@
+"""The launches of a HIP file: the variant of each entry point, and the words that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from idxc.program.artifact import Kernel
+from idxc.runtime.gpu.launcher import Address, Call, Member, Step
+from idxc.runtime.hip.geometry import FIX_UP, MAIN, Grid, Part
+from idxc.runtime.hip.modules import Entry
+from idxc.targets import HIP_THREADS
+
+_HEADER_WORDS = 4  # IDX_DIRECTORY
+_NARROW_LIMIT = 1 << 32
+
+
+class _Task(NamedTuple):
+    """A part of one member."""
+
+    number: int  # of the part
+    part: Part
+    member: Member
+    grids: dict[str, Grid]
+    scratch: Address
+
+
+class HipSteps:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self.adds_floats = kernel, kernel.details["adds_floats"]
+        self._parts = [Part(**part) for part in kernel.details["parts"]]
+        self._entry = cache(self._make_entry)
+
+    def _make_entry(self, name: str, words: int, *defines: tuple[str, int]) -> Entry:
+        capacity = self._kernel.details["capacities"][name]
+        return Entry(self._kernel.code, name, HIP_THREADS, words, dict(defines), capacity)
+
+    def __call__(self, call: Call) -> Iterator[Step]:
+        tasks = []
+        for m, n in self._kernel.details["tasks"]:
+            main, fix_up, scratch = self._parts[n].measure(call.members[m].numbers)
+            grids = {MAIN: main, FIX_UP: fix_up}
+            tasks.append(_Task(n, self._parts[n], call.members[m], grids, call.reserve(scratch)))
+        launches = [
+            (name, *_words(call, name, batch))
+            for name in (MAIN, FIX_UP)
+            for batch in _fit(tasks, name, self._kernel.details["capacities"].get(name, 0))
+        ]
+        numbers = [number for member in call.members for number in member.numbers]
+        numbers += [blocks * HIP_THREADS for _, blocks, _ in launches]
+        defines = {
+            "IDX_UNPACKED": _unpacked(tasks),
+            "IDX_WIDE_NUMBERS": int(min(numbers) < 0 or max(numbers) >= _NARROW_LIMIT),
+            "IDX_WIDE_PLANS": int(call.has_wide_plans),
+        }
+        for name, blocks, words in launches:
+            if blocks:
+                entry = self._entry(name, len(words), *(d for d in defines.items() if d[1]))
+                yield Step(partial(entry, call.device), blocks, words)
+
+
+def _unpacked(tasks: Sequence[_Task]) -> int:
+    """A bit for each access whose strides or alignment rule out a vector."""
+    bits = 0
+    for task in (task for task in tasks if task.grids[MAIN].blocks):
+        member = task.member
+        for bit, buffer, alignment, walked, *others in task.part.packed:
+            is_misaligned = member.misalignments[buffer] % (alignment * member.item_sizes[buffer])
+            strides = (member.numbers[stride] for stride in others)
+            if is_misaligned or member.numbers[walked] != 1 or any(s % alignment for s in strides):
+                bits |= 1 << bit
+    return bits
+
+
+def _words(call: Call, name: str, tasks: Sequence[_Task]) -> tuple[int, list[Address | int]]:
+    """One launch's blocks and words, as `fused.h` reads them."""
+    blocks, directory, words = 0, list[int](), list[Address | int]()
+    for task in tasks:
+        member, grid = task.member, task.grids[name]
+        directory.append(blocks << 32 | task.number << 16 | _HEADER_WORDS + len(tasks) + len(words))
+        sources: dict[str, Sequence[Address | int]] = {
+            "buffer": member.buffers,
+            "plan": member.plan,
+            "number": member.numbers,
+            "site": [member.site],
+            "scratch": [task.scratch.offset],
+            "split": [grid.split],
+            "strands": [grid.strands],
+        }
+        words += [sources[source][n] for source, n in task.part.words[name]]
+        blocks += grid.blocks
+    return blocks, [call.errors, call.scratch, blocks, len(tasks), *directory, *words]
+
+
+def _fit(tasks: Sequence[_Task], name: str, capacity: int) -> Iterator[list[_Task]]:
+    """The tasks of a pass, in as few launches as will hold their words."""
+    batch, used = list[_Task](), _HEADER_WORDS
+    for task in (task for task in tasks if name in task.part.words):
+        length = 1 + len(task.part.words[name])
+        if used + length > capacity:
+            yield batch
+            batch, used = [], _HEADER_WORDS
+        batch.append(task)
+        used += length
+    if batch:
+        yield batch

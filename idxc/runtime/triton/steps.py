@@ -1,0 +1,73 @@
+"""The launches of a Triton file: the variant of each of its kernels, and that one's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from idxc.dialects.dtypes import I64
+from idxc.program.artifact import Kernel
+from idxc.runtime.gpu.launcher import Address, Call, Member, Run, Step
+from idxc.runtime.triton.geometry import Function, Layout, Work
+from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
+
+
+class _Measured(NamedTuple):
+    function: Function
+    work: Work
+    layout: Layout
+    pointers: list[Address]
+    numbers: list[int]
+
+
+class TritonSteps:
+    def __init__(self, build: Callable[[Variant, torch.device], Run], kernel: Kernel) -> None:
+        self._build, self._kernel = build, kernel
+        functions = [Function(details) for details in kernel.details["functions"]]
+        self._functions = [functions[n] for n in kernel.details["members"]]
+        self.adds_floats = any(f.details["adds_floats_atomically"] for f in functions)
+
+    def __call__(self, call: Call) -> Iterator[Step]:
+        pairs = zip(self._functions, call.members, strict=True)
+        measured = [self._measure(call, function, member) for function, member in pairs]
+        for details in self._kernel.details["kernels"]:
+            if step := self._step(call, details, [measured[n] for n in details["members"]]):
+                yield step
+
+    def _measure(self, call: Call, function: Function, member: Member) -> _Measured:
+        work = function.work(member.numbers)
+        pointers = [*member.buffers, *member.plan, *map(call.reserve, function.partial_bytes(work))]
+        numbers = [member.numbers[place] for place in function.passed]
+        if function.details["has_checks"]:
+            numbers.append(member.site)
+        layout = function.layout(member, call.has_wide_plans)
+        return _Measured(function, work, layout, pointers, [*numbers, *work.numbers])
+
+    def _step(self, call: Call, details: dict[str, Any], members: list[_Measured]) -> Step | None:
+        is_fix_up, is_interpreted = details["is_fix_up"], call.device.type == "cpu"
+        shapes = {
+            f: f.shape([m.work for m in members if m.function is f], is_fix_up, is_interpreted)
+            for f in dict.fromkeys(member.function for member in members)
+        }
+        programs, numbers = 0, list[int]()
+        pointer_types, number_types = list[Parameter](), list[Parameter]()
+        for function, work, layout, _, own in members:
+            programs += function.programs(work, shapes[function], is_fix_up)
+            numbers += [*own, programs]
+            own_pointers, own_numbers = function.parameters(layout)
+            pointer_types += own_pointers
+            number_types += [*own_numbers, number()]
+        if not programs:
+            return None
+        lengths = [length for shape in shapes.values() for length in shape]
+        parameters = (*pointer_types, pointer(I64), *number_types, *map(constant, lengths))
+        name, threads = details["name"], details["threads"]
+        variant = Variant(self._kernel.code, name, parameters, threads, spends_registers=True)
+        pointers = (address for member in members for address in member.pointers)
+        return Step(
+            self._build(variant, call.device),
+            programs,
+            [*pointers, call.errors, *numbers, *lengths],
+        )

@@ -1,0 +1,12 @@
+func.func @main(%x: tensor<?x4xf32>, %src: tensor<?xi64>, %dst: tensor<?xi32>, %w: tensor<?x4x4xf32>, %kind: tensor<?xi64>, %scores: tensor<?x9xf32, #idx.dims<"B">>, %picks: tensor<?x3xi64, #idx.dims<"B">>) -> (tensor<?x4xf32>, tensor<?x3xf32>) {
+  %rows = idx.gather %x[%src] axis 0 wrap : tensor<?x4xf32>
+  %own = idx.gather %w[%kind] axis 0 : tensor<?x4x4xf32>
+  %turned = idx.permute %own order [0, 2, 1] : tensor<?x4x4xf32>
+  %product = idx.bmm %rows, %turned "ek,ekn->en" : tensor<?x4xf32>
+  %bent = idx.tanh %product : tensor<?x4xf32>
+  %sums = idx.scatter_add %x[%dst], %bent axis 0 : tensor<?x4xf32>
+  %most = idx.scatter_max %sums[%dst], %rows axis 0 : tensor<?x4xf32>
+  %row = idx.iota axis 0 : tensor<?x3xi64>
+  %picked = idx.gather %scores[%row, %picks] axis 0 : tensor<?x3xf32>
+  func.return %most, %picked : tensor<?x4xf32>, tensor<?x3xf32>
+}
