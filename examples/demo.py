@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from idxc.bench.timing import keep_freed_memory, time_in_turns
+from idxc.bench.harness import keep_freed_memory, time_in_turns
 from idxc.pipeline import compile_module
 from idxc.runtime.load import load_program
 from idxc.source import read_module

@@ -23,7 +23,7 @@ import torch
 from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, OURS, PEERS, Contest, contest_for
 from torch.profiler import ProfilerActivity, profile
 
-from idxc.bench.timing import time_in_turns
+from idxc.bench.harness import time_in_turns
 
 NAMES = {*FAMILIES, *(name for names in FAMILIES.values() for name in names)}
 PROFILED_STEPS = 5
