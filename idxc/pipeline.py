@@ -66,7 +66,7 @@ def compile_module(
     module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
 ) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
-    text = f"{module}\n"
+    text = f"{module!s}\n"
     for name, is_wanted in (("differentiate", grad), ("jvp", jvp)):
         if is_wanted:
             run_passes(module, [name], target, verify=False)

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from idxc import torch_private as private
 from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
+from idxc.dialects.locations import set_name
 from idxc.frontend.dynamo.carve import Carved
 from idxc.frontend.dynamo.compilation import Builder, left_in, stretches_in, uses_inductor
 from idxc.frontend.dynamo.options import Options
@@ -85,7 +86,7 @@ def _describe(region: Region, numbers: Iterator[int]) -> list[Function]:
     )
     function = (module.joint(inputs) if inputs and is_tracked else module.function).clone()
     for argument, name in zip(function.args, arguments, strict=False):
-        argument.name_hint = name
+        set_name(argument, name)
     forward, *backward = describe_module(ModuleOp([function]), target, has_names=True)
     # The module does not show the copies that torch makes before a GEMM.
     copies = [

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import GraphModule
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc import torch_private as private
 from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError
 from idxc.frontend.compiled import CompiledModule
+from idxc.frontend.locations import user_name
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
@@ -117,11 +119,15 @@ class CompiledFunction:
         if is_dynamo_compiling() or (dispatch_mode_count() and is_traced()):
             return self.definition[0](*args, **kwargs)
         if self._guarded is None:
-            from idxc.frontend.dynamo.compilation import compile_with
-
-            options = self.options
-            self._guarded = under_dynamo(self.definition[0], lambda g, _: compile_with(g, options))
+            self._guarded = under_dynamo(self.definition[0], lambda graph, _: self._compile(graph))
         return self._guarded(*args, **kwargs)
+
+    def _compile(self, module: GraphModule) -> Any:
+        from idxc.frontend.dynamo.compilation import compile_with
+
+        for node in module.graph.find_nodes(op="placeholder"):
+            node.meta["name"] = user_name(node.name, self.definition[0])
+        return compile_with(module, self.options)
 
 
 class PureFunction(CompiledFunction):

@@ -21,6 +21,7 @@ from idxc.frontend.dynamo import steps
 from idxc.frontend.dynamo.carve import Carved, carve
 from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.regions import Region
+from idxc.frontend.locations import user_name
 from idxc.frontend.recorder import Recorder
 from idxc.frontend.recording import MAX_INLINE_RUNS, finish, is_random, parts_of
 from idxc.frontend.rules.symbols import SYMBOLIC
@@ -156,6 +157,8 @@ class _Tracer:
             result, fake_of = fn(*args, **kwargs), self.stand_ins.fake_of
             return private.tree_map_only(Tensor, fake_of, result, is_leaf=self._name_of)
 
+        for stand_in in self.stand_ins.all:
+            stand_in.node.meta["name"] = user_name(stand_in.key, fn)
         result, changed = record(self.stand_ins, call, fn, self.modules)
         if changed:
             raise UnsupportedError(f"it sets the attribute {changed[0]}")

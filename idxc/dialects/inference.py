@@ -19,6 +19,7 @@ from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder, functions, returned
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import LoadOp, StoreOp
+from idxc.dialects.locations import set_name
 from idxc.dialects.shapes import ReshapeOp
 from idxc.dialects.sizes import (
     Dim,
@@ -47,6 +48,11 @@ from idxc.dialects.verifier import (
 
 def name_sizes(module: ModuleOp) -> None:
     verify_structure(module)
+    for op in module.walk():
+        arguments = (arg for region in op.regions for block in region.blocks for arg in block.args)
+        for value in (*op.results, *arguments):
+            if value.name_hint == "" or (value.name_hint or "").startswith("_"):
+                set_name(value, value.name_hint)
     for function in functions(module):
         _name_sizes(function)
     verify_launches(module)

@@ -72,7 +72,7 @@ def debug_level() -> int:
 
 def _debug(title: str, module: ModuleOp) -> None:
     if debug_level():
-        print(f"// ----- idxc: {title}\n{module}", file=sys.stderr, flush=True)
+        print(f"// ----- idxc: {title}\n{module!s}", file=sys.stderr, flush=True)
 
 
 class CompiledModule(Differentiable):

@@ -1,4 +1,4 @@
-"""Which line of source an op is blamed on."""
+"""Which line of source an op is blamed on, and what the user calls an input."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import sysconfig
 import traceback
 from collections.abc import Sequence
 from functools import cache
+from inspect import ismethod
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -21,6 +23,20 @@ _FRAMEWORK = (
     "<eval_with_key",
     "<idxc",
 )
+
+
+# What Dynamo, or the recorder, adds to the name of a variable or a parameter.
+_NOISE = re.compile(r"^([lg]_|\d+_)(kwargs_|function_)?|^kwargs_|(modules|parameters|buffers)_|_+$")
+
+
+def user_name(path: str, function: Any = None) -> str:
+    """`path` is such as `l_x_` or `args[0]`, which counts the parameters of `function`."""
+    name = _NOISE.sub("", re.sub(r"\W+", "_", path, flags=re.ASCII))
+    code = getattr(called := getattr(function, "forward", function), "__code__", None)
+    if code and (found := re.fullmatch(r"args_(\d+)(.*)", name)):
+        position = int(found[1]) + ismethod(called)
+        return code.co_varnames[position] + found[2] if position < code.co_argcount else name
+    return name
 
 
 def _is_installed(name: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from idxc.dialects.locations import set_name
 from idxc.frontend.compiled import CompiledModule, Influences
 from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.roles import aten, tensors_of, value_of
@@ -45,8 +46,7 @@ def make_region(
         if len(_remembered) >= MAX_REMEMBERED:
             del _remembered[next(iter(_remembered))]
         for argument, node in zip(imported.function.args, inputs, strict=False):
-            name = node.meta.get("name")
-            argument.name_hint = name if name and argument.is_valid_name(name) else None
+            set_name(argument, node.meta.get("name"))
         _remembered[key] = CompiledModule(imported.function, **settings)
     return Region(nodes, imported, _remembered[key], device)
 

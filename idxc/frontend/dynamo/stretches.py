@@ -6,7 +6,6 @@ eager. That serves whatever ATen ops cannot say: a hook, a change of grad mode, 
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -30,6 +29,7 @@ from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.ownership import is_mostly_indexing
 from idxc.frontend.dynamo.roles import Role, aten, has_sparse_gradient, role_of, tensors_of
 from idxc.frontend.dynamo.steps import plain_tensors
+from idxc.frontend.locations import user_name
 from idxc.frontend.recorder import DRAWS, Recorder, new_leaf, run_recorded
 from idxc.frontend.recording import (
     MAX_INLINE_RUNS,
@@ -48,8 +48,6 @@ from idxc.torch_private import OpOverload, tree_leaves, tree_map_only
 
 # A region's results are fresh, so it would rewrite a whole table where torch writes a few rows.
 MIN_TABLE_BYTES, MIN_TABLE_TO_UPDATE = 1 << 20, 8
-# What Dynamo adds to the name of a variable or a parameter.
-_NOISE = re.compile(r"^[lg]_|_(modules|parameters|buffers)(?=_)|_+$|[^ -~]", re.IGNORECASE)
 _TRANSFORM_EDGES = ("crement_nesting", "_dual_level", "_hooks_disable", "_hooks_enable")
 
 
@@ -232,7 +230,7 @@ class _Splitter:
             earlier = len(recorder.inputs)
             arguments.append(tree_map_only(Tensor, fresh, example_of(node)))
             for made in islice(recorder.inputs, earlier, None):
-                made.meta["name"] = _NOISE.sub("", node.name)
+                made.meta["name"] = node.meta.get("name") or user_name(node.name)
         values = dict(zip(inputs, arguments, strict=True))
         try:
             with (

@@ -21,8 +21,8 @@ from idxc.dialects.rewiring import Rewiring
 from idxc.errors import UnsupportedError
 from idxc.passes.base import SCHEDULED_FOR, IdxPass, describe
 from idxc.passes.schedule import cpu, hip, triton
-from idxc.passes.schedule.kernel import Fused, describe_fused
-from idxc.passes.schedule.payload import payload_of
+from idxc.passes.schedule.shared.kernel import Fused, describe_fused
+from idxc.passes.schedule.shared.payload import payload_of
 from idxc.targets import Target
 
 

@@ -357,7 +357,7 @@ func.func @"{AWKWARD}"(%int: tensor<?x2xf32, #idx.dims<"double">>,
 }}""")
     succeed(f"compile m.mlir --grad --target {target} -o deep/out")
     assert [path.name for path in Path("deep").iterdir()] == ["out"]
-    kernels = [path for path in Path("deep/out").iterdir() if path.suffix != ".json"]
+    kernels = [path for path in Path("deep/out").iterdir() if path.suffix not in (".json", ".mlir")]
     assert kernels and not any("#error x" in path.read_text() for path in kernels)
     if target == "cpu":
         for index in ([9, 0], [0]):

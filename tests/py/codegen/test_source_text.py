@@ -82,12 +82,13 @@ def test_a_folders_c_builds_as_it_lies(tmp_path):
     subprocess.run(["cc", "-fsyntax-only", "-fopenmp", *tmp_path.glob("*.c")], check=True)
 
 
-def test_a_torch_program_gives_its_names_and_lines(monkeypatch, capsys, built):
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_torch_program_gives_its_names_and_lines(pure, monkeypatch, capsys, built):
     def propagate(features, source, target):
         messages = features[source].sin()
         return torch.zeros_like(features).index_add(0, target, messages)
 
     monkeypatch.setenv("IDXC_DEBUG", "2")
-    idxc.compile(propagate)(torch.randn(4, 16), *torch.randint(4, (2, 9)))
+    idxc.compile(propagate, pure=pure)(torch.randn(4, 16 + pure), *torch.randint(4, (2, 9)))
     line, printed = propagate.__code__.co_firstlineno + 1, capsys.readouterr().err
     assert re.search(rf"from test_source_text.py:{line}\n(.*\n){{,3}}.*= features\[", printed)

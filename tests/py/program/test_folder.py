@@ -62,7 +62,10 @@ def test_each_example_compiles_with_its_gradient_and_reads_back(name, target, tm
     write_program(program, tmp_path / "deep" / "out")
     assert program.gradients and read_program(tmp_path / "deep" / "out") == program
     suffix = {"cpu": ".c", "triton": ".py", "hip": ".hip"}[target]
-    assert {path.suffix for path in (tmp_path / "deep" / "out").iterdir()} == {".json", suffix}
+    files = {path.suffix: path for path in (tmp_path / "deep" / "out").iterdir()}
+    assert set(files) - {".h"} == {".json", ".mlir", suffix}
+    again = compile_module(read_module(files[".mlir"]), find_target(target), grad=True)
+    assert [kernel.code for kernel in again.kernels] == [kernel.code for kernel in program.kernels]
 
 
 def test_a_checkout_on_windows_does_no_harm(gcn, written):

@@ -8,8 +8,8 @@ from idxc.passes.schedule.cpu import bundles, cells
 from idxc.passes.schedule.cpu.body import Body
 from idxc.passes.schedule.cpu.choices import choose_schedule, unit_strides
 from idxc.passes.schedule.cpu.rows import Reduction, write_map
-from idxc.passes.schedule.kernel import Fused
-from idxc.passes.schedule.nest import set_only
+from idxc.passes.schedule.shared.kernel import Fused
+from idxc.passes.schedule.shared.nest import set_only
 
 
 def needed_axes(fused: Fused) -> list[int]:

@@ -14,8 +14,8 @@ from idxc.dialects import schedule as sched
 from idxc.dialects.functions import FUNCTIONS
 from idxc.errors import UnsupportedError
 from idxc.passes.schedule.cpu.choices import LANES, LINE, Schedule
-from idxc.passes.schedule.kernel import Fused, Store
-from idxc.passes.schedule.nest import Nest, set_only
+from idxc.passes.schedule.shared.kernel import Fused, Store
+from idxc.passes.schedule.shared.nest import Nest, set_only
 
 # With more arithmetic than this, a loop that gathers is split so that the arithmetic vectorises.
 MAX_SCALAR_COST = 4

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from idxc.errors import UnsupportedError
-from idxc.passes.schedule.kernel import Fused, Node
+from idxc.passes.schedule.shared.kernel import Fused, Node
 
 # These three fix the order of every sum, and so the bits of every result.
 LANES = 16

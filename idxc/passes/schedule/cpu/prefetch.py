@@ -12,7 +12,7 @@ from idxc.dialects.elementwise import ELEMENTWISE, CastOp
 from idxc.dialects.types import dtype_of
 from idxc.passes.schedule.cpu.body import Body
 from idxc.passes.schedule.cpu.choices import LINE, MAX_PREFETCHED_BYTES, row_bytes
-from idxc.passes.schedule.kernel import Node
+from idxc.passes.schedule.shared.kernel import Node
 
 
 def write_prefetches(body: Body, moving: Sequence[int]) -> None:

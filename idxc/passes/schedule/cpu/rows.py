@@ -11,7 +11,7 @@ from idxc.dialects.elementwise import ConstantOp
 from idxc.passes.schedule.cpu.body import Body, needs_of
 from idxc.passes.schedule.cpu.choices import LANES, static_width
 from idxc.passes.schedule.cpu.prefetch import write_prefetches
-from idxc.passes.schedule.nest import ChunkedReduction
+from idxc.passes.schedule.shared.nest import ChunkedReduction
 
 ROWS_PER_CHECK = 64
 PLAIN_NODES = 24  # an epilogue of more is not worth compiling twice

@@ -10,8 +10,8 @@ from xdsl.ir import SSAValue
 
 from idxc.dialects import schedule as sched
 from idxc.passes.schedule.hip.choices import Part, Runs, choose_parts, roots_of
-from idxc.passes.schedule.kernel import Fused, Store
-from idxc.passes.schedule.nest import ChunkedReduction, Nest
+from idxc.passes.schedule.shared.kernel import Fused, Store
+from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest
 from idxc.targets import Target
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from idxc.dialects.dtypes import F32
-from idxc.passes.schedule.kernel import Fused, Store
+from idxc.passes.schedule.shared.kernel import Fused, Store
 from idxc.targets import HIP_THREADS, VECTOR_BYTES, Target
 
 MAX_LANES = 32  # in a team: the narrowest wave

@@ -8,9 +8,9 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from idxc.dialects import schedule as sched
-from idxc.passes.schedule.gpu import Phases, is_scattered, vector_length, walked_dimensions
-from idxc.passes.schedule.kernel import Fused
-from idxc.passes.schedule.nest import ChunkedReduction, Nest, set_only
+from idxc.passes.schedule.shared.gpu import Phases, is_scattered, vector_length, walked_dimensions
+from idxc.passes.schedule.shared.kernel import Fused
+from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest, set_only
 from idxc.passes.schedule.triton.choices import FIX_UP_THREADS, choose, wanted_threads
 
 __all__ = ["schedule", "wanted_threads"]

@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from idxc.dialects.functions import FUNCTIONS
-from idxc.passes.schedule.gpu import Phases, is_scattered, vector_length
-from idxc.passes.schedule.kernel import Fused, Store
+from idxc.passes.schedule.shared.gpu import Phases, is_scattered, vector_length
+from idxc.passes.schedule.shared.kernel import Fused, Store
 from idxc.targets import lane_type
 
 CHUNK = 128

@@ -16,7 +16,7 @@ from idxc.dialects.dtypes import DType
 from idxc.dialects.elementwise import ELEMENTWISE, ConstantOp
 from idxc.dialects.locations import NOWHERE
 from idxc.dialects.types import scalar_type
-from idxc.passes.schedule.kernel import Fused, Store
+from idxc.passes.schedule.shared.kernel import Fused, Store
 
 
 def set_only(**hints: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from idxc.dialects.locations import NOWHERE
 from idxc.dialects.shapes import ViewOp
 from idxc.dialects.sizes import Dim
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.passes.schedule.payload import reads_column
+from idxc.passes.schedule.shared.payload import reads_column
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from idxc.errors import UnsupportedError
-from idxc.passes.schedule.kernel import Fused, Store
+from idxc.passes.schedule.shared.kernel import Fused, Store
 from idxc.targets import VECTOR_BYTES
 
 
