@@ -64,7 +64,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_manual_names_every_pass_in_order_and_every_variable():
-    table = (ROOT / "docs/internals/passes.md").read_text()
+    table = (ROOT / "docs/internals/passes.md").read_text().partition("\n## ")[0]
     assert re.findall(r"(?m)^\| `([a-z-]+)` \|", table) == [*PASSES]
     code = "".join(path.read_text() for path in ROOT.glob("idxc/**/*.py"))
     manual = (ROOT / "docs/cli.md").read_text()
