@@ -26,6 +26,7 @@ from idxc.passes.fold_permutes import FoldPermutes
 from idxc.passes.fuse import Fuse
 from idxc.passes.group import Group
 from idxc.passes.index_gemm import IndexGemm
+from idxc.passes.move_products import MoveProducts
 from idxc.passes.name_sizes import NameSizes
 from idxc.passes.plan_buffers import PlanBuffers
 from idxc.passes.require_sizes import RequireSizes
@@ -44,7 +45,7 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
     return tuple(each.name for each in passes)
 
 
-_phase(NameSizes, Differentiate, Jvp)
+_phase(NameSizes, MoveProducts, Differentiate, Jvp)
 TENSOR_PASSES = _phase(
     RequireSizes, Simplify, IndexGemm, FoldPermutes, ScatterToSegments, CachePlans, SplitGradient
 )
@@ -67,18 +68,23 @@ def compile_module(
 ) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
     text = f"{module!s}\n"
-    for name, is_wanted in (("differentiate", grad), ("jvp", jvp)):
-        if is_wanted:
-            run_passes(module, [name], target, verify=False)
+    differentiate(module, target, grad, jvp)
     compile_tensors(module, target)
     compile_kernels(module, target)
     return replace(compile_schedules(module, target), module=text)
 
 
+def differentiate(module: ModuleOp, target: Target, grad: bool, jvp: bool) -> None:
+    """The rewrites that derivatives should follow, and then those derivatives."""
+    for name, is_wanted in (("move-products", True), ("differentiate", grad), ("jvp", jvp)):
+        if is_wanted:
+            run_passes(module, [name], target, verify=False)
+
+
 def compile_tensors(
     module: ModuleOp, target: Target, passes: Iterable[str] = TENSOR_PASSES
 ) -> None:
-    """The first phase, for a module that has all its derivatives."""
+    """For a module that has all its derivatives."""
     for function in functions(module):
         drop_cofactors(function.body.block)
     run_passes(module, passes, target, verify=False)

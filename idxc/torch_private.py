@@ -5,9 +5,11 @@ The names in `PATHS` are looked up on first use, since Dynamo and Inductor take 
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from pkgutil import resolve_name
 from types import CodeType, FunctionType
 from typing import Any
@@ -228,8 +230,46 @@ def around_calls(backend: Any, wrap: Callable[[Callable[..., Any], dict[str, Any
     original, OptimizeContext.__call__ = OptimizeContext.__call__, decorate  # type: ignore[assignment, method-assign]
 
 
-def keep_custom_functions(is_ours: Callable[[Any], bool]) -> None:
-    """From now on, under `torch.func` or forward mode, a custom function breaks these backends'
+def _is_ours(backend: Any) -> bool:
+    """Whether it is one of idxc's, in any of Dynamo's wrappers."""
+    while backend is not None and not getattr(backend, "__module__", "").startswith("idxc."):
+        inner = getattr(backend, "_torchdynamo_orig_backend", None)
+        backend = getattr(backend, "compiler_fn", None) if inner is None else inner
+    return backend is not None
+
+
+class BreakAtMasks(Exception):
+    """A backend raises it to have the frame traced again, with Dynamo's own settings."""
+
+
+_trying_masks = ContextVar("trying_masks", default=False)
+is_trying_masks = _trying_masks.get
+
+
+def try_masks_in_graphs() -> None:
+    """From now on, idxc's backends first get each frame with its boolean masks in the graph."""
+    from torch._dynamo import config
+    from torch._dynamo.convert_frame import ConvertFrame
+
+    def convert(converter: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(converter) and not (
+            config.capture_dynamic_output_shape_ops or is_transformed()
+        ):
+            token = _trying_masks.set(True)
+            try:
+                with config.patch(capture_dynamic_output_shape_ops=True, suppress_errors=False):
+                    return original(converter, *args, **kwargs)
+            except Exception as error:  # One that the masks did not cause is raised again below.
+                logging.getLogger("idxc").debug("tracing again, to break at masks: %s", error)
+            finally:
+                _trying_masks.reset(token)
+        return original(converter, *args, **kwargs)
+
+    original, ConvertFrame.__call__ = ConvertFrame.__call__, convert  # type: ignore[assignment, method-assign]
+
+
+def keep_custom_functions() -> None:
+    """From now on, under `torch.func` or forward mode, a custom function breaks idxc's
     graphs. Dynamo would inline its forward, and so lose its own derivatives. Before torch 2.13 it
     would also lose one gradient of a tensor that is given twice.
     """
@@ -237,11 +277,7 @@ def keep_custom_functions(is_ours: Callable[[Any], bool]) -> None:
     from torch._dynamo.variables import AutogradFunctionVariable
 
     def apply(function: Any, tx: Any, *arguments: Any) -> Any:
-        given = tx.output.compiler_fn
-        while not is_ours(given) and given is not None:
-            inner = getattr(given, "_torchdynamo_orig_backend", None)
-            given = getattr(given, "compiler_fn", None) if inner is None else inner
-        if given is not None:
+        if _is_ours(tx.output.compiler_fn):
             level = source.GlobalStateSource().make_guard(guards.GuardBuilder.DUAL_LEVEL)
             guards.install_guard(level)
             tensors = [id(value) for value in arguments[0] if value.is_tensor()]

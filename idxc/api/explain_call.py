@@ -16,11 +16,16 @@ from idxc import torch_private as private
 from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
 from idxc.dialects.locations import set_name
 from idxc.frontend.dynamo.carve import Carved
-from idxc.frontend.dynamo.compilation import Builder, left_in, stretches_in, uses_inductor
+from idxc.frontend.dynamo.compilation import (
+    Builder,
+    left_in,
+    split_graph,
+    stretches_in,
+    uses_inductor,
+)
 from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.regions import Region
 from idxc.frontend.dynamo.roles import Role, is_view, producer_of, role_of, tensors_of, value_of
-from idxc.frontend.dynamo.stretches import split
 from idxc.frontend.dynamo.watch import Watch
 from idxc.frontend.locations import source_line
 from idxc.report.explanation import Explanation, Function, Graph, LeftOp
@@ -47,10 +52,11 @@ def explain_call(
             graphs.append(Graph(backward, number, "backward", (), rest))
 
     def backend(traced: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        parts, number, first = split(traced, parsed, False), next(graph_numbers), len(graphs)
+        parts, number, first = split_graph(traced, parsed), next(graph_numbers), len(graphs)
         for stretch, within in stretches_in(parts):
             rest = "Inductor" if uses_inductor(stretch, within, parsed, None) else "eager torch"
-            describe(stretch.carved, number, rest)
+            if stretch.carved.steps:
+                describe(stretch.carved, number, rest)
         if len(graphs) == first:
             graphs.append(Graph((), number, rest="eager torch"))
         graphs[first] = replace(graphs[first], left=tuple(left_in(parts)))

@@ -20,6 +20,7 @@ from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError
 from idxc.frontend.compiled import CompiledModule
 from idxc.frontend.locations import user_name
+from idxc.passes.move_products import with_moved_products
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
@@ -60,9 +61,8 @@ def compile(
         return partial(compile, target=target, atomics=atomics, pure=pure)
     if isinstance(function, str | os.PathLike | ModuleOp):
         module = function.clone() if isinstance(function, ModuleOp) else read_module(function)
-        return Functions(
-            [CompiledModule(f, target=target, atomics=atomics) for f in functions(module)]
-        )
+        moved = map(with_moved_products, functions(module))
+        return Functions([CompiledModule(f, target=target, atomics=atomics) for f in moved])
     if not callable(function):
         raise ArgumentError(
             "idxc.compile takes a function, an nn.Module or the path of an .mlir file, "
@@ -119,15 +119,16 @@ class CompiledFunction:
         if is_dynamo_compiling() or (dispatch_mode_count() and is_traced()):
             return self.definition[0](*args, **kwargs)
         if self._guarded is None:
-            self._guarded = under_dynamo(self.definition[0], lambda graph, _: self._compile(graph))
+            options = self.options  # Its import prepares Dynamo, so it comes before any tracing.
+            self._guarded = under_dynamo(self.definition[0], lambda g, _: self._compile(g, options))
         return self._guarded(*args, **kwargs)
 
-    def _compile(self, module: GraphModule) -> Any:
+    def _compile(self, module: GraphModule, options: Options) -> Any:
         from idxc.frontend.dynamo.compilation import compile_with
 
         for node in module.graph.find_nodes(op="placeholder"):
             node.meta["name"] = user_name(node.name, self.definition[0])
-        return compile_with(module, self.options)
+        return compile_with(module, options)
 
 
 class PureFunction(CompiledFunction):

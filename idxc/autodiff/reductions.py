@@ -11,11 +11,11 @@ from xdsl.ir import SSAValue
 from idxc.autodiff.elementwise import Tangent, scale
 from idxc.dialects.builder import Builder
 from idxc.dialects.cofactors import CofactorsOp
-from idxc.dialects.dtypes import I64
+from idxc.dialects.dtypes import I32, I64
 from idxc.dialects.elementwise import NoTieOp
 from idxc.dialects.indexing import PlanOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.shapes import DenseReduceOp, ViewOp
-from idxc.dialects.sizes import Dim, product, total
+from idxc.dialects.sizes import Dim, is_never_negative, product, total
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.errors import UnsupportedError
 
@@ -111,7 +111,10 @@ class Reduction:
         ]
 
     def count(self, masks: Sequence[SSAValue]) -> SSAValue:
-        return self.reduce("add", [self.b.cast(mask, I64) for mask in masks])
+        """In i32 where that is sure to hold it: AVX2 cannot convert a vector of i64 to floats."""
+        most = total(product(shape_of(mask)) for mask in masks)
+        dtype = I32 if is_never_negative(int(I32.highest) - most) else I64
+        return self.reduce("add", [self.b.cast(mask, dtype) for mask in masks])
 
     def sum_where(self, masks: Sequence[SSAValue], values: Sequence[Tangent]) -> SSAValue:
         pairs = zip(masks, values, strict=True)

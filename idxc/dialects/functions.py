@@ -44,6 +44,11 @@ class Function:
     cost: int = 16  # roughly, in vector instructions
     compares: bool = False  # so its result is i1
 
+    @property
+    def is_chain(self) -> bool:
+        """Whether it is a long run of instructions, each of which waits for the last."""
+        return self.cost >= 16
+
     def spell(self, language: str, operands: Sequence[str], dtype: DType) -> str:
         """`dtype` is that of the last operand."""
         spelling: Spelling = getattr(self, language) or self.c

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from operator import or_
 from typing import Any, TypeVar
 
@@ -27,11 +27,18 @@ from idxc.autodiff.functions import (
     unbound_names,
 )
 from idxc.autodiff.links import link, positions_of
+from idxc.autodiff.saved import backward_for, may_reuse, vjp_from_saved, worth_reusing
 from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Size, names_in
 from idxc.dialects.types import is_tensor
-from idxc.pipeline import TENSOR_PASSES, compile_kernels, compile_schedules, compile_tensors
-from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
+from idxc.pipeline import (
+    TENSOR_PASSES,
+    compile_kernels,
+    compile_schedules,
+    compile_tensors,
+    run_passes,
+)
+from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Reuse, Run, Split
 from idxc.runtime.host import load_functions
 from idxc.targets import Target, find_target
 
@@ -40,12 +47,18 @@ Influences = tuple[frozenset[int], ...]
 
 
 def lower_tensors(
-    function: FuncOp, target: Target, passes: Sequence[str] = TENSOR_PASSES
+    function: FuncOp, target: Target, passes: Sequence[str] = TENSOR_PASSES, is_final: bool = True
 ) -> list[FuncOp]:
-    """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
+    """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves.
+
+    Unless it `is_final`, the copy keeps what a further derivative needs.
+    """
     module = ModuleOp([function.clone()])
     _debug("before lowering", module)
-    compile_tensors(module, target, passes)
+    if is_final:
+        compile_tensors(module, target, passes)
+    else:
+        run_passes(module, passes, target, verify=False)
     lowered = list(functions(module))
     for half in lowered:
         half.detach()
@@ -161,25 +174,42 @@ class CompiledModule(Differentiable):
         )
 
     def split(self, device: torch.device, inputs: Positions) -> Split:
-        target, outputs = self.target_for(device), self.interface.outputs_of(inputs)
-        forward, backward = lower_tensors(self.joint(inputs), target)
+        target, joint = self.target_for(device), self.joint(inputs)
+        can_reuse = self.can_be_traced and may_reuse(joint)
+        forward, backward = lower_tensors(joint, target, is_final=not can_reuse)
         saved = positions_of(backward, "saved")
 
         def load_backward(wanted: Positions, present: Positions) -> Run:
-            gradients, whole = [inputs.index(i) for i in wanted], backward
-            seeds = [len(saved) + outputs.index(k) for k in present]
-            if present != outputs:
-                # Being linear in the cotangents, it equals its JVP along those that are present.
-                whole = jvp_function(backward, backward.sym_name.data, seeds, gradients)
-                seeds = list(range(len(backward.args), len(whole.args)))
-                gradients = list(range(len(inputs), len(results_of(whole))))
-            arguments = [*whole.args[: len(saved)], *(whole.args[k] for k in seeds)]
-            results = [results_of(whole)[k] for k in gradients]
-            return load_function(restrict(whole, arguments, results), target)
+            return load_function(backward_for(backward, wanted, present), target)
 
         kinds = tuple(map(is_tensor, results_of(forward)))
+        reuse, count = None, len(self.interface.influences)
+        if can_reuse and (exposed := worth_reusing(forward, backward, count)):
+            reuse = self._reuse(forward.clone(), backward, target, exposed)
         run, overwritten = self.load(forward, target, inputs, saved)
-        return Split(run, kinds, saved, load_backward, overwritten)
+        return Split(run, kinds, saved, load_backward, overwritten, None if overwritten else reuse)
+
+    def _reuse(
+        self, forward: FuncOp, backward: FuncOp, target: Target, exposed: Positions
+    ) -> Reuse:
+        paths = self.interface.influences
+        paths += (frozenset(),) * (len(results_of(forward)) - len(paths))
+
+        def differentiable(wanted: Positions, present: Positions) -> Run:
+            return self.derive(lambda _: backward_for(backward, wanted, present)).call
+
+        def merged(
+            kept: Positions, residuals: Residuals, wanted: Positions, present: Positions
+        ) -> Run:
+            made = vjp_from_saved(forward, kept, self._size_types(residuals), wanted, present)
+            return load_function(lower_tensors(made, target)[0], target)
+
+        whole = CompiledModule(forward, **self.settings, paths=paths)
+        return Reuse(exposed, whole, cache(differentiable), cache(merged))
+
+    def _size_types(self, residuals: Residuals) -> list[Attribute]:
+        dims = [dims_of(self.function.args[i].type)[axis] for i, axis in residuals.extents]
+        return [*map(size_type, names_in(*dims))]
 
     @cached_property
     def _extents(self) -> dict[str, tuple[int, int]]:
@@ -205,10 +235,9 @@ class CompiledModule(Differentiable):
     def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
         def transform(function: FuncOp) -> FuncOp:
             joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs)
-            dims = [dims_of(function.args[i].type)[axis] for i, axis in residuals.extents]
             arguments: list[SSAValue | Attribute] = [
                 *(joint.args[i] for i in residuals.arguments),
-                *map(size_type, names_in(*dims)),
+                *self._size_types(residuals),
                 *joint.args[len(function.args) :],
             ]
             return restrict(joint, arguments, results_of(joint)[-len(inputs) :])

@@ -19,6 +19,7 @@ from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import constant, keep_gradient
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.strides import memory_order, repeated_axes
+from idxc.passes.move_products import with_moved_products
 from idxc.torch_private import OpOverload, schema_of
 
 # Ops that have no rule, and whose class is known so that they are never left in silence.
@@ -105,5 +106,6 @@ def import_subgraph(
     except IdxcError as error:
         raise UnsupportedError(str(error)) from None
     function, names = emitter.finish("main", values)
+    function = with_moved_products(function, emitter.symbols.holds)
     sizes = [emitter.size_named(name) for name in names]
     return Imported(function, tensors, list(emitter.symbols.numbers), sizes, results)

@@ -16,7 +16,7 @@ from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, ReduceOp, SegmentSiz
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
-from idxc.pipeline import compile_kernels, compile_schedules, compile_tensors, run_passes
+from idxc.pipeline import compile_kernels, compile_schedules, compile_tensors, differentiate
 from idxc.program import artifact
 from idxc.report.explanation import Function, Kernel, Loop, Plan, Value
 from idxc.targets import Target
@@ -30,7 +30,7 @@ def describe_module(
     has_names: bool = False,
 ) -> tuple[Function, ...]:
     module = source.clone()
-    run_passes(module, ["differentiate"] * grad + ["jvp"] * jvp, target)
+    differentiate(module, target, grad, jvp)
     unfused = {function.sym_name.data: _temporary_bytes(function) for function in functions(module)}
     compile_tensors(module, target)
     # Only now are the two passes of a gradient functions of their own.

@@ -69,6 +69,20 @@ class Residuals:
 
 
 @dataclass(frozen=True)
+class Reuse:
+    """Lets a second derivative start from the values that the forward saved, as eager's does.
+
+    They become results that the caller never sees. A gradient under `create_graph` is a function of
+    them, and what flows back to them joins the forward's one backward pass.
+    """
+
+    exposed: Positions  # among the forward's results
+    forward: Differentiable
+    backward: Callable[[Positions, Positions], Run]  # as in `Split`, but differentiable
+    merged: Callable[[Positions, Residuals, Positions, Positions], Run]  # see `vjp_from_saved`
+
+
+@dataclass(frozen=True)
 class Split:
     """A forward and its backward, as in `idxc.program.artifact.Gradient`.
 
@@ -81,6 +95,7 @@ class Split:
     saved: Positions
     backward: Callable[[Positions, Positions], Run]
     overwritten: Positions = ()  # results that are arguments, changed in place
+    reuse: Reuse | None = None
 
 
 class Differentiable(ABC):
@@ -224,6 +239,7 @@ class _Recording:
         kept = sorted({*self.split.saved, *self.residuals.arguments})
         self.tensors = [k for k in kept if self.is_tensor[k]]
         self.others = [k for k in kept if not self.is_tensor[k]]
+        self.exposed = self.split.reuse.exposed if self.split.reuse else ()
         self.worth_asking = WORTH_ASKING * len(inputs)
         self.backward_for = cache(self.split.backward)
         self.scope: dict[str, Any] = {
@@ -239,7 +255,9 @@ class _Recording:
         exec(compile(self._forward() + self._backward(), "<idxc autograd>", "exec"), self.scope)
         methods = {name: staticmethod(self.scope[name]) for name in ("forward", "backward")}
         # `Differentiable.call` has made the checks that this skips.
-        return private.direct_apply(type("Compiled", (Function,), methods))
+        apply: Run = private.direct_apply(type("Compiled", (Function,), methods))
+        count = len(self.interface.influences)
+        return (lambda *arguments: apply(*arguments)[:count]) if self.exposed else apply
 
     def _forward(self) -> str:
         first, count = len(self.interface.is_tensor), len(self.interface.influences)
@@ -255,16 +273,17 @@ class _Recording:
             f"ctx.mark_dirty({_names('v', dirty)})" if dirty else "",
             f"ctx.mark_non_differentiable({_names('v', constants)})" if constants else "",
             "ctx.materialize_grads = False",
-            f"return ({_names('v', results)})",
+            f"return ({_names('v', [*results, *(first + k for k in self.exposed)])})",
         )
 
     def _backward(self) -> str:
         tensors, cotangents = _names("v", self.tensors), _names("g", self.outputs)
-        everything = _names("g", range(len(self.interface.influences)))
+        everything = _names("g", [*range(len(self.interface.influences)), *self.exposed])
         sizes = "_, " * len(self.residuals.extents)
         guards = ["is_grad_enabled() or is_transformed()"]
         for g in (f"g{k}" for k in self.outputs):
             guards.append(f"{g} is None or {g}.is_sparse or has_hidden_axis({g})")
+        guards += [f"g{k} is not None" for k in self.exposed]
         if len(self.inputs) > 1:
             read = [*(f"v{k}" for k in self.tensors), *(f"g{k}" for k in self.outputs)]
             work = f"sum(({''.join(f'{name}.numel(), ' for name in read)}))"
@@ -290,16 +309,27 @@ class _Recording:
     ) -> tuple[Tensor | None, ...]:
         others = getattr(ctx, "others", ())
         values = dict(zip(self.tensors + self.others, (*tensors, *others), strict=False))
-        present = tuple(k for k in self.outputs if cotangents[k] is not None)
-        given, wanted = [cotangents[k].to_dense() for k in present], self.inputs
+        places = (*range(len(self.interface.influences)), *self.exposed)
+        seeds = dict(zip(places, cotangents, strict=True))
+        present = tuple(k for k in (*self.outputs, *self.exposed) if seeds[k] is not None)
+        given, wanted = [seeds[k].to_dense() for k in present], self.inputs
         if len(wanted) > 1 and sum(t.numel() for t in (*tensors, *given)) >= self.worth_asking:
             wanted = _used_by_engine(ctx, self.interface, wanted)
-        if is_grad_enabled() or is_transformed() or any(map(has_hidden_axis, given)):
+        reuse = self.split.reuse
+        is_merged = reuse is not None and not set(present).isdisjoint(self.exposed)
+        function = reuse.forward if reuse and is_merged else self.function
+        is_plain = not (is_transformed() or any(map(has_hidden_axis, given)))
+        if not is_plain or (is_grad_enabled() and (is_merged or not reuse)):
             residuals = [*map(values.get, self.residuals.arguments), *others[len(self.others) :]]
-            return _pull(self.function, self.residuals, wanted, present, [*residuals, *given])
-        wanted = tuple(i for i in self.interface.inputs_of(present) if i in wanted)
-        saved = map(values.get, self.split.saved)
-        gradients = self.backward_for(wanted, present)(*saved, *given) if wanted else ()
+            return _pull(function, self.residuals, wanted, present, [*residuals, *given])
+        wanted = tuple(i for i in function.interface.inputs_of(present) if i in wanted)
+        gradients: tuple[Any, ...] = ()
+        if wanted and reuse and is_merged:
+            run = reuse.merged(tuple(values), self.residuals, wanted, present)
+            gradients = run(*tensors, *others, *given)
+        elif wanted:
+            find = reuse.backward if reuse and is_grad_enabled() else self.backward_for
+            gradients = find(wanted, present)(*map(values.get, self.split.saved), *given)
         return _spread(gradients, wanted, len(self.interface.is_tensor))
 
 

@@ -237,7 +237,7 @@ def test_the_cuda_graph_manager_is_where_it_is_looked_for():
     assert "create_if_none_exists" in inspect.signature(cudagraph_trees.get_manager).parameters
 
 
-def test_keep_custom_functions_holds_only_for_those_backends(monkeypatch):
+def test_keep_custom_functions_holds_only_for_idxcs_backends(monkeypatch):
     from torch._dynamo.variables import AutogradFunctionVariable as Variable
 
     class Steep(torch.autograd.Function):
@@ -247,8 +247,9 @@ def test_keep_custom_functions_holds_only_for_those_backends(monkeypatch):
     def ours(graph, inputs):
         return graph.forward
 
+    ours.__module__ = "idxc.test"
     monkeypatch.setattr(Variable, "call_apply", Variable.call_apply)
-    private.keep_custom_functions(lambda backend: backend is ours)
+    private.keep_custom_functions()
     for backend, slope in ((ours, 3), ("eager", 1)):
         torch._dynamo.reset()
         compiled, x = torch.compile(lambda x: Steep.apply(x) + 1, backend=backend), torch.ones(())

@@ -19,6 +19,7 @@ from idxc.codegen.cpu.tasks import TaskPrinter
 from idxc.codegen.printer import Kernel
 from idxc.codegen.text import Source, Writer, packaged_text
 from idxc.dialects import schedule as sched
+from idxc.dialects.elementwise import ElementwiseOp
 from idxc.program.artifact import INCLUDE
 from idxc.targets import Target
 
@@ -56,7 +57,9 @@ def print_launch(members: Sequence[Kernel], target: Target) -> Source:
         for stage in bundled[:1]
         for kind in (sched.ParallelOp, sched.TilesOp)
     ]
-    details = {"assumptions": assumptions, "unsorted": unsorted}
+    details: dict[str, Any] = {"assumptions": assumptions, "unsorted": unsorted}
+    if any(op.FUNCTION.is_chain for k in layouts for op in sched.inside(k.op, ElementwiseOp)):
+        details["has_chains"] = True
     return Source(out.text(), details, _header(bool(unsorted), *tiles))
 
 

@@ -18,8 +18,15 @@ from torch.utils.checkpoint import checkpoint
 from idxc import torch_private as private
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.code import Code
-from idxc.frontend.dynamo import inductor, steps
-from idxc.frontend.dynamo.nodes import CHECKPOINT, calling, example_of, name_of, run_node
+from idxc.frontend.dynamo import inductor, masks, steps
+from idxc.frontend.dynamo.nodes import (
+    CHECKPOINT,
+    SIZE_DEPENDS,
+    calling,
+    example_of,
+    name_of,
+    run_node,
+)
 from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.roles import ANCHORS, producer_of, role_of, value_of
 from idxc.frontend.dynamo.stretches import Between, Split, Stretch, split
@@ -61,13 +68,32 @@ def _watch_if_strict(compiled: Run, keywords: dict[str, Any]) -> Run:
 
 
 private.around_calls(compile_graph, _watch_if_strict)
-private.keep_custom_functions(
-    lambda backend: getattr(backend, "__module__", "").startswith("idxc.")
-)
+private.keep_custom_functions()
+private.try_masks_in_graphs()
+
+
+def split_graph(graph: GraphModule, options: Options, mode: str | None = None) -> Split:
+    """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
+    if not masks.has_unknown_size(graph.graph.nodes):
+        return split(graph, options, private.is_transformed())
+    if private.is_trying_masks() and masks.assumes_sizes(graph.graph):
+        raise private.BreakAtMasks
+    masks.apply_masks_first(graph.graph)
+    parts = split(graph, options, private.is_transformed())
+    for part in parts.parts if private.is_trying_masks() else ():
+        if isinstance(part, Between):
+            is_lost = not (part.reason == SIZE_DEPENDS or name_of(part.node).startswith("_assert"))
+            nodes = [part.node] if is_lost else []
+        else:
+            is_lost = bool(part.carved.left) or uses_inductor(part, parts, options, mode)
+            nodes = part.nodes if is_lost else []
+        if masks.has_unknown_size(nodes):
+            raise private.BreakAtMasks
+    return parts
 
 
 def compile_with(graph: GraphModule, options: Options, mode: str | None = None) -> Run:
-    parts = split(graph, options, private.is_transformed())
+    parts = split_graph(graph, options, mode)
     if options.strict and (left := list(left_in(parts))):
         refuse(*left)
     builder = Builder(partial(compile_stretch, options, mode), refuse if options.strict else None)

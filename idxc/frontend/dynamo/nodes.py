@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from idxc.frontend.dynamo.steps import plain_tensors
 from idxc.frontend.recording import is_plain, parts_of
 from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.torch_private import STATEFUL_MODULES, HigherOrderOperator, tree_leaves
@@ -94,6 +95,11 @@ def written_by(node: Node) -> list[Node]:
         targets = tree_leaves([node.args[:1], node.kwargs.get("out")])
         return [target for target in targets if isinstance(target, Node)]
     return []
+
+
+def storages_of(nodes: list[Node]) -> set[int]:
+    tensors = plain_tensors([example_of(node) for node in nodes])
+    return {id(torch.func.debug_unwrap(t).untyped_storage()) for t in tensors if is_plain(t)}
 
 
 def follow_callers_grad_mode(backward: GraphModule) -> None:

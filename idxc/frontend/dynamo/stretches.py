@@ -99,10 +99,10 @@ def split(module: GraphModule, options: Options, is_transformed: bool) -> Split:
     written: set[int] = set()
     for part in reversed(parts):
         if isinstance(part, Stretch):
-            part.changed_later = {n for n in part.inputs if _storages([n]) & written}
-            written |= _storages(_written_inputs(part))
+            part.changed_later = {n for n in part.inputs if dynamo.storages_of([n]) & written}
+            written |= dynamo.storages_of(_written_inputs(part))
         else:
-            written |= _storages(dynamo.written_by(part.node))
+            written |= dynamo.storages_of(dynamo.written_by(part.node))
     return Split(module, splitter.given, parts, splitter.has_transform and not splitter.span)
 
 
@@ -293,8 +293,3 @@ def _is_small_update(recorder: Recorder, added: list[Node]) -> bool:
 def _written_inputs(stretch: Stretch) -> list[Node]:
     written = {id(write.target.meta["val"]) for write in stretch.recording.writes}
     return [node for k, node in enumerate(stretch.inputs) if id(stretch.arguments[k]) in written]
-
-
-def _storages(nodes: list[Node]) -> set[int]:
-    tensors = plain_tensors([example_of(node) for node in nodes])
-    return {id(torch.func.debug_unwrap(t).untyped_storage()) for t in tensors if is_plain(t)}

@@ -70,7 +70,22 @@ class Rule:
     reads_first: bool = True  # false where the first argument only lends its shape and type
 
 
-RULES: dict[OpOverload, Rule] = {}
+class _Rules(dict[OpOverload, Rule]):
+    """Another library's ops are known by name, since it may define them at any time."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Rule] = {}
+
+    def __missing__(self, op: OpOverload) -> Rule:
+        return self.by_name[op.name()]
+
+    def __contains__(self, op: object) -> bool:
+        return super().__contains__(op) or (
+            isinstance(op, OpOverload) and op.name() in self.by_name
+        )
+
+
+RULES = _Rules()
 
 
 def overloads(names: str) -> Iterator[OpOverload]:

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from idxc.dialects.builder import Builder
 from idxc.dialects.dtypes import BOOL, DTYPES, F64, I64, DType
-from idxc.dialects.sizes import Dim, Shape, Size, product, total
+from idxc.dialects.sizes import Dim, Shape, Size, is_never_negative, product, render, total
 from idxc.dialects.types import tensor_type
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.terms import Operand, Term, apply
@@ -69,10 +69,12 @@ class Symbols:
         # Sizes that stand for another, as the count of a mask stands for the mask's length.
         self.aliases: dict[sympy.Symbol, Dim] = {}
         self.numbers: dict[sympy.Expr, Term] = {}
+        self.shape_env: Any = None
 
     def dim(self, value: int | torch.SymInt) -> Dim:
         if isinstance(value, int):
             return value
+        self.shape_env = value.node.shape_env
         # Broadcasting may have relied on a compound size, such as n // 2, being 1.
         if value.node.hint == 1 and guard_or_false(value == 1):
             return 1
@@ -87,6 +89,16 @@ class Symbols:
     def _is_of_sizes(self, value: Any) -> bool:
         ranges, symbols = value.node.shape_env.var_to_range, value.node.expr.free_symbols
         return all(s in self.items or (s.is_integer and ranges[s].lower >= 0) for s in symbols)
+
+    def holds(self, margin: Dim) -> bool:
+        """Whether it is not negative. Torch guards the answer, so a call's own sizes decide it, and
+        never those of an earlier call.
+        """
+        if isinstance(margin, int) or self.shape_env is None:
+            return is_never_negative(margin)
+        make = self.shape_env.create_symintnode
+        sizes = {name: make(expr, hint=None) for expr, name in self.names.items()}
+        return guard_or_false(eval(render(margin, str), {}, sizes) >= 0)
 
     def name(self, expr: sympy.Expr) -> Size:
         """From now on the expression is a name, whatever it is made of."""

@@ -48,7 +48,7 @@ class CpuDriver:
 
     def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
         builds: list[Callable[[], object]] = [plans.library] * self._sorts
-        builds += [partial(load_library, k.code) for k in kernels if k.kind == "fused"]
+        builds += [partial(_load, k) for k in kernels if k.kind == "fused"]
         with ThreadPoolExecutor(thread_count()) as pool:
             for build in [pool.submit(build) for build in builds]:
                 build.result()
@@ -66,6 +66,10 @@ class CpuDriver:
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
         return plans.segment_ids(offsets, count, origin)
+
+
+def _load(kernel: Kernel, defines: Sequence[str] = ()) -> ctypes.CDLL:
+    return load_library(kernel.code, defines, kernel.details.get("has_chains", False))
 
 
 def _optional_sorts(function: Function, kernels: dict[str, Kernel]) -> list[PlanRequest]:
@@ -91,7 +95,7 @@ class _FusedLauncher:
         self.variants: dict[tuple[str, ...], ctypes.CDLL] = {}
 
     def _first_call(self, arguments: bytes) -> int:
-        self.usual = load_library(self.kernel.code).idx_launch
+        self.usual = _load(self.kernel).idx_launch
         return int(self.usual(arguments))
 
     def launch(
@@ -129,7 +133,7 @@ class _FusedLauncher:
 
     def _variant(self, defines: tuple[str, ...]) -> ctypes.CDLL:
         if defines not in self.variants:
-            self.variants[defines] = load_library(self.kernel.code, defines)
+            self.variants[defines] = _load(self.kernel, defines)
         return self.variants[defines]
 
 

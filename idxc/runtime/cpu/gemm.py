@@ -50,14 +50,20 @@ def _blas_is_faster(call: BlasCall, dtype: DType) -> bool:
         return False
     if not dtype.is_half:
         return smallest >= 192 and info.get("vendor_id") != "AuthenticAMD"
-    features = f"{info.get('flags', '')} {info.get('Features', '')}".split()
     # torch copies a half operand that has gaps.
     is_dense = all(
         matrix.leading == (matrix.rows if matrix.is_transposed else matrix.columns)
         and (call.batch.size == 1 or stride == matrix.rows * matrix.columns)
         for matrix, stride in zip(call.matrices, call.batch.strides, strict=True)
     )
-    return smallest >= 32 and is_dense and not _MATRIX_UNITS[dtype].isdisjoint(features)
+    return smallest >= 32 and is_dense and has_matrix_unit(dtype)
+
+
+def has_matrix_unit(dtype: DType) -> bool:
+    """Whether the processor multiplies whole tiles of this type, which only the BLAS can use."""
+    info = cpu_info()
+    features = f"{info.get('flags', '')} {info.get('Features', '')}".split()
+    return dtype.is_half and not _MATRIX_UNITS[dtype].isdisjoint(features)
 
 
 @cache

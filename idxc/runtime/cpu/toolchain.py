@@ -27,6 +27,8 @@ from idxc.runtime.cache import cached_file
 _EXACT = ("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
 _REQUIRED = ("-O3", "-std=gnu11", "-shared", "-fPIC", *_EXACT)
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
+# These overlap the long chains of `exp` and its kin, and change no bit. A GEMM is slower for them.
+_INTERLEAVING = ("-fsched-pressure", "-fschedule-insns")
 # Of each group, the first that works is used.
 _OPTIONAL = (
     ("-fopenmp", "-fopenmp-simd"),
@@ -35,6 +37,7 @@ _OPTIONAL = (
     ("-fno-math-errno",),
     ("-fno-trapping-math",),
     ("-fno-tree-loop-distribute-patterns",),  # or a row in registers becomes a call to memset
+    *((flag,) for flag in _INTERLEAVING),
 )
 _PROBE = """
 #include <math.h>
@@ -77,7 +80,9 @@ class Toolchain:
         return "-fopenmp" in self.flags
 
 
-def load_library(source: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
+def load_library(
+    source: str, defines: Sequence[str] = (), interleaves: bool = False
+) -> ctypes.CDLL:
     """Build `source` with each "NAME=value" of `defines`, or find it built."""
     toolchain = find_toolchain()
     if not toolchain.has_openmp:
@@ -86,7 +91,8 @@ def load_library(source: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
             f"thread: {INSTALL_OPENMP}",
             stacklevel=1,
         )
-    flags = (*toolchain.flags, *_words("IDXC_CFLAGS"), *(f"-D{define}" for define in defines))
+    usual = [flag for flag in toolchain.flags if interleaves or flag not in _INTERLEAVING]
+    flags = (*usual, *_words("IDXC_CFLAGS"), *(f"-D{define}" for define in defines))
     key = (toolchain.identity, *flags, source)
 
     def build(destination: Path) -> None:

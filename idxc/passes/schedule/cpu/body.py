@@ -19,6 +19,9 @@ from idxc.passes.schedule.shared.nest import Nest, set_only
 
 # With more arithmetic than this, a loop that gathers is split so that the arithmetic vectorises.
 MAX_SCALAR_COST = 4
+# A core overlaps few iterations of a loop that holds several long chains, such as `log1p(exp(x))`.
+# So each gets a loop of its own, if a row is long enough to fill it.
+MIN_SPLIT_WIDTH, MAX_SPLITS = 32, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,14 +179,14 @@ class Body(Nest):
             fixed = {*self.values, *self.features}
             self.keep([n for n in self._checks(steps) if self.axes[n] <= fixed])
 
-    def keep(self, nodes: Sequence[int], **hints: Any) -> None:
+    def keep(self, nodes: Sequence[int], is_vector: bool = False, **hints: Any) -> None:
         """Compute the nodes along the last axis now, and read them back later."""
         if not nodes:
             return
         assert self.vector is not None
         fields = {"axes": (self.vector,), "hints": hints}
         arrays = {n: self.add_array(sched.ArrayOp, self.nodes[n].dtype, **fields) for n in nodes}
-        with self.loop(self.vector):
+        with self.loop(self.vector, vector=is_vector):
             self.compute_ready(nodes)
             for n, array in arrays.items():
                 self.add(sched.WriteOp, value=self.values[n], array=array)
@@ -202,6 +205,14 @@ class Body(Nest):
         if not any(nodes[n].op == "reduce" for n in self.fused.dependencies(gathered)):
             self.keep([n for n in self.missing(needs, given=gathered) if n in gathered])
 
+    def _split_chains(self, steps: Sequence[Step]) -> None:
+        assert self.vector is not None
+        missing = [n for n in self.missing(needs_of(steps)) if n not in self.arrays]
+        chains = [n for n in missing if (f := FUNCTIONS.get(self.nodes[n].op)) and f.is_chain]
+        if (self.fused.widths[self.vector] or MIN_SPLIT_WIDTH) >= MIN_SPLIT_WIDTH:
+            for n in chains[:-1][:MAX_SPLITS]:
+                self.keep([n], is_vector=True)
+
     def _cost(self, nodes: Iterable[int]) -> int:
         functions = (self.nodes[n].op for n in nodes)
         return sum(FUNCTIONS[function].cost for function in functions if function in FUNCTIONS)
@@ -217,6 +228,8 @@ class Body(Nest):
         # Building a vector from scattered elements costs more than moving them one by one.
         missing = self.missing(needs_of(steps))
         only_gathers = self.fused.has_check(missing) and self._cost(missing) <= MAX_SCALAR_COST
+        if is_vector and not only_gathers:
+            self._split_chains(steps)
         with self.loop(
             self.vector,
             vector=is_vector and not only_gathers,

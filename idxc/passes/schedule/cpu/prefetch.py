@@ -40,12 +40,21 @@ def _column(body: Body, n: int) -> dict[str, int]:
 
 def _row_bytes(body: Body, load: Node) -> int:
     walked = [axis for axis in body.features if axis in load.axes]
-    if any(body.fused.unit_dimension(load.arguments, axis) is None for axis in walked):
+    has_steps = all(body.fused.unit_dimension(load.arguments, axis) is not None for axis in walked)
+    if not (has_steps or _is_within_row(body, load)):
         return 0
     size = row_bytes(body.fused, load)
     # Rows that do not tile the lines start anywhere in one, and so may reach into one more.
     is_ragged = size > LINE // 4 and size % LINE != 0 and LINE % size != 0
     return min(size + (LINE - 1) * is_ragged, MAX_PREFETCHED_BYTES)
+
+
+def _is_within_row(body: Body, load: Node) -> bool:
+    """Whether the features only pick from the last dimension, as after a reshape or a slice."""
+    *rows, last = load.arguments
+    steps = (body.nodes[n].op for n in body.fused.dependencies([last]))
+    is_affine = {"axis", "constant", "add", "mul"}.issuperset(steps)
+    return is_affine and all(body.nodes[n].axes.isdisjoint(body.features) for n in rows)
 
 
 class _Ahead:

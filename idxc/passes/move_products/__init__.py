@@ -1,0 +1,57 @@
+"""Move a matrix product across a gather or a scatter, to the side that has fewer rows.
+
+It runs before differentiation, so the gradient's products move too. A moved product stays within
+the error bound of the product as written, and a row that the program never read reaches no result
+and no gradient. Half types stay as they are, since each new product would round once more.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from idxc.dialects.builder import erase_dead_ops, functions
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.indexing import GatherOp, ScatterAddOp
+from idxc.dialects.sizes import is_never_negative
+from idxc.passes.base import IdxPass
+from idxc.passes.move_products.factors import SizeTest, is_movable
+from idxc.passes.move_products.gathers import move_before_gathers
+from idxc.passes.move_products.scatters import move_after_scatter
+from idxc.passes.simplify import simplify
+from idxc.targets import Target
+
+
+class MoveProducts(IdxPass):
+    name = "move-products"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            if (moved := with_moved_products(function)) is not function:
+                module.body.block.insert_op_before(moved, function)
+                module.body.block.erase_op(function)
+
+
+def with_moved_products(function: FuncOp, holds: SizeTest = is_never_negative) -> FuncOp:
+    """A copy, or `function` itself if nothing moves."""
+    ops = function.body.block.ops
+    if not any(map(is_movable, ops)) or not any(
+        isinstance(op, GatherOp | ScatterAddOp) for op in ops
+    ):
+        return function
+    moved = function.clone()
+    simplify(moved)
+    block, has_changed = moved.body.block, False
+    scatters = [op for op in block.ops if isinstance(op, ScatterAddOp)]
+    while scatters:
+        if (rest := move_after_scatter(scatters.pop(), holds)) is not None:
+            scatters += rest
+            has_changed = True
+    erase_dead_ops(block)
+    # In order, so that each layer of an MLP follows the one before it.
+    for op in [op for op in block.ops if isinstance(op, BmmOp) and is_movable(op)]:
+        has_changed |= move_before_gathers(op, holds)
+    if not has_changed:
+        return function
+    simplify(moved)
+    return moved
