@@ -25,7 +25,10 @@ from idxc.torch_private import OpOverload, schema_of
 # Ops that have no rule, and whose class is known so that they are never left in silence.
 _CLASSES: dict[Any, OpClass] = {
     **dict.fromkeys(
-        overloads("masked_select masked_scatter masked_scatter_backward _sparse_addmm"),
+        overloads("""
+            masked_select masked_scatter masked_scatter_backward _sparse_addmm
+            _sparse_mm_reduce_impl
+        """),
         OpClass.INDEXING,
     ),
     **dict.fromkeys(overloads("bmm.dtype baddbmm.dtype"), OpClass.BATCHED_GEMM),

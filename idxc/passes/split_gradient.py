@@ -2,14 +2,19 @@
 
 The backward takes what it needs of the arguments and the results, and of the forward's plans,
 reductions and products, which the forward returns after its results. It recomputes gathers, views
-and elementwise ops, so that they fuse and no entries x features tensor is kept.
+and elementwise ops, so that they fuse and no entries x features tensor is kept. The exception is a
+sum of several saved values, which takes less room than they do.
 """
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from idxc.autodiff.functions import (
     ancestors,
@@ -25,7 +30,7 @@ from idxc.dialects.builder import functions
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
-from idxc.dialects.kernels import RegionOp
+from idxc.dialects.kernels import RegionOp, inputs_of
 from idxc.dialects.shapes import DenseReduceOp
 from idxc.dialects.types import SizeType
 from idxc.errors import InvalidModuleError
@@ -46,6 +51,40 @@ class SplitGradient(IdxPass):
                 module.body.block.erase_op(joint)
 
 
+def _sums_to_save(
+    forward_ops: list[Operation],
+    needed: set[Operation],
+    saved: set[SSAValue],
+    gradients: Sequence[SSAValue],
+) -> set[SSAValue]:
+    """A sum of several saved values is kept in their place, if the backward needs only the sum."""
+    uses = Counter(chain(gradients, (value for op in needed for value in inputs_of(op))))
+    terms, found = dict.fromkeys(saved, 1), set[SSAValue]()
+    for op in forward_ops:
+        if op in needed and isinstance(op, ElementwiseOp) and op.function in ("add", "sub"):
+            own = [value for value in op.inputs if uses[value] == 1]
+            terms[op.result] = sum(terms.get(value, 0) for value in own)
+            if terms[op.result] > 1:
+                found.difference_update(own)
+                found.add(op.result)
+    return found
+
+
+def _recomputed_late(ops: list[Operation], cotangents: Sequence[SSAValue]) -> list[Operation]:
+    """What needs no cotangent waits for its first user, or every layer's would be live at once."""
+    linear, places = set(cotangents), dict[Operation, int]()
+    for place, op in enumerate(ops):
+        if not linear.isdisjoint(inputs_of(op)):
+            linear.update(op.results)
+            places[op] = place
+    needed_at: dict[object, int] = {}
+    for op in reversed(ops):
+        place = places.setdefault(op, needed_at.get(op, len(ops)))
+        for value in inputs_of(op):
+            needed_at[value.owner] = min(place, needed_at.get(value.owner, place))
+    return sorted(ops, key=places.__getitem__)
+
+
 def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) -> list[FuncOp]:
     inputs, outputs = positions_of(joint, "inputs"), positions_of(joint, "outputs")
     argument_count = len(joint.args) - len(outputs)
@@ -58,15 +97,17 @@ def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) ->
             "idx.outputs do not match its gradients and cotangents"
         )
     forward_ops = live_ops(joint, results)
-    computed, at_hand = set(forward_ops), set(results)
+    computed, at_hand, sums = set(forward_ops), set(results), set[SSAValue]()
 
     def is_saved(value: SSAValue) -> bool:
         assert isinstance(value, OpResult)
-        is_at_hand = isinstance(value.op, ElementwiseOp) and value in at_hand
+        is_at_hand = isinstance(value.op, ElementwiseOp) and (value in at_hand or value in sums)
         return value.op in computed and (is_at_hand or isinstance(value.op, _SAVED))
 
     needed, sources = ancestors(gradients, is_saved)
-    backward_ops = [op for op in body_of(joint) if op in needed]
+    if sums := _sums_to_save(forward_ops, needed, sources - at_hand - set(joint.args), gradients):
+        needed, sources = ancestors(gradients, is_saved)
+    backward_ops = _recomputed_late([op for op in body_of(joint) if op in needed], cotangents)
     extra = [v for op in forward_ops for v in op.results if v in sources and v not in at_hand]
     values = [*arguments, *results, *extra]
     taken = [value for value in dict.fromkeys(values) if value in sources]

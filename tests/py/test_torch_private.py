@@ -258,6 +258,22 @@ def test_keep_custom_functions_holds_only_for_idxcs_backends(monkeypatch):
             assert forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent == slope
 
 
+def test_try_masks_in_graphs_traces_again_when_told(monkeypatch):
+    from torch._dynamo.convert_frame import ConvertFrame
+
+    def ours(graph, inputs):
+        seen.append((private.is_trying_masks(), "getitem" in graph.code))
+        if private.is_trying_masks() and "getitem" in graph.code:
+            raise private.BreakAtMasks
+        return graph.forward
+
+    ours.__module__, seen = "idxc.test", []
+    monkeypatch.setattr(ConvertFrame, "__call__", ConvertFrame.__call__)
+    private.try_masks_in_graphs()
+    assert torch.compile(lambda x: x[x > 0], backend=ours)(torch.arange(3)).tolist() == [1, 2]
+    assert (seen[0], seen[-1]) == ((True, True), (False, False))
+
+
 def test_hide_from_dynamo_covers_what_a_function_calls():
     def inner(x):
         return x + 1

@@ -26,6 +26,8 @@ _MOVABLE = """
     eq ne lt le gt ge and_ or_ xor invert logical_and logical_or logical_not add sub mul getitem
     nonzero masked_select view reshape unsqueeze t contiguous long bool sym_size _assert_scalar
 """
+# These differ on one row or on none, and Dynamo does not note that it has assumed otherwise.
+_NEED_ROWS = {"squeeze", "squeeze_", "max", "min", "amax", "amin", "argmax", "argmin", "aminmax"}
 
 
 def has_unknown_size(nodes: Iterable[Node]) -> bool:
@@ -41,8 +43,8 @@ def assumes_sizes(graph: Graph) -> bool:
     Eager would squeeze or broadcast a single row, and has its own errors for none.
     """
     shape_env = private.TracingContext.get().fake_mode.shape_env
-    squeezes = [node for node in graph.nodes if name_of(node).startswith("squeeze")]
-    return any(shape_env.deferred_runtime_asserts.values()) or has_unknown_size(squeezes)
+    doubtful = [node for node in graph.nodes if name_of(node).partition(".")[0] in _NEED_ROWS]
+    return any(shape_env.deferred_runtime_asserts.values()) or has_unknown_size(doubtful)
 
 
 def apply_masks_first(graph: Graph) -> None:

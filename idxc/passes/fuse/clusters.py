@@ -16,8 +16,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp
-from idxc.dialects.sizes import Dim
-from idxc.dialects.types import shape_of
+from idxc.dialects.sizes import Dim, product
+from idxc.dialects.types import dtype_of, is_tensor, shape_of
 from idxc.passes.fuse.materialise import (
     MAX_INLINED_OPS,
     Storage,
@@ -154,7 +154,9 @@ def form_clusters(block: Block, storage: Storage) -> list[Cluster]:
 
     def join(unit: Unit, op: Operation, inputs: list[SSAValue]) -> Cluster | None:
         producers = sorted((v for v in inputs if v in home), key=ready_at, reverse=True)
-        siblings = [cluster for value in inputs for cluster in readers[value][-RECENT_READERS:]]
+        # Sharing only an index saves wide rows nothing, and would keep their results for longer.
+        shared = filter(_has_rows, inputs) if _is_wide(unit.domain.shape) else inputs
+        siblings = [cluster for value in shared for cluster in readers[value][-RECENT_READERS:]]
         for cluster in dict.fromkeys([*(home[value] for value in producers), *siblings]):
             admitted = cluster.admit(unit)
             if admitted is None:
@@ -185,6 +187,14 @@ def form_clusters(block: Block, storage: Storage) -> list[Cluster]:
             for value in inputs:
                 readers[value].append(cluster)
     return [cluster for cluster in clusters if cluster.wanted]
+
+
+def _is_wide(shape: tuple[Dim, ...]) -> bool:
+    return not is_narrow((product(shape[1:]),))
+
+
+def _has_rows(value: SSAValue) -> bool:
+    return is_tensor(value) and dtype_of(value).is_float and len(squeezed(shape_of(value))) > 1
 
 
 def _unit_of(op: Operation, storage: Storage) -> Unit:

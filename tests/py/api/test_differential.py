@@ -34,6 +34,9 @@ STEPS = {
     "mean": "N = {n}.scatter_reduce(0, {i}[:, None].expand(-1, 3), {e}, 'mean')",
     "amax": "N = {n}.scatter_reduce(0, {i}[:, None].expand(-1, 3), {e}.detach().round() + {e} - {e}.detach(), 'amax')",  # noqa: E501
     "dense": "E = ({e} @ self.weight).tanh()",
+    "edge layer": "E = F.softplus(torch.cat([{n}[{i}], {e}], 1) @ self.weight.repeat(2, 1))",
+    "scattered layer": "N = {n}.index_add(0, {i}, F.linear({e}, self.weight, self.weight[0]))",
+    "no self-loops": "N = {n}.index_add(0, {i}[source != target], {m}[source[source != target]])",
     "norm": "N = F.layer_norm({n}, (3,)) + {m}.softmax(-1)",
     "product": "E = {e}.sin() * {f}.sum(-1, keepdim=True).sigmoid()",
     "batched": "E = ({e}[:, None] @ ({n}[:, :, None] * self.weight)[{i}]).squeeze(1).tanh()",
@@ -137,7 +140,7 @@ def history(source, names, seed, compile):
     model = make_model(source, f"program{seed}.py")
     ours = compile(model)
     wrap = Index if seed % 4 == 0 else lambda index: index
-    for call, (nodes, edges) in enumerate([(4, 6), (4, 6), (5, 9), (6, 7)]):
+    for call, (nodes, edges) in enumerate([(4, 6), (4, 6), (5, 19), (6, 7)]):
         x, memory = (
             torch.randn(nodes, WIDTH).double().requires_grad_(),
             torch.randn(nodes, WIDTH).double(),

@@ -1,0 +1,93 @@
+// RUN: idxc opt %s -p move-products | filecheck %s
+
+// A row that no entry reads is zeroed, so that a NaN in it reaches no gradient.
+// CHECK-LABEL: @gathered(
+// CHECK:         %[[COUNT:.*]] = idx.scatter_add %{{.*}}[%i]
+// CHECK:         idx.ne %[[COUNT]]
+// CHECK:         %[[ROWS:.*]] = idx.select %{{.*}}, %x,
+// CHECK:         %[[Y:.*]] = idx.bmm %[[ROWS]], %w {{.*}} : tensor<10x5xf32>
+// CHECK-NEXT:    idx.gather %[[Y]][%i] axis 0 wrap origin "x[i]" : tensor<40x5xf32>
+func.func @gathered(%x: tensor<10x4xf32>, %i: tensor<40xi64>, %w: tensor<4x5xf32>) -> tensor<40x5xf32> {
+  %rows = idx.gather %x[%i] axis 0 wrap origin "x[i]" : tensor<40x4xf32>
+  %y = idx.bmm %rows, %w "ek,kn->en" : tensor<40x5xf32>
+  return %y : tensor<40x5xf32>
+}
+
+// The gathered piece moves. The difference could cancel, so it stays, in one product with `%e`.
+// CHECK-LABEL: @joined(
+// CHECK:         idx.bmm {{.*}} : tensor<10x5xf32>
+// CHECK:         %[[REST:.*]] = idx.concat %difference, %e
+// CHECK:         idx.bmm %[[REST]], {{.*}} : tensor<40x5xf32>
+// CHECK-NOT:     idx.bmm
+func.func @joined(%x: tensor<10x4xf32>, %i: tensor<40xi64>, %j: tensor<40xi64>,
+                  %e: tensor<40x2xf32>, %w: tensor<5x10xf32>) -> tensor<40x5xf32> {
+  %a = idx.gather %x[%i] axis 0 : tensor<40x4xf32>
+  %b = idx.gather %x[%j] axis 0 : tensor<40x4xf32>
+  %difference = idx.sub %b, %a : tensor<40x4xf32>
+  %all = idx.concat %a, %difference, %e axis 1 : tensor<40x10xf32>
+  %y = idx.bmm %all, %w "ek,nk->en" : tensor<40x5xf32>
+  return %y : tensor<40x5xf32>
+}
+
+// CHECK-LABEL: @two_layers(
+// CHECK:         idx.bmm {{.*}} : tensor<10x4xf32>
+// CHECK:         idx.tanh {{.*}} : tensor<10x4xf32>
+// CHECK:         idx.bmm {{.*}} : tensor<10x4xf32>
+// CHECK-NEXT:    idx.gather
+func.func @two_layers(%x: tensor<10x4xf32>, %i: tensor<40xi64>, %w: tensor<4x4xf32>) -> tensor<40x4xf32> {
+  %rows = idx.gather %x[%i] axis 0 : tensor<40x4xf32>
+  %h = idx.bmm %rows, %w "ek,kn->en" : tensor<40x4xf32>
+  %t = idx.tanh %h : tensor<40x4xf32>
+  %y = idx.bmm %t, %w "ek,kn->en" : tensor<40x4xf32>
+  return %y : tensor<40x4xf32>
+}
+
+// CHECK-LABEL: @scattered(
+// CHECK:         %[[SUMS:.*]] = idx.scatter_add %{{.*}}[%i], %m {{.*}} : tensor<10x16xf32>
+// CHECK-NEXT:    idx.bmm %[[SUMS]], %w {{.*}} : tensor<10x16xf32>
+func.func @scattered(%base: tensor<10x16xf32>, %i: tensor<90xi64>, %m: tensor<90x16xf32>,
+                     %w: tensor<16x16xf32>) -> tensor<10x16xf32> {
+  %messages = idx.bmm %m, %w "ek,kn->en" : tensor<90x16xf32>
+  %y = idx.scatter_add %base[%i], %messages axis 0 : tensor<10x16xf32>
+  return %y : tensor<10x16xf32>
+}
+
+// The matrix of each entry is never made.
+// CHECK-LABEL: @generated(
+// CHECK-NOT:     idx.bmm {{.*}}%w
+// CHECK:         %[[OUTER:.*]] = idx.scatter_add {{.*}} : tensor<10x8x16xf32>
+// CHECK-NEXT:    idx.bmm %[[OUTER]], %w {{.*}} : tensor<10x32xf32>
+func.func @generated(%base: tensor<10x32xf32>, %i: tensor<90xi64>, %m: tensor<90x16xf32>,
+                     %h: tensor<90x8xf32>, %w: tensor<8x16x32xf32>) -> tensor<10x32xf32> {
+  %matrices = idx.bmm %h, %w "eh,hkn->ekn" : tensor<90x16x32xf32>
+  %messages = idx.bmm %m, %matrices "ek,ekn->en" : tensor<90x32xf32>
+  %y = idx.scatter_add %base[%i], %messages axis 0 : tensor<10x32xf32>
+  return %y : tensor<10x32xf32>
+}
+
+// None of these moves: the table is larger, its size is unknown, the type is half, the gather picks
+// columns, the scatter is a maximum, or the product is needed for each entry anyway.
+// CHECK-LABEL: @staying(
+// CHECK-NOT:     idx.select
+// CHECK:         return
+func.func @staying(%big: tensor<39x16xf32>, %any: tensor<?x16xf32>, %half: tensor<10x16xbf16>,
+                   %x: tensor<10x16xf32>, %i: tensor<40xi64>, %m: tensor<40x16xf32>,
+                   %w: tensor<16x16xf32>, %v: tensor<16x16xbf16>)
+    -> (tensor<40x16xf32>, tensor<40x16xf32>, tensor<40x16xbf16>, tensor<10x16xf32>,
+        tensor<10x16xf32>, tensor<10x16xf32>, tensor<40x16xf32>) {
+  %a = idx.gather %big[%i] axis 0 : tensor<40x16xf32>
+  %larger = idx.bmm %a, %w "ek,kn->en" : tensor<40x16xf32>
+  %b = idx.gather %any[%i] axis 0 : tensor<40x16xf32>
+  %unknown = idx.bmm %b, %w "ek,kn->en" : tensor<40x16xf32>
+  %c = idx.gather %half[%i] axis 0 : tensor<40x16xbf16>
+  %rounded = idx.bmm %c, %v "ek,kn->en" : tensor<40x16xbf16>
+  %d = idx.gather %x[%i] axis 1 : tensor<10x40xf32>
+  %columns = idx.bmm %d, %m "me,en->mn" : tensor<10x16xf32>
+  %p = idx.bmm %m, %w "ek,nk->en" : tensor<40x16xf32>
+  %most = idx.scatter_max %x[%i], %p axis 0 : tensor<10x16xf32>
+  %q = idx.bmm %m, %w "ek,kn->en" : tensor<40x16xf32>
+  %sums = idx.scatter_add %x[%i], %q axis 0 : tensor<10x16xf32>
+  return %larger, %unknown, %rounded, %columns, %most, %sums, %q : tensor<40x16xf32>,
+    tensor<40x16xf32>, tensor<40x16xbf16>, tensor<10x16xf32>, tensor<10x16xf32>, tensor<10x16xf32>,
+    tensor<40x16xf32>
+}
