@@ -86,7 +86,7 @@ def split_graph(graph: GraphModule, options: Options, mode: str | None = None) -
             nodes = [part.node] if is_lost else []
         else:
             is_lost = bool(part.carved.left) or uses_inductor(part, parts, options, mode)
-            nodes = part.nodes if is_lost else []
+            nodes = part.nodes if is_lost or masks.repeats_along_mask(part.recording) else []
         if masks.has_unknown_size(nodes):
             raise private.BreakAtMasks
     return parts

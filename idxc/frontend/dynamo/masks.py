@@ -17,8 +17,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from idxc import torch_private as private
 from idxc.frontend.dynamo.nodes import example_of, name_of, storages_of
+from idxc.frontend.dynamo.roles import is_view, tensors_of
 from idxc.frontend.dynamo.steps import plain_tensors
-from idxc.frontend.recording import is_plain
+from idxc.frontend.recording import Recording, is_plain, unbacked_symbols
+from idxc.frontend.rules.registry import RULES
 from idxc.frontend.rules.symbols import SYMBOLIC
 
 # What masks are made and applied with. None of these is random, or depends on a mode.
@@ -45,6 +47,22 @@ def assumes_sizes(graph: Graph) -> bool:
     shape_env = private.TracingContext.get().fake_mode.shape_env
     doubtful = [node for node in graph.nodes if name_of(node).partition(".")[0] in _NEED_ROWS]
     return any(shape_env.deferred_runtime_asserts.values()) or has_unknown_size(doubtful)
+
+
+def repeats_along_mask(recording: Recording) -> bool:
+    """Whether it computes on one value, repeated for each of a mask's rows.
+
+    A region does that only once. With no rows its gradient would be 0 times a slope that may be
+    infinite, where eager has no terms at all.
+    """
+    varying: set[Node] = set()
+    for node in filter(unbacked_symbols, recording.graph.nodes):
+        lends = node.target in RULES and not RULES[node.target].reads_first
+        if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes[lends:]):
+            varying.add(node)
+        elif not is_view(node) and any(tensor.requires_grad for tensor in tensors_of(node)):
+            return True
+    return False
 
 
 def apply_masks_first(graph: Graph) -> None:

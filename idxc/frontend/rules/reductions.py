@@ -40,8 +40,10 @@ def _mean(call: Call, x: Term, axes: Sequence[int]) -> Term:
 
 
 def _reduce(kind: str, call: Call, x: Term, dims: Any = None, *_: Any) -> Term:
-    x = x.to(call.dtype)
-    return (x.widened() if kind == "mul" else x).reduce(kind, _axes(x, dims)).reshape(call.shape)
+    x, axes = x.to(call.dtype), _axes(x, dims)
+    is_empty = any(x.shape[axis] == 0 for axis in axes)
+    check(kind in ("add", "mul") or not is_empty, "the axis to search has no elements")
+    return (x.widened() if kind == "mul" else x).reduce(kind, axes).reshape(call.shape)
 
 
 for _names, _kind in {

@@ -70,7 +70,7 @@ class Rule:
     reads_first: bool = True  # false where the first argument only lends its shape and type
 
 
-class _Rules(dict[OpOverload, Rule]):
+class _Rules(dict[Any, Rule]):
     """Another library's ops are known by name, since it may define them at any time."""
 
     def __init__(self) -> None:

@@ -16,10 +16,10 @@ from idxc.dialects.builder import Builder
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
-from idxc.dialects.shapes import BroadcastOp, ConcatOp, replaced
+from idxc.dialects.shapes import BroadcastOp, ConcatOp
 from idxc.dialects.sizes import Dim, product, total
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.passes.gemm_views import Atom, Product, Side, flatten, replace
+from idxc.passes.gemm_views import Atom, Groups, Product, Side, flatten, replace
 from idxc.passes.move_products.factors import (
     SizeTest,
     behind_views,
@@ -80,7 +80,8 @@ class _Mover:
         pieces = [self._piece(piece, concat.axis) for piece in concat.pieces]
         if not any(rows for _, _, rows in pieces):
             return None
-        terms, start = [], 0
+        terms = []
+        start: Dim = 0
         for moves, group in groupby(pieces, key=lambda piece: piece[2] is not None):
             run = list(group)
             if not moves:  # neighbours that stay remain one product
@@ -88,21 +89,21 @@ class _Mover:
                 run = [(joined, Atom(total(atom.size for _, atom, _ in run)), None)]
             for value, atom, rows in run:
                 weights = self._window(depth[0], start, atom)
-                side = Side(value, list(replaced(data.groups, concat.axis, [atom])))
+                side = Side(value, _with_axis(data.groups, concat.axis, atom))
                 terms.append(self._moved(rows, weights) if rows else self._kept(side, weights))
                 start += atom.size
         return reduce(lambda a, b: self.build.apply("add", a, b), terms)
 
     def _piece(self, value: SSAValue, axis: int) -> tuple[SSAValue, Atom, _Rows | None]:
         atom = Atom(shape_of(value)[axis])
-        side = behind_views(value, list(replaced(self.data.groups, axis, [atom])))
+        side = behind_views(value, _with_axis(self.data.groups, axis, atom))
         return value, atom, None if side.repeats else self._rows(side)
 
     def _window(self, depth: Atom, start: Dim, part: Atom) -> Side:
         atoms = self.weights.atoms
         axis, whole = atoms.index(depth), self.weights.arranged(self.build, atoms)
         window = self.build.slice(whole, axis, start, part.size)
-        return Side(window, one_axis_each(replaced(atoms, axis, part)))
+        return Side(window, _with_axis(one_axis_each(atoms), axis, part))
 
     def _rows(self, side: Side) -> _Rows | None:
         rows = _rows_of(side)
@@ -126,6 +127,10 @@ class _Mover:
         table = contract(build, Side(_on_table(build, rows), groups), weights, segments + features)
         found = build.gather(table.value, gather.indices, 0, gather.wrap, gather.label)
         return Side(found, [entries + features]).arranged(build, self.whole.computed)
+
+
+def _with_axis(groups: Groups, axis: int, atom: Atom) -> Groups:
+    return [*groups[:axis], [atom], *groups[axis + 1 :]]
 
 
 def _rows_of(side: Side) -> _Rows | None:

@@ -68,7 +68,11 @@ def test_an_op_left_in_the_graph_has_its_line_and_reason():
 
 def test_an_op_left_at_a_graph_break_has_its_line_and_reason():
     x, _, i, _ = arguments()
-    (place,) = idxc.explain(masked, x, i, options={"rest": "eager"}).breaks
+
+    def squeezed(x, i):
+        return x[i[i > 0]].squeeze()
+
+    (place,) = idxc.explain(squeezed, x, i, options={"rest": "eager"}).breaks
     assert re.fullmatch(r"`return .*` at test_explain.py:\d+: .*boolean mask", str(place))
 
 
