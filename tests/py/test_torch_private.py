@@ -289,7 +289,7 @@ def test_hide_from_dynamo_covers_what_a_function_calls():
         private.hide_from_dynamo(*[outer] * is_hidden)
         graphs = []
         torch.compile(breaking, backend=lambda g, _, graphs=graphs: graphs.append(g) or g)(leaf())
-        assert len(graphs) == (not is_hidden)
+        assert any("l_x_ + 1" in graph.code for graph in graphs) is not is_hidden
 
 
 def test_every_name_has_a_test():

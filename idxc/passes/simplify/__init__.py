@@ -12,11 +12,11 @@ from xdsl.dialects.func import FuncOp
 from idxc.dialects.builder import functions
 from idxc.dialects.indexing import CheckDivisorOp
 from idxc.passes.base import IdxPass
-from idxc.passes.simplify import arithmetic, indexing, repeats, views
+from idxc.passes.simplify import arithmetic, indexing, repeats, stacks, views
 from idxc.passes.simplify.sweep import RuleSet, Sweep
 from idxc.targets import Target
 
-_RULES = RuleSet(*views.RULES, *arithmetic.RULES, *indexing.RULES, *repeats.RULES)
+_RULES = RuleSet(*views.RULES, *arithmetic.RULES, *indexing.RULES, *repeats.RULES, *stacks.RULES)
 _LAST_RULES = RuleSet(*views.LAST_RULES)
 # Two or three suffice in practice. The limit keeps the time linear whatever the input.
 _MAX_SWEEPS = 6

@@ -27,6 +27,7 @@ ENDINGS = {
     "product": lambda x, h, i: x.scatter_reduce(0, spread(i), h.sin(), "prod"),
     "two indices": lambda x, h, i: x.index_put((i, i % 3), h[:, 0] * x[i, i % 3], accumulate=True),
     "typed": lambda x, h, i: x.index_add(0, i, (h[:, None] @ (x[:, None] * x[..., None])[i])[:, 0]),
+    "stack": lambda x, h, i: x.index_add(0, i, torch.stack([h.cos(), x[i]], 2).exp().norm(dim=2)),
     "softmax": lambda x, h, i: x.index_add(0, i, F.layer_norm(h, (3,)).softmax(0)),
 }
 
