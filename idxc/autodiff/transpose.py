@@ -91,6 +91,7 @@ def _add_windows(
 # The cotangent of operand `k` of an op on `inputs`, given the cotangent `g` of its result.
 _ELEMENTWISE: dict[str, Callable[[Builder, Sequence[SSAValue], int, SSAValue], SSAValue]] = {
     "add": lambda b, inputs, k, g: g,
+    "stored": lambda b, inputs, k, g: b.apply("stored", g),
     "sub": lambda b, inputs, k, g: b.apply("neg", g) if k else g,
     "neg": lambda b, inputs, k, g: b.apply("neg", g),
     "mul": lambda b, inputs, k, g: b.apply("mul", g, inputs[1 - k]),

@@ -135,6 +135,15 @@ class NoTieOp(DerivativeHintOp):
     FUNCTION: ClassVar[Function] = FUNCTIONS["no_tie"]
 
 
+@irdl_op_definition
+class StoredOp(ElementwiseOp):
+    """The operand, which fusion must put in contiguous memory rather than read where it lies."""
+
+    name = "idx.stored"
+    FUNCTION: ClassVar[Function] = FUNCTIONS["stored"]
+    ON_SCALARS: ClassVar[bool] = False
+
+
 def _define(function: Function) -> type[ElementwiseOp]:
     base = CompareOp if function.compares else ElementwiseOp
     body = {"name": f"idx.{function.name}", "FUNCTION": function}
@@ -143,7 +152,7 @@ def _define(function: Function) -> type[ElementwiseOp]:
     return irdl_op_definition(type(name, (base,), body | annotations))
 
 
-_WRITTEN_OUT = {op.FUNCTION.name: op for op in (SelectOp, CastOp, WithSlopeOp, NoTieOp)}
+_WRITTEN_OUT = {op.FUNCTION.name: op for op in (SelectOp, CastOp, WithSlopeOp, NoTieOp, StoredOp)}
 ELEMENTWISE: dict[str, type[ElementwiseOp]] = {
     name: _WRITTEN_OUT.get(name) or _define(function) for name, function in FUNCTIONS.items()
 }

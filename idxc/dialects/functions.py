@@ -278,6 +278,7 @@ _ROWS = (
     Function("cast", np.asarray, kinds=ANY, cost=1),
     Function("stop_gradient", np.asarray, derivatives=[None], kinds=ANY, cost=0),
     Function("with_slope", lambda value, x, slope: value, arity=3, cost=0),
+    Function("stored", np.asarray, derivatives=[lambda f, x, y, t: f("stored", t)], cost=0),
     Function("no_tie", np.asarray, derivatives=[None], cost=0),
 )
 FUNCTIONS = {function.name: function for function in _ROWS}

@@ -71,7 +71,9 @@ def record(
     def silence(entry: logging.LogRecord) -> bool:
         return entry.exc_info is None
 
-    with apart_from_caller(), _symbolic_len(functions), _explained():
+    # TorchScript's optimiser would ask for every size as a plain number.
+    unoptimised = torch.jit.optimized_execution(False)
+    with apart_from_caller(), unoptimised, _symbolic_len(functions), _explained():
         _FAKE_TENSOR_LOG.addFilter(silence)
         try:
             with Calls(stand_ins.recorder, stand_ins.fake_of):

@@ -91,3 +91,20 @@ func.func @staying(%big: tensor<39x16xf32>, %any: tensor<?x16xf32>, %half: tenso
     tensor<40x16xf32>, tensor<40x16xbf16>, tensor<10x16xf32>, tensor<10x16xf32>, tensor<10x16xf32>,
     tensor<40x16xf32>
 }
+
+// Each component is gathered, mixed and scattered by itself.
+// CHECK-LABEL: @components(
+// CHECK-NOT:     idx.bmm
+// CHECK:         %[[APART:.*]] = idx.stored {{.*}} : tensor<10x16xf32>
+// CHECK:         idx.gather %[[APART]][%i] {{.*}} : tensor<40x16xf32>
+// CHECK-COUNT-3: idx.scatter_add {{.*}} : tensor<10x16xf32>
+// CHECK:         idx.concat {{.*}} : tensor<10x48xf32>
+func.func @components(%x: tensor<10x16x3xf32>, %i: tensor<40xi64>, %mix: tensor<40x3x2xf32>,
+                      %s: tensor<40x16xf32>, %base: tensor<10x48xf32>) -> tensor<10x48xf32> {
+  %rows = idx.gather %x[%i] axis 0 : tensor<40x16x3xf32>
+  %mixed = idx.bmm %rows, %mix "euc,ecd->eud" : tensor<40x16x2xf32>
+  %flat = idx.reshape %mixed : tensor<40x32xf32>
+  %all = idx.concat %flat, %s axis 1 : tensor<40x48xf32>
+  %y = idx.scatter_add %base[%i], %all axis 0 : tensor<10x48xf32>
+  return %y : tensor<10x48xf32>
+}

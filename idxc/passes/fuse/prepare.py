@@ -9,6 +9,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from idxc.dialects.builder import Builder, erase_dead_ops
+from idxc.dialects.elementwise import StoredOp
 from idxc.dialects.functions import COMBINERS
 from idxc.dialects.indexing import ScatterOp
 from idxc.dialects.kernels import is_static_width
@@ -28,6 +29,9 @@ def prepare(block: Block, target: Target) -> set[SSAValue]:
     for op in list(block.ops):
         if isinstance(op, WindowOp):
             _require_fit(op, required)
+        elif isinstance(op, StoredOp):
+            private.add(copy := copy_before(op, op.inputs[0]))
+            Rewriter.replace_op(op, [], [copy])
         elif isinstance(op, DenseReduceOp):
             _split_reduction(op)
         elif isinstance(op, ScatterOp) and is_atomic(op, target):

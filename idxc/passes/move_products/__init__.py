@@ -3,6 +3,7 @@
 It runs before differentiation, so the gradient's products move too. A moved product stays within
 the error bound of the product as written, and a row that the program never read reaches no result
 and no gradient. Half types stay as they are, since each new product would round once more.
+A concatenation of vectors' components moves to the table's side of its scatter too.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterAddOp
 from idxc.dialects.sizes import is_never_negative
 from idxc.passes.base import IdxPass
+from idxc.passes.move_products.components import scatter_by_components
 from idxc.passes.move_products.factors import SizeTest, is_movable
 from idxc.passes.move_products.gathers import move_before_gathers
 from idxc.passes.move_products.scatters import move_after_scatter
@@ -47,6 +49,8 @@ def with_moved_products(function: FuncOp, holds: SizeTest = is_never_negative) -
         if (rest := move_after_scatter(scatters.pop(), holds)) is not None:
             scatters += rest
             has_changed = True
+    for scatter in [op for op in block.ops if isinstance(op, ScatterAddOp)]:
+        has_changed |= scatter_by_components(scatter, holds)
     erase_dead_ops(block)
     # In order, so that each layer of an MLP follows the one before it.
     for op in [op for op in block.ops if isinstance(op, BmmOp) and is_movable(op)]:

@@ -44,6 +44,14 @@ def behind_views(value: SSAValue, groups: Groups, repeats: Iterable[Atom] = ()) 
     return side
 
 
+def operands_of(op: BmmOp, result: Side) -> list[Side]:
+    """In the atoms of its result, and new ones for what it sums over."""
+    named = {letter: [Atom(size)] if size != 1 else [] for letter, size in op.extents().items()}
+    named |= zip(op.letters[2], result.groups, strict=True)
+    pairs = zip((op.lhs, op.rhs), op.letters, strict=False)
+    return [Side(value, [named[letter] for letter in letters]) for value, letters in pairs]
+
+
 def contract(build: Builder, lhs: Side, rhs: Side, wanted: Sequence[Atom]) -> Side:
     """The product, summed over the atoms that both have and that are not `wanted`."""
     letters = dict(zip(dict.fromkeys(lhs.atoms + rhs.atoms), ascii_letters, strict=False))

@@ -27,6 +27,7 @@ from idxc.passes.move_products.factors import (
     indexed_shape,
     is_movable,
     one_axis_each,
+    operands_of,
     pays,
     where_used,
 )
@@ -83,11 +84,8 @@ def _terms(side: Side, entry_groups: Groups, depth: int) -> Iterator[_Term]:
     elif isinstance(op, ElementwiseOp) and op.function in ("add", "mul"):
         operands, scales = [Side(value, side.groups) for value in op.inputs], op.function == "mul"
     elif isinstance(op, BmmOp) and is_movable(op):
-        named = {letter: [Atom(size)] if size != 1 else [] for letter, size in op.extents().items()}
-        named |= zip(op.letters[2], side.groups, strict=True)
-        pairs = zip((op.lhs, op.rhs), op.letters, strict=False)
-        operands = [Side(value, [named[letter] for letter in letters]) for value, letters in pairs]
-        scales, work = True, [flatten(named.values())]
+        operands = operands_of(op, side)
+        scales, work = True, [operands[0].atoms + operands[1].atoms]
         for data, weights in (operands, operands[::-1]):
             behind = behind_views(weights.value, weights.groups)
             if varies(data) and not varies(behind) and set(behind.atoms) - set(side.atoms):

@@ -298,3 +298,12 @@ def test_a_sparse_lookup_by_a_computed_index(pure):
     table, x = torch.randn(3, 4, requires_grad=True), torch.randn(5, 3)
     ways = idxc.compile(look_up, pure=pure), look_up
     assert_close(*(torch.autograd.grad(f(table, x), table)[0].coalesce() for f in ways))
+
+
+def test_a_torchscript_function_does_not_fix_a_pure_functions_sizes():
+    scripted = torch.jit.CompilationUnit("def f(x):\n  return torch.stack([x, x * x], -1)").f
+    compiled = idxc.compile(lambda x, i: scripted(x[i]), pure=True)
+    for count in (5, 6, 9):
+        x, i = torch.randn(4), torch.randint(4, (count,))
+        torch.testing.assert_close(compiled(x, i), scripted(x[i]))
+    assert len(compiled.traces) == 1

@@ -46,6 +46,24 @@ SCATTERS = {
         x[j][:, None] @ F.linear(e, w.repeat(32, 1).cumsum(0) / 32, b.repeat(32)).view(E, K, 32),
     ),
 }
+
+
+def equivariant(x, e, w, b, i, j):
+    """Scalars and vectors, mixed by a direction for each edge."""
+    rows, direction = torch.cat([x, x.sin(), x.cos(), x * x], 1)[j], e[:, :3]
+    scalars, vectors = rows[:, :K], rows[:, K:].view(E, K, 3) * (e @ w)[..., None]
+    mixing = (direction @ w[:3, :15]).view(E, 3, 5)
+    pieces = [
+        torch.einsum("euc,ec->eu", vectors, direction) * b,
+        (scalars[..., None] * direction[:, None]).flatten(1),
+        torch.einsum("ecd,euc->eud", mixing, vectors).flatten(1),
+        (vectors @ w[:3, :2]).tanh().flatten(1),
+        (x.repeat(1, 2).view(N, K, 2)[j] - vectors[..., 1:]).flatten(1),
+    ]
+    return add(i, torch.cat(pieces, 1))
+
+
+SCATTERS["equivariant"] = equivariant
 CASES = {
     f"{kind}: {name}": function
     for kind, cases in (("gather", GATHERS), ("scatter", SCATTERS))
@@ -81,7 +99,7 @@ def test_values_and_derivatives(name, moves):
     assert any(moves)
 
 
-@pytest.mark.parametrize("name", ["gather: joined", "scatter: own matrix"])
+@pytest.mark.parametrize("name", ["gather: joined", "scatter: own matrix", "scatter: equivariant"])
 def test_in_real_kernels(name, moves):
     check_orders(torch.compile(CASES[name], backend="idxc"), CASES[name], arguments(), orders=1)
     assert any(moves)
