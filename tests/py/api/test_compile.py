@@ -301,7 +301,7 @@ def test_a_sparse_lookup_by_a_computed_index(pure):
 
 
 def test_a_torchscript_function_does_not_fix_a_pure_functions_sizes():
-    scripted = torch.jit.CompilationUnit("def f(x):\n  return torch.stack([x, x * x], -1)").f
+    scripted = torch.jit.CompilationUnit("def f(x):\n  return torch.stack([x, x * x], -1)\n").f
     compiled = idxc.compile(lambda x, i: scripted(x[i]), pure=True)
     for count in (5, 6, 9):
         x, i = torch.randn(4), torch.randint(4, (count,))
