@@ -28,6 +28,7 @@ _MOVABLE = """
     eq ne lt le gt ge and_ or_ xor invert logical_and logical_or logical_not add sub mul getitem
     nonzero masked_select view reshape unsqueeze t contiguous long bool sym_size _assert_scalar
 """
+_WAITS = ("stream", "event", "synchronize")  # an input may not be ready before one of these
 # These differ on one row or on none, and Dynamo does not note that it has assumed otherwise.
 _NEED_ROWS = {"squeeze", "squeeze_", "max", "min", "amax", "amin", "argmax", "argmin", "aminmax"}
 
@@ -67,6 +68,8 @@ def repeats_along_mask(recording: Recording) -> bool:
 
 def apply_masks_first(graph: Graph) -> None:
     """Each mask ends a stretch, so moving them to the front leaves the rest as one."""
+    if any(word in name_of(node) for node in graph.nodes for word in _WAITS):
+        return
     levels = _movable(graph)
     pending = [n for n in levels if _is_mask(n) or name_of(n).startswith("_assert_scalar")]
     wanted: set[Node] = set()
@@ -75,26 +78,25 @@ def apply_masks_first(graph: Graph) -> None:
             wanted.add(node)
             pending += node.all_input_nodes
     moved = sorted((n for n in levels if n in wanted), key=lambda n: (levels[n], _is_mask(n)))
-    kept = storages_of(graph.output_node().all_input_nodes) | _written(graph.nodes)
-    known: dict[Any, Node] = {}
-    for node in moved:
+    others = [n for n in graph.nodes if n.op not in ("placeholder", "output") and n not in wanted]
+    for node in (*moved, *others):
         graph.output_node().prepend(node)
-        is_shareable = not storages_of([node]) & kept
-        first = (
-            known.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
-            if is_shareable
-            else node
-        )
+    _share_equal(graph, moved)
+
+
+def _share_equal(graph: Graph, nodes: list[Node]) -> None:
+    """Unless the program could tell two equal tensors apart."""
+    tracked = [n for n in nodes if getattr(example_of(n), "requires_grad", False)]
+    kept = storages_of([*graph.output_node().all_input_nodes, *tracked]) | _written(graph.nodes)
+    known: dict[Any, Node] = {}
+    for node in (node for node in nodes if not storages_of([node]) & kept):
+        first = known.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
         if first is not node:
             node.replace_all_uses_with(first)
             if node.meta.get("unbacked_bindings"):  # later nodes may still name its size
                 node.op, node.target, node.args, node.kwargs = "call_function", _same, (first,), {}
             else:
                 graph.erase_node(node)
-    for node in [
-        n for n in graph.nodes if n.op not in ("placeholder", "output") and n not in wanted
-    ]:
-        graph.output_node().prepend(node)
 
 
 def _same(value: Any) -> Any:
