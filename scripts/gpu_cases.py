@@ -185,7 +185,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
         failure = _device_failure()
         faulthandler.cancel_dump_traceback_later()
         # A case may stop the GPU with a bad index on purpose, but in no other way.
-        if isinstance(failure, RuntimeError) and outcome == "passed":
+        if failure and not isinstance(failure, IndexError) and outcome == "passed":
             outcome, log = "failed", str(failure)
         seconds = round(sum(report.duration for report in _reports), 2)
         details = {"log": log[-_LOG_CHARACTERS:]} if log else {}

@@ -129,7 +129,7 @@ def set_import_paths(scratch: Path) -> None:
         if not installed_version(wheel.name.partition("-")[0]):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(scratch)
-    ours = list(map(str, (ROOT, TESTS, ROOT / "scripts", scratch)))
+    ours = list(map(str, (ROOT, TESTS / "support", ROOT / "scripts", scratch)))
     sys.path[:0] = ours
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     os.environ["PYTHONPATH"] = os.pathsep.join([*ours, *map(os.path.abspath, inherited)])

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -33,7 +34,19 @@ from idxc.torch_private import first_symbol, is_transformed, tree_leaves
 
 # A width is compiled in until the function has been recorded with this many sets of shapes.
 SPECIALIZED_SHAPES = 2
-_CONSTANTS = (bool, int, float, str, bytes, type(None), Enum, torch.dtype, torch.device, slice)
+_CONSTANTS = (
+    bool,
+    int,
+    float,
+    str,
+    bytes,
+    type(None),
+    Enum,
+    torch.dtype,
+    torch.device,
+    slice,
+    EllipsisType,
+)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from cpu_functions import compiled, threads
+from paths import ROOT
 
 from idxc.dialects.dtypes import BF16, F16, F32, F64, I64
 from idxc.dialects.sizes import Size
@@ -240,7 +241,8 @@ def test_kernels_pass_under_the_sanitizers(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "OMP_WAIT_POLICY": "passive",
     }
-    files = ["test_emitters.py", "test_cpu_kernels.py", "test_cpu_plans.py"]
+    names = ["test_emitters.py", "test_cpu_kernels.py", "test_cpu_plans.py"]
+    files = [next((ROOT / "tests/py").rglob(name)) for name in names]
     command = [sys.executable, "-m", "pytest", "-xqs", "-m", "not ci and not long", *files]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -167,7 +167,9 @@ def asked(monkeypatch):
 def test_a_sparse_lookup_stays_outside_the_capture(asked):
     table = torch.nn.Embedding(9, 4, sparse=True).to(DEVICE)
     ids = torch.tensor([1, 1, 5], device=DEVICE)
-    compiled = torch.compile(lambda i: table(i).softmax(-1), backend="idxc", mode="reduce-overhead")
+    compiled = torch.compile(
+        lambda i: table(i).softmax(-1), backend=compile_graph, mode="reduce-overhead"
+    )
     compiled(ids)[:, 0].sum().backward()
     assert table.weight.grad.is_sparse
     assert asked == [True, "backward"]
