@@ -238,6 +238,13 @@ def _is_ours(backend: Any) -> bool:
     return backend is not None
 
 
+def _as_dynamos_own(function: Any) -> Any:
+    """To honour `disable(recursive=False)`, Dynamo looks past the frames that name this file."""
+    name = f"{__file__} (for torch/_dynamo/convert_frame.py)"
+    function.__code__ = function.__code__.replace(co_filename=name)
+    return function
+
+
 class BreakAtMasks(Exception):
     """A backend raises it to have the frame traced again, with Dynamo's own settings."""
 
@@ -251,6 +258,7 @@ def try_masks_in_graphs() -> None:
     from torch._dynamo import config
     from torch._dynamo.convert_frame import ConvertFrame
 
+    @_as_dynamos_own
     def convert(converter: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(converter) and not (
             config.capture_dynamic_output_shape_ops or is_transformed()
@@ -265,7 +273,7 @@ def try_masks_in_graphs() -> None:
                 _trying_masks.reset(token)
         return original(converter, *args, **kwargs)
 
-    original, ConvertFrame.__call__ = ConvertFrame.__call__, convert  # type: ignore[assignment, method-assign]
+    original, ConvertFrame.__call__ = ConvertFrame.__call__, convert  # type: ignore[method-assign]
 
 
 def keep_custom_functions() -> None:
@@ -344,6 +352,7 @@ def lenient_dynamo(
     failures = exc.TorchRuntimeError, exc.InternalTorchDynamoError, exc.UncapturedHigherOrderOpError
 
     class Lenient(type(converter)):  # type: ignore[misc]
+        @_as_dynamos_own
         def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
             try:
                 with (

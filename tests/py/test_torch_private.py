@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -272,6 +273,19 @@ def test_try_masks_in_graphs_traces_again_when_told(monkeypatch):
     private.try_masks_in_graphs()
     assert torch.compile(lambda x: x[x > 0], backend=ours)(torch.arange(3)).tolist() == [1, 2]
     assert (seen[0], seen[-1]) == ((True, True), (False, False))
+
+
+@pytest.mark.parametrize(
+    "way", [idxc.compile, partial(torch.compile, backend="idxc"), torch.compile]
+)
+def test_a_function_that_is_disabled_by_itself_is_not_traced(way):
+    torch.compile(abs, backend="idxc")  # which wraps Dynamo, for every backend
+
+    @torch.compiler.disable(recursive=False)
+    def skipped(x):
+        return x, torch.compiler.is_dynamo_compiling()
+
+    assert way(lambda x: skipped(x))(torch.ones(2))[1] is False
 
 
 def test_hide_from_dynamo_covers_what_a_function_calls():
