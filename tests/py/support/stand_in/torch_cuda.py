@@ -180,6 +180,10 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.work = work
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or Dynamo would skip every frame, which a real capture does not make it do
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         call = partial(function, *args, **(kwargs or {}))
         results = call()
