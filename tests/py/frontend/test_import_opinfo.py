@@ -64,8 +64,9 @@ def by_compile(op, args, kwargs):
 
 def by_backend(op, args, kwargs, strict=True):
     torch._dynamo.reset()
-    # Importing PyG replaces these two, and Dynamo may then know only the replacements.
-    op = getattr(torch, op.__name__) if op.__name__ in ("index_select", "select") else op
+    # Importing PyG replaces these two with stricter ones, and Dynamo may then know only those.
+    if op.__name__ in ("index_select", "select"):
+        op = getattr(torch.ops.aten, op.__name__)
     options = {"strict": strict, "rest": "eager"}
     compiled = torch.compile(
         lambda *a, **k: op(*a, **k), backend="idxc", options=options, fullgraph=True
