@@ -11,7 +11,7 @@ COLD = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && IDXC_CACHE_DIR=$$c
 FRONT_END_TESTS := tests/py/test_torch_private.py \
 	$(patsubst %,tests/py/api/test_%.py,promises differential compile explain jacobian) \
 	$(patsubst %,tests/py/frontend/test_%.py,in_place import_tracing) \
-	$(patsubst %,tests/py/frontend/dynamo/test_%.py,backend backend_training backend_inductor masks)
+	$(patsubst %,tests/py/frontend/dynamo/test_%.py,backend backend_training backend_inductor masks sparse)
 
 .PHONY: demo test test-long lint bench torch-check install-check clean
 

@@ -259,9 +259,7 @@ def test_keep_custom_functions_holds_only_for_idxcs_backends(monkeypatch):
             assert forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent == slope
 
 
-def test_try_masks_in_graphs_traces_again_when_told(monkeypatch):
-    from torch._dynamo.convert_frame import ConvertFrame
-
+def test_try_masks_in_graphs_traces_again_when_told():
     def ours(graph, inputs):
         seen.append((private.is_trying_masks(), "getitem" in graph.code))
         if private.is_trying_masks() and "getitem" in graph.code:
@@ -269,10 +267,49 @@ def test_try_masks_in_graphs_traces_again_when_told(monkeypatch):
         return graph.forward
 
     ours.__module__, seen = "idxc.test", []
-    monkeypatch.setattr(ConvertFrame, "__call__", ConvertFrame.__call__)
     private.try_masks_in_graphs()
     assert torch.compile(lambda x: x[x > 0], backend=ours)(torch.arange(3)).tolist() == [1, 2]
     assert (seen[0], seen[-1]) == ((True, True), (False, False))
+
+
+def test_ignore_others_skips():
+    from torch._dynamo.utils import counters
+
+    def looping(x, breaks):
+        for _ in range(2):
+            x = x + 1
+            if breaks:
+                torch._dynamo.graph_break()
+        return x, torch.compiler.is_dynamo_compiling()
+
+    def ours(graph, inputs):
+        return graph.forward
+
+    ours.__module__, x = "idxc.test", torch.ones(2)
+    private.ignore_others_skips()
+    other, mine = (torch.compile(looping, backend=backend) for backend in ("eager", ours))
+    for _ in range(3):
+        assert not other(x, True)[1] and not other(x, False)[1]
+        traced = counters["frames"]["total"]
+        assert mine(x, False)[1]
+    assert not other(x, True)[1] and counters["frames"]["total"] == traced
+    torch._dynamo.reset()
+    assert mine(x, False)[1] and other(x, False)[1]
+
+
+def test_read_sparse_tensors(monkeypatch):
+    def ours(graph, inputs):
+        return graph.forward
+
+    def total(matrix):
+        return private.coo_arrays(matrix)[1].sum() * matrix.shape[1]
+
+    ours.__module__ = "idxc.test"
+    for key in (torch.neg, "abs"):
+        monkeypatch.setitem(private.sparse_spellings, key, total)
+    private.read_sparse_tensors()
+    fn = torch.compile(lambda a: torch.neg(a) + a.abs(), backend=ours, fullgraph=True)
+    assert [fn(torch.eye(size).to_sparse()) for size in (2, 3, 4)] == [8, 18, 32]
 
 
 @pytest.mark.parametrize(

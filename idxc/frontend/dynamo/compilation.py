@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from idxc import torch_private as private
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.code import Code
-from idxc.frontend.dynamo import inductor, masks, steps
+from idxc.frontend.dynamo import inductor, masks, sparse, steps
 from idxc.frontend.dynamo.nodes import (
     CHECKPOINT,
     SIZE_DEPENDS,
@@ -70,6 +70,8 @@ def _watch_if_strict(compiled: Run, keywords: dict[str, Any]) -> Run:
 private.around_calls(compile_graph, _watch_if_strict)
 private.keep_custom_functions()
 private.try_masks_in_graphs()
+private.ignore_others_skips()
+sparse.trace_products()
 
 
 def split_graph(graph: GraphModule, options: Options, mode: str | None = None) -> Split:

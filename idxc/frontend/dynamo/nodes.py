@@ -61,9 +61,13 @@ def is_tensor_op(node: Node) -> bool:
     return not is_autograds and (has_value or name_of(node) in ("setitem", "size"))
 
 
+def _names_in_place(name: str) -> bool:
+    return name.partition(".")[0].endswith("_") and not name.endswith("__")
+
+
 def changes_shape(node: Node) -> bool:
     name = name_of(node).partition(".")[0]
-    op = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    op = getattr(torch.ops.aten, name, None) if _names_in_place(name) else None
     overloads = [getattr(op, overload) for overload in op.overloads()] if op else []
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
@@ -90,8 +94,8 @@ def written_by(node: Node) -> list[Node]:
     """What a node may write to, going by how torch names such ops."""
     name = name_of(node)
     is_operator = getattr(node.target, "__module__", "") == "_operator"
-    is_in_place = name.partition(".")[0].endswith("_") and not name.endswith("__")
-    if is_in_place or (is_operator and name.startswith(("i", "set"))) or "out" in node.kwargs:
+    is_in_place = _names_in_place(name) or (is_operator and name.startswith(("i", "set")))
+    if is_in_place or "out" in node.kwargs:
         targets = tree_leaves([node.args[:1], node.kwargs.get("out")])
         return [target for target in targets if isinstance(target, Node)]
     return []

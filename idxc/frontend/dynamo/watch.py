@@ -1,4 +1,4 @@
-"""Sees the indexing ops and batched GEMMs that torch runs outside idxc's graphs."""
+"""Sees the indexing, sparse products and batched GEMMs that torch runs outside idxc's graphs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NoReturn
+
+import torch
 
 from idxc import torch_private as private
 from idxc.errors import UnsupportedError
@@ -17,6 +19,8 @@ from idxc.report.explanation import LeftOp
 from idxc.torch_private import TorchDispatchMode
 
 _OUTSIDE = "it runs outside any graph: at a graph break, or in a frame that Dynamo skipped"
+_SPARSE = "it is a sparse product that idxc does not take, or it runs outside any graph"
+_PRODUCTS = {"mm", "addmm", "mv", "addmv", "_sparse_addmm", "_sparse_mm_reduce_impl"}
 
 
 def refuse(*left: LeftOp) -> NoReturn:
@@ -41,12 +45,16 @@ class Watch(TorchDispatchMode):
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # A gradient's ops are put down to the op that they are the gradient of.
-        is_watched = classify(op) in (OpClass.INDEXING, OpClass.BATCHED_GEMM)
+        is_sparse = op.__name__.partition(".")[0] in _PRODUCTS and any(
+            isinstance(arg, torch.Tensor) and arg.layout is not torch.strided for arg in args
+        )
+        is_watched = is_sparse or classify(op) in (OpClass.INDEXING, OpClass.BATCHED_GEMM)
         if is_watched and private.backward_pass_id() == -1 and not private.is_traced():
             stack = traceback.walk_stack(sys._getframe())
             frames = [(frame.f_code.co_filename, line) for frame, line in stack][::-1]
             if not any(file == "<idxc host code>" for file, _ in frames):
-                self.report(LeftOp(str(op), self.reason, self.line or spell(frames)))
+                reason = _SPARSE if is_sparse else self.reason
+                self.report(LeftOp(str(op), reason, self.line or spell(frames)))
         return op(*args, **(kwargs or {}))
 
 

@@ -317,3 +317,10 @@ def test_a_gpu_target_follows_determinism_and_sees_a_changed_index(rest, monkeyp
     for _ in range(2):
         check(ours, fn, x, ends)
         ends.copy_(ends.flip(0))
+
+
+def test_special_methods_that_are_called_by_name():
+    def fn(x, i):
+        return x.__getitem__(i).__mul__(i.__ne__(1).__or__(i.__eq__(0))[:, None])
+
+    check(compiled(fn), fn, parameter(3, 2), torch.tensor([0, 1, 2, 2]))
