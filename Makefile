@@ -30,7 +30,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Whole steps, then kernels. BENCH_FLAGS chooses among the kernels, and leaves the steps out.
 bench: $(VENV)/.bench
+	$(if $(BENCH_FLAGS),,$(BIN)/python -m idxc.bench.models \
+		--json build/bench/steps.json --plot build/bench/steps.svg)
 	$(BIN)/python -m idxc.bench $(BENCH_FLAGS)
 
 # The front end's tests, on the oldest torch that the package takes and on the newest.

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import idxc
 from idxc.bench import models, workloads
 from idxc.bench.graphs import citation_graph, power_law_graph, zipf
-from idxc.bench.model_zoo import MODELS
 from idxc.bench.variety import variety
 from idxc.bench.workloads import Workload
+from idxc.bench.zoo import MODELS, forces
 from idxc.frontend.dynamo import compile_graph
 from idxc.runtime.gpu import synchronize
 
@@ -83,7 +83,9 @@ FUNCTIONS = {
     "large": large_workloads(),
 }
 FAMILIES = {family: list(named) for family, named in FUNCTIONS.items()}
-FAMILIES["models"] = [f"model_{name}" for name in MODELS]
+# The force fields need libraries of their own.
+FAMILIES["forces"] = [f"model_{name}" for name in forces.MODELS]
+FAMILIES["models"] = [f"model_{name}" for name in MODELS if name not in forces.MODELS]
 
 
 @dataclass
@@ -196,18 +198,26 @@ def function_contest(name: str, device: str, contenders: Sequence[str]) -> Conte
 def model_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
     example = MODELS[name.removeprefix("model_")](device != "cpu")
     model = example.model.to(device)
-    args = converted(example.inputs(0), lambda tensor: tensor.to(device))
+    drawn = [example.inputs(0) for _ in range(example.batches)]
+    batches = converted(drawn, lambda tensor: tensor.to(device))
     functions = {"eager": model, REPRODUCIBLE: model}
-    functions |= compiled_by_all(model, contenders, fullgraph=False)
+    if example.is_pure:
+        direct = [who for who in contenders if not who.endswith("-graphs")]
+        functions |= {who: idxc.compile(model, pure=True, **OURS[who]) for who in direct}
+    else:
+        functions |= compiled_by_all(model, contenders, fullgraph=False)
 
     def check(who: str, run: Any, train: Any) -> None:
-        error = models.relative_error(run, model, args) if who in OURS else 0
+        error = models.relative_error(run, example, batches[0]) if who in OURS else 0
         assert error < models.TOLERANCE, f"the relative error is {error:.1e}"
-        train()
+        for _ in batches:
+            train()
 
     contest = Contest()
     for who, run in functions.items():
-        train = models.training_step(run, model, args)
+        train = models.training_step(run, model, batches)
+        if who.startswith("inductor"):
+            train = torch._dynamo.config.patch(dict(example.inductor_settings))(train)
         contest.enter(name, who, partial(check, who, run, train), train)
     return contest
 
@@ -215,5 +225,5 @@ def model_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
 def contest_for(name: str, device: str, contenders: Sequence[str]) -> Contest:
     """A step for each contender that compiles and gives the right answer."""
     torch.manual_seed(0)
-    make = model_contest if name in FAMILIES["models"] else function_contest
+    make = model_contest if name.startswith("model_") else function_contest
     return make(name, device, contenders)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import platform
 import statistics
 import sys
 import warnings
@@ -15,14 +14,15 @@ from pathlib import Path
 import torch
 
 from idxc import torch_private as private
-from idxc.bench import graphs, peers
-from idxc.bench.harness import blas_rate, keep_freed_memory
+from idxc.bench import graphs, peers, plot
+from idxc.bench.harness import blas_rate, describe_machine, keep_freed_memory
 from idxc.bench.measure import OURS, Result, measure
 from idxc.bench.variety import variety
 from idxc.bench.workloads import families
 from idxc.errors import IdxcError
 from idxc.files import check_output, write_atomically
 
+TITLE = "idxc, forward plus backward: "  # also how a later run knows the plot as its own
 _HEADER = (
     f"{'workload':22}{'idxc ms':>9}{'peer ms':>9}  {'fastest peer':18}{'speed':>7}{'floor':>7}"
     f"{'MB':>7}{'eager MB':>9}  speed-up by threads (and a copy's)"
@@ -40,13 +40,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="the most")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), metavar="DIR")
     return parser
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
 
 
 def _row(name: str, result: Result) -> str:
@@ -70,8 +63,6 @@ def _is_own_table(path: Path) -> bool:
 
 
 def _is_own_plot(path: Path) -> bool:
-    from idxc.bench.plot import TITLE
-
     return f">{TITLE}".encode() in path.read_bytes()
 
 
@@ -92,9 +83,12 @@ def _save(results: dict[str, Result], machine: str, directory: Path) -> None:
     document = json.dumps({"machine": machine, "workloads": figures}, indent=1)
     write_atomically(directory / "results.json", document)
     if find_spec("matplotlib"):
-        from idxc.bench.plot import draw
-
-        draw(results, machine, directory / "results.svg")
+        panels = {
+            plot.SPEED: [r.speed_up for r in results.values()],
+            plot.FLOOR: [r.from_floor for r in results.values()],
+            plot.MEMORY: [r.peak_bytes[OURS] / r.peak_bytes["eager"] for r in results.values()],
+        }
+        plot.draw(TITLE + machine, [*results], panels, directory / "results.svg")
         print(f"Wrote results.json and results.svg in {directory}.")
     else:
         print(f"Wrote results.json in {directory}. For the plot, install the `bench` extra.")
@@ -122,7 +116,7 @@ def main() -> None:
     # Each thread count makes torch compile again.
     private.dynamo_config.recompile_limit = 64
     counts = sorted({options.threads, *(1 << k for k in range(options.threads.bit_length()))})
-    machine = f"{_processor()}, {options.threads} threads, torch {torch.__version__}"
+    machine = describe_machine()
     print(f"{machine}. Other libraries: {', '.join(peers.installed()) or 'none'}.\n{_HEADER}")
     results: dict[str, Result] = {}
     flop_rate, total = blas_rate(), sum(map(len, chosen.values()))

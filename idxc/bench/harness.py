@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +57,14 @@ def run_named(benchmarks: Mapping[str, Callable[[], object]], names: Sequence[st
             benchmarks[name]()
     except IdxcError as error:
         raise SystemExit(f"error: {error}") from None
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    processor = next(names, platform.machine())
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def keep_freed_memory() -> None:

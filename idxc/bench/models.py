@@ -5,17 +5,24 @@ from __future__ import annotations
 import argparse
 import copy
 import json
+import statistics
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import idxc
 from idxc import torch_private as private
+from idxc.bench import plot
 from idxc.bench.harness import (
+    describe_machine,
     in_float64,
     keep_freed_memory,
     peak_bytes,
@@ -23,11 +30,12 @@ from idxc.bench.harness import (
     time_in_turns,
     worst_error,
 )
-from idxc.bench.model_zoo import MODELS
+from idxc.bench.zoo import FAMILIES, MODELS
+from idxc.bench.zoo.example import Example, MissingLibraryError
 from idxc.errors import IdxcError
 
 TOLERANCE = 1e-3
-PEERS = ("eager", "inductor")
+OURS, TITLE = "idxc", "idxc, whole training steps: "
 
 
 @dataclass(frozen=True)
@@ -38,38 +46,45 @@ class Result:
 
     @property
     def speed_up(self) -> float:
-        return min(self.milliseconds[peer] for peer in PEERS) / self.milliseconds["idxc"]
+        peers = [ms for who, ms in self.milliseconds.items() if who != OURS]
+        return min(peers) / self.milliseconds[OURS]
 
     @property
     def memory_ratio(self) -> float:
-        return self.peak_bytes["idxc"] / min(self.peak_bytes[peer] for peer in PEERS)
+        return self.peak_bytes[OURS] / self.peak_bytes["eager"]
 
 
 def outputs_and_gradients(run: Callable[..., Tensor], model: nn.Module, args: Any) -> list[Tensor]:
     """The output, and the gradient of each parameter and input for one fixed cotangent."""
     output = run(*args)
     cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-    sources = [t for t in (*model.parameters(), *args) if t.requires_grad]
+    sources = [t for t in (*model.parameters(), *private.tree_leaves(args)) if t.requires_grad]
     gradients = torch.autograd.grad(output, sources, cotangent.to(output), materialize_grads=True)
     return [output.detach(), *gradients]
 
 
-def relative_error(run: Callable[..., Tensor], model: nn.Module, args: Any) -> float:
-    """The worst over the output and every gradient, against the model run eagerly in float64."""
-    exact = copy.deepcopy(model).double()
-    wanted = outputs_and_gradients(exact, exact, in_float64(args))
+def relative_error(run: Callable[..., Tensor], example: Example, args: Any) -> float:
+    """The worst over the output and every gradient, against eager: in float64, if it can."""
+    model = example.model
+    if example.runs_in_float64:
+        exact = copy.deepcopy(model).double()
+        wanted = outputs_and_gradients(exact, exact, in_float64(args))
+    else:
+        wanted = outputs_and_gradients(model, model, args)
     found = outputs_and_gradients(run, model, args)
     # Some gradients are zero but for rounding, such as that of a bias under a softmax.
     floor = 1e-3 * max(float(tensor.norm()) for tensor in wanted[1:])
     return worst_error(found, wanted, floor)
 
 
-def training_step(run: Callable[..., Tensor], model: nn.Module, args: Any) -> Callable[[], None]:
+def training_step(
+    run: Callable[..., Tensor], model: nn.Module, batches: Sequence[Any]
+) -> Callable[[], None]:
     # So small a rate that every contender keeps working on the same numbers.
-    optimiser = torch.optim.SGD(model.parameters(), lr=1e-9)
+    optimiser, feed = torch.optim.SGD(model.parameters(), lr=1e-9), cycle(batches)
 
     def step() -> None:
-        output = run(*args)
+        output = run(*next(feed))
         nn.functional.mse_loss(output, output.new_zeros(()).expand_as(output)).backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -77,50 +92,106 @@ def training_step(run: Callable[..., Tensor], model: nn.Module, args: Any) -> Ca
     return step
 
 
+def _inductors_step(example: Example, batches: Sequence[Any]) -> Callable[[], None] | None:
+    step = training_step(torch.compile(example.model), example.model, batches)
+    patched: Callable[[], None] = private.dynamo_config.patch(dict(example.inductor_settings))(step)
+    try:
+        for _ in batches:
+            patched()
+    except RuntimeError as error:
+        print(f"  Inductor cannot train it: {str(error).strip().splitlines()[0][:100]}")
+        return None
+    return patched
+
+
 def measure(name: str, seconds: float, full: bool = True, rest: str = "inductor") -> Result:
     torch.compiler.reset()
     torch.manual_seed(0)
     example = MODELS[name](full)
-    model, args = example.model, example.inputs(0)
-    ours = torch.compile(model, backend="idxc", options={"rest": rest})
-    error = relative_error(ours, model, args)
-    require_right(name, error, TOLERANCE)
-    contenders: dict[str, Any] = {"eager": model, "inductor": torch.compile(model), "idxc": ours}
-    steps = {who: training_step(run, model, args) for who, run in contenders.items()}
+    model, batches = example.model, [example.inputs(0) for _ in range(example.batches)]
+    ours: Callable[..., Any] = (
+        idxc.compile(model, pure=True)
+        if example.is_pure
+        else torch.compile(model, backend="idxc", options={"rest": rest})
+    )
     # Dynamo keeps each backend's graphs for a function in one list, which has a limit.
     with private.dynamo_config.patch(recompile_limit=32):
+        error = relative_error(ours, example, batches[0])
+        require_right(name, error, TOLERANCE)
+        steps = {"eager": training_step(model, model, batches)}
+        steps[OURS] = training_step(ours, model, batches)
+        for _ in batches:
+            steps[OURS]()
+        if not example.is_pure and (step := _inductors_step(example, batches)):
+            steps["inductor"] = step
         times = time_in_turns(steps, seconds)
         peaks = {who: peak_bytes(step) for who, step in steps.items()}
     return Result(error, {who: 1e3 * taken for who, taken in times.items()}, peaks)
 
 
+def _row(name: str, result: Result) -> str:
+    times = [result.milliseconds.get(who) for who in ("eager", "inductor", OURS)]
+    columns = "".join(f"{ms:9.2f}" if ms else f"{'-':>9}" for ms in times)
+    return f"{name:20}{columns}{result.speed_up:8.2f}x{result.memory_ratio:8.2f}x"
+
+
+def _run(names: Sequence[str], seconds: float, rest: str) -> dict[str, Result]:
+    """A model whose library is missing is skipped, unless it was asked for by name."""
+    results: dict[str, Result] = {}
+    print(f"{'ms per step':20}{'eager':>9}{'inductor':>9}{OURS:>9}{'speed':>9}{'memory':>9}")
+    for family, members in FAMILIES.items():
+        for name in (name for name in members if not names or {family, name} & {*names}):
+            if sys.stdout.isatty():
+                print(f"{name:20}compiling...", end="\r", flush=True)
+            try:
+                results[name] = measure(name, seconds, rest=rest)
+                print(_row(name, results[name]), flush=True)
+            except MissingLibraryError as error:
+                if name in names:
+                    raise
+                print(f"{name:20}skipped: {error}")
+        if ratios := [results[name].speed_up for name in members if name in results]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"== {family}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x", flush=True)
+    print("Speed is against the faster peer, and peak memory against eager.")
+    return results
+
+
+def _plot(results: dict[str, Result], path: Path) -> None:
+    panels = {
+        plot.SPEED: [result.speed_up for result in results.values()],
+        plot.MEMORY: [result.memory_ratio for result in results.values()],
+    }
+    plot.draw(TITLE + describe_machine(), [*results], panels, path)
+    print(f"Wrote {path}.")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser, known = argparse.ArgumentParser(description=__doc__), [*FAMILIES, *MODELS]
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(known))
     parser.add_argument("--seconds", type=float, default=3.0, help="of timing, for each model")
     parser.add_argument("--rest", choices=("inductor", "eager"), default="inductor")
-    parser.add_argument("--json", type=Path, help="write the figures to this file")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures to this file")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them in this .svg or .png")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.models if name not in MODELS]:
-        parser.error(f"unknown model {unknown[0]!r}: choose from {', '.join(MODELS)}")
+    if unknown := [name for name in options.models if name not in known]:
+        parser.error(f"unknown model {unknown[0]!r}: choose from {', '.join(known)}")
+    if options.plot and not find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib: pip install matplotlib")
     keep_freed_memory()
-    results = {}
-    print(f"{'ms per step':20}{'eager':>9}{'inductor':>9}{'idxc':>9}{'speed':>9}{'memory':>9}")
-    for name in options.models or MODELS:
-        if sys.stdout.isatty():
-            print(f"{name:20}compiling...", end="\r", flush=True)
-        try:
-            result = results[name] = measure(name, options.seconds, rest=options.rest)
-        except IdxcError as error:
-            print(f"error: {error}", file=sys.stderr)
-            return 1
-        times = "".join(f"{ms:9.2f}" for ms in result.milliseconds.values())
-        ratios = f"{result.speed_up:8.2f}x{result.memory_ratio:8.2f}x"
-        print(f"{name:20}{times}{ratios}", flush=True)
-    print("Speed is against the faster peer, and peak memory against the smaller.")
-    if options.json:
-        figures = {name: asdict(result) for name, result in results.items()}
-        options.json.write_text(json.dumps(figures, indent=1))
+    warnings.filterwarnings("ignore", message="Sparse")
+    try:
+        for path in filter(None, (options.json, options.plot)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        results = _run(options.models, options.seconds, options.rest)
+        if options.json:
+            figures = {name: asdict(result) for name, result in results.items()}
+            options.json.write_text(json.dumps(figures, indent=1))
+        if options.plot and results:
+            _plot(results, options.plot)
+    except (IdxcError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     return 0
 
 

@@ -1,31 +1,25 @@
-"""Draws the benchmark's results."""
+"""Draws a benchmark's results."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-
-from idxc.bench.measure import OURS, Result
-
-TITLE = "idxc, forward plus backward: "  # also how a later run knows the plot as its own
+SPEED = "Speed over the fastest peer\n(higher is better)"
+FLOOR = "Time over the floor\n(lower is better)"
+MEMORY = "Peak memory over eager's\n(lower is better)"
 
 
-def draw(results: Mapping[str, Result], machine: str, path: Path) -> None:
-    panels = {
-        "Speed over the fastest peer\n(higher is better)": [r.speed_up for r in results.values()],
-        "Time over the floor\n(lower is better)": [r.from_floor for r in results.values()],
-        "Peak memory over eager's\n(lower is better)": [
-            r.peak_bytes[OURS] / r.peak_bytes["eager"] for r in results.values()
-        ],
-    }
-    figure = Figure(figsize=(11, 1.4 + 0.27 * len(results)), layout="constrained")
-    figure.suptitle(TITLE + machine)
+def draw(heading: str, names: list[str], panels: Mapping[str, Sequence[float]], path: Path) -> None:
+    """Each panel has a ratio for each name."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 1.4 + 0.27 * len(names)), layout="constrained")
+    figure.suptitle(heading)
     plots = figure.subplots(1, len(panels), sharey=True)
     for plot, (title, values) in zip(plots, panels.items(), strict=True):
-        plot.bar_label(plot.barh(list(results), values, color="#3572a5"), fmt="%.2fx", padding=3)
+        plot.bar_label(plot.barh(names, values, color="#3572a5"), fmt="%.2fx", padding=3)
         plot.axvline(1, color="#c44e52", linewidth=1)
         plot.set_title(title, fontsize=10)
         plot.set_xlim(0, 1.2 * max(1, *values))

@@ -1,12 +1,46 @@
 """Unmodified models through torch.compile, against float64 eager."""
 
+import json
+import sys
+
 import pytest
 import torch
 from backend_checks import compiled, fresh_dynamo, indexing_ops  # noqa: F401
+from torch import nn
 
 from idxc.bench import models
-from idxc.bench.model_zoo import MODELS, RELATIONS, graph_network
+from idxc.bench.zoo import FAMILIES
+from idxc.bench.zoo import MODELS as ZOO
+from idxc.bench.zoo.example import Example
+from idxc.bench.zoo.graphs import RELATIONS, graph_network, relations
 
+
+class MixtureOfExperts(nn.Module):
+    """Each token goes to its two best experts, by indexing their stacked weights."""
+
+    def __init__(self, experts, width):
+        super().__init__()
+        self.router = nn.Linear(width, experts)
+        self.up = nn.Parameter(torch.randn(experts, width, 2 * width) / width**0.5)
+        self.down = nn.Parameter(torch.randn(experts, 2 * width, width) / width**0.5)
+
+    def forward(self, x):
+        gates, chosen = self.router(x).softmax(-1).topk(2)
+        expert, token = chosen.flatten(), torch.arange(2 * len(x), device=x.device) // 2
+        hidden = nn.functional.gelu(torch.bmm(x[token].unsqueeze(1), self.up[expert]))
+        mixed = torch.bmm(hidden, self.down[expert]).squeeze(1) * gates.reshape(-1, 1)
+        return torch.zeros_like(x).index_add(0, token, mixed)
+
+
+def mixture_of_experts(full):
+    experts, width, tokens = 3, 4, 11
+    model = MixtureOfExperts(experts, width)
+    return Example(model, lambda step: (torch.randn(tokens + 3 * step, width),))
+
+
+# The force fields' libraries are large, and need two versions of e3nn.
+MODELS = {name: make for name, make in ZOO.items() if name not in FAMILIES["forces"]}
+MODELS["mixture_of_experts"] = mixture_of_experts
 QUICK = {"gcn", "gat", "edge_conv", "dlrm", "mixture_of_experts"}
 OTHER_LAYERS = {
     "fast_rgcn": lambda pyg, d, _: pyg.FastRGCNConv(d, d, RELATIONS),
@@ -28,8 +62,8 @@ def check_three_sizes(example, **options):
     for step in range(3):
         args = example.inputs(step)
         for tensor in args:
-            tensor.requires_grad_(tensor.is_floating_point())
-        assert models.relative_error(ours, example.model, args) < 1e-4
+            tensor.requires_grad_(tensor.is_floating_point() and tensor.layout is torch.strided)
+        assert models.relative_error(ours, example, args) < 1e-4
     return lambda: models.outputs_and_gradients(ours, example.model, args)
 
 
@@ -37,7 +71,8 @@ def check_three_sizes(example, **options):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in MODELS]
 )
 def test_model(name):
-    assert indexing_ops(check_three_sizes(MODELS[name](False))) == []
+    left = ["aten::scatter_"] if name in FAMILIES["experts"] else []  # the gradient of `topk`
+    assert indexing_ops(check_three_sizes(MODELS[name](False))) == left
 
 
 @pytest.mark.long
@@ -49,7 +84,7 @@ def test_model_with_inductor(name):
 @pytest.mark.long
 @pytest.mark.parametrize("name", OTHER_LAYERS)
 def test_other_layers(name):
-    example = graph_network(OTHER_LAYERS[name], False)
+    example = graph_network(OTHER_LAYERS[name], False, relations if "rgcn" in name else None)
     assert indexing_ops(check_three_sizes(example)) == []
 
 
@@ -58,7 +93,7 @@ def test_a_whole_graph_with_sizes_that_depend_on_data(name):
     example = MODELS[name](False)
     ours = compiled(example.model, strict=False)
     args = example.inputs(0)
-    assert models.relative_error(ours, example.model, args) < 1e-4
+    assert models.relative_error(ours, example, args) < 1e-4
     assert indexing_ops(lambda: models.outputs_and_gradients(ours, example.model, args)) == []
 
 
@@ -91,7 +126,7 @@ def test_the_error_measure_sees_a_wrong_gradient():
         output = example.model(*args)
         return 1.01 * output - 0.01 * output.detach()
 
-    assert models.relative_error(wrong, example.model, example.inputs(0)) > models.TOLERANCE
+    assert models.relative_error(wrong, example, example.inputs(0)) > models.TOLERANCE
 
 
 @pytest.mark.long
@@ -99,3 +134,22 @@ def test_the_benchmark_measures_every_contender():
     result = models.measure("sage", seconds=0, full=False)
     assert result.milliseconds.keys() == result.peak_bytes.keys() == {"eager", "inductor", "idxc"}
     assert min(result.peak_bytes.values()) > 0
+
+
+def test_the_benchmark_skips_a_missing_library_unless_its_model_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch_geometric", None)
+    monkeypatch.setitem(FAMILIES, "graphs", {"gcn": ZOO["gcn"]})
+    assert models.main(["graphs"]) == 0
+    assert "skipped: this model needs torch-geometric" in capsys.readouterr().out
+    assert models.main(["gcn"]) == 1
+
+
+def test_the_benchmark_writes_its_figures_and_its_plot(monkeypatch, tmp_path, capsys):
+    result = models.Result(0, {"eager": 6, "idxc": 2, "inductor": 5}, {"eager": 4, "idxc": 1})
+    monkeypatch.setattr(models, "measure", lambda *_, **__: result)
+    monkeypatch.setattr(models, "keep_freed_memory", lambda: None)
+    table, plot = tmp_path / "new/steps.json", tmp_path / "steps.svg"
+    assert models.main(["experts", "--json", str(table), "--plot", str(plot)]) == 0
+    assert "experts: geometric mean 2.50x" in capsys.readouterr().out
+    assert json.loads(table.read_text()).keys() == FAMILIES["experts"].keys()
+    assert all(f">{text}<" in plot.read_text() for text in ("mixtral", "2.50x", "0.25x"))
