@@ -1,10 +1,10 @@
 """The schedule level, `sched`: loops, tiles, accumulators and partial results.
 
 A `sched.kernel` has the axes of the `idx.fused` op that it came from, and no sizes but its widths.
-Its stages run one after another. In a stage, each axis has a range, which tiles, segments and
-chunks narrow, and a position once a loop has fixed it. An array has a cell for each position of
-those of its axes that were not yet fixed where it was made, and is read and written at the current
-positions.
+Its stages run one after another. In a stage, each axis has a range, which tiles, pieces,
+segments and chunks narrow, and a position once a loop has fixed it. An array has a cell for each
+position of those of its axes that were not yet fixed where it was made, and is read and written at
+the current positions.
 
 Hints tell one target how to spend its threads, registers and caches. They never change a meaning.
 """
@@ -201,6 +201,25 @@ class TilesOp(ScopeOp):
     SYNTAX: ClassVar[str] = "$tile along $along"
     tile = Int()
     along = Int()
+
+
+@irdl_op_definition
+class PieceOp(ScopeOp):
+    """Narrows `along` to the positions from `start` up to `stop`.
+
+    C3: they lie within the axis's width, and there is at least one.
+    """
+
+    name = "sched.piece"
+    SYNTAX: ClassVar[str] = "$start to $stop along $along"
+    start = Int()
+    stop = Int()
+    along = Int()
+
+    def check(self, equate: Equate) -> None:
+        super().check(equate)
+        width = dict(enumerate(self.kernel.widths)).get(self.along, 0)
+        self.require(0 <= self.start < self.stop <= width, 3, "must lie within its axis's width")
 
 
 @irdl_op_definition
@@ -692,7 +711,8 @@ def variation(kernel: KernelOp) -> dict[SSAValue, Axes]:
 
 
 OPS = (
-    *(KernelOp, StageOp, ParallelOp, TilesOp, ForOp, SegmentsOp, ChunksOp, InSegmentOp, IfOp),
+    *(KernelOp, StageOp, ParallelOp, TilesOp, PieceOp, ForOp),
+    *(SegmentsOp, ChunksOp, InSegmentOp, IfOp),
     *(ArrayOp, AccumulatorOp, AccumulateOp, FoldOp, SaveOp, MergeOp, ReadOp, WriteOp, AcrossOp),
     *(TransposeOp, TableOp, LookupOp),
     *(SizeOp, SegmentSizeOp, CheckOp, LoadOp, StoreOp, PrefetchOp, AheadOp),

@@ -165,6 +165,10 @@ class _Run:
                 inner = self.tiles(inner, op.along, op.tile) if op.tile else inner
             case sched.TilesOp():
                 inner = self.tiles(points, op.along, op.tile)
+            case sched.PieceOp():
+                inner = _Points(points, np.arange(points.count))
+                inner.known["start", op.along] = np.full(inner.count, op.start)
+                inner.known["end", op.along] = np.full(inner.count, op.stop)
             case sched.ForOp():
                 inner = self.spread(points, op.axes, op.final)
             case sched.SegmentsOp():

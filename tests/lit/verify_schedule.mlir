@@ -145,3 +145,10 @@ func.func @f(%a: tensor<2x2xf32>, %b: tensor<3xf32>) {
   %c = sched.filled %a with %b : tensor<3xf32>
   func.return
 }
+
+// -----
+// CHECK: error: sched.piece: must lie within its axis's width (C3)
+sched.kernel @k(%x: memref<?xf32>) roles ["feature"] widths [8] sizes 1 writes 1 { sched.stage main {
+  sched.piece 4 to 9 along 0 { %n = sched.size 0 : i64 }
+} }
+func.func @f() { func.return }

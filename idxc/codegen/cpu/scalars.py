@@ -25,10 +25,12 @@ def ctype(value: SSAValue) -> str:
     return C_TYPES[element_of(value)]
 
 
-def counting(variable: str, count: object, vector: bool = False, unroll: int = 0) -> str:
+def counting(
+    variable: str, stop: object, vector: bool = False, unroll: int = 0, start: int = 0
+) -> str:
     """The header of a loop."""
     pragma = "#pragma omp simd\n" if vector else f"#pragma GCC unroll {unroll}\n" if unroll else ""
-    return f"{pragma}for (int64_t {variable} = 0; {variable} < {count}; ++{variable})"
+    return f"{pragma}for (int64_t {variable} = {start}; {variable} < {stop}; ++{variable})"
 
 
 def identity(array: SSAValue) -> str:
@@ -49,6 +51,7 @@ class ScalarPrinter(StagePrinter):
         self.vector = self.features[-1] if self.features else self.kernel.entry
         self.start, self.count = "0", f"n{self.vector}"
         self.room = math.prod(self.kernel.widths[axis] or 1 for axis in self.features)
+        self.pieces: dict[int, range] = {}  # of the axes that are narrowed to one
         self.repeats_last = False  # whether a tile is always full, by repeating its last position
 
     def text(self, value: SSAValue) -> str:
@@ -198,34 +201,58 @@ class ScalarPrinter(StagePrinter):
     def print_write(self, op: sched.WriteOp) -> None:
         self.out.line(f"{self.text(op.array)} = {self.text(op.value)};")
 
+    def print_piece(self, op: sched.PieceOp) -> None:
+        outer, self.pieces = self.pieces, {**self.pieces, op.along: range(op.start, op.stop)}
+        with self.out.braces():
+            self.print_block(op.body)
+        self.pieces = outer
+
     def print_for(self, op: sched.ForOp) -> None:
         [(axis, position)] = op.positions.items()
+        piece = self.pieces.get(axis)
+        start = piece.start if piece else 0
         if axis != self.vector:
-            self.texts[position] = self.kernel.position(axis)
-            with self.out.braces(counting(self.texts[position], f"n{axis}")):
+            name = self.texts[position] = self.kernel.position(axis)
+            with self.out.braces(counting(name, piece.stop if piece else f"n{axis}", start=start)):
                 self.print_block(op.body)
             return
         lanes, width = op.hints.get("lanes"), self.kernel.widths[axis]
         with self._streaming(op):
             if not lanes:
-                self._print_innermost(op, "l", self.count)
-                return
-            whole = f"{self.count} / {lanes} * {lanes}"
-            if width is None or width >= lanes:
-                with self.out.braces(f"for (int64_t block = 0; block < {whole}; block += {lanes})"):
-                    self._print_innermost(op, "lane", lanes, "block")
-            if width is None or width % lanes:
-                self._print_innermost(op, "lane", f"{self.count} % {lanes}", whole)
+                self._print_innermost(op, "l", piece.stop if piece else self.count, start=start)
+            elif piece:
+                self._print_lanes_of_piece(op, piece, lanes)
+            else:
+                whole = f"{self.count} / {lanes} * {lanes}"
+                if width is None or width >= lanes:
+                    self._print_blocks(op, 0, whole, lanes)
+                if width is None or width % lanes:
+                    self._print_innermost(op, "lane", f"{self.count} % {lanes}", whole)
+
+    def _print_blocks(self, op: sched.ForOp, start: int, stop: object, lanes: int) -> None:
+        with self.out.braces(f"for (int64_t block = {start}; block < {stop}; block += {lanes})"):
+            self._print_innermost(op, "lane", lanes, "block")
+
+    def _print_lanes_of_piece(self, op: sched.ForOp, piece: range, lanes: int) -> None:
+        """A position has the lane that it would have without pieces, so a sum keeps its bits."""
+        low = min(piece.start + -piece.start % lanes, piece.stop)
+        high = max(piece.stop - piece.stop % lanes, low)
+        if skipped := piece.start % lanes:
+            block = piece.start - skipped
+            self._print_innermost(op, "lane", low - block, str(block), skipped)
+        if low < high:
+            self._print_blocks(op, low, high, lanes)
+        if high < piece.stop:
+            self._print_innermost(op, "lane", piece.stop - high, str(high))
 
     def _print_innermost(
-        self, op: sched.ForOp, variable: str, count: object, first: str = ""
+        self, op: sched.ForOp, variable: str, stop: object, first: str = "", start: int = 0
     ) -> None:
         position = "l" if self.start == "0" else f"{self.start} + l"
         if self.repeats_last:
             position = f"idx_min({position}, n{self.vector} - 1)"
-        with self.out.braces(
-            counting(variable, count, op.hints.get("vector", False), op.hints.get("unroll", 0))
-        ):
+        vector, unroll = op.hints.get("vector", False), op.hints.get("unroll", 0)
+        with self.out.braces(counting(variable, stop, vector, unroll, start)):
             if first:
                 self.out.line(f"const int64_t l = {first} + lane;")
             self.fix(op.body.args[0], self.vector, position)
@@ -247,11 +274,12 @@ class ScalarPrinter(StagePrinter):
                 f"{kind} *const {name}_to = streams && {step} == 1 ? {name}_run : {name}_row;",
             )
         yield
+        piece = self.pieces.get(self.vector)
+        skip = f" + {piece.start}" if piece else ""
         for name in (self.names[store.buffer] for store in stores):
-            size = f"{self.count} * sizeof *{name}_run"
-            self.out.line(
-                f"if ({name}_to == {name}_run) idx_stream({name}_row, {name}_run, {size});"
-            )
+            size = f"{len(piece) if piece else self.count} * sizeof *{name}_run"
+            ends = f"{name}_row{skip}, {name}_run{skip}"
+            self.out.line(f"if ({name}_to == {name}_run) idx_stream({ends}, {size});")
 
     def allocate(self, name: str, kind: str, count: str) -> None:
         memory = f"idx_scratch(call, {count}, sizeof({kind}))"

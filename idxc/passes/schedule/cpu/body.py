@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -13,8 +12,9 @@ from xdsl.ir import SSAValue
 from idxc.dialects import schedule as sched
 from idxc.dialects.functions import FUNCTIONS
 from idxc.errors import UnsupportedError
+from idxc.passes.schedule.cpu import pieces
 from idxc.passes.schedule.cpu.choices import LANES, LINE, Schedule
-from idxc.passes.schedule.shared.kernel import Fused, Store
+from idxc.passes.schedule.shared.kernel import Fused, Node, Store
 from idxc.passes.schedule.shared.nest import Nest, set_only
 
 # With more arithmetic than this, a loop that gathers is split so that the arithmetic vectorises.
@@ -22,6 +22,9 @@ MAX_SCALAR_COST = 4
 # A core overlaps few iterations of a loop that holds several long chains, such as `log1p(exp(x))`.
 # So each gets a loop of its own, if a row is long enough to fill it.
 MIN_SPLIT_WIDTH, MAX_SPLITS = 32, 12
+# An axis is cut into pieces only if those of the last one fill a vector on average, and if what
+# they share, which is written for each, leaves the code within this factor.
+MIN_PIECE_WIDTH, MAX_GROWTH = 8, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class Body(Nest):
         self.entry = next(iter(fused.axes_of("entry")), None)
         self.sums = [n for n in fused.reductions if fused.is_over_entries(n)]
         self.accumulators: dict[int, SSAValue] = {}  # the latest of each reduction
+        self.piece: range | None = None  # of the last feature axis
         self.follow(schedule)
 
     def follow(self, schedule: Schedule) -> None:
@@ -112,17 +116,23 @@ class Body(Nest):
 
     def _store_step(self, store: Store) -> Step:
         axes = store.axes.union(*(self.axes[n] for n in store.roots))
-        return Step(store.roots, axes, partial(self.store, store, streams=self._can_stream(store)))
+        return Step(store.roots, axes, lambda: self.store(store, streams=self._can_stream(store)))
 
     def _can_stream(self, store: Store) -> bool:
         """Whether it writes whole runs, which can bypass the caches."""
         if not self.features or self.schedule.bundled:
             return False
         vector, at = self.features[-1], store.coordinates
-        size = (self.fused.widths[vector] or LINE) * self.fused.buffers[store.buffer].dtype.itemsize
+        itemsize = self.fused.buffers[store.buffer].dtype.itemsize
+        size = (self._width() or LINE) * itemsize
         is_run = at[-1:] == (vector,) and not any(vector in self.axes[n] for n in at[:-1])
-        fills_lines = size % LINE == 0 or size >= 16 * LINE
+        start = self.piece.start * itemsize if self.piece else 0
+        fills_lines = size % LINE == start % LINE == 0 or size >= 16 * LINE
         return is_run and (fills_lines or self.schedule.tile is not None)
+
+    def _width(self) -> int | None:
+        assert self.vector is not None
+        return len(self.piece) if self.piece else self.fused.widths[self.vector]
 
     def accumulation(self, n: int, in_lanes: bool = False) -> Step:
         first = self.nodes[n].number
@@ -151,15 +161,57 @@ class Body(Nest):
             reductions = [step.lanes_of for step in inner if step.lanes_of is not None]
             starting = [n for n in reductions if self.nodes[n].number == axis]
             started = self.start(starting, lanes=self.lane_count())
-            if axis == self.features[-1]:
-                self.vector_loop(inner)
-            else:
-                with self.loop(axis):
-                    self.run(inner, depth + 1)
+            for _ in self._pieces(axis, inner):
+                if axis == self.features[-1]:
+                    self.vector_loop(inner)
+                else:
+                    with self.loop(axis):
+                        self.run(inner, depth + 1)
             self.totals(sched.FoldOp, started.values())
             self.arrays.update(started)
             self.hoist(steps)
         self.write([step for step in steps if step not in inner])
+
+    def _pieces(self, axis: int, steps: Sequence[Step]) -> Iterator[None]:
+        """Yields within each piece of the axis, with the nodes as they are there; or else once."""
+        whole, roots = (self.fused, self.axes), needs_of(steps)
+        if not (versions := self._versions(axis, roots)):
+            yield
+            return
+        for piece, nodes in versions.items():
+            self.fused, self.axes = replace(whole[0], nodes=nodes), [*whole[1]]
+            self._narrow_variation(axis, roots)
+            self.piece = piece if axis == self.vector else None
+            with self.scope(sched.PieceOp, start=piece.start, stop=piece.stop, along=axis):
+                self.hoist(steps)
+                yield
+            self.fused, self.axes = whole
+            self.nodes, self.piece = self.fused.nodes, None
+
+    def _narrow_variation(self, axis: int, roots: Sequence[int]) -> None:
+        """A node that varied along the axis only through a guard can now leave the loop."""
+        self.nodes, changed = self.fused.nodes, [*self.fused.nodes]
+        for n in self.missing(roots):
+            is_source = n == axis or changed[n].op == "reduce" or n in self.arrays
+            if not (is_source or any(axis in self.axes[m] for m in changed[n].inputs)):
+                self.axes[n] -= {axis}
+                changed[n] = replace(changed[n], axes=changed[n].axes - {axis})
+        self.nodes = tuple(changed)
+        self.fused = replace(self.fused, nodes=self.nodes)
+
+    def _versions(self, axis: int, roots: Sequence[int]) -> dict[range, tuple[Node, ...]]:
+        width, schedule = self.fused.widths[axis], self.schedule
+        if width is None or schedule.tile or schedule.bundled or schedule.merged:
+            return {}
+        needed = self.fused.dependencies(roots)
+        tests = pieces.tests_along(self.nodes, needed, axis, width)
+        cut = pieces.cut_by(tests, width)
+        if len(cut) == 1 or (axis == self.vector and width < MIN_PIECE_WIDTH * len(cut)):
+            return {}
+        missing = [n for n in self.missing(roots) if n not in self.arrays]
+        versions = {piece: pieces.specialise(self.nodes, missing, tests, piece) for piece in cut}
+        kept = (replace(self.fused, nodes=nodes).dependencies(roots) for nodes in versions.values())
+        return versions if sum(map(len, kept)) <= MAX_GROWTH * len(needed) else {}
 
     def write(self, steps: Sequence[Step]) -> None:
         if not self.values.keys() >= set(needs_of(steps)):
@@ -209,7 +261,7 @@ class Body(Nest):
         assert self.vector is not None
         missing = [n for n in self.missing(needs_of(steps)) if n not in self.arrays]
         chains = [n for n in missing if (f := FUNCTIONS.get(self.nodes[n].op)) and f.is_chain]
-        if (self.fused.widths[self.vector] or MIN_SPLIT_WIDTH) >= MIN_SPLIT_WIDTH:
+        if (self._width() or MIN_SPLIT_WIDTH) >= MIN_SPLIT_WIDTH:
             for n in chains[:-1][:MAX_SPLITS]:
                 self.keep([n], is_vector=True)
 
@@ -223,7 +275,7 @@ class Body(Nest):
         self._stage_gathers(steps)
         # A loop that can fail part-way cannot be a vector loop, a bundle is too strided to gain by
         # one, and the shortest loops are better unrolled.
-        is_short = (self.fused.widths[self.vector] or LANES) < 4 and not self.schedule.merged
+        is_short = (self._width() or LANES) < 4 and not self.schedule.merged
         is_vector = not (self._checks(steps) or self.schedule.bundled or is_short)
         # Building a vector from scattered elements costs more than moving them one by one.
         missing = self.missing(needs_of(steps))

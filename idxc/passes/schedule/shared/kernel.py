@@ -44,6 +44,7 @@ class Node:
     | load                 | coordinates  | the buffer   |             |
     | check (i64)          | index, bound | which origin | "wrap", ""  |
     | reduce               | the value    | first axis   | the kind    |
+    | same                 | another node |              |             |
     | an elementwise name  | its inputs   |              |             |
 
     A reduction runs over the entry axis, or from its first axis through the last feature axis.

@@ -120,6 +120,8 @@ class Nest:
             return self.reduce_here(n)
         inputs = [self.values[m] for m in node.inputs]
         match node.op:
+            case "same":
+                return inputs[0]
             case "constant":
                 op = self.add(ConstantOp, dtype, value=node.value)
             case "size":
