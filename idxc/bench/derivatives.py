@@ -125,13 +125,14 @@ def call() -> None:
         return x.index_select(0, i)
 
     args = torch.randn(2, 100), torch.tensor([1, 0])
-    eager, ours = partial(select, *args), partial(idxc.compile(select), *args)
-    check([ours()], [eager()])
-    times = microseconds({"eager": eager, "idxc": ours})
-    print(
-        f"a call with no gradient: plain op {times['eager']:.1f} us, "
-        f"idxc {times['idxc']:.1f} us, {times['idxc'] / times['eager']:.1f} plain ops"
-    )
+    ways: dict[str, Callable[..., Tensor]] = {
+        "plain op": select,
+        "pure": idxc.compile(select, pure=True),
+        "guarded": idxc.compile(select),
+    }
+    check([way(*args) for way in ways.values()], [select(*args)] * len(ways))
+    times = microseconds({name: partial(way, *args) for name, way in ways.items()})
+    print("a call with no gradient: " + ", ".join(f"{k} {us:.1f} us" for k, us in times.items()))
 
 
 BENCHMARKS: dict[str, Job] = {"forces": forces, "jacobian": jacobian, "rows": rows, "call": call}
