@@ -41,6 +41,6 @@ def library(name: str, package: str | None = None) -> Any:
         raise MissingLibraryError(f"this model needs {package}: pip install {package}") from None
 
 
-def mlp(*widths: int) -> nn.Module:
-    layers = [m for a, b in pairwise(widths) for m in (nn.Linear(a, b), nn.ReLU())]
+def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Module:
+    layers = [m for a, b in pairwise(widths) for m in (nn.Linear(a, b), activation())]
     return nn.Sequential(*layers[:-1])

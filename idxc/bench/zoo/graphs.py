@@ -40,8 +40,9 @@ class MeshBlock(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.on_edges = nn.Sequential(mlp(3 * width, width, width), nn.LayerNorm(width))
-        self.on_nodes = nn.Sequential(mlp(2 * width, width, width), nn.LayerNorm(width))
+        smooth = partial(mlp, activation=nn.SiLU)
+        self.on_edges = nn.Sequential(smooth(3 * width, width, width), nn.LayerNorm(width))
+        self.on_nodes = nn.Sequential(smooth(2 * width, width, width), nn.LayerNorm(width))
 
     def forward(self, x: Tensor, edges: Tensor, features: Tensor) -> Any:
         source, target = edges
