@@ -77,7 +77,7 @@ def schnetpack(representation: str, full: bool) -> Example:
 
 def nequip(full: bool) -> Example:
     default = torch.get_default_dtype()
-    library("nequip.utils.global_state").set_global_state()
+    library("nequip.utils.global_state", "'nequip>=0.19'").set_global_state()
     network = library("nequip.model").NequIPGNNModel(
         seed=0,
         model_dtype="float32",
