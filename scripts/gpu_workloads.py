@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import idxc
 from idxc.bench import models, workloads
-from idxc.bench.graphs import citation_graph, power_law_graph, zipf
 from idxc.bench.variety import variety
 from idxc.bench.workloads import Workload
 from idxc.bench.zoo import MODELS, forces
+from idxc.bench.zoo.indices import citation_graph, power_law_graph, zipf
 from idxc.frontend.dynamo import compile_graph
 from idxc.runtime.gpu import synchronize
 

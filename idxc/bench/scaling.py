@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from idxc.bench.graphs import Graph, power_law_graph
 from idxc.bench.harness import copy_bandwidth, peak_bytes, require_right, run_named, time_in_turns
 from idxc.bench.measure import bytes_moved, next_args, relative_error, step
 from idxc.bench.variety import weighted_sum
 from idxc.bench.workloads import Workload
+from idxc.bench.zoo.indices import Graph, power_law_graph
 from idxc.frontend.dynamo import compile_graph
 
 _FIRST_STEP = """

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from idxc.bench.graphs import Graph, zipf
 from idxc.bench.workloads import Workload, param, unread
+from idxc.bench.zoo.indices import Graph, zipf
 
 
 def rows(width: int, count: int) -> Workload:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from idxc.bench.graphs import Graph, citation_graph, power_law_graph, zipf
+from idxc.bench.zoo.indices import Graph, citation_graph, power_law_graph, zipf
 
 
 @dataclass

@@ -8,6 +8,8 @@ before it is `<!-- not run -->`.
 import re
 import shlex
 import shutil
+import sys
+import types
 
 import pytest
 from paths import ROOT
@@ -41,10 +43,12 @@ def run_command(line):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
+    # Dynamo imports a function's module by name, and would otherwise leave the function to torch.
+    module = types.ModuleType(f"example_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
     for language, code in examples_of(page):
         if language == "python":
-            exec(compile(code, str(page), "exec"), namespace)
+            exec(compile(code, str(page), "exec"), vars(module))
         elif language == "mlir":
             parse_module(code, str(page))
         else:

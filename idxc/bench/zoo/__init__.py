@@ -1,4 +1,4 @@
-"""Real models with random weights, for the benchmark of whole steps and for the tests.
+"""Real models with random weights, and indices to feed them, for the benchmarks and the tests.
 
 Those from torch-geometric, transformers, SchNetPack, NequIP and MACE are unmodified.
 """

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from idxc.bench.graphs import zipf
 from idxc.bench.zoo.example import FRESH_BATCHES, Example, Maker, library, mlp
+from idxc.bench.zoo.indices import zipf
 
 PUBMED, CORA = (19_717, 88_648), (2708, 10_556)  # nodes and edges
 RELATIONS, EDGE_FEATURES = 8, 8

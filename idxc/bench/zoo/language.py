@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from idxc.bench.graphs import zipf
 from idxc.bench.zoo.example import FRESH_BATCHES, Example, Maker, library
+from idxc.bench.zoo.indices import zipf
 
 
 class LastHiddenState(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from idxc.bench.graphs import zipf
 from idxc.bench.zoo.example import FRESH_BATCHES, Example, Maker, mlp
+from idxc.bench.zoo.indices import zipf
 
 
 class Recommender(nn.Module):

@@ -19,7 +19,7 @@ from emulator import emulate
 from test_triton_runtime import graph, propagate
 
 import idxc
-from idxc.bench.graphs import citation_graph, read_graph
+from idxc.bench.zoo.indices import citation_graph, read_graph
 from idxc.frontend.dynamo import compile_graph
 from idxc.runtime.gpu.launcher import FusedLauncher
 from idxc.runtime.gpu.plan_cache import PLANS
