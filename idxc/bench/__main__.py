@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 
 from idxc import torch_private as private
-from idxc.bench import graphs, peers, plot
+from idxc.bench import peers, plot
 from idxc.bench.harness import blas_rate, describe_machine, keep_freed_memory
 from idxc.bench.measure import OURS, Result, measure
 from idxc.bench.variety import variety
 from idxc.bench.workloads import families
+from idxc.bench.zoo import indices
 from idxc.errors import IdxcError
 from idxc.files import check_output, write_atomically
 
@@ -100,8 +101,8 @@ def main() -> None:
     if options.threads < 1:
         parser.error("--threads must be at least 1")
     _check_outputs(options.output, options.graph)
-    graph = graphs.read_graph(options.graph) if options.graph else None
-    make_graph = (lambda: graph) if graph else graphs.citation_graph
+    graph = indices.read_graph(options.graph) if options.graph else None
+    make_graph = (lambda: graph) if graph else indices.citation_graph
     everything = {**families(make_graph), "variety": variety(make_graph)}
     known = [name for family, members in everything.items() for name in (family, *members)]
     if unknown := [name for name in options.only if name not in known]:
