@@ -20,7 +20,7 @@ demo: $(READY)
 
 test: $(READY) hiprtc
 	$(BIN)/lit --succinct --verbose tests/lit
-	$(COLD) $(BIN)/pytest -n 2 -rs $(PYTEST_FLAGS)
+	$(COLD) $(BIN)/pytest -n 2 --dist worksteal -rs $(PYTEST_FLAGS)
 
 test-long: $(READY) hiprtc
 	$(COLD) $(BIN)/pytest -n 2 --dist worksteal -rsP -m long $(PYTEST_FLAGS)

@@ -196,7 +196,7 @@ class Check:
         selection = " and ".join(f"({k})" for k in (cases.selection, options.k) if k)
         arguments = [str(next(TESTS.rglob(name))) for name in cases.files.split()]
         # The suite's quick and slow tests are both quick enough on a GPU.
-        arguments += ["-k", selection, "-m", "not ci" if "emitters" in cases.files else "not long"]
+        arguments += ["-k", selection, "-m", "not long"]
         done = [
             result["name"].removeprefix(label)
             for result in self.earlier

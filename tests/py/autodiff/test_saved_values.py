@@ -60,7 +60,8 @@ def test_third_derivatives():
     check_orders(idxc.compile(function), function, arguments(), orders=3)
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("triton", marks=pytest.mark.ci)])
+@pytest.mark.ci
+@pytest.mark.parametrize("target", ["cpu", "triton"])
 def test_in_real_kernels_with_a_batch_of_cotangents(target):
     function, (x, *rest) = model(ENDINGS["add"]), arguments("cpu" if target == "cpu" else DEVICE)
 

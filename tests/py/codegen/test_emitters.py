@@ -10,6 +10,12 @@ from harness import VARIANTS, check_backend, find_backends, variant_id
 BACKENDS = find_backends()
 
 
+def marks_of(backend, case, grad):
+    if grad != case.grad:  # the forward half of a gradient is nearly the plain function
+        return [pytest.mark.long]
+    return [] if backend.is_quick(case) else [pytest.mark.ci]
+
+
 @pytest.mark.parametrize(
     ("backend", "case", "grad"),
     [
@@ -18,7 +24,7 @@ BACKENDS = find_backends()
             case,
             grad,
             id=f"{backend.name}-{variant_id(case, grad)}",
-            marks=[] if backend.is_quick(case, grad) else [pytest.mark.long],
+            marks=marks_of(backend, case, grad),
         )
         for backend in BACKENDS
         for case, grad in VARIANTS

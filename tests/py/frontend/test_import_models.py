@@ -75,7 +75,11 @@ def expected_of(model, inputs):
     "make, inputs",
     [
         (lambda: TwoLayers(geometric.GCNConv(4, 6), geometric.GCNConv(6, 3)), graph),
-        (lambda: TwoLayers(geometric.GATConv(4, 3, heads=2), geometric.GATConv(6, 3)), graph),
+        pytest.param(
+            lambda: TwoLayers(geometric.GATConv(4, 3, heads=2), geometric.GATConv(6, 3)),
+            graph,
+            marks=pytest.mark.ci,
+        ),
         (Dlrm, clicks),
     ],
     ids=["gcn", "gat", "dlrm"],

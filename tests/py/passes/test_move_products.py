@@ -99,7 +99,14 @@ def test_values_and_derivatives(name, moves):
     assert any(moves)
 
 
-@pytest.mark.parametrize("name", ["gather: joined", "scatter: own matrix", "scatter: equivariant"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gather: joined",
+        "scatter: own matrix",
+        pytest.param("scatter: equivariant", marks=pytest.mark.ci),
+    ],
+)
 def test_in_real_kernels(name, moves):
     check_orders(torch.compile(CASES[name], backend="idxc"), CASES[name], arguments(), orders=1)
     assert any(moves)

@@ -36,11 +36,6 @@ def load_waiting(program):
     return {name: partial(_call_and_wait, f) for name, f in load_functions(program).items()}
 
 
-def _is_quick(schedule, case, grad):
-    """A case's gradient includes its forward pass. Only scatters differ between the schedules."""
-    return grad == case.grad and (schedule == "sorted" or case.hot or "CI" in os.environ)
-
-
 def backends():
     return [
         Backend(
@@ -49,7 +44,7 @@ def backends():
             DEVICE,
             load_waiting,
             session,
-            is_quick=partial(_is_quick, schedule),
+            is_quick=lambda case: case.hot,  # the interpreter is slow, so only the main cases
             max_entries=10**9 if HAS_GPU or schedule == "sorted" else 1000,
             skip="" if find_spec("triton") else "Triton is not installed",
         )

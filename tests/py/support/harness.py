@@ -37,7 +37,7 @@ class Backend:
     load: Callable[[Program], dict[str, Callable]] = load_functions
     session: Callable[[], AbstractContextManager] = nullcontext  # around loading and all calls
     guard_zones: bool = True
-    is_quick: Callable[[Case, bool], bool] = lambda case, grad: True  # the others are `long`
+    is_quick: Callable[[Case], bool] = lambda case: True  # the others are left to CI
     max_entries: int = 10**9  # inputs with more run only in the `long` tests
     skip: str = ""  # why it cannot run here
 

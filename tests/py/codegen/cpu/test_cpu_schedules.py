@@ -12,6 +12,7 @@ from idxc.passes.schedule.cpu import bundles, choices
 from idxc.runtime.cpu import plans
 
 
+@pytest.mark.ci
 @counts(4, 150)
 @pytest.mark.parametrize("thread_count", [1, 3, 5], ids=["bundled", "unsorted", "sorted"])
 def test_boundaries_change_no_result(for_all, thread_count, monkeypatch):

@@ -101,10 +101,10 @@ def in_rotation(builds):
     return list(zip(builds, itertools.cycle(GPUS)))
 
 
-def test_a_sixth_of_the_kernels_build_each_for_one_architecture(tmp_path):
+def test_a_twelfth_of_the_kernels_build_each_for_one_architecture(tmp_path):
     """A build takes half a second, so the whole product is left to CI."""
     pairs = [(case, grad) for case, grad in VARIANTS if grad == case.grad]
-    check_builds(in_rotation(suite_builds(pairs)[::6]), tmp_path)
+    check_builds(in_rotation(suite_builds(pairs)[::12]), tmp_path)
 
 
 @pytest.mark.ci
@@ -176,6 +176,7 @@ def test_only_a_sum_of_products_is_fused(tmp_path):
     assert list(map(bool, counts)) == [False, True, False, True]
 
 
+@pytest.mark.ci
 def test_the_records_list_the_atomics_that_the_assembly_has(tmp_path):
     """The others become compare-and-swap loops."""
     dtypes, jobs, listed = (F32, F64, I32, I64), [], []

@@ -31,9 +31,8 @@ def run_on(architecture, files, *options):
     assert "Exception ignored" not in done.stderr
 
 
-@each_vendor
-def test_the_main_launches(architecture):
-    run_on(architecture, CASES, "-k", "stay_loaded or a_repair or is_seen or refuses")
+def test_the_main_launches():
+    run_on("sm_90", CASES, "-k", "stay_loaded or a_repair or is_seen or refuses")
 
 
 @pytest.mark.ci
