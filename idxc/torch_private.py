@@ -334,6 +334,21 @@ def ignore_others_skips() -> None:
     undecorated, OptimizeContext.__call__ = OptimizeContext.__call__, decorate  # type: ignore[assignment, method-assign]
 
 
+@cache
+def keep_attribute_writes() -> None:
+    """From now on, Dynamo keeps a write to an attribute that follows a hook or a custom backward.
+
+    Tracing one replaces its table of side effects, but an object's `__dict__` holds the old table.
+    """
+    from torch._dynamo.variables import dicts
+
+    if proxy := getattr(dicts, "SideEffectsProxyDict", None):  # torch 2.11 has none
+        proxy.side_effects = property(
+            lambda self: self.output_graph().side_effects,
+            lambda self, table: setattr(self, "output_graph", table.output_graph_weakref),
+        )
+
+
 def coo_arrays(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Its indices and values as they lie, coalesced or not."""
     return matrix._indices(), matrix._values()

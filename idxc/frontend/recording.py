@@ -19,6 +19,7 @@ from idxc.frontend.strides import is_dense, repeated_axes
 from idxc.torch_private import FakeTensor, OpOverload
 
 aten = torch.ops.aten
+View = tuple[Callable[..., Any], Sequence[Any], int | None]  # op, arguments, which result
 # Larger constants are arguments, which cost nothing in a kernel.
 MAX_INLINE_RUNS = 4
 
@@ -28,7 +29,7 @@ class Output:
     """A tensor that the function gives out: an input or a result, and then views of it."""
 
     base: Node
-    views: tuple[tuple[OpOverload, Sequence[Any], int | None], ...]
+    views: tuple[View, ...]
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,10 @@ def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     for key, value in values.items():
         root = value.root
         is_whole = statically_known_true(value.fake.numel() == root.fake.numel())
+        is_untracked_view = value.stops and value.fake.requires_grad
         if root in inputs or root.node.target is new_leaf:
             outputs[key] = Output(inputs.get(root, root.node), _views(value))
-        elif sharing[root] == 1 and is_whole and is_dense(value.fake):
+        elif sharing[root] == 1 and is_whole and is_dense(value.fake) and not is_untracked_view:
             outputs[key] = Output(recorder.node_of(value.fake), ())
         else:
             outputs[key] = Output(root.node, _views(value))
@@ -84,11 +86,17 @@ def _close(graph: Graph, results: Sequence[Node]) -> None:
             graph.erase_node(node)
 
 
-def _views(value: Value) -> tuple[tuple[OpOverload, Sequence[Any], int | None], ...]:
+def _views(value: Value) -> tuple[View, ...]:
     if value.parent is None or value.view is None:
         return ()
     is_stopped = value.stops and value.view[0] is not aten.detach.default
-    return (*_views(value.parent), value.view, *[(aten.detach.default, (), None)] * is_stopped)
+    return (*_views(value.parent), value.view, *[(_untracked_view, (), None)] * is_stopped)
+
+
+def _untracked_view(tensor: Tensor) -> Tensor:
+    """No gradient passes it, but unlike a detached tensor it keeps `requires_grad`, as in eager."""
+    with torch.no_grad():
+        return tensor.view_as(tensor)
 
 
 def is_random(node: Node) -> bool:

@@ -272,6 +272,19 @@ def test_try_masks_in_graphs_traces_again_when_told():
     assert (seen[0], seen[-1]) == ((True, True), (False, False))
 
 
+def test_keep_attribute_writes():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            self.state = 1
+            (x * 2).register_hook(lambda g: g * 10)
+            self.state = 2
+
+    model = Model()
+    private.keep_attribute_writes()
+    torch.compile(model, backend="eager")(leaf())
+    assert model.state == 2
+
+
 def test_ignore_others_skips():
     from torch._dynamo.utils import counters
 

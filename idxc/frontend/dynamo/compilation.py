@@ -71,6 +71,7 @@ private.around_calls(compile_graph, _watch_if_strict)
 private.keep_custom_functions()
 private.try_masks_in_graphs()
 private.ignore_others_skips()
+private.keep_attribute_writes()
 sparse.trace_products()
 
 

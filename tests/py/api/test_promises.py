@@ -345,6 +345,48 @@ def test_enable_grad_under_no_grad(way):
 
 @on_interpreter
 @every_way
+def test_a_view_under_no_grad_keeps_the_flag_and_passes_no_gradient(way):
+    def fn(x):
+        y, z = x[T([0, 0])] * 2, x[T([1])] * 3
+        with torch.no_grad():
+            return y, y[None], z[None]
+
+    x = parameter(2)
+    y, shared, alone = way(fn)(x)
+    assert shared.requires_grad and alone.requires_grad
+    assert grad(y.sum() + shared.sum() + alone.sum(), x)[0].tolist() == [4, 0]
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 2
+
+
+@on_interpreter
+@every_way
+@pytest.mark.filterwarnings("ignore:.*pure")
+@pytest.mark.parametrize("between", [lambda y: y.register_hook(lambda g: g * 10), Doubled.apply])
+def test_the_last_write_to_an_attribute_holds(way, between):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = x[T([0, 0])] * 2
+            self.state = 1
+            between(y)
+            self.state = 2
+            return y * self.state
+
+    model = Model()
+    model.state = 0
+    assert way(model)(torch.ones(2, requires_grad=True)).tolist() == [4, 4] and model.state == 2
+
+
+@on_interpreter
+@every_way
 @pytest.mark.parametrize("is_outer", [False, True])
 def test_a_tangent_passes_through_no_grad(way, is_outer):
     def fn(x):
