@@ -55,19 +55,19 @@ class Recording:
 def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     """Tensors that share memory in eager are views of one result, and so share it here."""
     values = {id(fake): recorder.value_of(fake) for fake in given_out}
-    sharing = Counter(value.root for value in values.values())
+    sharing = Counter(_base_of(value) for value in values.values())
     inputs = {value: node for node, value in recorder.inputs.items()}
     outputs = {}
     for key, value in values.items():
-        root = value.root
+        root = _base_of(value)
         is_whole = statically_known_true(value.fake.numel() == root.fake.numel())
-        is_untracked_view = value.stops and value.fake.requires_grad
+        is_untracked_view = value is not root and value.stops and value.fake.requires_grad
         if root in inputs or root.node.target is new_leaf:
             outputs[key] = Output(inputs.get(root, root.node), _views(value))
         elif sharing[root] == 1 and is_whole and is_dense(value.fake) and not is_untracked_view:
             outputs[key] = Output(recorder.node_of(value.fake), ())
         else:
-            outputs[key] = Output(root.node, _views(value))
+            outputs[key] = Output(recorder.current(root), _views(value))
     writes = [Write(n, v.node, v.has_history) for n, v in recorder.inputs.items() if v.is_written]
     bases = [output.base for output in outputs.values() if output.base.op != "placeholder"]
     results = list(dict.fromkeys([*bases, *(write.result for write in writes)]))
@@ -86,8 +86,14 @@ def _close(graph: Graph, results: Sequence[Node]) -> None:
             graph.erase_node(node)
 
 
+def _base_of(value: Value) -> Value:
+    """What it is a view of, to autograd: a write can give a detached tensor its own history."""
+    has_own_history = value.stops and value.has_history and value.fake.grad_fn is not None
+    return value if value.parent is None or has_own_history else _base_of(value.parent)
+
+
 def _views(value: Value) -> tuple[View, ...]:
-    if value.parent is None or value.view is None:
+    if value is _base_of(value) or value.parent is None or value.view is None:
         return ()
     is_stopped = value.stops and value.view[0] is not aten.detach.default
     return (*_views(value.parent), value.view, *[(_untracked_view, (), None)] * is_stopped)

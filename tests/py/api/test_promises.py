@@ -357,7 +357,23 @@ def test_a_view_under_no_grad_keeps_the_flag_and_passes_no_gradient(way):
     assert grad(y.sum() + shared.sum() + alone.sum(), x)[0].tolist() == [4, 0]
 
 
-class Doubled(torch.autograd.Function):
+@on_interpreter
+@every_way
+@pytest.mark.parametrize("new", [lambda x: torch.zeros(3), lambda x: (x * 0).detach()])
+@pytest.mark.parametrize(("with_whole", "wanted"), [(False, [3, 0, 0]), (True, [6, 0, 3])])
+def test_a_part_of_a_tensor_that_a_write_gave_its_gradient(way, new, with_whole, wanted):
+    def fn(x, i):
+        y = new(x)
+        y[i] = x[i] * 3
+        return [y[:2], y] if with_whole else [y[:2]]
+
+    x = parameter(3)
+    results = way(fn)(x, T([0, 2]))
+    assert grad(sum(t.sum() for t in results), x)[0].tolist() == wanted
+    assert results[0].data_ptr() == results[-1].data_ptr()
+
+
+class Twice(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         return x * 2
@@ -370,7 +386,7 @@ class Doubled(torch.autograd.Function):
 @on_interpreter
 @every_way
 @pytest.mark.filterwarnings("ignore:.*pure")
-@pytest.mark.parametrize("between", [lambda y: y.register_hook(lambda g: g * 10), Doubled.apply])
+@pytest.mark.parametrize("between", [lambda y: y.register_hook(lambda g: g * 10), Twice.apply])
 def test_the_last_write_to_an_attribute_holds(way, between):
     class Model(torch.nn.Module):
         def forward(self, x):
