@@ -110,5 +110,6 @@ def test_triton_builds(is_quick):
 
 
 @QUICK_AND_LONG
+@pytest.mark.ci
 def test_hip_builds(is_quick):
     assert [fault for build in builds(is_quick) for fault in hip_faults(*build)] == []

@@ -35,6 +35,7 @@ def lowered(case, target):
     ],
 )
 @pytest.mark.parametrize("case", CASES, ids=repr)
+@pytest.mark.ci
 def test_each_stage_keeps_the_meaning(case, name):
     module = lowered(case, TARGETS[name])
     check_runner(Runner.interpreting(module), case, case.grad, ENTRIES)
@@ -79,6 +80,7 @@ def check_form(form, target):
 
 @pytest.mark.parametrize("name", ["cpu", "triton", "hip-atomic"])
 @pytest.mark.parametrize("case", CASES[::3], ids=repr)
+@pytest.mark.ci
 def test_a_printed_schedule_compiles_to_the_same_program(case, name):
     target = TARGETS[name]
     again = compile_module(parse_module(str(lowered(case, target))), target)

@@ -100,6 +100,7 @@ def test_every_half_value_rounds_as_in_torch(dtype):
     ],
 )
 @pytest.mark.filterwarnings("ignore:the C compiler .* has no OpenMP")
+@pytest.mark.ci
 def test_other_instruction_sets(own_kernels, monkeypatch, compiler, flags, dtype):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")

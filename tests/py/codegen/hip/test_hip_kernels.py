@@ -30,6 +30,7 @@ def transposed(tensor):
 
 
 @pytest.mark.parametrize("form", [*FORMS, *ATOMIC_FORMS], ids=lambda form: form.name)
+@pytest.mark.ci
 def test_form(form):
     backend = ATOMIC if form in ATOMIC_FORMS else SORTED
     run = Runner.running(compile_form(form, backend.target), backend)

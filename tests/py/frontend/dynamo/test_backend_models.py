@@ -70,6 +70,7 @@ def check_three_sizes(example, **options):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in MODELS]
 )
+@pytest.mark.ci
 def test_model(name):
     left = ["aten::scatter_"] if name in FAMILIES["experts"] else []  # the gradient of `topk`
     assert indexing_ops(check_three_sizes(MODELS[name](False))) == left

@@ -59,6 +59,7 @@ def random_program(seed):
 @pytest.mark.parametrize(
     "seed", [pytest.param(s, marks=pytest.mark.long if s > 1 else ()) for s in range(60)]
 )
+@pytest.mark.ci
 def test_random_program(seed):
     program = random_program(seed)
     ours = compiled(program, dynamic=seed % 3 == 0)
