@@ -336,9 +336,9 @@ def ignore_others_skips() -> None:
 
 @cache
 def keep_attribute_writes() -> None:
-    """From now on, Dynamo keeps a write to an attribute that follows a hook or a custom backward.
+    """From now on, Dynamo keeps a write to an attribute that follows `register_hook`.
 
-    Tracing one replaces its table of side effects, but an object's `__dict__` holds the old table.
+    A traced hook replaces its table of side effects, but an object's `__dict__` holds the old one.
     """
     from torch._dynamo.variables import dicts
 
