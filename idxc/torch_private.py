@@ -71,6 +71,9 @@ PATHS = {
     "current_gpu": "torch._C:_cuda_getDevice",
     "raw_stream": "torch._C:_cuda_getCurrentRawStream",
     "is_capturing": "torch._C:_cuda_isCurrentStreamCapturing",
+    # The profiler
+    "is_profiling": "torch._C._autograd:_profiler_enabled",
+    "ProfilerEvent": "torch._C._profiler:_RecordFunctionFast",
     # Recording
     "get_decompositions": "torch._decomp:get_decompositions",
     "ConstantSource": "torch._dynamo.source:ConstantSource",

@@ -186,5 +186,6 @@ class _Host:
             for member in self.joined
         )
         name = self.files.name_of(tuple(member.kernel for member in self.joined))
-        self.steps.append(artifact.Launch(name, members))
+        label = "+".join(dict.fromkeys(member.label for member in self.joined))
+        self.steps.append(artifact.Launch(name, members, label))
         self.joined.clear()

@@ -56,13 +56,14 @@ class LaunchOp(IdxOp):
 
     Its results are written into the tensors of `into`, or under `adds` are added to them. `origins`
     are what an error calls the kernel's checks. `overwrites` holds pairs of a result and a tensor
-    that is read only where that result is stored. C1: `into` is empty, or has the results' types.
-    C2: a joined launch follows another. C3: the arguments fit the kernel.
+    that is read only where that result is stored. `label` is its name in a profile. C1: `into` is
+    empty, or has the results' types. C2: a joined launch follows another. C3: the arguments fit
+    the kernel.
     """
 
     name = "sched.launch"
     SYNTAX: ClassVar[str] = (
-        "$kernel [ $reads ] ?by:plan ?into ?adds sizes $sizes ?origins ?overwrites ?joins"
+        "$kernel [ $reads ] ?by:plan ?into ?adds sizes $sizes ?origins ?overwrites ?joins ?label"
     )
     reads = var_operand_def(TensorType)
     plan = opt_operand_def(PlanType)
@@ -74,6 +75,7 @@ class LaunchOp(IdxOp):
     overwrites = Ints(default=())
     adds = Flag()
     joins = Flag()
+    label = Text(default="")
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
 
     @classmethod

@@ -127,6 +127,7 @@ class Member:
 class Launch:
     kernel: str
     members: tuple[Member, ...]
+    label: str = field(default="", metadata={"optional": True})  # its name in a profile
 
 
 Step: TypeAlias = Require | Allocate | Reshape | SegmentIds | MakePlans | Launch

@@ -9,10 +9,11 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from idxc.dialects.builder import functions, returned
-from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
+from idxc.dialects.contents import contents_of
+from idxc.dialects.elementwise import ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
-from idxc.dialects.indexing import CheckIndexOp, PlanOp
-from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, ReduceOp, SegmentSizeOp, StoreOp
+from idxc.dialects.indexing import PlanOp
+from idxc.dialects.kernels import FusedOp, GroupOp
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
@@ -142,7 +143,7 @@ class _Describer:
             writes = tuple(self._value(next(results)) for _ in member.results)
             reads = tuple(dict.fromkeys(map(self._name, (*member.loaded, *member.into))))
             plan = None if member.plan is None else self._name(member.plan)
-            yield Loop(_schedule(member, plan), tuple(_contents(member)), reads, writes, plan)
+            yield Loop(_schedule(member, plan), tuple(contents_of(member)), reads, writes, plan)
 
     def _gemm(self, op: BmmOp) -> Loop:
         plan = None if op.plan is None else self._name(op.plan)
@@ -160,28 +161,3 @@ def _schedule(op: FusedOp, plan: str | None) -> str:
     if op.keys:
         return f"each row's entries in order, with no sort; {axes}"
     return f"{'atomic adds' if op.into else 'dense'}; {axes}"
-
-
-def _contents(op: FusedOp) -> Iterator[str]:
-    """What a kernel computes, less the arithmetic on coordinates."""
-    stored = [inner.value for inner in op.body.ops if isinstance(inner, StoreOp)]
-    computed, indices = set(stored), set[SSAValue]()
-    for inner in reversed(list(op.body.ops)):
-        if isinstance(inner, ElementwiseOp | ReduceOp) and inner.result in computed:
-            computed.update(inner.operands)
-    entry = op.positions("entry")
-    for inner in op.body.ops:
-        if isinstance(inner, SegmentSizeOp):
-            yield "count"
-        elif isinstance(inner, CheckIndexOp) or indices.intersection(inner.operands):
-            if isinstance(inner, LoadOp):
-                yield "gather"
-            elif isinstance(inner, StoreOp):
-                yield "scatter add" if inner.atomic else "scatter"
-            elif computed.isdisjoint(inner.results):
-                indices.update(inner.results)
-        if isinstance(inner, ReduceOp):
-            by_segment = op.positions("segment") and inner.axes == entry
-            yield f"{'scatter' if by_segment else 'reduce'} {inner.kind}"
-        elif isinstance(inner, ElementwiseOp) and inner.result in computed:
-            yield inner.function

@@ -17,6 +17,7 @@ from idxc.program import artifact
 from idxc.program.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlot, View
 from idxc.runtime import arguments
 from idxc.runtime.driver import Driver, HostFunction, driver_for
+from idxc.runtime.events import with_event
 
 
 def load_functions(program: Program, driver: Driver | None = None) -> dict[str, HostFunction]:
@@ -52,7 +53,8 @@ class _HostCode:
         self, function: Function, kernels: dict[str, artifact.Kernel], driver: Driver
     ) -> None:
         self.function, self.kernels, self.driver = function, kernels, driver
-        self.lines: list[str] = []
+        self.lines = ["if is_profiling(): return profiled(*args, out=out, scratch=scratch)"]
+        self.labels: dict[str, str] = {}  # for each variable that holds a launcher or a planner
         self.variables: dict[str, str] = {}  # for each size's name
         self.wholes: set[View] = set()  # views that are just the tensor in a variable
         used = dict.fromkeys(s.kernel for s in function.steps if isinstance(s, artifact.Launch))
@@ -63,6 +65,7 @@ class _HostCode:
             "empty_gpu": private.empty_on_gpu,
             "current_gpu": getattr(private, "current_gpu", None),
             "is_overridden": private.has_function_mode,
+            "is_profiling": private.is_profiling,
             "is_zero": private.is_zero_tensor,
             "plain": arguments.PLAIN,
             "quotient": lambda dividend, divisor: dividend // divisor if divisor else 0,
@@ -83,7 +86,12 @@ class _HostCode:
                 self.lines.append(f"del {', '.join(sorted(dead))}")
         self.lines.append(f"return {_tuple(results)}")
         source = "\n    ".join(["def run(*args, out=None, scratch=None):", *self.lines])
-        exec(compile(source, "<idxc host code>", "exec"), self.scope)
+        code = compile(source, "<idxc host code>", "exec")
+        # Under a profiler the same code runs with other globals, so no step has to ask.
+        events = {name: with_event(label, self.scope[name]) for name, label in self.labels.items()}
+        exec(code, profiled := self.scope | events | {"is_profiling": bool})
+        exec(code, self.scope)
+        self.scope["profiled"] = profiled["run"]
         return self.driver.supervise(function, self.scope["run"])
 
     def _constant(self, value: object) -> str:
@@ -214,12 +222,14 @@ class _HostCode:
                     add(f"{name} = signature.deliver({name}, {self._sizes(slot.shape)}, {given})")
             case artifact.MakePlans(requests):
                 planner = self._constant(self.driver.planner(requests))
+                self.labels[planner] = "plan"
                 indices = _tuple(map(self._tensor, step.views))
                 counts = self._sizes(request.segments for request in requests)
                 call = f"{planner}({indices}, {counts})"
                 add(f"{_tuple(f'p{r.plan:d}' for r in requests)} = {call}")
-            case artifact.Launch(name, members):
+            case artifact.Launch(name, members, label):
                 launcher = self._constant(self.driver.launcher(self.kernels[name], step))
+                self.labels[launcher] = label or self.kernels[name].kind
                 tensors = _tuple(f"t{view.buffer:d}" for m in members for view in m.views)
                 numbers = self._sizes(number for member in members for number in member.numbers)
                 plans = _tuple(f"p{m.plan:d}" for m in members if m.plan is not None)

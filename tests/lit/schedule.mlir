@@ -35,8 +35,8 @@ func.func @product(%a: tensor<4x8xf32>, %b: tensor<8x2xf32>) -> tensor<4x2xf32> 
 
 // Independent kernels share a launch.
 // CHECK-LABEL: func.func @unequal
-// CHECK-NEXT: sched.launch @kernel2[%a] {{.*}} overwrites [0, 0] :
-// CHECK-NEXT: sched.launch @kernel3[%b] {{.*}} joins :
+// CHECK-NEXT: sched.launch @kernel2[%a] {{.*}} overwrites [0, 0] label "exp" :
+// CHECK-NEXT: sched.launch @kernel3[%b] {{.*}} joins label "log" :
 func.func @unequal(%a: tensor<4x8xf32>, %b: tensor<5xf64>) -> (tensor<4x8xf32>, tensor<5xf64>) {
   %c = idx.exp %a : tensor<4x8xf32>
   %d = idx.log %b : tensor<5xf64>

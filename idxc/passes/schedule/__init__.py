@@ -13,6 +13,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from idxc.dialects.builder import Builder, functions
+from idxc.dialects.contents import label_of
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, StoreOp
@@ -75,8 +76,14 @@ class _Outliner:
             "gemm", tuple(fields.values()), lambda name: GemmOp.make(None, sym_name=name, **fields)
         )
         sizes = tuple(op.extents().values())
+        label = "gemm" if op.plan is None else "indexed_gemm"
         return LaunchOp.of(
-            op.result_types, kernel=name, reads=[op.lhs, op.rhs], plan=op.plan, sizes=sizes
+            op.result_types,
+            kernel=name,
+            reads=[op.lhs, op.rhs],
+            plan=op.plan,
+            sizes=sizes,
+            label=label,
         )
 
     def _scheduler(self, members: Sequence[Fused]) -> tuple[Callable[[Fused, str], Operation], int]:
@@ -115,6 +122,7 @@ class _Outliner:
                 origins=call.origins,
                 overwrites=_overwrites(member, call.reads),
                 joins=member is not members[0],
+                label=label_of(member),
             )
             for member, call in zip(members, calls, strict=True)
         ]

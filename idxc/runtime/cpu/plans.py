@@ -24,6 +24,7 @@ from idxc.program.artifact import PlanRequest
 from idxc.runtime.cpu.plan_cache import CACHE, Key
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
+from idxc.runtime.events import event
 
 WIDE = "IDX_POSITION=int64_t"
 MAX_NARROW = 2**31 - 1024  # entries or segments that int32 can count
@@ -200,7 +201,8 @@ def _sort(batch: list[_Job], sorter: ctypes.CDLL, threads: int) -> bool:
         for column in payload.values():
             words.extend((column.data_ptr(), _PAYLOAD_TYPES[column.dtype]))
         words.extend(_BLANK_REQUEST[len(words) % len(_BLANK_REQUEST) :])
-    sorter.idx_sort(words.buffer_info()[0], len(batch), threads)
+    with event("sort", [job.values for job in batch]):
+        sorter.idx_sort(words.buffer_info()[0], len(batch), threads)
     CACHE.sorts += len(batch)
     for number, (site, plan, _, _, key) in enumerate(batch, 1):
         end = number * len(_BLANK_REQUEST)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from idxc.program.artifact import PlanRequest
+from idxc.runtime.events import event
 from idxc.runtime.gpu.devices import allocate, current_stream, is_capturing
 from idxc.runtime.gpu.errors import Sites, index_sites, poll
 from idxc.runtime.gpu.plan_cache import PLANS, Key, key_of
@@ -95,10 +96,11 @@ class GpuPlanner:
         poll(device)
         for batch, table, rows in tables:
             segments = [job.segments for job in batch]
-            if len(batch) > 1:
-                plans = sort_key_rows(table, [row.shape[0] for row in rows], segments)
-            else:
-                plans = [sort_keys(table, segments[0], batch[0].request.is_sorted)]
+            with event("sort", [job.index for job in batch]):
+                if len(batch) > 1:
+                    plans = sort_key_rows(table, [row.shape[0] for row in rows], segments)
+                else:
+                    plans = [sort_keys(table, segments[0], batch[0].request.is_sorted)]
             yield from zip(batch, plans, rows, strict=True)
 
 
