@@ -34,6 +34,7 @@ from idxc.passes.scatter_to_segments import ScatterToSegments
 from idxc.passes.schedule import Schedule
 from idxc.passes.simplify import Simplify
 from idxc.passes.split_gradient import SplitGradient
+from idxc.passes.unroll_products import UnrollProducts
 from idxc.program.artifact import Program
 from idxc.targets import Target
 
@@ -47,7 +48,14 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
 
 _phase(NameSizes, MoveProducts, Differentiate, Jvp)
 TENSOR_PASSES = _phase(
-    RequireSizes, Simplify, IndexGemm, FoldPermutes, ScatterToSegments, CachePlans, SplitGradient
+    RequireSizes,
+    Simplify,
+    IndexGemm,
+    FoldPermutes,
+    UnrollProducts,
+    ScatterToSegments,
+    CachePlans,
+    SplitGradient,
 )
 KERNEL_PASSES = _phase(Fuse, Group)
 SCHEDULE_PASSES = _phase(Schedule, PlanBuffers)

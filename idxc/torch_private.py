@@ -105,6 +105,8 @@ def __getattr__(name: str) -> Any:
 
 # Where the functions live that Dynamo's graphs call to work on autograd's graph, or on other ranks.
 STATEFUL_MODULES = "torch._functorch", "torch._C._functorch", "torch.autograd", "torch.distributed"
+# The method of a backward's `ctx` that drops its saved tensors, unless the graph is retained.
+RELEASE_SAVED = "maybe_clear_saved_tensors"
 _has_transforms = torch._C._are_functorch_transforms_active
 _forward_ad = torch.autograd.forward_ad
 _DYNAMIC_AXES = f"_dynamo_{'weak' if torch.__version__ < '2.13' else 'propagated'}_dynamic_indices"

@@ -52,6 +52,7 @@ _FIRST = "each_kind or a_repair or graph_replays or (is_seen and reads and not r
 _SANITIZED = "each_kind or a_repair"
 _RUNTIME = "test_gpu_plans.py test_gpu_training.py test_stored_gpu_folders.py"
 _RUNTIME += " test_triton_runtime.py test_hip_runtime.py"
+_TIMED = "index", "gemm", "variety", "large", "models", "forces"
 _UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or every address would look valid
 
 STAGES = {
@@ -72,7 +73,7 @@ STAGES = {
         ]
     ),
     "scale": Stage([Cases("gpu_scale_cases.py", jobs=1)]),
-    **{family: Stage(timings=[family]) for family in ("index", "gemm", "variety", "large")},
+    **{family: Stage(timings=[family]) for family in _TIMED},
 }
 
 

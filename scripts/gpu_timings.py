@@ -24,6 +24,7 @@ from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, OURS, PEERS, Conte
 from torch.profiler import ProfilerActivity, profile
 
 from idxc.bench.harness import time_in_turns
+from idxc.bench.zoo.example import MissingLibraryError
 
 NAMES = {*FAMILIES, *(name for names in FAMILIES.values() for name in names)}
 PROFILED_STEPS = 5
@@ -135,6 +136,8 @@ def measure_together(
             return future.result(max(until - time.monotonic(), 0))
         except TimeoutError:
             record({"name": name, "outcome": "out of time"})
+        except MissingLibraryError as error:
+            record({"name": name, "outcome": "skipped", "log": str(error)})
         except Exception as error:
             record({"name": name, "outcome": "crashed", "log": str(error.__cause__ or error)})
         stop(name)

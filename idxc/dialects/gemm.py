@@ -14,8 +14,8 @@ from xdsl.irdl import (
 )
 
 from idxc.dialects.base import Equate, PureOp
-from idxc.dialects.fields import Text
-from idxc.dialects.sizes import Dim
+from idxc.dialects.fields import Flag, Text
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import plan_type_of, shape_of
 
 _LAYOUT = re.compile(r"([A-Za-z]*),([A-Za-z]*)->([A-Za-z]*)")
@@ -32,16 +32,18 @@ class BmmOp(PureOp):
     C1: the layout's form. C2: a letter for each axis, and none twice in a tensor. C3: each letter
     is in at least two tensors, the two of the pairing aside. C4: a letter has one size. C5: one
     float type. C6: a plan comes with a pairing: its entry letter is in two tensors, its segment
-    letter in the third alone, and they have the plan's sizes.
+    letter in the third alone, and they have the plan's sizes. C7: one that is `unrolled`, which
+    `fuse` spells out in its users' kernels, has no plan and 1 to 64 terms.
     """
 
     name = "idx.bmm"
-    SYNTAX: ClassVar[str] = "$lhs , $rhs $layout ?by:plan ?pairing"
+    SYNTAX: ClassVar[str] = "$lhs , $rhs $layout ?by:plan ?pairing ?unrolled"
     lhs = operand_def()
     rhs = operand_def()
     plan = opt_operand_def()
     layout = Text()
     pairing = Text(default="")
+    unrolled = Flag()
 
     def elements(self) -> Sequence[SSAValue]:
         return (self.lhs, self.rhs, self.result)
@@ -61,6 +63,9 @@ class BmmOp(PureOp):
             for letter, dim in zip(letters, shape_of(tensor), strict=True)
         }
 
+    def summed(self) -> dict[str, Dim]:
+        return {k: size for k, size in self.extents().items() if k not in self.letters[2]}
+
     def check(self, equate: Equate) -> None:
         sizes: dict[str, Dim] = {}
         for letters, tensor in zip(self.letters, self.elements(), strict=True):
@@ -75,6 +80,9 @@ class BmmOp(PureOp):
             self.require(is_shared, 3, f"axis {letter} is in only one tensor")
         self.require_dtype(5, *self.elements())
         self.require(self.dtype.is_float, 5, f"is not defined on {self.dtype}")
+        if self.unrolled:
+            is_short = self.plan is None and product(self.summed().values()) in range(1, 65)
+            self.require(is_short, 7, "an unrolled product has no plan, and 1 to 64 terms")
         wanted = 0 if self.plan is None else 2
         self.require(len(self.pairing) == wanted, 6, "a plan comes with a pairing of two letters")
         if self.plan is not None:

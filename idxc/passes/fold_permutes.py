@@ -27,7 +27,8 @@ class FoldPermutes(IdxPass):
             erase_dead_ops(block)
             # Last first: the views between two products fold into the second, and leave the first
             # free to write its rows as they come.
-            for op in reversed([op for op in block.ops if isinstance(op, BmmOp)]):
+            gemms = [op for op in block.ops if isinstance(op, BmmOp) and not op.unrolled]
+            for op in reversed(gemms):
                 product, build = Product(op), Builder.before(op)
                 value = (
                     product.emit(build) if _is_gemm(product) else _multiply_and_sum(product, build)

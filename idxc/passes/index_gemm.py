@@ -68,6 +68,8 @@ class IndexGemm(IdxPass):
             block = function.body.block
             erase_dead_ops(block)
             for op in [op for op in block.ops if isinstance(op, BmmOp) and op.plan is None]:
+                if op.unrolled:
+                    continue
                 product = Product(op)
                 # A product has one plan, so it goes to the largest tensor that it can save.
                 if found := [s for s in _selections(product) if _holds_matrices(product, s)]:

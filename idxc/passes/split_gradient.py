@@ -1,9 +1,9 @@
 """Cuts each `@f_vjp` into `@f_forward` and `@f_backward`.
 
 The backward takes what it needs of the arguments and the results, and of the forward's plans,
-reductions and products, which the forward returns after its results. It recomputes gathers, views
-and elementwise ops, so that they fuse and no entries x features tensor is kept. The exception is a
-sum of several saved values, which takes less room than they do.
+reductions and products, which the forward returns after its results. It recomputes gathers, views,
+unrolled products and elementwise ops, so that they fuse and no entries x features tensor is kept.
+The exception is a value that can take the place of saved ones, as their sum can.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
 from idxc.dialects.kernels import RegionOp, inputs_of
 from idxc.dialects.shapes import DenseReduceOp
-from idxc.dialects.types import SizeType
+from idxc.dialects.types import SizeType, dtype_of
 from idxc.errors import InvalidModuleError
 from idxc.passes.base import IdxPass
 from idxc.targets import Target
@@ -51,22 +51,30 @@ class SplitGradient(IdxPass):
                 module.body.block.erase_op(joint)
 
 
-def _sums_to_save(
+def _better_to_save(
     forward_ops: list[Operation],
     needed: set[Operation],
     saved: set[SSAValue],
     gradients: Sequence[SSAValue],
 ) -> set[SSAValue]:
-    """A sum of several saved values is kept in their place, if the backward needs only the sum."""
+    """Values to keep in place of the saved ones that the backward needs only for them.
+
+    One is a sum of several, or an operand of a GEMM, which the forward has to write anyway.
+    """
     uses = Counter(chain(gradients, (value for op in needed for value in inputs_of(op))))
-    terms, found = dict.fromkeys(saved, 1), set[SSAValue]()
+    gemms = (op for op in forward_ops if isinstance(op, BmmOp) and not op.unrolled)
+    written = {value for op in gemms for value in op.operands}
+    replaced, found = {value: {value} for value in saved}, set[SSAValue]()
     for op in forward_ops:
-        if op in needed and isinstance(op, ElementwiseOp) and op.function in ("add", "sub"):
-            own = [value for value in op.inputs if uses[value] == 1]
-            terms[op.result] = sum(terms.get(value, 0) for value in own)
-            if terms[op.result] > 1:
-                found.difference_update(own)
+        if op in needed and isinstance(op, ElementwiseOp):
+            own = [replaced.get(value, set()) for value in op.inputs if uses[value] == 1]
+            sources = replaced[op.result] = set[SSAValue]().union(*own)
+            is_sum = op.function in ("add", "sub") and len(sources) > 1
+            room = sum(dtype_of(value).itemsize for value in sources)
+            if (is_sum or op.result in written) and room >= op.dtype.itemsize:
+                found -= sources
                 found.add(op.result)
+                replaced[op.result] = {op.result}
     return found
 
 
@@ -97,15 +105,18 @@ def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) ->
             "idx.outputs do not match its gradients and cotangents"
         )
     forward_ops = live_ops(joint, results)
-    computed, at_hand, sums = set(forward_ops), set(results), set[SSAValue]()
+    computed, at_hand, chosen = set(forward_ops), set(results), set[SSAValue]()
 
     def is_saved(value: SSAValue) -> bool:
         assert isinstance(value, OpResult)
-        is_at_hand = isinstance(value.op, ElementwiseOp) and (value in at_hand or value in sums)
-        return value.op in computed and (is_at_hand or isinstance(value.op, _SAVED))
+        is_at_hand = isinstance(value.op, ElementwiseOp) and (value in at_hand or value in chosen)
+        is_unrolled = isinstance(value.op, BmmOp) and value.op.unrolled
+        is_costly = isinstance(value.op, _SAVED) and not is_unrolled
+        return value.op in computed and (is_at_hand or is_costly)
 
     needed, sources = ancestors(gradients, is_saved)
-    if sums := _sums_to_save(forward_ops, needed, sources - at_hand - set(joint.args), gradients):
+    hidden = sources - at_hand - set(joint.args)
+    if chosen := _better_to_save(forward_ops, needed, hidden, gradients):
         needed, sources = ancestors(gradients, is_saved)
     backward_ops = _recomputed_late([op for op in body_of(joint) if op in needed], cotangents)
     extra = [v for op in forward_ops for v in op.results if v in sources and v not in at_hand]

@@ -290,19 +290,24 @@ class _Recording:
             guards.append(f"{work} >= {self.worth_asking} and not uses_all_gradients()")
         count = len(self.interface.is_tensor)
         gradients = "".join(f"d{k}, " if k in self.inputs else "None, " for k in range(count))
-        saved = _names("v", self.split.saved)
+        given, release = _names("v", self.split.saved) + cotangents, ""
+        if any(k >= count + len(self.interface.influences) for k in self.tensors):
+            # Unless the graph is retained, each saved tensor is freed after its last use.
+            release = f"donated = [{given}]; del {tensors}; ctx.{private.RELEASE_SAVED}()"
+            given = "donated=donated"
         return _function(
             f"backward(ctx, {everything})",
             f"({tensors}) = ctx.saved_tensors" if tensors else "",
             f"if {' or '.join(guards)}: return unusual(ctx, ({tensors}), ({everything}))",
             f"({_names('v', self.others)}{sizes}) = ctx.others" if self.others or sizes else "",
-            f"({_names('d', self.inputs)}) = run_backward({saved}{cotangents})",
+            release,
+            f"({_names('d', self.inputs)}) = run_backward({given})",
             f"return ({gradients})",
         )
 
-    def _first_backward(self, *arguments: Any) -> tuple[Any, ...]:
+    def _first_backward(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
         run = self.scope["run_backward"] = self.backward_for(self.inputs, self.outputs)
-        return run(*arguments)
+        return run(*arguments, **options)
 
     def _unusual_backward(
         self, ctx: Any, tensors: Sequence[Tensor], cotangents: Sequence[Any]

@@ -24,7 +24,8 @@ def load_functions(program: Program, driver: Driver | None = None) -> dict[str, 
     """Each function takes tensors, ints and plans, returns a tuple, and knows nothing of autograd.
 
     `out` may hold, for each result, a contiguous destination or None. `scratch` is a dict in which
-    the other buffers are kept from one call to the next.
+    the other buffers are kept from one call to the next. In place of arguments, `donated` may be a
+    list of them, which is emptied, so that each can be freed after its last use.
     """
     driver = driver or driver_for(program)
     kernels = {kernel.name: kernel for kernel in program.kernels}
@@ -53,7 +54,10 @@ class _HostCode:
         self, function: Function, kernels: dict[str, artifact.Kernel], driver: Driver
     ) -> None:
         self.function, self.kernels, self.driver = function, kernels, driver
-        self.lines = ["if is_profiling(): return profiled(*args, out=out, scratch=scratch)"]
+        self.lines = [
+            "if is_profiling(): return profiled(*args, out=out, scratch=scratch, donated=donated)",
+            "if donated: args, donated[:] = (*donated,), ()",
+        ]
         self.labels: dict[str, str] = {}  # for each variable that holds a launcher or a planner
         self.variables: dict[str, str] = {}  # for each size's name
         self.wholes: set[View] = set()  # views that are just the tensor in a variable
@@ -79,13 +83,18 @@ class _HostCode:
         results = [self._variable(slot) for slot in function.results]
         last_use = {name: n for n, step in enumerate(function.steps) for name in _used(step)}
         self.lines.append("if out is not None: signature.check_out(args, out, device)")
+        tests = [n for n, step in enumerate(function.steps) if isinstance(step, artifact.Require)]
         for number, step in enumerate(function.steps):
+            if number == max(tests, default=-1) + 1:
+                self.lines.append("del args")
             self._run(step)
             dead = {name for name in _used(step) if last_use[name] == number} - set(results)
             if dead and number + 1 < len(function.steps):
                 self.lines.append(f"del {', '.join(sorted(dead))}")
         self.lines.append(f"return {_tuple(results)}")
-        source = "\n    ".join(["def run(*args, out=None, scratch=None):", *self.lines])
+        source = "\n    ".join(
+            ["def run(*args, out=None, scratch=None, donated=None):", *self.lines]
+        )
         code = compile(source, "<idxc host code>", "exec")
         # Under a profiler the same code runs with other globals, so no step has to ask.
         events = {name: with_event(label, self.scope[name]) for name, label in self.labels.items()}

@@ -85,7 +85,8 @@ def _partial(
     """A derivative that takes only the `given` of its last arguments, and keeps some results."""
     slots, count = function.arguments, len(function.arguments) - len(seeded)
 
-    def partial(*values: Any) -> tuple[Any, ...]:
+    def partial(*arguments: Any, donated: Sequence[Any] = ()) -> tuple[Any, ...]:
+        values = arguments or donated
         seeds = dict(zip(given, values[count:], strict=True))
         filled = [
             seeds[k] if k in seeds else _zeros(slot, slots, values[:count], values[-1])

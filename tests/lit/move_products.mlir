@@ -108,3 +108,40 @@ func.func @components(%x: tensor<10x16x3xf32>, %i: tensor<40xi64>, %mix: tensor<
   %y = idx.scatter_add %base[%i], %all axis 0 : tensor<10x48xf32>
   return %y : tensor<10x48xf32>
 }
+
+// Windows of wide rows are cut from the table and the weights instead.
+// CHECK-LABEL: @windows(
+// CHECK-NOT:     tensor<40x32xf32>
+// CHECK:         idx.slice %w axis 1 start 0 : tensor<4x16xf32>
+// CHECK-NOT:     tensor<40x32xf32>
+// CHECK:         idx.slice %w axis 1 start 16 : tensor<4x16xf32>
+// CHECK-NOT:     tensor<40x32xf32>
+// CHECK:         return
+func.func @windows(%x: tensor<10x32xf32>, %i: tensor<40xi64>, %e: tensor<40x4xf32>, %w: tensor<4x32xf32>) -> tensor<40x16xf32> {
+  %rows = idx.gather %x[%i] axis 0 : tensor<40x32xf32>
+  %filter = idx.bmm %e, %w "ek,kn->en" : tensor<40x32xf32>
+  %both = idx.mul %rows, %filter : tensor<40x32xf32>
+  %a = idx.slice %both axis 1 start 0 : tensor<40x16xf32>
+  %b = idx.slice %both axis 1 start 16 : tensor<40x16xf32>
+  %y = idx.div %a, %b : tensor<40x16xf32>
+  return %y : tensor<40x16xf32>
+}
+
+// Windows that overlap would repeat work, and so would those of a layer with many inputs.
+// CHECK-LABEL: @whole_rows(
+// CHECK:         idx.slice %rows axis 1 start 0
+// CHECK:         idx.slice %rows axis 1 start 8
+// CHECK:         idx.slice %filter axis 1 start 0
+// CHECK:         idx.slice %filter axis 1 start 16
+func.func @whole_rows(%x: tensor<10x32xf32>, %i: tensor<40xi64>, %e: tensor<40x9xf32>, %w: tensor<9x32xf32>)
+    -> (tensor<40x16xf32>, tensor<40x16xf32>) {
+  %rows = idx.gather %x[%i] axis 0 : tensor<40x32xf32>
+  %filter = idx.bmm %e, %w "ek,kn->en" : tensor<40x32xf32>
+  %a = idx.slice %rows axis 1 start 0 : tensor<40x16xf32>
+  %b = idx.slice %rows axis 1 start 8 : tensor<40x16xf32>
+  %c = idx.slice %filter axis 1 start 0 : tensor<40x16xf32>
+  %d = idx.slice %filter axis 1 start 16 : tensor<40x16xf32>
+  %y = idx.div %a, %b : tensor<40x16xf32>
+  %z = idx.div %c, %d : tensor<40x16xf32>
+  return %y, %z : tensor<40x16xf32>, tensor<40x16xf32>
+}

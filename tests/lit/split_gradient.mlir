@@ -51,8 +51,21 @@ func.func @reduced(%x: tensor<3x4xf32>) -> tensor<3xf32> {
 
 // With no derivative there is nothing to split.
 // CHECK-LABEL: func.func @counts(
-// CHECK-NOT:   func.func
+// CHECK-NOT:   @counts_
 func.func @counts(%x: tensor<3xi32>, %i: tensor<5xi64>) -> tensor<5xi32> {
   %y = idx.gather %x[%i] axis 0 : tensor<5xi32>
   return %y : tensor<5xi32>
+}
+
+// -----
+
+// The forward writes a GEMM's operand anyway, so that is saved, and not the sum that it came from.
+// CHECK-LABEL: func.func @mean_forward(
+// CHECK:         return %y, %mean :
+func.func @mean(%x: tensor<3x4x5xf32>, %w: tensor<5x6xf32>) -> tensor<3x6xf32> {
+  %total = idx.sum %x axes [1] : tensor<3x5xf32>
+  %quarter = idx.constant 0.25 : tensor<3x5xf32>
+  %mean = idx.mul %total, %quarter : tensor<3x5xf32>
+  %y = idx.bmm %mean, %w "mk,kn->mn" : tensor<3x6xf32>
+  return %y : tensor<3x6xf32>
 }

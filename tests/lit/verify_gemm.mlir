@@ -62,3 +62,10 @@ func.func @f(%x: tensor<4x3xf32>, %w: tensor<6x3x2xf32>, %p: !idx.plan<4, 7>) {
   %y = idx.bmm %x, %w "ek,skn->en" by %p pairing "es" : tensor<4x2xf32>
   func.return
 }
+
+// -----
+// CHECK: error: idx.bmm: an unrolled product has no plan, and 1 to 64 terms (C7)
+func.func @f(%x: tensor<4x65xf32>, %w: tensor<65x2xf32>) {
+  %y = idx.bmm %x, %w "mk,kn->mn" unrolled : tensor<4x2xf32>
+  func.return
+}

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -384,3 +385,31 @@ def test_no_other_module_uses_a_private_name():
         elif isinstance(node, ast.Constant) and re.match(r"torch\._\w", str(node.value)):
             found.append(f"{path.name}: {node.value}")
     assert found == []
+
+
+def test_the_profiler():
+    assert not private.is_profiling()
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        assert private.is_profiling()
+        with private.ProfilerEvent("seen", (torch.ones(3),)):
+            pass
+    assert [e.input_shapes for e in profiler.events() if e.name == "seen"] == [[[3]]]
+
+
+@pytest.mark.parametrize("is_retained", [False, True])
+def test_saved_tensors_are_released_unless_the_graph_is_retained(is_retained):
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(hidden := x * 2)
+            held.append(weakref.ref(hidden))
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            getattr(ctx, private.RELEASE_SAVED)()
+            assert (held[0]() is not None) is is_retained
+            return g
+
+    held = []
+    Saving.apply(leaf()).sum().backward(retain_graph=is_retained)

@@ -56,9 +56,9 @@ class Ownership:
 def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     """Whether idxc should take all that it can of a graph, and so need no other compiler.
 
-    It should where there are no dense layers. On the CPU it also should where they lie on a graph's
-    nodes and edges, as its own products then win and fuse. Any indexing of floats but an embedding
-    is a sign of that. Attention, convolution and grouped products mark a dense model.
+    It should where there are no dense layers. On the CPU its own products and kernels keep up with
+    Inductor's, so it should there too, unless attention, convolutions or grouped products would cut
+    the graph into many regions.
     """
     roles = {node: role_of(node) for node in nodes}
     indexing = [node for node in nodes if roles[node] in (Role.GATHER, Role.SCATTER)]
@@ -68,13 +68,8 @@ def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     if not indexing or not has_layers:
         return bool(indexing)
     is_cpu = all(tensor.is_cpu for node in indexing for tensor in tensors_of(node))
-    passes_messages = any(
-        "embedding" not in str(packet_of(node)) and tensor.is_floating_point()
-        for node in indexing
-        for tensor in tensors_of(node)
-    )
     is_dense = any(mark in str(node.target) for node in nodes for mark in _DENSE_MARKS)
-    return is_cpu and options.target in (None, "cpu") and passes_messages and not is_dense
+    return is_cpu and options.target in (None, "cpu") and not is_dense
 
 
 def choose_ownership(graph: Graph, takes_all: bool) -> Ownership:

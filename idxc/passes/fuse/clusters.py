@@ -184,6 +184,7 @@ def form_clusters(block: Block, storage: Storage) -> list[Cluster]:
             cluster.ops += unit.ops
             home[unit.value] = cluster
             want(inputs, cluster)
+            want(storage.urgent & {unit.value}, None)
             for value in inputs:
                 readers[value].append(cluster)
     return [cluster for cluster in clusters if cluster.wanted]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
+from functools import partial, reduce
+from typing import cast
 
 from xdsl.ir import Operation, SSAValue
 
 from idxc.dialects.dtypes import I64
 from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.functions import COMBINERS
+from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckDivisorOp, CheckIndexOp, GatherOp, IndexedOp, ScatterOp
 from idxc.dialects.kernels import LoadOp
 from idxc.dialects.shapes import (
@@ -146,6 +150,8 @@ class Elements:
                 return self._concatenated(op, at, guard)
             case GatherOp():
                 return self._gathered(op, at, guard)
+            case BmmOp():
+                return self._unrolled(op, at, guard)
             case ScatterOp() if op.has_one_entry:
                 return self._scattered_once(op, at, guard)
         raise AssertionError(f"cannot inline {op.name if isinstance(op, Operation) else op}")
@@ -157,6 +163,17 @@ class Elements:
             return self.scalars.rounded(inputs[0], op.dtype)
         result = self.scalars.apply(op.function, *inputs)
         return result if op.function in _NEVER_ROUND else self.scalars.rounded(result, op.dtype)
+
+    def _unrolled(self, op: BmmOp, at: Coordinates, guard: Guard) -> SSAValue:
+        *letters, result = op.letters
+        summed, terms = op.summed(), []
+        for position in itertools.product(*(range(cast(int, size)) for size in summed.values())):
+            where = dict(zip(result, at, strict=True))
+            where |= {k: Linear(offset=n) for k, n in zip(summed, position, strict=True)}
+            pairs = zip(op.operands, letters, strict=True)
+            factors = (self.element(v, tuple(where[k] for k in own), guard) for v, own in pairs)
+            terms.append(self.scalars.apply("mul", *factors))
+        return self.scalars.rounded(reduce(partial(self.scalars.apply, "add"), terms), op.dtype)
 
     def _reshaped(
         self, at: Coordinates, shape: Sequence[Dim], source: Sequence[Dim]

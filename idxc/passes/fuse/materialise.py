@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
+from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import (
     CheckDivisorOp,
     CheckIndexOp,
@@ -26,7 +27,7 @@ from idxc.dialects.shapes import (
     UpdateSliceOp,
     ViewOp,
 )
-from idxc.dialects.sizes import Dim
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import is_tensor, shape_of
 from idxc.passes.fuse.prepare import copy_before
 from idxc.passes.scatter_to_segments import is_keyed, needs_plan
@@ -42,6 +43,7 @@ MAX_SHARED_LOADS = 3
 NARROW_ROW = 16  # elements; a value for each entry that is no wider is cheap to keep
 MAX_INLINED_OPS = 128  # bounds the size of a kernel, and the recursion that builds it
 MAX_INLINED_PIECES = 4
+MAX_WAITING_PRODUCTS = 3
 
 _INLINED = (
     ConstantOp,
@@ -72,6 +74,7 @@ class Storage:
     roots: set[SSAValue] = field(default_factory=set)  # those that a new kernel must compute
     kept: set[Operation] = field(default_factory=set)  # ops that outlive the pass
     keyed: set[Operation] = field(default_factory=set)  # scatters with no plan and no atomics
+    urgent: set[SSAValue] = field(default_factory=set)  # stored at once, to free their operands
     # What recomputing a value takes, by the op or tensor that each part is due to.
     parts: dict[SSAValue, dict[object, Work]] = field(default_factory=dict)
 
@@ -126,12 +129,18 @@ def is_pointwise(op: Operation) -> bool:
     return isinstance(op, ElementwiseOp | CheckIndexOp | CheckDivisorOp)
 
 
+def _can_inline(op: Operation) -> bool:
+    if isinstance(op, ScatterOp):
+        return op.has_one_entry
+    return op.unrolled if isinstance(op, BmmOp) else isinstance(op, _INLINED)
+
+
 def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -> Storage:
     storage = Storage(
         set(block.args), math.inf if target.architecture.wave_width > 1 else MAX_SCALAR_COST
     )
     for op in list(block.ops):
-        if isinstance(op, _INLINED) or (isinstance(op, ScatterOp) and op.has_one_entry):
+        if _can_inline(op):
             _store_reread_operand(op, storage)
             storage.parts[op.result] = _parts(op, storage)
             is_expensive = _is_worth_storing(op.result, storage) or _splits_vectors(
@@ -164,10 +173,14 @@ def _store_expensive_scalars(
 
 
 def _store_reread_operand(op: Operation, storage: Storage) -> None:
-    """Broadcasts and gathers read each element many times, so what they read must be cheap."""
+    """These ops read each element many times, so what they read must be cheap."""
     if isinstance(op, BroadcastOp):
         if storage.work(op.source).cost > MAX_BROADCAST_COST:
             storage.store(op.source)
+    elif isinstance(op, BmmOp):
+        for operand in op.operands:
+            if storage.work(operand).cost > GATHER_COST:
+                storage.store(operand)
     elif isinstance(op, GatherOp):
         work = storage.work(op.source)
         if work.gathers:
@@ -193,6 +206,10 @@ def _parts(op: Operation, storage: Storage) -> dict[object, Work]:
     elif isinstance(op, GatherOp):
         loads = storage.work(op.source).loads
         work = Work(work.ops, work.cost + GATHER_COST, loads, work.gathers + 1)
+    elif isinstance(op, BmmOp):
+        terms = product(op.summed().values())
+        assert isinstance(terms, int)
+        work = Work(ops=work.ops + 2 * terms, cost=2 * terms)
     elif op.operands and not isinstance(op, ViewOp):
         work = work._replace(cost=work.cost + len(op.operands))
     return {op: work}
@@ -204,11 +221,25 @@ def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
         return True
     if isinstance(op, ConcatOp) and len(op.pieces) > MAX_INLINED_PIECES:
         return True
+    if _waiting_products(value, storage) >= MAX_WAITING_PRODUCTS:
+        storage.urgent.add(value)
+        return True
     if len({use.operation for use in islice(value.uses, 4)}) < 2:
         return False
     if not work.gathers:
         return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
     return work.cost > MAX_SHARED_COST and is_narrow(squeezed(shape_of(value))[1:])
+
+
+def _waiting_products(value: SSAValue, storage: Storage) -> int:
+    """How many GEMMs' results a running sum holds in memory, if there are more to come."""
+    user = value.get_user_of_unique_use()
+    if not (isinstance(user, ElementwiseOp) and user.function == "add"):
+        return 0
+    if not any(isinstance(term.owner, BmmOp) and term is not value for term in user.inputs):
+        return 0
+    loaded = (part for part in storage.parts_of(value) if isinstance(part, SSAValue))
+    return sum(isinstance(part.owner, BmmOp) and part.has_one_use() for part in loaded)
 
 
 def _splits_vectors(op: Operation, storage: Storage, target: Target) -> bool:

@@ -3,7 +3,8 @@
 It runs before differentiation, so the gradient's products move too. A moved product stays within
 the error bound of the product as written, and a row that the program never read reaches no result
 and no gradient. Half types stay as they are, since each new product would round once more.
-A concatenation of vectors' components moves to the table's side of its scatter too.
+A concatenation of vectors' components moves to the table's side of its scatter too, and a
+split of wide rows to the tables and weights that they come from.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from idxc.passes.move_products.components import scatter_by_components
 from idxc.passes.move_products.factors import SizeTest, is_movable
 from idxc.passes.move_products.gathers import move_before_gathers
 from idxc.passes.move_products.scatters import move_after_scatter
+from idxc.passes.move_products.windows import split_into_windows
 from idxc.passes.simplify import simplify
 from idxc.targets import Target
 
@@ -52,6 +54,7 @@ def with_moved_products(function: FuncOp, holds: SizeTest = is_never_negative) -
     for scatter in [op for op in block.ops if isinstance(op, ScatterAddOp)]:
         has_changed |= scatter_by_components(scatter, holds)
     erase_dead_ops(block)
+    has_changed |= split_into_windows(block)
     # In order, so that each layer of an MLP follows the one before it.
     for op in [op for op in block.ops if isinstance(op, BmmOp) and is_movable(op)]:
         has_changed |= move_before_gathers(op, holds)

@@ -88,7 +88,8 @@ class GpuDriver(ABC):
     def supervise(self, function: Function, run: HostFunction) -> HostFunction:
         needs_guard = self._needs_guard(function)
 
-        def supervised(*arguments: Any, **options: Any) -> tuple[Any, ...]:
+        def supervised(*given: Any, donated: Sequence[Any] = (), **options: Any) -> tuple[Any, ...]:
+            arguments = given or donated  # which are kept, for a second attempt
             try:
                 results = None
                 try:

@@ -22,6 +22,7 @@ from idxc.runtime.gpu.errors import index_sites, poll
 from idxc.runtime.gpu.plans import Plan
 from idxc.targets import VECTOR_BYTES
 
+NEAR_BYTES = 2**31 - 1
 _REMEMBERED = 64
 _SCRATCH, _ZERO = -2, -1  # the last of a call's addresses
 _address_of = Tensor.data_ptr
@@ -60,6 +61,7 @@ class Call:
     device: torch.device
     errors: int
     has_wide_plans: bool
+    is_small: bool = False  # every tensor and plan lies within `NEAR_BYTES` of its start
     members: list[Member] = field(default_factory=list)
     scratch_bytes: int = 0
 
@@ -145,7 +147,10 @@ class FusedLauncher:
         self, tensors: Sequence[Tensor], numbers: Sequence[int], is_wide: bool
     ) -> tuple[int, list[_Prepared]]:
         errors, site = self._sites.on(device := tensors[0].device)
-        call, tensor, number, plan = Call(device, errors, is_wide), 0, 0, len(tensors)
+        # Later calls with these numbers reach no further, even if their storage is larger.
+        is_small = all(t.untyped_storage().nbytes() < NEAR_BYTES for t in tensors)
+        is_small &= 8 * max(numbers) < NEAR_BYTES  # for a plan's arrays
+        call, tensor, number, plan = Call(device, errors, is_wide, is_small), 0, 0, len(tensors)
         for member in self._members:
             first, buffers = number, []
             for view in member.views:

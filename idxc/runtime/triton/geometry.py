@@ -95,6 +95,9 @@ class Function:
         """Those of its pointers, and those of its numbers."""
         vectors = self._vectors(layout.strides) if layout.is_aligned else {}
         pointers = [pointer(dtype, buffer in vectors) for buffer, dtype in enumerate(self.dtypes)]
+        if self.details["adds_floats_atomically"]:
+            first = len(pointers) - len(self.details["store_axes"])
+            pointers[first:] = (written._replace(is_atomic=True) for written in pointers[first:])
         pointers += [pointer(I64 if layout.has_wide_plan else I32)] * (3 * len(self.segment))
         pointers += [pointer(dtype, layout.is_aligned) for dtype, _ in self.partials]
         numbers = [

@@ -9,7 +9,7 @@ import torch
 
 from idxc.dialects.dtypes import I64
 from idxc.program.artifact import Kernel
-from idxc.runtime.gpu.launcher import Address, Call, Member, Run, Step
+from idxc.runtime.gpu.launcher import NEAR_BYTES, Address, Call, Member, Run, Step
 from idxc.runtime.triton.geometry import Function, Layout, Work
 from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
 
@@ -61,6 +61,9 @@ class TritonSteps:
             number_types += [*own_numbers, number()]
         if not programs:
             return None
+        # Several members choose among their pointers, which a buffer load cannot follow.
+        if len(members) == 1 and call.is_small and call.scratch_bytes < NEAR_BYTES:
+            pointer_types = [each._replace(is_near=True) for each in pointer_types]
         lengths = [length for shape in shapes.values() for length in shape]
         parameters = (*pointer_types, pointer(I64), *number_types, *map(constant, lengths))
         name, threads = details["name"], details["threads"]

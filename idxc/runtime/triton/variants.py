@@ -23,6 +23,8 @@ class Parameter(NamedTuple):
     type: str  # as a Triton signature spells it
     divisor: int = 1
     value: Any = None
+    is_near: bool = False  # every access through this pointer is within 2 GiB of it
+    is_atomic: bool = False
 
 
 def pointer(dtype: DType, aligned: bool = False) -> Parameter:
@@ -67,6 +69,18 @@ def load_source(source: str, is_interpreted: bool) -> ModuleType:
     return module
 
 
+def _promises(parameter: Parameter, is_amd: bool) -> list[list[Any]]:
+    """AMD has no vector atomics, so a lane's adjacent floats would keep them from coalescing. Its
+    buffer loads take 32-bit offsets, and need no branch for a mask.
+    """
+    promised: list[list[Any]] = []
+    if parameter.divisor > 1 and not (is_amd and parameter.is_atomic):
+        promised.append(["tt.divisibility", parameter.divisor])
+    if is_amd and parameter.is_near:
+        promised.append(["tt.pointer_range", 32])
+    return promised
+
+
 def compile_variant(variant: Variant, target: Any) -> Any:
     """Triton's `CompiledKernel` for its `GPUTarget`. It needs no GPU."""
     import triton
@@ -78,9 +92,9 @@ def compile_variant(variant: Variant, target: Any) -> Any:
         {name: parameter.type for name, parameter in named},
         {name: parameter.value for name, parameter in named if parameter.type == "constexpr"},
         {
-            (position,): [["tt.divisibility", parameter.divisor]]
+            (position,): promised
             for position, parameter in enumerate(variant.parameters)
-            if parameter.divisor > 1
+            if (promised := _promises(parameter, is_amd=target.backend == "hip"))
         },
     )
     options = {

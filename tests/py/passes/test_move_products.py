@@ -33,6 +33,11 @@ GATHERS = {
     ),
     "two layers": lambda x, e, w, b, i, j: F.softplus(F.linear(x[i], w, b)) @ w,
     "singular at 0": lambda x, e, w, b, i, j: (b / x[i].abs().sqrt()).tanh() @ w,
+    "windows": lambda x, e, w, b, i, j: torch.mul(
+        *(x.repeat(1, 3)[i] * F.linear(e[:, :5], w.repeat(3, 1)[:, :5], b.repeat(3)).sin())
+        .unsqueeze(1)
+        .split(K, -1)[::2]
+    ),
     "rows used twice": lambda x, e, w, b, i, j: (x[i] @ w) * x[i] * e,
 }
 SCATTERS = {

@@ -452,6 +452,14 @@ def two_batch_axes_bf16(b, x, y):
     return [b.bmm(x, y, "bhmk,hkn->bhmn")]
 
 
+@case(
+    "f32[E,3] f32[16,3] i64[E]<N size[N]",
+    lambda e, w, i, n: [torch_sum(i, (e @ w.t()).tanh(), n)],
+)
+def thin_layer(b, e, w, i, n):
+    return [into_rows(b, "add", i, b.apply("tanh", b.bmm(e, w, "ek,nk->en")))]
+
+
 @case("f32[E,6] f32[N,6,4] i64[E]<N", lambda x, w, i: [(x[:, None] @ w[i])[:, 0]], hot=True)
 def weights_by_kind(b, x, w, kind):
     return [b.bmm(x, b.gather(w, [kind], 0), "ek,ekn->en")]

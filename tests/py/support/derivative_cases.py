@@ -28,8 +28,9 @@ def interpreted(monkeypatch):
 
     def load(function, target):
         function.verify()
-        return lambda *arguments: tuple(
-            r.clone() if torch.is_tensor(r) else r for r in call_interpreter(function, *arguments)
+        return lambda *arguments, donated=(): tuple(
+            r.clone() if torch.is_tensor(r) else r
+            for r in call_interpreter(function, *arguments, *donated)
         )
 
     monkeypatch.setattr(api, "load_function", load)

@@ -42,6 +42,7 @@ class Assembly:
     vector_stores: int
     atomics: list[str]
     fused_multiply_adds: int
+    buffer_loads: int  # AMD's
     stops: set[str]  # the instructions that stop the device, or prepare for that
 
 
@@ -81,6 +82,7 @@ def _read_nvidia(kernel):
         vector_stores=len(re.findall(rf"\bst{vector}", ptx)),
         atomics=re.findall(r"\s((?:atom|red)\.[\w.:]+)", ptx),
         fused_multiply_adds=len(re.findall(r"\bfma\.", ptx)),
+        buffer_loads=0,
         stops=set(re.findall(r"\b(?:membar\.sys|trap)\b", ptx)),
     )
 
@@ -98,6 +100,7 @@ def _read_amd(kernel):
         vector_stores=len(re.findall(r"\b(?:global|buffer)_store_(?:dwordx4|b128)", text)),
         atomics=re.findall(r"\b(?:global|buffer|flat)_atomic_\w+|\bds_(?:add|cmpst)\w+", text),
         fused_multiply_adds=len(re.findall(r"\bv_(?:pk_|dual_)?fmac?_f(?:32|64)", text)),
+        buffer_loads=text.count("buffer_load_"),
         stops=set(re.findall(r"\bs_(?:sleep|trap)\b", text)),
     )
 
