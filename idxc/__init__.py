@@ -18,6 +18,8 @@ from idxc.errors import (
 )
 
 if TYPE_CHECKING:
+    import idxc.distributed as distributed
+    import idxc.optim as optim
     import idxc.scatter as scatter
     from idxc.api.explain import explain
     from idxc.api.function import compile
@@ -38,11 +40,13 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "compile",
+    "distributed",
     "explain",
     "group_index_select",
     "import_fx",
     "jacobian",
     "load",
+    "optim",
     "scatter",
     "synchronize",
 ]
@@ -59,8 +63,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "scatter":
-        return import_module("idxc.scatter")
+    if name in ("distributed", "optim", "scatter"):
+        return import_module(f"idxc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'idxc' has no attribute {name!r}")
     return globals().setdefault(name, getattr(import_module(_HOMES[name]), name))

@@ -17,6 +17,10 @@ class ArgumentError(IdxcError, ValueError):
     """A call has the wrong arguments: their count, shape, dtype or device."""
 
 
+class RejectedByTorchError(ArgumentError, RuntimeError):
+    """Operands or options that eager torch refuses too."""
+
+
 class IndexRangeError(IdxcError, IndexError, RuntimeError):
     """An index lies outside the axis that it selects from. Eager torch raises either type."""
 

@@ -26,6 +26,7 @@ from idxc.passes.fold_permutes import FoldPermutes
 from idxc.passes.fuse import Fuse
 from idxc.passes.group import Group
 from idxc.passes.index_gemm import IndexGemm
+from idxc.passes.join_lookups import JoinLookups
 from idxc.passes.move_products import MoveProducts
 from idxc.passes.name_sizes import NameSizes
 from idxc.passes.plan_buffers import PlanBuffers
@@ -46,7 +47,7 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
     return tuple(each.name for each in passes)
 
 
-_phase(NameSizes, MoveProducts, Differentiate, Jvp)
+_phase(NameSizes, MoveProducts, JoinLookups, Differentiate, Jvp)
 TENSOR_PASSES = _phase(
     RequireSizes,
     Simplify,
@@ -84,9 +85,8 @@ def compile_module(
 
 def differentiate(module: ModuleOp, target: Target, grad: bool, jvp: bool) -> None:
     """The rewrites that derivatives should follow, and then those derivatives."""
-    for name, is_wanted in (("move-products", True), ("differentiate", grad), ("jvp", jvp)):
-        if is_wanted:
-            run_passes(module, [name], target, verify=False)
+    wanted = {"move-products": True, "join-lookups": grad, "differentiate": grad, "jvp": jvp}
+    run_passes(module, filter(wanted.get, wanted), target, verify=False)
 
 
 def compile_tensors(

@@ -90,10 +90,12 @@ def _describe(region: Region, numbers: Iterator[int]) -> list[Function]:
     inputs = tuple(
         i for i in module.inputs if i < len(tensors) and value_of(tensors[i]).requires_grad
     )
-    function = (module.joint(inputs) if inputs and is_tracked else module.function).clone()
-    for argument, name in zip(function.args, arguments, strict=False):
+    functions = [module.function.clone()]
+    if inputs and is_tracked:
+        functions = module.described(region.device, inputs)
+    for argument, name in zip(functions[0].args, arguments, strict=False):
         set_name(argument, name)
-    forward, *backward = describe_module(ModuleOp([function]), target, has_names=True)
+    forward, *backward = describe_module(ModuleOp([*functions]), target, has_names=True)
     # The module does not show the copies that torch makes before a GEMM.
     copies = [
         n for n in region.nodes if role_of(n) is Role.COPY and n not in region.imported.results

@@ -20,6 +20,7 @@ from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError
 from idxc.frontend.compiled import CompiledModule
 from idxc.frontend.locations import user_name
+from idxc.passes.join_lookups import join_lookups
 from idxc.passes.move_products import with_moved_products
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
@@ -61,7 +62,9 @@ def compile(
         return partial(compile, target=target, atomics=atomics, pure=pure)
     if isinstance(function, str | os.PathLike | ModuleOp):
         module = function.clone() if isinstance(function, ModuleOp) else read_module(function)
-        moved = map(with_moved_products, functions(module))
+        moved = list(map(with_moved_products, functions(module)))
+        for each in moved:
+            join_lookups(each)
         return Functions([CompiledModule(f, target=target, atomics=atomics) for f in moved])
     if not callable(function):
         raise ArgumentError(

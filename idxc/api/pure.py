@@ -27,6 +27,7 @@ from idxc.frontend.recorder import Recorder
 from idxc.frontend.recording import MAX_INLINE_RUNS, finish, is_random, parts_of
 from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
+from idxc.frontend.step_recorder import StepRecorder
 from idxc.frontend.strides import repeated_axes
 from idxc.frontend.tracing import modules_behind, record, with_static_fallback
 from idxc.runtime.arguments import PLAIN
@@ -63,7 +64,7 @@ def trace(fn: Any, args: Any, kwargs: Any, options: Options, earlier: Sequence[T
     is_varied = len({tuple(known.items()) for known in shapes}) >= SPECIALIZED_SHAPES
 
     def attempt(policy: Policy) -> Trace:
-        make = partial(_Tracer, policy, () if policy is static_policy else earlier)
+        make = partial(_Tracer, policy, () if policy is static_policy else earlier, options.target)
         tracer = make(torch.is_grad_enabled())
         result = tracer.record(fn, args, kwargs)
         if not tracer.recorder.is_tracking and True in tracer.recorder.grad_modes:
@@ -82,10 +83,13 @@ _MODES = torch.is_grad_enabled, torch.get_default_dtype, is_transformed, private
 
 
 class _Tracer:
-    def __init__(self, policy: Policy, earlier: Sequence[Trace], is_tracking: bool) -> None:
-        self.stand_ins, self.earlier = StandIns(policy, MAX_INLINE_RUNS), earlier
+    def __init__(
+        self, policy: Policy, earlier: Sequence[Trace], target: str | None, is_tracking: bool
+    ) -> None:
+        kind = Recorder if is_transformed() else partial(StepRecorder, target=target)
+        self.stand_ins, self.earlier = StandIns(policy, MAX_INLINE_RUNS, kind), earlier
         self.recorder: Recorder = self.stand_ins.recorder
-        self.recorder.is_tracking, self.recorder.keeps_sparse = is_tracking, not is_transformed()
+        self.recorder.is_tracking = is_tracking
         self.code = Code()
         self.guards: list[str] = []  # lines, which return at once where a test fails
         self.sources: dict[int, list[str]] = {}  # the variables that hold each real tensor
@@ -239,7 +243,8 @@ class _Tracer:
         with code.block("with torch.enable_grad():") if is_forced else nullcontext():
             with code.block("try:"), steps.without_autocast(code, private.has_autocast()):
                 steps.write_eager_steps(code, carved, names, call_of=self._call_of)
-            code.lines.append(f"except {hold(UnsupportedError)}: return {hold(UNFIT)}")
+            retry = "raise" if carved.changed_by_steps else f"return {hold(UNFIT)}"
+            code.lines.append(f"except {hold(UnsupportedError)}: {retry}")
             spell = steps.write_effects(code, carved, inputs, names)
             build = partial(code.build, known=lambda value: self._name_of(value) or spell(value))
             for name, container in edited.items():

@@ -5,7 +5,7 @@ Each takes the function's arguments and then seeds, and gives its results and th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.func import FuncOp
@@ -24,6 +24,7 @@ class _Copy(NamedTuple):
     arguments: Sequence[SSAValue]
     results: Sequence[SSAValue]
     seeds: Sequence[SSAValue]
+    of: Mapping[SSAValue, SSAValue]  # the copy of each value
 
 
 def _extend(
@@ -41,7 +42,8 @@ def _extend(
         copy_ops(b, live_ops(function, results_of(function)), copies)
         results = [copies[result] for result in results_of(function)]
         ops = list(b.point.block.ops)
-        return [*results, *derive(b, _Copy(ops, arguments[:count], results, arguments[count:]))]
+        copy = _Copy(ops, arguments[:count], results, arguments[count:], copies)
+        return [*results, *derive(b, copy)]
 
     derived = build_function(name, [value.type for value in (*function.args, *seeded)], body)
     erase_dead_ops(derived.body.block)
@@ -58,7 +60,7 @@ def jvp_function(
     """From tangents of the arguments at `inputs` to tangents of the results at `outputs`."""
 
     def derive(b: Builder, copy: _Copy) -> list[SSAValue]:
-        ops, arguments, results, seeds = copy
+        ops, arguments, results, seeds, _ = copy
         tangents = {arguments[i]: seed for i, seed in zip(inputs, seeds, strict=True)}
         push_tangents(b, ops, tangents)
         return [_or_zeros(b, tangents.get(results[i]), results[i]) for i in outputs]
@@ -67,17 +69,23 @@ def jvp_function(
 
 
 def vjp_function(
-    function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int]
+    function: FuncOp,
+    name: str,
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    inner: Sequence[SSAValue] = (),
 ) -> FuncOp:
-    """From cotangents of the results at `outputs` to gradients of the arguments at `inputs`."""
+    """From cotangents of the results at `outputs` to gradients of the arguments at `inputs`.
+
+    The gradients of `inner` values follow those, and flow no further back.
+    """
 
     def derive(b: Builder, copy: _Copy) -> list[SSAValue]:
-        ops, arguments, results, seeds = copy
+        ops, arguments, results, seeds, copies = copy
+        sources = [*(arguments[i] for i in inputs), *(copies[value] for value in inner)]
         # Tangents that no one supplies: the ops on them die once they have been transposed.
-        unknowns = Block(arg_types=[arguments[i].type for i in inputs]).args
-        tangents: dict[SSAValue, SSAValue] = {
-            arguments[i]: unknown for i, unknown in zip(inputs, unknowns, strict=True)
-        }
+        unknowns = Block(arg_types=[source.type for source in sources]).args
+        tangents: dict[SSAValue, SSAValue] = dict(zip(sources, unknowns, strict=True))
         push_tangents(b, ops, tangents)
         linear: set[SSAValue] = set(unknowns)
         linear_ops = []

@@ -24,6 +24,8 @@ from idxc.errors import UnsupportedError
 def push_tangents(b: Builder, ops: Iterable[Operation], tangents: dict[SSAValue, SSAValue]) -> None:
     """Extend `tangents` over the results of `ops`. A value that it lacks has a zero tangent."""
     for op in ops:
+        if not tangents.keys().isdisjoint(op.results):
+            continue
         if any(value in tangents for value in inputs_of(op)) and any(map(is_float, op.results)):
             b.location = op.location
             tangent = _jvp(b, op, [tangents.get(operand) for operand in op.operands])

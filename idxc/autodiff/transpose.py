@@ -36,14 +36,18 @@ def pull_cotangents(
 ) -> None:
     """Extend `cotangents` from the results of `ops` back over their `linear` operands."""
     windows: dict[SSAValue, list[tuple[shapes.SliceOp, SSAValue]]] = defaultdict(list)
+    lookups: dict[SSAValue, list[tuple[GatherOp, SSAValue]]] = defaultdict(list)
     for op in reversed(ops):
         b.location = op.location
+        _add_lookups(b, cotangents, lookups.pop(op.results[0], []))
         _add_windows(b, cotangents, windows.pop(op.results[0], []))
         cotangent = cotangents.get(op.results[0])
         if cotangent is None:
             continue
         if isinstance(op, shapes.SliceOp):
             windows[op.source].append((op, cotangent))
+        elif isinstance(op, GatherOp) and op.joined:
+            lookups[op.source].append((op, cotangent))
         elif isinstance(op, shapes.ConcatOp):
             start: Dim = 0
             for piece in op.pieces:
@@ -59,8 +63,30 @@ def pull_cotangents(
             for position, operand in enumerate(op.operands):
                 if operand in linear:
                     accumulate(b, cotangents, operand, _transpose(b, op, position, cotangent))
+    for gathers in lookups.values():
+        _add_lookups(b, cotangents, gathers)
     for remaining in windows.values():
         _add_windows(b, cotangents, remaining)
+
+
+def _add_lookups(
+    b: Builder, cotangents: dict[SSAValue, SSAValue], lookups: Sequence[tuple[GatherOp, SSAValue]]
+) -> None:
+    """Transpose the joined gathers of one table, as one scatter for each axis that they index."""
+    alike: dict[tuple[int, int], list[tuple[GatherOp, SSAValue]]] = defaultdict(list)
+    for op, g in reversed(lookups):
+        alike[op.axis, len(op.indices)].append((op, g))
+    for (axis, count), members in alike.items():
+        first, columns, updates = members[0][0], [], []
+        for op, g in members:
+            entries = product(shape_of(op.indices[0]))
+            columns.append([b.reshape(b.cast(index, I64), [entries]) for index in op.indices])
+            row = shapes.replaced(shape_of(op.source), axis, entries, count=count)
+            updates.append(b.reshape(g, row))
+        indices = [b.concat(column, 0) for column in zip(*columns, strict=True)]
+        zeros, wrap = b.full_like(first.source, 0), any(op.wrap for op, _ in members)
+        total = b.scatter("add", zeros, indices, b.concat(updates, axis), axis, wrap, first.origin)
+        accumulate(b, cotangents, first.source, total)
 
 
 def _add_windows(

@@ -32,6 +32,8 @@ from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, plan_type_of, shape_of
 
 REDUCTIONS = ("add", "mul", "max", "min", "last")
+# Starts the name of a plan's count of segments, where it has one for each distinct id.
+OCCUPIED = "_distinct"
 
 
 class CheckedOp(PureOp):
@@ -77,13 +79,16 @@ class IndexedOp(CheckedOp):
 class GatherOp(IndexedOp):
     """`result[o, e, f] = source[o, indices[e], f]`, where o, e and f each stand for any axes.
 
+    The gradients of a source's `joined` gathers are one scatter.
+
     C5: the result's shape. C6: one element type.
     """
 
     name = "idx.gather"
-    SYNTAX: ClassVar[str] = "$source [ $indices ] axis $axis ?wrap ?origin"
+    SYNTAX: ClassVar[str] = "$source [ $indices ] axis $axis ?wrap ?origin ?joined"
     source = operand_def()
     indices = var_operand_def()
+    joined = Flag()
 
     def check(self, equate: Equate) -> None:
         wanted = self.selected_shape(equate, self.source)

@@ -199,7 +199,7 @@ class StoreOp(ScalarOp):
 
     It runs once for each point of the axes that its coordinates or its value vary along; an atomic
     one, for each point of all the axes. C1: the result exists. C2: an i64 coordinate for each axis.
-    C3: its element type. C4: a store is atomic exactly when the kernel has `into`.
+    C3: its element type. C4: if one store is atomic all are, and the kernel has `into`.
     """
 
     name = "idx.store"
@@ -214,7 +214,8 @@ class StoreOp(ScalarOp):
         self.require(0 <= self.number < len(results), 1, f"there is no result {self.number}")
         self.require_coordinates(2, self.coordinates, results[self.number])
         self.require_dtype(3, self.value, results[self.number])
-        self.require(self.atomic == bool(self.kernel.into), 4, "atomic stores go with `into`")
+        is_alike = self.atomic == (bool(self.kernel.into) and not self.kernel.is_in_place)
+        self.require(is_alike, 4, "atomic stores go with `into`, and not with other stores")
 
 
 def _parse_result_types(parser: Parser) -> list[Attribute]:
@@ -253,8 +254,8 @@ class FusedOp(RegionOp):
 
     With a plan or an `idx.key`, the entry axis runs over the entries of the current segment, in
     stable order. Otherwise it is a dense axis to reduce over. A value varies along the axes that it
-    is computed from, less those reduced. With `into`, results start as those tensors and stores add
-    to them.
+    is computed from, less those reduced. With `into`, results start as those tensors. Atomic stores
+    add to them. Others overwrite some of their elements, in the tensors' own memory.
 
     C1: axes come in that order, with a segment axis exactly when there is one key, or else a plan,
     whose sizes it and the entry axis have. C2: one store for each result. C3: reductions do not
@@ -300,6 +301,11 @@ class FusedOp(RegionOp):
     @property
     def into(self) -> tuple[SSAValue, ...]:
         return tuple(self.operands[self.plan is not None :])
+
+    @property
+    def is_in_place(self) -> bool:
+        stores = (op for op in self.body.ops if isinstance(op, StoreOp))
+        return bool(self.into) and not any(op.atomic for op in stores)
 
     @property
     def axes(self) -> tuple[Axis, ...]:

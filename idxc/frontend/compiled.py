@@ -77,6 +77,14 @@ def load_function(function: FuncOp, target: Target) -> Run:
     return load_functions(program)[function.sym_name.data]
 
 
+def target_for(device: torch.device, name: str | None, atomics: bool = False) -> Target:
+    if device.type == "cpu" and name in (None, "cpu"):
+        return find_target("cpu")
+    from idxc.runtime import gpu
+
+    return gpu.target_for(device, name, atomics)
+
+
 def debug_level() -> int:
     """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds generated source."""
     setting = os.environ.get("IDXC_DEBUG") or "0"
@@ -128,10 +136,6 @@ class CompiledModule(Differentiable):
         return CompiledModule(transform(self.function), **self.settings, is_derived=True)
 
     def target_for(self, device: torch.device) -> Target:
-        if device.type == "cpu" and self.settings["target"] in (None, "cpu"):
-            return find_target("cpu")
-        from idxc.runtime.gpu import target_for
-
         return target_for(device, self.settings["target"], self.settings["atomics"])
 
     def load(
@@ -172,6 +176,10 @@ class CompiledModule(Differentiable):
                 outputs=outputs,
             ),
         )
+
+    def described(self, device: torch.device, inputs: Positions) -> list[FuncOp]:
+        """Copies of what a call compiles, if it wants the gradients of `inputs`."""
+        return [self.joint(inputs).clone()]
 
     def split(self, device: torch.device, inputs: Positions) -> Split:
         target, joint = self.target_for(device), self.joint(inputs)

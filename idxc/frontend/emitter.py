@@ -58,6 +58,7 @@ class Emitter:
         self.builder = Builder.at_end(self.block)
         self.symbols = Symbols(self.builder)
         self.values: dict[Node, Any] = {}
+        self.keeps_sparse = False  # a module by itself has only dense gradients
 
     def add_argument(
         self, node: Node, order: Sequence[int] | None = None, repeated: Iterable[int] = ()
@@ -152,16 +153,23 @@ class Emitter:
         if rule.emit is None:
             return self._decompose(node, origin)
         fakes = fake_value(schema_arguments(node))
-        return self.apply(rule.emit, self.arguments(node), fakes, fake, origin)
+        is_sparse = self.keeps_sparse and bool(node.meta.get("is_sparse_lookup"))
+        return self.apply(rule.emit, self.arguments(node), fakes, fake, origin, is_sparse)
 
     def apply(
-        self, emit: Callable[..., Any], arguments: Sequence[Any], fakes: Any, fake: Any, origin: str
+        self,
+        emit: Callable[..., Any],
+        arguments: Sequence[Any],
+        fakes: Any,
+        fake: Any,
+        origin: str,
+        is_sparse: bool = False,
     ) -> Any:
         is_many = isinstance(fake, list | tuple)
         results = fake if is_many else [fake]
         shapes = [self.symbols.shape(result) for result in results]
         dtypes = [dtype_for(result.dtype) for result in results]
-        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin)
+        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin, is_sparse)
         before = self.block.last_op
         try:
             made = emit(call, *arguments)

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 from xdsl.dialects.func import FuncOp
 
+from idxc.dialects.lookup import lookups_in
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.emitter import Emitter, schema_arguments
 from idxc.frontend.mutation import pure_twin
@@ -19,7 +20,9 @@ from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import constant, keep_gradient
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.strides import memory_order, repeated_axes
+from idxc.passes.join_lookups import join_lookups
 from idxc.passes.move_products import with_moved_products
+from idxc.passes.simplify import simplify
 from idxc.torch_private import OpOverload, schema_of
 
 # Ops that have no rule, and whose class is known so that they are never left in silence.
@@ -94,6 +97,7 @@ def import_subgraph(
     If they are a whole program, masks and `item()` can stay inside it.
     """
     emitter = ProgramEmitter() if is_whole else Emitter()
+    emitter.keeps_sparse = True
     tensors = {node: _order_of(node) for node in inputs}
     results = {node: memory_order(node.meta["val"]) for node in outputs}
     try:
@@ -109,6 +113,9 @@ def import_subgraph(
     except IdxcError as error:
         raise UnsupportedError(str(error)) from None
     function, names = emitter.finish("main", values)
+    if len(lookups_in(function)) > 1:
+        simplify(function)  # so that equal lookups are one
     function = with_moved_products(function, emitter.symbols.holds)
+    join_lookups(function, emitter.symbols.holds)
     sizes = [emitter.size_named(name) for name in names]
     return Imported(function, tensors, list(emitter.symbols.numbers), sizes, results)

@@ -112,7 +112,6 @@ class Recorder(TorchDispatchMode):
         self.new_leaves: set[Node] = set()  # inputs that were made to require a gradient
         self.stack_trace = ""
         self.fixed_trace: str | None = None  # set while a graph, rather than source, is run
-        self.keeps_sparse = True  # false where gradients must be dense, as under `torch.func`
         self.called: Any = None  # what that graph calls: a custom op brings its own derivative
         self.grad_modes: set[bool] = set()  # those that ops have run under
         self._updates_statistics = False
@@ -329,11 +328,6 @@ class Recorder(TorchDispatchMode):
         node.meta["is_tracked"] = torch.is_grad_enabled() and any(
             tensor.requires_grad for tensor in _tensors_in(args)
         )
-        given = with_defaults(op, args, kwargs)
-        is_sparse = given.get("sparse", given.get("sparse_grad")) is True
-        node.meta["has_sparse_gradient"] = (
-            is_sparse and node.meta["is_tracked"] and self.keeps_sparse
-        )
         return node
 
     def _mark_view(
@@ -389,6 +383,8 @@ class Recorder(TorchDispatchMode):
             twin, results = op, targets
         elif twin is None:
             raise UnsupportedError(f"cannot import {op}: it works only in place")
+        elif not names and self._write_rows(twin, args, kwargs, is_tracked):
+            return op(*args, **kwargs)
         else:
             results = _tensors_in(twin(*args, **kept))
         node = self._record(
@@ -409,8 +405,16 @@ class Recorder(TorchDispatchMode):
             if not _has_layout_of(new.meta["val"], target):
                 new = self._add(aten.copy.default, [self._blank(target), new], {}, target)
             is_seen = is_tracked and not (self._updates_statistics and not value.root.has_history)
-            self.write(value, new if is_seen else self._unseen(value, new), is_seen)
+            self._store(target, new, is_seen)
         return returned
+
+    def _store(self, target: torch.Tensor, new: Node, is_seen: bool) -> None:
+        value = self.value_of(target)
+        self.write(value, new if is_seen else self._unseen(value, new), is_seen)
+
+    def _write_rows(self, twin: OpOverload, args: Any, kwargs: Any, is_tracked: bool) -> bool:
+        """Returns whether it has recorded a write in some better way than as a new value."""
+        return False
 
     def _is_same_view(self, a: torch.Tensor, b: Any) -> bool:
         """`x[i] += v` ends by copying `x[i]` onto itself."""

@@ -60,10 +60,12 @@ def static_policy(key: str, tensor: Tensor, is_argument: bool) -> Sequence[int]:
 
 
 class StandIns:
-    def __init__(self, policy: Policy, max_runs: int) -> None:
+    def __init__(
+        self, policy: Policy, max_runs: int, recorder: Callable[..., Recorder] = Recorder
+    ) -> None:
         self.shape_env = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
-        self.recorder = Recorder(self.fake_of, max_runs)
+        self.recorder = recorder(self.fake_of, max_runs)
         self.policy = policy
         self.all: list[StandIn] = []
         self.keys: dict[int, str] = {}  # of the tensors that are known to be within reach

@@ -15,7 +15,7 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from idxc import torch_private as private
-from idxc.errors import ArgumentError, IdxcError, IndexRangeError, UnsupportedError
+from idxc.errors import IdxcError, IndexRangeError, RejectedByTorchError, UnsupportedError
 from idxc.frontend.calls import Calls
 from idxc.frontend.locations import at_line, frames_of, is_user_file
 from idxc.frontend.recorder import run_recorded
@@ -26,10 +26,6 @@ Result = TypeVar("Result")
 
 # It prints a traceback for each op that fails, before it raises the same error.
 _FAKE_TENSOR_LOG = logging.getLogger(private.FakeTensor.__module__)
-
-
-class RejectedByTorchError(ArgumentError, RuntimeError):
-    """An op refused its operands, as it would have in eager."""
 
 
 def with_static_fallback(attempt: Callable[[Policy], Result], policy: Policy) -> Result:

@@ -29,7 +29,7 @@ from idxc.autodiff.links import fresh_name, link, positions_of, primal_of
 from idxc.dialects.builder import functions
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
-from idxc.dialects.indexing import PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
+from idxc.dialects.indexing import GatherOp, PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
 from idxc.dialects.kernels import RegionOp, inputs_of
 from idxc.dialects.shapes import DenseReduceOp
 from idxc.dialects.types import SizeType, dtype_of
@@ -37,6 +37,7 @@ from idxc.errors import InvalidModuleError
 from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
+MAX_REPEATED_GATHERS = 3
 _SAVED = (PlanOp, SegmentIdsOp, DenseReduceOp, ScatterOp, SegmentReduceOp, BmmOp, RegionOp)
 
 
@@ -59,14 +60,21 @@ def _better_to_save(
 ) -> set[SSAValue]:
     """Values to keep in place of the saved ones that the backward needs only for them.
 
-    One is a sum of several, or an operand of a GEMM, which the forward has to write anyway.
+    One is a sum of several, or an operand of a GEMM, which the forward has to write anyway. Such an
+    operand also takes the place of many gathers.
     """
     uses = Counter(chain(gradients, (value for op in needed for value in inputs_of(op))))
     gemms = (op for op in forward_ops if isinstance(op, BmmOp) and not op.unrolled)
     written = {value for op in gemms for value in op.operands}
     replaced, found = {value: {value} for value in saved}, set[SSAValue]()
+    gathers: dict[SSAValue, int] = {}
     for op in forward_ops:
-        if op in needed and isinstance(op, ElementwiseOp):
+        if isinstance(op, GatherOp):
+            gathers[op.result] = 1
+        elif op in needed and isinstance(op, ElementwiseOp):
+            gathers[op.result] = sum(gathers.get(v, 0) for v in op.inputs if uses[v] == 1)
+            if op.result in written and gathers[op.result] > MAX_REPEATED_GATHERS:
+                found.add(op.result)
             own = [replaced.get(value, set()) for value in op.inputs if uses[value] == 1]
             sources = replaced[op.result] = set[SSAValue]().union(*own)
             is_sum = op.function in ("add", "sub") and len(sources) > 1

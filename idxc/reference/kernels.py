@@ -144,9 +144,9 @@ class _Box:
         flat = np.zeros(len(values), np.int64)
         for coordinate, extent in zip(at, shape, strict=True):
             flat = flat * extent + coordinate
-        if op.atomic:
-            start = widen(self.frame[self.op.into[op.number]]).ravel()
-            return scatter("add", start, flat, values, 0, dtype).reshape(shape)
+        if self.op.into:
+            start, kind = self.frame[self.op.into[op.number]], "add" if op.atomic else "last"
+            return scatter(kind, widen(start).ravel(), flat, values, 0, dtype).reshape(shape)
         result = np.zeros(shape, storage_type(dtype))
         if len(np.unique(flat)) != result.size:
             raise InvalidModuleError(f"idx.store leaves part of result {op.number} unwritten")

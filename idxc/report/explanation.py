@@ -21,7 +21,7 @@ class Plan:
     index: str  # the value that it sorts
     entries: Dim
     segments: Dim
-    origin: str  # "argument", "cached" or "fresh"
+    origin: str  # "argument", "occupied", "cached" or "fresh"
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,7 @@ class Explanation:
 
 _PLAN_ORIGINS = {
     "argument": "passed in from the forward pass",
+    "occupied": "one for each distinct id, which is a row of a sparse gradient",
     "cached": "sorted once and kept across calls",
     "fresh": "made on each call",
 }

@@ -12,7 +12,7 @@ from idxc.dialects.builder import functions, returned
 from idxc.dialects.contents import contents_of
 from idxc.dialects.elementwise import ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
-from idxc.dialects.indexing import PlanOp
+from idxc.dialects.indexing import OCCUPIED, PlanOp
 from idxc.dialects.kernels import FusedOp, GroupOp
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, total
@@ -120,7 +120,8 @@ class _Describer:
         block = self.function.body.block
         for value in (*block.args, *(result for op in block.ops for result in op.results)):
             if isinstance(value.type, PlanType):
-                index, origin = "", "argument"
+                is_occupied = str(value.type.segments).startswith(OCCUPIED)
+                index, origin = "", "occupied" if is_occupied else "argument"
                 if isinstance(op := value.owner, PlanOp):
                     index, origin = self._index(op.index), "cached" if op.cached else "fresh"
                 yield Plan(self._name(value), index, *value.type.data, origin)  # type: ignore[arg-type, call-arg]
@@ -160,4 +161,5 @@ def _schedule(op: FusedOp, plan: str | None) -> str:
         return f"sorted by plan {plan}; {axes}"
     if op.keys:
         return f"each row's entries in order, with no sort; {axes}"
-    return f"{'atomic adds' if op.into else 'dense'}; {axes}"
+    kind = "in place" if op.is_in_place else "atomic adds" if op.into else "dense"
+    return f"{kind}; {axes}"

@@ -201,7 +201,7 @@ func.func @f(%x: tensor<4x3xf32>) {
 }
 
 // -----
-// CHECK: error: idx.store: atomic stores go with `into` (C4)
+// CHECK: error: idx.store: atomic stores go with `into`, and not with other stores (C4)
 func.func @f(%x: tensor<4x3xf32>) {
   %y = idx.fused (%n: outer 4, %f: feature 3) -> tensor<4x3xf32> {
     %v = idx.load %x[%n, %f] : f32

@@ -49,7 +49,11 @@ template <class T> IDX_DEVICE void idx_write(T* at, T value) {
     *IDX_GLOBAL(T, at) = *(typename Native<T>::Type*)&value;
 }
 #elif defined(__CUDACC__)
+#ifdef IDX_IN_PLACE  // the read-only cache is only for what the kernel never writes
+template <class T> IDX_DEVICE T idx_read(const T* at) { return *at; }
+#else
 template <class T> IDX_DEVICE T idx_read(const T* at) { return __ldg(at); }
+#endif
 // In PTX, since assuming __isGlobal(at) makes NVRTC 13.0 fail on some stores of bytes.
 #define IDX_WRITE(T, instruction, ...) \
     IDX_INLINE void idx_write(T* at, T x) { asm volatile("st.global" instruction :: "l"(at), __VA_ARGS__); }

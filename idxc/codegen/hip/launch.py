@@ -59,7 +59,8 @@ def print_launch(members: Sequence[Kernel], target: Target) -> Source:
         headers.append("runs")
     if any(op.atomic for kernel in numbers for op in sched.inside(kernel.op, sched.StoreOp)):
         headers.append("atomics")
-    return Source(out.text(), details, prelude(*headers))
+    is_in_place = any(kernel.hints.get("in_place") for kernel in numbers)
+    return Source(out.text(), details, "#define IDX_IN_PLACE\n" * is_in_place + prelude(*headers))
 
 
 def _capacity(lengths: Sequence[int], target: Target) -> int:

@@ -25,15 +25,20 @@ from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.ownership import Ownership, choose_ownership
 from idxc.frontend.dynamo.regions import Region, make_region
 from idxc.frontend.dynamo.roles import (
+    ANCHORS,
     REFUSAL,
     Role,
     has_sparse_gradient,
+    needs_eager_steps,
     producer_of,
+    role_of,
+    storage_owner,
     tensors_of,
     value_of,
 )
 from idxc.frontend.recorder import DRAWS
 from idxc.frontend.recording import Recording, binds_size, is_random, unbacked_symbols
+from idxc.frontend.small_writes import WRITES, written
 from idxc.frontend.strides import is_dense
 
 
@@ -49,6 +54,27 @@ class Carved:
     def regions(self) -> list[Region]:
         return [step for step in self.steps if isinstance(step, Region)]
 
+    @property
+    def changed_by_steps(self) -> set[Node]:
+        return _changed_by_steps(self.recording)
+
+
+def _changed_by_steps(recording: Recording) -> set[Node]:
+    """The inputs that are written to while the steps run, rather than after them."""
+    return {storage_owner(node) for node in recording.graph.nodes if node.target is written}
+
+
+def _lookups_in(tables: set[Node], nodes: list[Node]) -> set[Node]:
+    """If these were recomputed in the backward pass, they would find the table changed."""
+    lookups = (n for n in nodes if role_of(n) in ANCHORS and isinstance(value_of(n), Tensor))
+    return {
+        node
+        for node in lookups
+        if storage_owner(producer_of(node).all_input_nodes[0]) in tables
+        and not node.meta.get("is_never_saved")
+        and node.users
+    }
+
 
 def carve(recording: Recording, options: Options) -> Carved:
     nodes = list(recording.graph.nodes)
@@ -59,11 +85,15 @@ def carve(recording: Recording, options: Options) -> Carved:
     bases = {output.base for output in recording.outputs.values()}.intersection(recording.results)
     used = [node for node in bases if any(user.meta.get("is_tracked") for user in node.users)]
     observed = {node for node in used if value_of(node).requires_grad}
+    if (changed := _changed_by_steps(recording)) and recording.is_tracked:
+        observed |= _lookups_in(changed, nodes)
     has_masks = any(map(binds_size, nodes))
     if has_masks and not observed and (region := _whole(recording, draws, options)):
         return Carved(recording, draws, [region], {}, leaves_work=False)
     while True:
         ownership = choose_ownership(recording.graph, options.takes_all)
+        if changed:
+            ownership.recomputed.clear()
         with suppress(_RefusedError):
             steps = _Carver(nodes, ownership, options, observed).run([*recording.inputs, *draws])
             return Carved(recording, draws, steps, ownership.left, ownership.leaves_work(nodes))
@@ -78,7 +108,10 @@ def _whole(recording: Recording, draws: list[Node], options: Options) -> Region 
     inputs = [node for node in (*recording.inputs, *draws) if node.users]
     nodes = [n for n in recording.graph.nodes if n.op == "call_function" and n not in draws]
     devices = {t.device for node in (*inputs, *recording.results) for t in tensors_of(node)}
-    needs_torch = any(value_of(n) is None or is_random(n) or has_sparse_gradient(n) for n in nodes)
+    needs_torch = any(
+        value_of(n) is None or is_random(n) or has_sparse_gradient(n) or needs_eager_steps(n)
+        for n in nodes
+    )
     if needs_torch or len(devices) > 1 or not recording.results:
         return None
     try:
@@ -107,6 +140,8 @@ class _Carver:
     def run(self, given: Iterable[Node]) -> list[Node | Region]:
         self.made.update(given)
         for node in self.nodes:
+            if node.target in WRITES:
+                self._flush()  # all that reads the old contents
             if node in self.taken:
                 self._enqueue(node)
             elif not self.roles.is_free(node):

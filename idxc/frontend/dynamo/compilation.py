@@ -191,7 +191,7 @@ def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
 def uses_inductor(stretch: Stretch, parts: Split, options: Options, mode: str | None) -> bool:
     carved = stretch.carved
     has_use = carved.leaves_work or inductor.wants_cuda_graphs(carved, mode)
-    is_allowed = options.rest == "inductor" and not parts.has_transform
+    is_allowed = options.rest == "inductor" and not (parts.has_transform or stretch.is_eager)
     return is_allowed and has_use and bool(carved.recording.results)
 
 
@@ -237,7 +237,8 @@ def compile_stretch(
             later = [node for node, owner in owners.items() if owner in stretch.changed_later]
             steps.write_eager_steps(code, carved, names, later, call_of)
     with code.block(f"except {code.hold(UnsupportedError)} as error:"):
-        code.lines.append(f"return {code.hold(fall_back)}(error, {parameters})")
+        retry = f"return {code.hold(fall_back)}(error, {parameters})"
+        code.lines.append("raise" if carved.changed_by_steps else retry)  # or it might write twice
     known = steps.write_effects(code, carved, inputs, names)
     outputs = code.build(tuple(stretch.returned), known)
     for fake in steps.plain_tensors(stretch.returned):

@@ -16,6 +16,7 @@ from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.roles import aten, tensors_of, value_of
 from idxc.frontend.importer import Imported, import_subgraph
 from idxc.frontend.recorder import keep_gradient
+from idxc.frontend.sparse_module import module_for
 
 MAX_REMEMBERED = 512
 # Equal regions, such as those of a model's layers, share their kernels.
@@ -47,7 +48,7 @@ def make_region(
             del _remembered[next(iter(_remembered))]
         for argument, node in zip(imported.function.args, inputs, strict=False):
             set_name(argument, node.meta.get("name"))
-        _remembered[key] = CompiledModule(imported.function, **settings)
+        _remembered[key] = module_for(imported.function, **settings)
     return Region(nodes, imported, _remembered[key], device)
 
 

@@ -14,9 +14,11 @@ from torch.fx import Node
 from idxc.frontend.importer import classify, why_not
 from idxc.frontend.recorder import DRAWS, constant
 from idxc.frontend.rules.registry import OpClass
+from idxc.frontend.small_writes import STEPS, WRITES, written
 from idxc.torch_private import tree_leaves
 
 aten = torch.ops.aten
+SPARSE_GRADIENT = "its gradient is sparse, and it is not a plain embedding in one of the inputs"
 REFUSAL = "refusal"  # the key of `node.meta` that says why the region around it failed
 
 
@@ -65,7 +67,7 @@ def is_view(node: Node) -> bool:
 
 def storage_owner(node: Node) -> Node:
     """The node of which this one is a view, or else itself."""
-    while is_view(node):
+    while is_view(node) or node.target is written:
         node = node.all_input_nodes[0]
     return node
 
@@ -78,13 +80,18 @@ def has_sparse_gradient(node: Node) -> bool:
     return bool(node.meta.get("has_sparse_gradient"))
 
 
+def needs_eager_steps(node: Node) -> bool:
+    """Whether it is one that Inductor's graphs, which are pure and dense, cannot hold."""
+    return node.target in WRITES or bool(node.meta.get("is_sparse_lookup"))
+
+
 def role_of(node: Node) -> Role:
     """The role that a node would have if idxc could import it."""
     if node.op != "call_function" or not tensors_of(node):
         return Role.INERT
     node = producer_of(node)
     packet = packet_of(node)
-    if packet in PRODUCTS or node.target in DRAWS:
+    if packet in PRODUCTS or node.target in DRAWS or node.target in STEPS:
         return Role.INERT
     match classify(node.target):
         case OpClass.INDEXING:
@@ -108,7 +115,7 @@ def obstacle(node: Node) -> str | None:
     if refusal := node.meta.get(REFUSAL):
         return str(refusal)
     if has_sparse_gradient(node):
-        return "its gradient is a sparse tensor"
+        return SPARSE_GRADIENT
     if reason := why_not(node):
         return reason
     # A small constant is written into the kernel, on whatever device.

@@ -65,9 +65,16 @@ def _write_op(code: Code, node: Node, names: Names) -> None:
             code.bind(piece, f"{names[node]}[{number}]")
 
 
-def _write_region(code: Code, region: Region, names: Names, call: Callable[..., Any]) -> None:
+def _write_region(
+    code: Code, region: Region, names: Names, call: Callable[..., Any], changing: Collection[Node]
+) -> None:
+    """It gets a copy of an input that it would save, if steps change that input."""
     imported, device = region.imported, code.hold(region.device)
-    arguments = [_permuted(names[node], order) for node, order in imported.tensors.items()]
+    copied = [node for node in _saved_by(region, changing) if storage_owner(node) in changing]
+    arguments = [
+        _permuted(names[node] + ".clone()" * (node in copied), order)
+        for node, order in imported.tensors.items()
+    ]
     arguments += [f"{code.hold(_scalar)}({code.expression(n)}, {device})" for n in imported.numbers]
     arguments += map(code.expression, imported.sizes)
     results = code.assign(f"{code.hold(call)}({', '.join(arguments)})")
@@ -96,9 +103,10 @@ def write_steps(code: Code, carved: Carved, names: Names, call_of: CallOf) -> No
     """`names` has the inputs and the draws, and gains the results."""
     kept = {*names, *carved.recording.results}
     last_use = {node: step for step in carved.steps for node in operands_of(step)}
+    changing = carved.changed_by_steps if carved.recording.is_tracked else ()
     for step in carved.steps:
         if isinstance(step, Region):
-            _write_region(code, step, names, call_of(step))
+            _write_region(code, step, names, call_of(step), changing)
         else:
             _write_op(code, step, names)
         dead = [names[n] for n in operands_of(step) if last_use[n] is step and n not in kept]
@@ -114,7 +122,7 @@ def write_eager_steps(
 ) -> None:
     """The backward pass must not see writes to the inputs: the recording's own, or `later` ones."""
     writes = carved.recording.writes
-    changed = {*later, *(write.target for write in writes)}
+    changed = {*later, *(write.target for write in writes)} - carved.changed_by_steps
     saved = _saved_inputs(carved, changed)
     for node in changed:
         copy = f"{names[node]}.clone()"
@@ -141,15 +149,18 @@ def _saved_inputs(carved: Carved, changed: Collection[Node]) -> set[Node]:
     """Those of `changed` whose values a gradient may read."""
     if not changed or not carved.recording.is_tracked:
         return set()
-    read: list[Node] = []
-    for step in carved.steps:
-        operands = operands_of(step)
-        if isinstance(step, Region) and any(storage_owner(n) in changed for n in operands):
-            module = step.module
-            kept = module.residuals(module.inputs).arguments if module.inputs else ()
-            operands = [node for position, node in enumerate(operands) if position in kept]
-        read += operands
+    read = (node for step in carved.steps for node in _saved_by(step, changed))
     return {storage_owner(node) for node in read}.intersection(changed)
+
+
+def _saved_by(step: Node | Region, changed: Collection[Node]) -> list[Node]:
+    """The operands that its gradient may read. It is exact only if it has one of `changed`."""
+    operands = operands_of(step)
+    if not (isinstance(step, Region) and any(storage_owner(n) in changed for n in operands)):
+        return operands
+    module = step.module
+    kept = module.residuals(module.inputs).arguments if module.inputs else ()
+    return [node for position, node in enumerate(operands) if position in kept]
 
 
 def write_effects(code: Code, carved: Carved, inputs: Names, made: Names) -> Known:

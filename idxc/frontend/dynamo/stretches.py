@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import filterfalse, islice, takewhile
 from operator import attrgetter
 from typing import Any
@@ -27,7 +28,17 @@ from idxc.frontend.dynamo.carve import Carved, carve
 from idxc.frontend.dynamo.nodes import example_of, name_of
 from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.ownership import is_mostly_indexing
-from idxc.frontend.dynamo.roles import Role, aten, has_sparse_gradient, role_of, tensors_of
+from idxc.frontend.dynamo.roles import (
+    PRODUCTS,
+    SPARSE_GRADIENT,
+    Role,
+    aten,
+    has_sparse_gradient,
+    needs_eager_steps,
+    packet_of,
+    role_of,
+    tensors_of,
+)
 from idxc.frontend.dynamo.steps import plain_tensors
 from idxc.frontend.locations import user_name
 from idxc.frontend.recorder import DRAWS, Recorder, new_leaf, run_recorded
@@ -44,10 +55,9 @@ from idxc.frontend.recording import (
     rebuilder,
 )
 from idxc.frontend.rules.symbols import SYMBOLIC
+from idxc.frontend.step_recorder import StepRecorder
 from idxc.torch_private import OpOverload, tree_leaves, tree_map_only
 
-# A region's results are fresh, so it would rewrite a whole table where torch writes a few rows.
-MIN_TABLE_BYTES, MIN_TABLE_TO_UPDATE = 1 << 20, 8
 _TRANSFORM_EDGES = ("crement_nesting", "_dual_level", "_hooks_disable", "_hooks_enable")
 
 
@@ -64,6 +74,10 @@ class Stretch:
     has_autocast: bool
     changed_later: set[Node] = field(default_factory=set)  # inputs that a later node writes to
     carved: Carved = field(init=False)
+
+    @property
+    def is_eager(self) -> bool:
+        return any(map(needs_eager_steps, self.recording.graph.nodes))
 
 
 @dataclass(eq=False)
@@ -83,19 +97,35 @@ class Split:
 
 
 class _TroubleError(Exception):
-    """Holds the position of the node that could not be recorded, and the reason."""
+    """Holds the position of the node that could not be recorded, and the reason.
+
+    With no reason, the node only has to start another stretch.
+    """
 
 
-def split(module: GraphModule, options: Options, is_transformed: bool) -> Split:
-    splitter = _Splitter(module, options, is_transformed)
+class _MixedError(Exception):
+    """The stretch has both dense work, and ops that would keep it from Inductor."""
+
+
+def split(
+    module: GraphModule, options: Options, is_transformed: bool, isolates: bool = False
+) -> Split:
+    """Where Inductor has dense work to do, it `isolates` the ops that Inductor cannot take."""
+    splitter = _Splitter(module, options, is_transformed, isolates)
     with apart_from_caller(), ExitStack() as contexts:
         parts = list(splitter.parts(contexts))
         stretches = [part for part in parts if isinstance(part, Stretch)]
         nodes = [node for stretch in stretches for node in stretch.recording.graph.nodes]
         if is_mostly_indexing(nodes, options):
             options = replace(options, takes_all=True)
-        for stretch in stretches:
-            stretch.carved = carve(stretch.recording, options)
+        is_eager = [stretch.is_eager for stretch in stretches]
+        has_rest = options.rest == "inductor" and not options.takes_all
+        is_mixed = has_rest and any(is_eager) and not isolates
+        for stretch, takes_all in zip(stretches, is_eager, strict=True) if not is_mixed else ():
+            own = replace(options, takes_all=True) if takes_all and isolates else options
+            stretch.carved = carve(stretch.recording, own)
+    if is_mixed:
+        return split(module, options, is_transformed, isolates=True)
     written: set[int] = set()
     for part in reversed(parts):
         if isinstance(part, Stretch):
@@ -107,8 +137,11 @@ def split(module: GraphModule, options: Options, is_transformed: bool) -> Split:
 
 
 class _Splitter:
-    def __init__(self, module: GraphModule, options: Options, is_transformed: bool) -> None:
+    def __init__(
+        self, module: GraphModule, options: Options, is_transformed: bool, isolates: bool
+    ) -> None:
         self.module, self.options, self.is_transformed = module, options, is_transformed
+        self.isolates = isolates
         self.fake_mode = private.TracingContext.get().fake_mode
         nodes = list(module.graph.nodes)[:-1]
         self.given = [*filter(dynamo.is_given, nodes)]
@@ -147,7 +180,9 @@ class _Splitter:
                     stretch = self._record(start, end)
                 except _TroubleError as trouble:
                     position, reason = trouble.args
-                    if position in self.span or (self.span and position == end):
+                    if reason is None:
+                        self.cuts.add(position - 1)
+                    elif position in self.span or (self.span and position == end):
                         self.span = range(0)
                     else:
                         self.reasons[min(position, end - 1)] = reason
@@ -190,6 +225,7 @@ class _Splitter:
     def _record(self, start: int, end: int) -> Stretch:
         nodes, constants = self.nodes[start:end], dict[Node, Tensor]()
         inputs, inside, position = self._inputs(nodes), set(nodes), start
+        kinds = set[str]()  # of the work that it has so far
         outputs = [node for node in nodes if not inside.issuperset(node.users)]
 
         def fresh(like: Tensor) -> Tensor:
@@ -220,11 +256,18 @@ class _Splitter:
                 if getattr(values[node], "dtype", 0) != getattr(example_of(node), "dtype", 0):
                     raise UnsupportedError("it runs under a mode that idxc does not follow")
                 with private.without_overrides():
-                    self._check(recorder, last, position in self.span)
+                    added = self._check(recorder, last, position in self.span)
+                    if any(map(needs_eager_steps, added)):
+                        kinds.add("eager")
+                    elif any(map(_is_dense_work, added)):
+                        kinds.add("dense")
+                if self.isolates and len(kinds) > 1:
+                    raise _MixedError
             position = end
 
-        recorder = Recorder(lift, MAX_INLINE_RUNS, is_tracking=torch.is_grad_enabled())
-        recorder.keeps_sparse = not self.is_transformed
+        is_wrapped = self.is_transformed or any(k in self.span for k in range(start, end))
+        kind = Recorder if is_wrapped else partial(StepRecorder, target=self.options.target)
+        recorder = kind(lift, MAX_INLINE_RUNS, is_tracking=torch.is_grad_enabled())
         arguments = []
         for node in inputs:
             earlier = len(recorder.inputs)
@@ -244,6 +287,8 @@ class _Splitter:
             recording = finish(recorder, plain_tensors(returned))
         except private.RestartAnalysis:
             raise
+        except _MixedError:
+            raise _TroubleError(position, None) from None
         except Exception as error:  # Dynamo has run the node, so torch can.
             if position == end and not isinstance(error, UnsupportedError):
                 raise
@@ -251,15 +296,15 @@ class _Splitter:
         modes = torch.is_grad_enabled(), private.has_autocast()
         return Stretch(nodes, inputs, outputs, arguments, returned, constants, recording, *modes)
 
-    def _check(self, recorder: Recorder, last: Node | None, is_in_transform: bool) -> None:
-        """Refuses those of the ops after `last` that a pure and repeatable graph cannot hold."""
+    def _check(self, recorder: Recorder, last: Node | None, is_in_transform: bool) -> list[Node]:
+        """The ops after `last`. It refuses those that a recording cannot hold."""
         added = [*takewhile(lambda node: node is not last, reversed(recorder.graph.nodes))]
         for node in added:
             op = node.target
             if binds_size(node):
                 raise UnsupportedError(dynamo.SIZE_DEPENDS)
             if has_sparse_gradient(node):
-                raise UnsupportedError("its gradient is a sparse tensor")
+                raise UnsupportedError(SPARSE_GRADIENT)
             if is_random(node) and (op not in DRAWS or (self.has_transform and not self.span)):
                 raise UnsupportedError("it draws random numbers")
             is_strided = op in (aten.as_strided.default, aten.as_strided_scatter.default)
@@ -268,26 +313,11 @@ class _Splitter:
             has_arrays = all(map(is_plain, tensors_of(node)))
             if is_strided or is_collective or has_effect or not has_arrays:
                 raise UnsupportedError(f"it is part of {op}")
-        if not (self.options.strict or is_in_transform) and _is_small_update(recorder, added):
-            raise UnsupportedError("it updates a small part of a large input, in place")
+        return added
 
 
-def _bytes(node: Node) -> float:
-    """At the sizes that were traced, and without bound if those depend on data."""
-    counts = [tensor.numel() * tensor.itemsize for tensor in tensors_of(node)]
-    hints = [count.node.hint if isinstance(count, torch.SymInt) else count for count in counts]
-    return float("inf") if None in hints else sum(hints)
-
-
-def _is_small_update(recorder: Recorder, added: list[Node]) -> bool:
-    tables = [n for n, value in recorder.inputs.items() if value.is_written and value.node in added]
-    if not tables or _bytes(tables[0]) <= MIN_TABLE_BYTES:
-        return False
-    whole = _bytes(tables[0])
-    work = [n for n in added if role_of(n) is not Role.VIEW and "scatter" not in str(n.target)]
-    scatters = [node for node in added if role_of(node) is Role.SCATTER]
-    touched = [operand for node in scatters for operand in node.all_input_nodes[1:]] or work
-    return max(map(_bytes, touched), default=0) * MIN_TABLE_TO_UPDATE < whole
+def _is_dense_work(node: Node) -> bool:
+    return role_of(node) in (Role.FOREIGN, Role.GEMM) or packet_of(node) in PRODUCTS
 
 
 def _written_inputs(stretch: Stretch) -> list[Node]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from idxc.dialects.dtypes import F64, I64
+from idxc.dialects.lookup import SparseLookupOp
 from idxc.dialects.sizes import Dim, Shape
+from idxc.dialects.types import tensor_type
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.indexing import check_index_type
 from idxc.frontend.rules.registry import Call, OpClass, check, rule
@@ -31,8 +33,13 @@ def _frequency_scale(rows: Selection, like: Term) -> Term:
     return 1 / apply("maximum", rows.counts(like.shape), 1).to(like.dtype)
 
 
-def _look_up(call: Call, weight: Term, indices: Term, by_frequency: bool) -> Term:
+def _look_up(call: Call, weight: Term, indices: Term, by_frequency: bool, padding: Dim) -> Term:
     rows = _rows(call, weight.shape, indices)
+    if call.has_sparse_gradient:
+        fields = {"table": weight.dense(), "ids": indices.dense(), "origin": call.origin}
+        kind = tensor_type(rows.frame, weight.dtype)
+        lookup = SparseLookupOp.make(kind, padding=padding, **fields)
+        return Term.of(call.builder, call.builder.insert(lookup))
     if by_frequency:
         wide = weight.widened()
         return rows.gather(with_gradient_of(wide, wide, _frequency_scale(rows, wide))).to(
@@ -45,7 +52,7 @@ def _look_up(call: Call, weight: Term, indices: Term, by_frequency: bool) -> Ter
 def embedding(
     call: Call, weight: Term, indices: Term, padding: Dim, by_frequency: bool, sparse: bool
 ) -> Term:
-    rows = _look_up(call, weight, indices, by_frequency)
+    rows = _look_up(call, weight, indices, by_frequency, padding)
     if padding == -1:
         return rows
     return where(_column(indices.equals(padding)), rows.detached(), rows)
@@ -138,7 +145,8 @@ def embedding_bag(
 ) -> list[Term]:
     indices = indices.flatten()
     bags = _Bags.of(call, offsets, call.shape[0], indices.shape[0])
-    rows, sizes = _look_up(call, weight, indices, by_frequency), bags.sizes(indices, padding)
+    rows = _look_up(call, weight, indices, by_frequency, padding)
+    sizes = bags.sizes(indices, padding)
     if sample_weights is not None:
         rows = rows.widened() * _column(sample_weights.flatten().widened())
     if padding != -1:

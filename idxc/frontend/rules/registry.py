@@ -38,6 +38,7 @@ class Call:
     shapes: Sequence[Shape]  # of the results
     dtypes: Sequence[DType]
     origin: str
+    has_sparse_gradient: bool = False
 
     @property
     def shape(self) -> Shape:

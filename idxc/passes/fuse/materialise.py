@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from idxc.dialects.base import IdxOp
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import (
@@ -129,7 +130,7 @@ def is_pointwise(op: Operation) -> bool:
     return isinstance(op, ElementwiseOp | CheckIndexOp | CheckDivisorOp)
 
 
-def _can_inline(op: Operation) -> bool:
+def _can_inline(op: Operation) -> TypeGuard[IdxOp]:
     if isinstance(op, ScatterOp):
         return op.has_one_entry
     return op.unrolled if isinstance(op, BmmOp) else isinstance(op, _INLINED)
@@ -221,6 +222,8 @@ def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
         return True
     if isinstance(op, ConcatOp) and len(op.pieces) > MAX_INLINED_PIECES:
         return True
+    if isinstance(op, ConcatOp) and _joins_entries(op):
+        return True
     if _waiting_products(value, storage) >= MAX_WAITING_PRODUCTS:
         storage.urgent.add(value)
         return True
@@ -229,6 +232,13 @@ def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
     if not work.gathers:
         return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
     return work.cost > MAX_SHARED_COST and is_narrow(squeezed(shape_of(value))[1:])
+
+
+def _joins_entries(op: ConcatOp) -> bool:
+    """Inlined in a scatter, it would have every entry compute each piece, under a mask."""
+    user = op.result.get_user_of_unique_use()
+    is_updates = isinstance(user, ScatterOp | SegmentReduceOp) and user.updates is op.result
+    return is_updates and op.axis == getattr(user, "axis", None)
 
 
 def _waiting_products(value: SSAValue, storage: Storage) -> int:

@@ -117,7 +117,7 @@ class _Outliner:
                 reads=call.reads,
                 plan=member.plan,
                 into=member.into,
-                adds=bool(member.into),
+                adds=bool(member.into) and not member.is_in_place,
                 sizes=call.sizes,
                 origins=call.origins,
                 overwrites=_overwrites(member, call.reads),

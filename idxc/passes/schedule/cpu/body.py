@@ -120,7 +120,7 @@ class Body(Nest):
 
     def _can_stream(self, store: Store) -> bool:
         """Whether it writes whole runs, which can bypass the caches."""
-        if not self.features or self.schedule.bundled:
+        if not self.features or self.schedule.bundled or self.fused.is_in_place:
             return False
         vector, at = self.features[-1], store.coordinates
         itemsize = self.fused.buffers[store.buffer].dtype.itemsize

@@ -104,6 +104,7 @@ class Fused:
     # For each column that its plan may carry, the node that loads it, if any does.
     payload: tuple[int | None, ...] = ()
     key: int | None = None  # the node that names each entry's segment, in place of a plan
+    is_in_place: bool = False  # it may read the elements that it stores
 
     def axes_of(self, role: str) -> tuple[int, ...]:
         return tuple(axis for axis, other in enumerate(self.roles) if other == role)
@@ -257,7 +258,15 @@ def describe_fused(op: FusedOp, payload: Sequence[SSAValue] = ()) -> Call:
     columns = {load.tensor: numbers[load.result] for load in loads if reads_column(load)}
     carried, key = tuple(map(columns.get, payload)), next(iter(all_of(op.keys)), None)
     fused = Fused(
-        roles, _widths(op), tuple(buffers), tuple(nodes), tuple(stores), len(sizes), carried, key
+        roles,
+        _widths(op),
+        tuple(buffers),
+        tuple(nodes),
+        tuple(stores),
+        len(sizes),
+        carried,
+        key,
+        op.is_in_place,
     )
     return Call(fused, tuple(loaded), tuple(sizes), tuple(origins))
 

@@ -48,7 +48,7 @@ class Nest:
             sizes=fused.size_count,
             writes=sum(buffer.is_written for buffer in fused.buffers),
             keyed=fused.key is not None,
-            hints=hints,
+            hints=hints | set_only(in_place=fused.is_in_place),
         )
 
     def add(

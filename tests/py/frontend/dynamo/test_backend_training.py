@@ -1,8 +1,5 @@
 """What training loops do to a compiled function."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +15,7 @@ from backend_checks import (
     saved_shapes,
     step,
 )
+from ranks import torchrun
 from torch.utils.checkpoint import checkpoint
 
 import idxc
@@ -295,18 +293,7 @@ def test_two_processes_under_ddp_share_one_cache(tmp_path):
 
 def run_two_processes(tmp_path, rest):
     script = Path(__file__).with_name("ddp_worker.py")
-    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launch += ["--local-addr=127.0.0.1"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"IDXC_CACHE_DIR": str(tmp_path / "cache"), "GLOO_SOCKET_IFNAME": loopback}
-    done = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, script, tmp_path, rest],
-        env={**os.environ, **settings, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    torchrun(2, script, tmp_path, rest, IDXC_CACHE_DIR=str(tmp_path / "cache"))
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert list((tmp_path / "cache").rglob("*.so"))

@@ -1,0 +1,54 @@
+"""Mark several gathers from one large table, so that their gradients are one scatter.
+
+A scatter for each would pass over the whole table each time. One scatter needs all their rows in
+memory instead, so it pays only where those are fewer. It runs before differentiation.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.dialects.func import FuncOp
+
+from idxc.dialects.builder import functions
+from idxc.dialects.indexing import GatherOp
+from idxc.dialects.sizes import is_never_negative, product, total
+from idxc.dialects.types import shape_of
+from idxc.passes.base import IdxPass
+from idxc.passes.move_products.factors import SizeTest, indexed_shape
+from idxc.passes.simplify import simplify
+from idxc.targets import Target
+
+MIN_TABLE_ELEMENTS = 1 << 16  # a smaller table stays in cache
+
+
+class JoinLookups(IdxPass):
+    name = "join-lookups"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            join_lookups(function)
+
+
+def join_lookups(function: FuncOp, holds: SizeTest = is_never_negative) -> None:
+    if _worth_joining(function, holds):
+        simplify(function)  # so that equal lookups are one
+        for op in _worth_joining(function, holds):
+            op.properties["joined"] = UnitAttr()
+
+
+def _worth_joining(function: FuncOp, holds: SizeTest) -> list[GatherOp]:
+    tables: dict[Hashable, list[GatherOp]] = defaultdict(list)
+    for op in function.body.block.ops:
+        if isinstance(op, GatherOp) and op.dtype.is_float:
+            count = product(shape_of(op.source))
+            if isinstance(count, int) and count >= MIN_TABLE_ELEMENTS:
+                tables[op.source, op.axis, len(op.indices)].append(op)
+    found = []
+    for first, *others in tables.values():
+        entries = total(product(shape_of(op.indices[0])) for op in (first, *others))
+        if others and holds(len(others) * product(indexed_shape(first)) - entries):
+            found += [first, *others]
+    return found

@@ -1,0 +1,85 @@
+"""Has the kernels that compute a table's new rows store them in the table itself.
+
+It runs after `fuse`. The function's caller vouches that the rows are distinct, or that equal rows
+get equal values, and that no two tables share memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import i64
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from idxc.autodiff.functions import ancestors
+from idxc.dialects.builder import returned
+from idxc.dialects.indexing import CheckIndexOp
+from idxc.dialects.kernels import FusedOp, LoadOp, StoreOp, inputs_of
+from idxc.dialects.types import shape_of
+
+
+class Place(NamedTuple):
+    """Arguments of the function. Row `u` of a result belongs in `table[rows[u]]`."""
+
+    table: SSAValue
+    rows: SSAValue
+
+
+def write_rows(function: FuncOp, places: Mapping[int, Place]) -> set[int]:
+    """Returns the results that are now their tables. The others remain rows to be stored."""
+    end, done = returned(function), set[int]()
+    numbers = {end.operands[number]: number for number in places}
+    for op in [op for op in function.body.block.ops if isinstance(op, FusedOp)]:
+        own = [numbers[result] for result in op.results if result in numbers]
+        if len(own) == len(op.results) and _can_write(op, wanted := [places[k] for k in own]):
+            Rewriter.replace_op(op, _in_place(op, wanted))
+            done.update(own)
+    function.update_function_type()
+    return done
+
+
+def _can_write(op: FusedOp, places: list[Place]) -> bool:
+    """An element may be read only by the thread that stores it, or by a kernel that it needs."""
+    variation, everywhere = op.variation(), frozenset(range(len(op.axes)))
+    stores = sorted((o for o in op.body.ops if isinstance(o, StoreOp)), key=lambda o: o.number)
+    if op.operands or "entry" in op.roles:
+        return False
+    earlier = ancestors(inputs_of(op))[0]
+    for store, result, place in zip(stores, op.results, places, strict=True):
+        if not isinstance(result.get_user_of_unique_use(), ReturnOp):
+            return False
+        if frozenset[int]().union(*(variation[at] for at in store.coordinates)) != everywhere:
+            return False
+        for use in place.table.uses:
+            load = use.operation
+            if load.parent_op() not in earlier and not (
+                load.parent is op.body and _reads_own_element(load, store, place)
+            ):
+                return False
+    return True
+
+
+def _reads_own_element(load: Operation, store: StoreOp, place: Place) -> bool:
+    assert isinstance(load, LoadOp)
+    (row, *within), (position, *stored) = load.coordinates, store.coordinates
+    index = row.owner.index.owner if isinstance(row.owner, CheckIndexOp) else None
+    is_own_row = isinstance(index, LoadOp) and index.operands[:] == (place.rows, position)
+    return is_own_row and within == stored
+
+
+def _in_place(op: FusedOp, places: list[Place]) -> FusedOp:
+    axes = op.axes
+    body = op.regions[0].detach_block(0)
+    for store in [inner for inner in body.ops if isinstance(inner, StoreOp)]:
+        place, position = places[store.number], store.coordinates[0]
+        assert isinstance(position, BlockArgument)
+        # A check tells the schedules that the row is anywhere in the table.
+        index = LoadOp.make(i64, tensor=place.rows, arguments=[position])
+        row = CheckIndexOp.make(i64, index=index.result, bound=shape_of(place.table)[0])
+        body.insert_ops_before([index, row], store)
+        store.operands[1] = row.result
+    tables = [place.table for place in places]
+    return FusedOp.around(body, axes, [table.type for table in tables], into=tables)
