@@ -354,12 +354,6 @@ def keep_attribute_writes() -> None:
         )
 
 
-def dtensor_like(like: Any, local: torch.Tensor) -> torch.Tensor:
-    """`DTensor.from_local` would ask for the strides that a sparse tensor lacks."""
-    made: torch.Tensor = type(like)(local, like._spec, requires_grad=False)
-    return made
-
-
 def coo_arrays(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Its indices and values as they lie, coalesced or not."""
     return matrix._indices(), matrix._values()

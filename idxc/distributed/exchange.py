@@ -12,23 +12,14 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from idxc import torch_private as private
 from idxc.errors import ArgumentError, IndexRangeError
 from idxc.frontend.coalesce import merge_duplicates, sparse_rows
 from idxc.frontend.compiled import target_for
 from idxc.library.group_select import group_index_select
+from idxc.optim.shards import first_row, rows_per_rank
 
 ORIGIN = "a sharded table"
 _BAD_ID, _BAD_INPUT = 1, 2
-
-
-def rows_per_rank(weight: DTensor) -> int:
-    """As `Shard(0)` cuts a table, so the last ranks may have fewer, or none."""
-    return max(-(-len(weight) // weight.device_mesh.size()), 1)
-
-
-def first_row(weight: DTensor) -> int:
-    return weight.device_mesh.get_local_rank() * rows_per_rank(weight)
 
 
 @dataclass(frozen=True)
@@ -101,10 +92,15 @@ class Fetch(Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
         weight, ids, values = ctx.weight, ctx.route.ids, ctx.route.send_back(gradient[1:])
-        height = len(weight.to_local())
+        shard, first, height = weight.to_local(), first_row(weight), len(weight)
+        ids = ids + first
         if ctx.padding is not None:
-            ids = ids.masked_fill(ids == ctx.padding - first_row(weight), height)
+            ids = ids.masked_fill(ids == ctx.padding, height)
         ids, sums = merge_duplicates(ids, values, height + 1, ORIGIN, target_for(ids.device, None))
-        local = sparse_rows(ids, sums.div_(weight.device_mesh.size()), height, is_padded=True)
-        local = local if ctx.is_sparse else local.to_dense()
-        return private.dtensor_like(weight, local), None, None, None, None
+        # A DTensor cannot be sparse, so this is a plain tensor with only the rank's own rows.
+        own = sparse_rows(ids, sums.div_(weight.device_mesh.size()), height, is_padded=True)
+        if not ctx.is_sparse:
+            local = torch.zeros_like(shard).index_copy_(0, own.indices()[0] - first, own.values())
+            layout = {"shape": weight.shape, "stride": weight.stride()}
+            own = DTensor.from_local(local, weight.device_mesh, weight.placements, **layout)
+        return own, None, None, None, None

@@ -13,9 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from idxc.api.function import PureFunction
-from idxc.distributed.exchange import ORIGIN, Fetch, find_route, first_row
+from idxc.distributed.exchange import ORIGIN, Fetch, find_route
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.compiled import target_for
+from idxc.optim.shards import first_row
 from idxc.runtime.occupied import occupied, segments_of
 
 Table = TypeVar("Table", nn.Embedding, nn.EmbeddingBag)

@@ -18,18 +18,10 @@ from idxc.frontend.coalesce import merge_duplicates
 from idxc.frontend.compiled import target_for
 from idxc.optim.kernels import Rule, Update, apply_updates, are_coalesced
 from idxc.optim.rounding import key_of
+from idxc.optim.shards import first_row, local, local_gradient
 
 Group = dict[str, Any]
 HALVES = (torch.float16, torch.bfloat16)
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def state_dtype(parameter: Tensor) -> torch.dtype:
@@ -100,7 +92,7 @@ class RowOptimizer(Optimizer):
             for number, parameter in enumerate(group["params"], first):
                 if parameter.grad is None:
                     continue
-                gradient = local(parameter.grad)
+                gradient = local_gradient(parameter, parameter.grad)
                 for name in self.DENSE_ONLY if gradient.is_sparse else ():
                     if group[name]:
                         complaint = f"the option {name} does not work with sparse gradients"
@@ -175,8 +167,19 @@ class RowOptimizer(Optimizer):
             update.key = key_of(
                 state.setdefault("seed", _seed(gradient.number)), int(state["step"])
             )
-            update.first_row = _first_row(parameter)
+            update.first_row = first_row(parameter)
         return update
+
+    def _complete(self, parameter: Tensor) -> None:
+        """Makes whatever state a step would, which a distributed checkpoint can then load into."""
+
+    def state_dict(self) -> dict[str, Any]:
+        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
+        for number, parameter in enumerate(parameters):
+            self._complete(parameter)
+            if parameter.dtype in HALVES and self.state.get(parameter):
+                self.state[parameter].setdefault("seed", _seed(number))
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Torch casts all state to the parameter's type, which would round a half table's."""
@@ -201,10 +204,3 @@ def _seed(number: int) -> int:
     """Ranks often have seeds of their own, but must round a replicated table alike."""
     is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
     return key_of(0 if is_rank else torch.initial_seed(), number)
-
-
-def _first_row(parameter: Any) -> int:
-    if not is_sharded(parameter) or [p.is_shard(0) for p in parameter.placements] != [True]:
-        return 0
-    mesh = parameter.device_mesh
-    return int(mesh.get_local_rank() * -(-len(parameter) // mesh.size()))

@@ -13,8 +13,9 @@ from idxc import torch_private as private
 from idxc.errors import ArgumentError
 from idxc.frontend.coalesce import sparse_rows
 from idxc.optim import rules
-from idxc.optim.base import HALVES, Gradient, Group, RowOptimizer, is_sharded, state_dtype
+from idxc.optim.base import HALVES, Gradient, Group, RowOptimizer, state_dtype
 from idxc.optim.kernels import Rule
+from idxc.optim.shards import is_sharded
 
 Plan = tuple[Rule, list[Tensor], list[float]]
 
@@ -41,6 +42,10 @@ class SGD(RowOptimizer, torch.optim.SGD):
         buffer = self.state.get(parameter, {}).get("momentum_buffer")
         is_dense = is_sharded(parameter) or (buffer is not None and not buffer.is_sparse)
         return bool(group["momentum"]) and (is_dense or gradient.sparse_dim() != 1)
+
+    def _complete(self, parameter: Tensor) -> None:
+        if is_sharded(parameter):  # such a checkpoint refuses a parameter with no state
+            self.state[parameter].setdefault("step", 0)
 
     def _plan(self, gradient: Gradient) -> Plan:
         parameter, group = gradient.parameter, gradient.group
@@ -83,12 +88,16 @@ class Adagrad(RowOptimizer, torch.optim.Adagrad):
 
     TORCH, DENSE_ONLY = torch.optim.Adagrad, ("weight_decay", "fused")
 
-    def _plan(self, gradient: Gradient) -> Plan:
-        parameter, group = gradient.parameter, gradient.group
+    def _complete(self, parameter: Tensor) -> None:
         state = self.state[parameter]
         if not state or (not state["step"] and state["sum"].dtype in HALVES):
             state["sum"] = _filled(parameter, self.defaults["initial_accumulator_value"])
-        state["step"] = state.get("step", torch.tensor(0.0, device="cpu")) + 1
+            state.setdefault("step", torch.tensor(0.0, device="cpu"))
+
+    def _plan(self, gradient: Gradient) -> Plan:
+        self._complete(gradient.parameter)
+        state, group = self.state[gradient.parameter], gradient.group
+        state["step"] = state["step"] + 1
         rate = float(group["lr"]) / (1 + (float(state["step"]) - 1) * group["lr_decay"])
         numbers = [rate, _sign(group), group["weight_decay"], group["eps"]]
         return Rule(rules.adagrad, (_decays(group),)), [state["sum"]], numbers

@@ -23,7 +23,7 @@ OPTIMISERS = {
     "bags": ("Adagrad", {}),
     "means": ("RowwiseAdagrad", {}),
     "tiny": ("SGD", {"momentum": 0.5}),
-    "dense": ("SGD", {"weight_decay": 0.1}),
+    "dense": ("SGD", {}),
 }
 
 
@@ -64,7 +64,7 @@ def make(mesh=None):
         model.words.weight[20] = 0.5
     for name in OPTIMISERS if mesh else ():
         assert shard_rows(getattr(model, name), mesh).weight.placements == (Shard(0),)
-    optimisers = [torch.optim.SGD(model.head.parameters(), 0.01)]
+    optimisers = [torch.optim.SGD(model.head.parameters(), 0.01, momentum=0.1)]
     for name, (kind, options) in OPTIMISERS.items():
         library = idxc.optim if mesh or kind == "RowwiseAdagrad" else torch.optim
         optimisers.append(getattr(library, kind)([getattr(model, name).weight], 0.02, **options))
@@ -109,6 +109,20 @@ def drawn_on_meta(mesh):
     return whole
 
 
+def check_half_table(mesh):
+    """Rounding goes by the place in the whole table, and its state is f32 from the start."""
+    torch.manual_seed(0)
+    whole = nn.Embedding(HEIGHT, 4, sparse=True, dtype=torch.bfloat16)
+    tables, ids = (whole, shard_rows(copy.deepcopy(whole), mesh)), torch.arange(HEIGHT)
+    for table in tables:
+        optimiser = idxc.optim.Adagrad(table.parameters(), lr=1e-3)
+        state = get_state_dict(table, optimiser)[1]["state"]["weight"]
+        assert state["sum"].dtype == torch.float32 and "seed" in state
+        table(ids).sum().backward()
+        optimiser.step()
+    assert torch.equal(tables[1].weight.full_tensor(), whole.weight)
+
+
 def main(folder, action):
     torch.set_default_dtype(torch.float64)
     dist.init_process_group("gloo")
@@ -118,6 +132,7 @@ def main(folder, action):
     def state():
         return dict(zip(("model", "optimisers"), get_state_dict(*sharded), strict=True))
 
+    check_half_table(mesh)
     if action == "save":
         check_bad_input(sharded[0])
         train(sharded, alone, range(6))

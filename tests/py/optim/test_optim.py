@@ -130,10 +130,10 @@ def trained(name, dtype, device="cpu", target=None, steps=3, height=HEIGHT):
 @pytest.mark.ci
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("SparseAdam", torch.float32), ("RowwiseAdagrad", torch.float32), ("SGD", torch.float16)],
+    [("SparseAdam", torch.float32), ("RowwiseAdagrad", torch.float32), ("SGD", torch.bfloat16)],
 )
 def test_on_a_gpu_target(name, dtype, target):
-    exact = {"atol": 0, "rtol": 0} if dtype == torch.float16 else {}  # so it rounds alike
+    exact = {"atol": 0, "rtol": 0} if dtype == torch.bfloat16 else {}  # so it rounds alike
     torch.testing.assert_close(trained(name, dtype, DEVICE, target), trained(name, dtype), **exact)
 
 

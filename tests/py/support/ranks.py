@@ -21,5 +21,5 @@ def torchrun(count, *arguments, **environment):
         text=True,
         timeout=400,
     )
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.returncode == 0, done.stderr[:6000]
     return done.stdout
