@@ -20,7 +20,13 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import (
+    tree_flatten,
+    tree_leaves,
+    tree_leaves_with_path,
+    tree_map_only,
+    tree_unflatten,
+)
 
 __all__ = [
     "FakeTensor",
@@ -30,6 +36,7 @@ __all__ = [
     "TorchDispatchMode",
     "tree_flatten",
     "tree_leaves",
+    "tree_leaves_with_path",
     "tree_map_only",
     "tree_unflatten",
 ]
@@ -82,6 +89,7 @@ PATHS = {
     "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
     # Dynamo and Inductor
+    "log_for_trace": "torch._logging:trace_structured",
     "disable_dynamo": "torch:_disable_dynamo",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "dynamo_config": "torch._dynamo:config",
@@ -93,6 +101,8 @@ PATHS = {
     "autograd_config": "torch._functorch.config",
     "inductor_config": "torch._inductor.config",
     "mode_options": "torch._inductor:list_mode_options",
+    "inductor_options": "torch._inductor:list_options",
+    "InductorWrapper": "torch:_TorchCompileInductorWrapper",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
 }
 
@@ -171,9 +181,24 @@ def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, module._modules
 
 
-def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:
-    names = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-    vars(module).update({name: vars(source)[name] for name in names})
+class ModuleProxy(torch.nn.Module):
+    """Has another module's very members, and leaves it to that one to move, save and load them."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        names = "_parameters _buffers _non_persistent_buffers_set _modules _state_dict_hooks"
+        names += " _state_dict_pre_hooks _load_state_dict_pre_hooks _load_state_dict_post_hooks"
+        vars(self).update({name: vars(model)[name] for name in names.split()}, _idxc_model=model)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        vars(self)["_idxc_model"]._apply(*args, **kwargs)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)["_idxc_model"].state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        vars(self)["_idxc_model"]._load_from_state_dict(*args, **kwargs)
 
 
 def original_of(compiled: Any) -> Any:

@@ -215,7 +215,8 @@ def model_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
 
     contest = Contest()
     for who, run in functions.items():
-        train = models.training_step(run, model, batches)
+        optim = idxc.optim if example.is_sparse and who in OURS else torch.optim
+        train = models.training_step(run, example, batches, optim)
         if who.startswith("inductor"):
             train = torch._dynamo.config.patch(dict(example.inductor_settings))(train)
         contest.enter(name, who, partial(check, who, run, train), train)

@@ -42,6 +42,12 @@ torch.testing.assert_close(torch.from_numpy(np.load("out.npz")["grad0"]), wanted
 
 compiled = torch.compile(gcn, backend="idxc", options={"strict": True, "rest": "eager"})
 torch.testing.assert_close(torch.autograd.grad(compiled(*inputs), x, cotangent)[0], wanted)
+assert "<svg" in idxc.explain("gcn.mlir").html()
+
+idxc.scatter.install()
+import torch_scatter
+summed = torch_scatter.scatter(x[inputs[1]] * weight[:, None], inputs[2], 0, dim_size=9)
+torch.testing.assert_close(torch.autograd.grad(summed, x, cotangent)[0], wanted)
 """
 
 
@@ -59,25 +65,27 @@ def build_wheel(scratch):
     return str(next(scratch.glob("idxc-*.whl")))
 
 
-def check(requirement, pins, files):
+def check(requirement, pins, files, cache):
     print(f"== Installing {requirement}", flush=True)
     with tempfile.TemporaryDirectory(prefix="idxc-install-") as scratch:
         python = Path(scratch, "venv", "bin", "python")
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
         pip(python, "install", "--no-compile", *pins, requirement)
-        shutil.copy(ROOT / "examples" / "gcn.mlir", scratch)
+        shutil.copytree(ROOT / "examples", scratch, dirs_exist_ok=True)
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        environment["IDXC_CACHE_DIR"] = os.path.join(scratch, "cache")
-        if subprocess.run([python, "-c", USE, *files], cwd=scratch, env=environment).returncode:
-            sys.exit(f"FAILED with {requirement}")
+        environment["IDXC_CACHE_DIR"] = cache
+        for words in (["-c", USE, *files], ["demo.py"], ["forces/check.py"]):
+            if subprocess.run([python, *words], cwd=scratch, env=environment).returncode:
+                sys.exit(f"FAILED with {requirement}")
 
 
 def main():
     listing = ["git", "ls-tree", "-r", "--name-only", "HEAD"]
     files = subprocess.check_output(listing, cwd=ROOT / "idxc", text=True).splitlines()
     with tempfile.TemporaryDirectory(prefix="idxc-wheel-") as scratch:
-        check(build_wheel(Path(scratch)), sys.argv[1:], files)
-    check(f"git+{ROOT.as_uri()}", sys.argv[1:], files)
+        # The cache knows a kernel by its whole source, so the second install can use the first's.
+        for requirement in (build_wheel(Path(scratch)), f"git+{ROOT.as_uri()}"):
+            check(requirement, sys.argv[1:], files, os.path.join(scratch, "cache"))
     print("Both installs work.")
 
 

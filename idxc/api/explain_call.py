@@ -54,7 +54,7 @@ def explain_call(
     def backend(traced: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         parts, number, first = split_graph(traced, parsed), next(graph_numbers), len(graphs)
         for stretch, within in stretches_in(parts):
-            rest = "Inductor" if uses_inductor(stretch, within, parsed, None) else "eager torch"
+            rest = "Inductor" if uses_inductor(stretch, within, parsed) else "eager torch"
             if stretch.carved.steps:
                 describe(stretch.carved, number, rest)
         if len(graphs) == first:

@@ -172,14 +172,13 @@ class PureFunction(CompiledFunction):
         return made
 
 
-class CompiledModel(nn.Module):
+class CompiledModel(private.ModuleProxy):
     """Stands in for a model, whose parameters, buffers and children it has by the same names."""
 
     def __init__(self, model: nn.Module, compiled: CompiledFunction) -> None:
-        super().__init__()
-        private.share_members(self, model)
+        super().__init__(model)
         del vars(self)["training"]
-        vars(self).update(_idxc_model=model, forward=compiled)
+        vars(self)["forward"] = compiled
 
     def __getattr__(self, name: str) -> Any:
         if "_idxc_model" not in vars(self) or name.startswith("__"):

@@ -62,7 +62,7 @@ def _backend(options: Options, graph: GraphModule, inputs: Sequence[Any]) -> Cal
         # Any other output would be stored by a side effect.
         has_only_results = all(node.args[:1] == (_ROW_MAJOR,) for node in outputs)
         if has_only_results and len(carved.steps) == len(carved.regions) == 1:
-            compile = partial(compile_stretch, options, None, call_of=_describing)
+            compile = partial(compile_stretch, options, call_of=_describing)
             return Builder(compile, None).build(parts)
     return partial(fail, private.DynamoError, "torch runs a part of it")
 

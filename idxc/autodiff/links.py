@@ -18,8 +18,12 @@ ROLES = ("vjp", "jvp", "forward", "backward")
 def link(function: FuncOp, role: str, primal: str, **positions: Iterable[int]) -> FuncOp:
     function.attributes[f"idx.{role}_of"] = StringAttr(primal)
     for name, values in positions.items():
-        function.attributes[f"idx.{name}"] = Ints().encode(tuple(values))
+        set_positions(function, name, values)
     return function
+
+
+def set_positions(function: FuncOp, name: str, values: Iterable[int]) -> None:
+    function.attributes[f"idx.{name}"] = Ints().encode(tuple(values))
 
 
 def primal_of(function: FuncOp, role: str) -> str | None:

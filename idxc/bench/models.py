@@ -60,7 +60,7 @@ def outputs_and_gradients(run: Callable[..., Tensor], model: nn.Module, args: An
     cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
     sources = [t for t in (*model.parameters(), *private.tree_leaves(args)) if t.requires_grad]
     gradients = torch.autograd.grad(output, sources, cotangent.to(output), materialize_grads=True)
-    return [output.detach(), *gradients]
+    return [output.detach(), *(gradient.to_dense() for gradient in gradients)]
 
 
 def relative_error(run: Callable[..., Tensor], example: Example, args: Any) -> float:
@@ -78,10 +78,11 @@ def relative_error(run: Callable[..., Tensor], example: Example, args: Any) -> f
 
 
 def training_step(
-    run: Callable[..., Tensor], model: nn.Module, batches: Sequence[Any]
+    run: Callable[..., Tensor], example: Example, batches: Sequence[Any], optim: Any = torch.optim
 ) -> Callable[[], None]:
     # So small a rate that every contender keeps working on the same numbers.
-    optimiser, feed = torch.optim.SGD(model.parameters(), lr=1e-9), cycle(batches)
+    optimiser = getattr(optim, example.optimiser)(example.model.parameters(), lr=1e-9)
+    feed = cycle(batches)
 
     def step() -> None:
         output = run(*next(feed))
@@ -93,7 +94,7 @@ def training_step(
 
 
 def _inductors_step(example: Example, batches: Sequence[Any]) -> Callable[[], None] | None:
-    step = training_step(torch.compile(example.model), example.model, batches)
+    step = training_step(torch.compile(example.model), example, batches)
     patched: Callable[[], None] = private.dynamo_config.patch(dict(example.inductor_settings))(step)
     try:
         for _ in batches:
@@ -118,8 +119,10 @@ def measure(name: str, seconds: float, full: bool = True, rest: str = "inductor"
     with private.dynamo_config.patch(recompile_limit=32):
         error = relative_error(ours, example, batches[0])
         require_right(name, error, TOLERANCE)
-        steps = {"eager": training_step(model, model, batches)}
-        steps[OURS] = training_step(ours, model, batches)
+        steps = {"eager": training_step(model, example, batches)}
+        steps[OURS] = training_step(
+            ours, example, batches, idxc.optim if example.is_sparse else torch.optim
+        )
         for _ in batches:
             steps[OURS]()
         if not example.is_pure and (step := _inductors_step(example, batches)):
@@ -141,8 +144,6 @@ def _run(names: Sequence[str], seconds: float, rest: str) -> dict[str, Result]:
     print(f"{'ms per step':20}{'eager':>9}{'inductor':>9}{OURS:>9}{'speed':>9}{'memory':>9}")
     for family, members in FAMILIES.items():
         for name in (name for name in members if not names or {family, name} & {*names}):
-            if sys.stdout.isatty():
-                print(f"{name:20}compiling...", end="\r", flush=True)
             try:
                 results[name] = measure(name, seconds, rest=rest)
                 print(_row(name, results[name]), flush=True)

@@ -38,10 +38,22 @@ def make_parser() -> argparse.ArgumentParser:
         "write a module's kernels and their manifest to a folder",
         "examples/gcn.mlir --grad -o gcn",
         "examples/gcn.mlir --target hip --arch gfx942 --no-atomics -o gcn_hip",
+        "examples/gcn.mlir --grad --library -o gcn",
     )
     add.add_argument("input", help=_MODULE)
     add.add_argument(
         "-o", "--output", metavar="DIR", help="the folder (default: the module's name, with .idxc)"
+    )
+    add.add_argument(
+        "--library", action="store_true", help="also write libNAME.so and NAME.h, for use from C"
+    )
+    add.add_argument(
+        "--weights",
+        metavar="NPZ",
+        help="arguments to build into the library (default: those that `idxc import` saved)",
+    )
+    add.add_argument(
+        "--native", action="store_true", help="build the library for this processor only"
     )
     _add_target(add)
     _add_derivatives(add)
@@ -107,12 +119,15 @@ def make_parser() -> argparse.ArgumentParser:
         "explain",
         "say which kernels a module becomes, and why",
         "examples/gcn.mlir --grad",
+        "examples/gcn.mlir --grad --html > gcn.html",
         "examples/gcn.mlir --dot | dot -Tsvg > gcn.svg",
     )
     add.add_argument("input", help=_MODULE)
     _add_target(add)
     _add_derivatives(add)
-    add.add_argument("--dot", action="store_true", help="print the graph, in Graphviz's language")
+    form = add.add_mutually_exclusive_group()
+    form.add_argument("--dot", action="store_true", help="print the graph, in Graphviz's language")
+    form.add_argument("--html", action="store_true", help="print a page that draws the graph")
 
     add = command(
         "bench",

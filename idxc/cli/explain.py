@@ -13,5 +13,12 @@ from idxc.source import read_module
 def main(options: Namespace) -> int:
     module, target = read_module(options.input), target_of(options)
     explanation = explain_module(module, target, grad=options.grad, jvp=options.jvp)
-    print(printable(explanation.dot() if options.dot else str(explanation)))
+    show = (
+        explanation.html
+        if options.html
+        else explanation.dot
+        if options.dot
+        else explanation.__str__
+    )
+    print(printable(show()))
     return 0

@@ -38,6 +38,7 @@ from idxc.pipeline import (
     compile_tensors,
     run_passes,
 )
+from idxc.runtime import progress
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Reuse, Run, Split
 from idxc.runtime.host import load_functions
 from idxc.targets import Target, find_target
@@ -46,6 +47,7 @@ T = TypeVar("T")
 Influences = tuple[frozenset[int], ...]
 
 
+@progress.stage("rewriting")
 def lower_tensors(
     function: FuncOp, target: Target, passes: Sequence[str] = TENSOR_PASSES, is_final: bool = True
 ) -> list[FuncOp]:
@@ -65,6 +67,7 @@ def lower_tensors(
     return lowered
 
 
+@progress.stage("fusing")
 def load_function(function: FuncOp, target: Target) -> Run:
     """Fuse and build, in place, what `lower_tensors` gave."""
     module = ModuleOp([function])
@@ -145,7 +148,7 @@ class CompiledModule(Differentiable):
         return load_function(function, target), ()
 
     def call_traced(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        from idxc.frontend.inline import call_traced
+        from idxc.frontend.traced import call_traced
 
         return call_traced(self, arguments)
 

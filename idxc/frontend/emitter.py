@@ -21,6 +21,7 @@ from idxc.dialects.locations import NOWHERE, location
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import SizeType, tensor_type
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
+from idxc.frontend import inline  # noqa: F401 (it registers a rule)
 from idxc.frontend.constants import emit_runs
 from idxc.frontend.locations import source_frame, source_line
 from idxc.frontend.recorder import constant, decompose, keep_gradient, with_defaults

@@ -15,16 +15,19 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from xdsl.dialects.builtin import ModuleOp
 
+from idxc.autodiff.links import set_positions
+from idxc.dialects.locations import set_name
 from idxc.dialects.sizes import Dim, Size, is_never_negative
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.constants import emit_runs, runs_of
 from idxc.frontend.emitter import describe
+from idxc.frontend.locations import user_name
 from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
 from idxc.frontend.recording import is_random
 from idxc.frontend.standins import Policy, StandIns, row_policy
 from idxc.frontend.tracing import modules_behind, record, with_static_fallback
-from idxc.torch_private import compile_lock, tree_leaves, tree_map_only
+from idxc.torch_private import compile_lock, tree_leaves, tree_leaves_with_path, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ def _export(
 
     declare = partial(stand_ins.add, key="", is_argument=True)
     fake_args, fake_kwargs = tree_map_only(torch.Tensor, declare, (args, kwargs))
+    input_count = len(stand_ins.all)
     for tensor in state:
         declare(tensor, is_argument=False)
     declared = len(stand_ins.all)
@@ -149,6 +153,17 @@ def _export(
     function, sizes = emitter.finish("main", results)
     if sizes:
         raise UnsupportedError(f"no input has the size {emitter.size_named(sizes[0])}")
+    paths = (
+        p for p, v in tree_leaves_with_path(dict(args=args, kwargs=kwargs)) if torch.is_tensor(v)
+    )
+    if (
+        len(names := [user_name("".join(map(str, p)).lstrip("['"), model) for p in paths])
+        == input_count
+    ):
+        for argument, name in zip(function.args, names, strict=False):
+            set_name(argument, name)
+    if weights := range(input_count, len(arguments)):
+        set_positions(function, "weights", weights)
     return Exported(ModuleOp([function]), tuple(arguments))
 
 

@@ -33,6 +33,7 @@ class Loop:
     reads: tuple[str, ...]
     writes: tuple[Value, ...]
     plan: str | None
+    lines: tuple[str, ...] = ()  # of the user's source
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,25 @@ class Explanation:
 
         return draw(self)
 
+    def html(self) -> str:
+        """A whole page that draws them, and lists what was left to torch."""
+        from idxc.report.page import whole_page
+
+        return whole_page(self)
+
+    def _repr_html_(self) -> str:
+        from idxc.report.page import fragment
+
+        return fragment(self)
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{_count(len(self.kernels), 'kernel launch', 'es')}; "
+            f"{format_bytes(self.bytes_not_materialised)} not materialised; "
+            f"{_count(len(self.left), 'indexing op')} left to torch"
+        )
+
     def __repr__(self) -> str:
         return "\n".join(self._lines())
 
@@ -123,11 +143,7 @@ class Explanation:
         if self.breaks:
             yield "graph breaks, at which torch runs an op eagerly:"
             yield from (f"  {place}" for place in self.breaks)
-        yield (
-            f"{_count(len(self.kernels), 'kernel launch', 'es')}; "
-            f"{format_bytes(self.bytes_not_materialised)} not materialised; "
-            f"{_count(len(self.left), 'indexing op')} left to torch"
-        )
+        yield self.summary
 
     def _plans_across_functions(self) -> list[str]:
         users: dict[tuple[int, str, Dim], list[str]] = {}

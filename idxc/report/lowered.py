@@ -14,6 +14,7 @@ from idxc.dialects.elementwise import ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import OCCUPIED, PlanOp
 from idxc.dialects.kernels import FusedOp, GroupOp
+from idxc.dialects.locations import line_of
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
@@ -48,6 +49,13 @@ def describe_module(
 def _base(value: SSAValue) -> SSAValue:
     while isinstance(value.owner, ViewOp):
         value = value.owner.source
+    return value
+
+
+def _whole(value: SSAValue) -> SSAValue:
+    """A piece of a concatenation is written in place."""
+    while isinstance(user := value.get_user_of_unique_use(), ConcatOp):
+        value = user.result
     return value
 
 
@@ -100,10 +108,7 @@ class _Describer:
         return Function(name, target.name, arguments, results, plans, kernels, unfused, allocated)
 
     def _name(self, value: SSAValue) -> str:
-        value = _base(value)
-        # A piece of a concatenation is written in place.
-        while isinstance(user := value.get_user_of_unique_use(), ConcatOp):
-            value = user.result
+        value = _whole(_base(value))
         if value not in self.names:
             hint = value.name_hint if isinstance(value, BlockArgument) else None
             self.names[value] = f"%{hint or len(self.names)}"
@@ -114,7 +119,8 @@ class _Describer:
             return Value(self._name(value), "plan")
         if isinstance(value.type, SizeType):
             return Value(self._name(value), f"size {value.type.dim}")
-        return Value(self._name(value), f"{dtype_of(value)}{format_shape(shape_of(value))}")
+        shape = format_shape(shape_of(_whole(value)))
+        return Value(self._name(value), f"{dtype_of(value)}{shape}")
 
     def _plans(self) -> Iterator[Plan]:
         block = self.function.body.block
@@ -144,7 +150,8 @@ class _Describer:
             writes = tuple(self._value(next(results)) for _ in member.results)
             reads = tuple(dict.fromkeys(map(self._name, (*member.loaded, *member.into))))
             plan = None if member.plan is None else self._name(member.plan)
-            yield Loop(_schedule(member, plan), tuple(contents_of(member)), reads, writes, plan)
+            fused, lines = tuple(contents_of(member)), _lines(member)
+            yield Loop(_schedule(member, plan), fused, reads, writes, plan, lines)
 
     def _gemm(self, op: BmmOp) -> Loop:
         plan = None if op.plan is None else self._name(op.plan)
@@ -152,7 +159,11 @@ class _Describer:
         kind = "strided GEMM" if plan is None else f"a GEMM for each segment of plan {plan}"
         fused = ("gather or scatter",) * (plan is not None) + (f"bmm {op.layout}",)
         reads = self._name(op.lhs), self._name(op.rhs)
-        return Loop(f"{kind}, {sizes}", fused, reads, (self._value(op.result),), plan)
+        return Loop(f"{kind}, {sizes}", fused, reads, (self._value(op.result),), plan, _lines(op))
+
+
+def _lines(op: Operation) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, (line_of(inner.location) for inner in op.walk()))))
 
 
 def _schedule(op: FusedOp, plan: str | None) -> str:

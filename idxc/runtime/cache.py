@@ -23,6 +23,7 @@ from functools import cache
 from pathlib import Path
 
 from idxc.errors import ToolchainError
+from idxc.runtime import progress
 
 DEFAULT_LIMIT_MB = 512
 # An entry that was used this recently stays: a process may be about to load it.
@@ -113,7 +114,8 @@ def _find_or_build(entry: Path, build: Callable[[Path], None]) -> Path:
         return entry
     with tempfile.TemporaryDirectory(prefix=_STAGING, dir=entry.parent) as staging:
         built = Path(staging, entry.name)
-        build(built)
+        with progress.stage("building a kernel"):
+            build(built)
         contents = built.read_bytes()
         _checksum_path(built).write_text(_digest(contents))
         os.replace(built, entry)

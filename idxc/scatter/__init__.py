@@ -1,4 +1,4 @@
-"""A drop-in for torch_scatter: `import idxc.scatter as torch_scatter`."""
+"""A drop-in for torch_scatter: `import idxc.scatter as torch_scatter`, or `install()`."""
 
 from idxc.scatter import utils
 from idxc.scatter.composite import (
@@ -32,10 +32,13 @@ from idxc.scatter.segments import (
     segment_sum_coo,
     segment_sum_csr,
 )
+from idxc.scatter.stand_in import install
 
+__version__ = "2.1.2"  # of the torch_scatter whose interface this is
 __all__ = [
     "gather_coo",
     "gather_csr",
+    "install",
     "scatter",
     "scatter_add",
     "scatter_log_softmax",

@@ -1,4 +1,8 @@
-"""From a call's tensors to a compiled formula: checks, broadcasting, sizes and `out`."""
+"""From a call's tensors to a compiled formula: checks, broadcasting, sizes and `out`.
+
+`out` is only read here. `option` is the formula's one setting: `eps`, `unbiased`, or whether a
+minimum or maximum also says where it is.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,10 @@ from idxc.dialects.sizes import Dim, Size
 from idxc.dialects.types import SizeType, dtype_of, tensor_type
 from idxc.errors import ArgumentError
 from idxc.library.specialise import Specialisations, element_type, require_tensor
-from idxc.runtime.autograd import IN_GRAPH, in_graph, is_traced, is_transformed, outside_dynamo
+from idxc.runtime.autograd import is_traced, is_transformed, outside_dynamo
 from idxc.scatter import grouping
 from idxc.scatter.formulas import FORMULAS
+from idxc.scatter.lengths import length_for
 from idxc.scatter.utils import aligned_shape
 
 # Compiling a width in gains nothing on a tensor with fewer elements, and costs a build.
@@ -83,12 +88,12 @@ _MODULES = Specialisations(_build)
 
 def _run(
     call: _Signature, src: Tensor, index: Tensor, length: int, out: Tensor | None
-) -> tuple[Tensor, ...]:
+) -> list[Tensor]:
     shape = tuple(src.shape)
     is_large = not is_traced() and max(src.numel(), index.numel()) >= _WORTH_SPECIALISING
     module = _MODULES.get(call, shape[call.dim + 1 :] if is_large else None)
     if out is None:
-        return module.call(src, index, length)
+        return [*module.call(src, index, length)]
     wanted = (*shape[: call.dim], length, *shape[call.dim + 1 :])
     if (out.shape, out.dtype, out.device) != (wanted, src.dtype, src.device):
         raise ArgumentError(
@@ -97,8 +102,7 @@ def _run(
         )
     # A backward may read what `out` held, which is about to be overwritten.
     start = [out.clone() if may_need_gradient(src, out) else out] if call.has_start else []
-    result, *others = module.call(src, index, length, *start)
-    return out.copy_(result), *others
+    return [*module.call(src, index, length, *start)]
 
 
 def may_need_gradient(src: Tensor, out: Tensor | None) -> bool:
@@ -124,11 +128,11 @@ def _check_dim(name: str, dim: int, rank: int) -> int:
     return dim % rank
 
 
-def _options(
-    formula: str, options: tuple[Any, ...], src: Tensor, out: Tensor | None
-) -> tuple[Any, ...]:
-    """Giving the gradient to one entry alone costs a pass, so other calls go without."""
-    return (*options, may_need_gradient(src, out)) if formula in ("min", "max") else options
+def _options(formula: str, option: float, src: Tensor, out: Tensor | None) -> tuple[Any, ...]:
+    if formula in ("min", "max"):
+        # Giving the gradient to one entry alone costs a pass, so other calls go without.
+        return bool(option), may_need_gradient(src, out)
+    return (option,) if formula in ("std", "log_softmax", "logsumexp") else ()
 
 
 def _without_repeats(
@@ -137,7 +141,7 @@ def _without_repeats(
     """The index less the axes that it is broadcast along to reach `shape`, and the axes kept."""
     if index.dim() == 1 and index.shape[0] == shape[dim]:
         return index, (dim,)
-    aligned = aligned_shape(index.shape, dim, len(shape))
+    aligned = aligned_shape([*index.shape], dim, len(shape))
     if any(own not in (1, wanted) for own, wanted in zip(aligned, shape, strict=True)):
         raise ArgumentError(
             f"{label} of shape {list(index.shape)} does not broadcast to {list(shape)}"
@@ -159,15 +163,11 @@ def by_index(
     dim: int | None,
     out: Tensor | None,
     dim_size: int | None,
-    *options: Any,
-) -> tuple[Tensor, ...]:
+    option: float,
+) -> list[Tensor]:
     """A `dim` of None is the index's last axis."""
     if is_dynamo_compiling():
-        given = name, formula, src, index, dim, out, dim_size, *options
-        reads_index = dim_size is None and out is None and formula != "gather"
-        if reads_index or is_transformed():
-            return tuple(outside_dynamo(by_index, *given))
-        return tuple(in_graph(_BY_INDEX, *given))
+        return [*outside_dynamo(by_index, name, formula, src, index, dim, out, dim_size, option)]
     _check_tensors(name, src, index, out, "index")
     shape = tuple(src.shape)
     dim = _check_dim(name, max(index.dim() - 1, 0) if dim is None else dim, len(shape))
@@ -178,11 +178,11 @@ def by_index(
         dim_size = out.shape[dim]
     index, varying = _without_repeats(f"{name}: index", index, shape, dim)
     if dim_size is None:
-        dim_size = max(int(index.max()) + 1, 0) if index.numel() else 0
+        dim_size = length_for(index, False)
     elif not isinstance(dim_size, torch.SymInt) and (dim_size := int(dim_size)) < 0:
         raise ArgumentError(f"{name}: dim_size must not be negative, but is {dim_size}")
     options, has_start = (
-        _options(formula, options, src, out),
+        _options(formula, option, src, out),
         out is not None and formula != "gather",
     )
     call = _Signature(
@@ -192,13 +192,17 @@ def by_index(
 
 
 def by_offsets(
-    name: str, formula: str, src: Tensor, indptr: Tensor, out: Tensor | None, *options: Any
-) -> tuple[Tensor, ...]:
+    name: str,
+    formula: str,
+    src: Tensor,
+    indptr: Tensor,
+    out: Tensor | None,
+    length: int | None,
+    option: float,
+) -> list[Tensor]:
+    """`length` is that of a gather's result, if it is known."""
     if is_dynamo_compiling():
-        given = name, formula, src, indptr, out, *options
-        if (formula == "gather" and out is None) or is_transformed():
-            return tuple(outside_dynamo(by_offsets, *given))
-        return tuple(in_graph(_BY_OFFSETS, *given))
+        return [*outside_dynamo(by_offsets, name, formula, src, indptr, out, length, option)]
     _check_tensors(name, src, indptr, out, "indptr")
     if indptr.dim() == 0:
         raise ArgumentError(f"{name}: indptr is a scalar, and must have an axis")
@@ -215,21 +219,21 @@ def by_offsets(
             (shared, kept) if is_shared else (indptr.expand(whole), (*range(dim), dim))
         )
 
-    length, count = segments, shape[dim]
-    if formula == "gather":
+    if formula != "gather":
+        length, count = segments, shape[dim]
+    else:
         if shape[dim] != segments:
             raise ArgumentError(f"{name}: indptr has {segments} segments, but src has {shape[dim]}")
         if out is not None:
-            length = count = out.shape[dim]
-        else:
-            length = count = max(int(indptr[..., -1].max()), 0) if indptr.numel() else 0
+            length = out.shape[dim]
+        length = count = length_for(indptr, True) if length is None else length
     # Only on the CPU can the ends be read without waiting for a device.
     is_readable = indptr.dim() == 1 and indptr.is_cpu and not (is_transformed() or is_traced())
     covers_all = is_readable and indptr[0].item() == 0 and indptr[-1].item() == count
     call = _Signature(
         name,
         formula,
-        _options(formula, options, src, None),
+        _options(formula, option, src, None),
         src.dtype,
         len(shape),
         dim,
@@ -239,16 +243,3 @@ def by_offsets(
         out is not None and formula == "gather" and not covers_all,
     )
     return _run(call, src, indptr, length, out)
-
-
-_BY_INDEX, _BY_OFFSETS = id(by_index), id(by_offsets)
-IN_GRAPH.update({_BY_INDEX: by_index, _BY_OFFSETS: by_offsets})
-
-
-def formula_of(name: str, reduce: str, choices: Sequence[str]) -> tuple[str, tuple[Any, ...]]:
-    """The formula and the options that `reduce=` asks for."""
-    if reduce not in choices:
-        raise ArgumentError(
-            f"{name}: reduce is {reduce!r}, but must be one of {', '.join(choices)}"
-        )
-    return "sum" if reduce == "add" else reduce, (False,) if reduce in ("min", "max") else ()

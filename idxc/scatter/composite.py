@@ -1,10 +1,8 @@
 """Functions that take several reductions over the same segments."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from idxc.scatter.calls import by_index
+from idxc.scatter.ops import by_index
 
 
 def scatter_std(
@@ -16,7 +14,7 @@ def scatter_std(
     unbiased: bool = True,
 ) -> Tensor:
     """Each segment's standard deviation. With fewer than two entries it is 0."""
-    return by_index("scatter_std", "std", src, index, dim, out, dim_size, bool(unbiased))[0]
+    return by_index("scatter_std", "std", src, index, dim, out, dim_size, float(unbiased))[0]
 
 
 def scatter_logsumexp(

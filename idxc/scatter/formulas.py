@@ -62,7 +62,7 @@ def _extreme(
     return [g.trim(value), g.trim(arg)] if with_arg else [g.trim(value)]
 
 
-def _std(g: Grouping, src: SSAValue, out: SSAValue | None, unbiased: bool) -> list[SSAValue]:
+def _std(g: Grouping, src: SSAValue, out: SSAValue | None, unbiased: float) -> list[SSAValue]:
     b, dtype = g.b, dtype_of(src) if dtype_of(src).is_float else F32
     values, counts = b.cast(src, dtype.computed), g.counts()
 

@@ -1,12 +1,8 @@
 """Reductions by an index in any order. Given `out`, each combines into it and returns it."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from idxc.scatter.calls import by_index, formula_of
-
-_REDUCTIONS = ("sum", "add", "mul", "mean", "min", "max")
+from idxc.scatter.ops import by_index, formula_of
 
 
 def scatter(
@@ -21,8 +17,8 @@ def scatter(
 
     The result has `dim_size` positions: by default, the largest index plus one.
     """
-    formula, options = formula_of("scatter", reduce, _REDUCTIONS)
-    return by_index("scatter", formula, src, index, dim, out, dim_size, *options)[0]
+    formula = formula_of("scatter", reduce, True)
+    return by_index("scatter", formula, src, index, dim, out, dim_size)[0]
 
 
 def scatter_sum(
@@ -77,7 +73,7 @@ def scatter_min(
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The minima, and where each is first found. An empty segment gives 0 and the entry count."""
-    value, arg = by_index("scatter_min", "min", src, index, dim, out, dim_size, True)
+    value, arg = by_index("scatter_min", "min", src, index, dim, out, dim_size, option=1.0)
     return value, arg
 
 
@@ -89,5 +85,5 @@ def scatter_max(
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The maxima, and where each is first found. An empty segment gives 0 and the entry count."""
-    value, arg = by_index("scatter_max", "max", src, index, dim, out, dim_size, True)
+    value, arg = by_index("scatter_max", "max", src, index, dim, out, dim_size, option=1.0)
     return value, arg

@@ -3,13 +3,9 @@
 Given `out`, a coo reduction combines into it, and the others overwrite it.
 """
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from idxc.scatter.calls import by_index, by_offsets, formula_of
-
-_REDUCTIONS = ("sum", "add", "mean", "min", "max")
+from idxc.scatter.ops import by_index, by_offsets, formula_of
 
 
 def segment_coo(
@@ -20,8 +16,8 @@ def segment_coo(
     reduce: str = "sum",
 ) -> Tensor:
     """`scatter` along the index's last axis."""
-    formula, options = formula_of("segment_coo", reduce, _REDUCTIONS)
-    return by_index("segment_coo", formula, src, index, None, out, dim_size, *options)[0]
+    formula = formula_of("segment_coo", reduce, False)
+    return by_index("segment_coo", formula, src, index, None, out, dim_size)[0]
 
 
 def segment_sum_coo(
@@ -49,7 +45,7 @@ def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The minima, and where each is first found. An empty segment gives 0 and the entry count."""
-    value, arg = by_index("segment_min_coo", "min", src, index, None, out, dim_size, True)
+    value, arg = by_index("segment_min_coo", "min", src, index, None, out, dim_size, option=1.0)
     return value, arg
 
 
@@ -57,7 +53,7 @@ def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The maxima, and where each is first found. An empty segment gives 0 and the entry count."""
-    value, arg = by_index("segment_max_coo", "max", src, index, None, out, dim_size, True)
+    value, arg = by_index("segment_max_coo", "max", src, index, None, out, dim_size, option=1.0)
     return value, arg
 
 
@@ -70,8 +66,8 @@ def segment_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
     """Reduce the entries from `indptr[s]` up to `indptr[s + 1]` into position `s`."""
-    formula, options = formula_of("segment_csr", reduce, _REDUCTIONS)
-    return by_offsets("segment_csr", formula, src, indptr, out, *options)[0]
+    formula = formula_of("segment_csr", reduce, False)
+    return by_offsets("segment_csr", formula, src, indptr, out)[0]
 
 
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
@@ -93,7 +89,7 @@ def segment_min_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The minima, and where each is first found. An empty segment gives 0 and the entry count."""
-    value, arg = by_offsets("segment_min_csr", "min", src, indptr, out, True)
+    value, arg = by_offsets("segment_min_csr", "min", src, indptr, out, option=1.0)
     return value, arg
 
 
@@ -101,7 +97,7 @@ def segment_max_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The maxima, and where each is first found. An empty segment gives 0 and the entry count."""
-    value, arg = by_offsets("segment_max_csr", "max", src, indptr, out, True)
+    value, arg = by_offsets("segment_max_csr", "max", src, indptr, out, option=1.0)
     return value, arg
 
 

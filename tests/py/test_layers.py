@@ -12,7 +12,7 @@ LAYERS = [
     *("errors", "limits", "files", "torch_private"),
     *("dialects", "targets", "program", "reference", "autodiff", "passes", "codegen"),
     *("source", "pipeline", "report", "runtime", "frontend", "api", "library", "scatter"),
-    *("optim", "distributed", "bench", "cli", "__main__"),
+    *("optim", "distributed", "standalone", "bench", "cli", "__main__"),
 ]
 
 

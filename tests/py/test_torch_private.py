@@ -40,6 +40,19 @@ def in_backward(ask, run):
     return found[0]
 
 
+def test_options_and_logs():
+    assert "max_autotune" in private.inductor_options()
+    with pytest.raises(RuntimeError, match="type"):
+        private.InductorWrapper(None, {"max_autotune": "yes"}, None)
+    taken = inspect.signature(private.log_for_trace).parameters
+    assert [*taken][:2] == ["name", "metadata_fn"] and "payload_fn" in taken
+
+
+def test_paths_of_leaves():
+    ((path, value),) = private.tree_leaves_with_path({"args": [7]})
+    assert value == 7 and "".join(map(str, path)) == "['args'][0]"
+
+
 def test_modes():
     with Seeing() as mode:
         assert private.dispatch_mode_count() == 1 and private.top_dispatch_mode() is mode
@@ -150,11 +163,13 @@ def test_fakes_and_symbols():
 
 
 def test_modules():
-    model, twin = torch.nn.Sequential(torch.nn.BatchNorm1d(2)), torch.nn.Module()
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
     parameters, buffers, children = private.members_of(model[0])
     assert "weight" in parameters and "running_mean" in buffers and not children
-    private.share_members(twin, model)
-    assert twin.state_dict().keys() == model.state_dict().keys()
+    twin = private.ModuleProxy(model[0])
+    assert twin.double() is twin and model[0].weight.dtype is torch.float64
+    twin.load_state_dict(model[0].state_dict() | {"bias": torch.ones(2)})
+    assert twin.state_dict()["bias"].tolist() == model[0].bias.tolist() == [1, 1]
     for given in (model, leaf):
         assert private.original_of(torch.compile(given, backend="eager")) is given
 

@@ -22,6 +22,8 @@ class Example:
     inputs: Callable[[int], tuple[Any, ...]]
     batches: int = 1  # that are timed in turn, so that several mean changing indices
     runs_in_float64: bool = True
+    optimiser: str = "SGD"  # of `torch.optim` for the peers, and of `idxc.optim` if it is sparse
+    is_sparse: bool = False
     is_pure: bool = False  # Dynamo cannot read it, so it goes through `idxc.compile(pure=True)`
     inductor_settings: Mapping[str, bool] = field(default_factory=dict)  # Dynamo's; idxc gets none
 

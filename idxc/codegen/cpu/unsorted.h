@@ -8,13 +8,15 @@ typedef struct {
 } idx_picks;
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-/* For each byte, the positions of its set bits, four bits to a position. */
-static uint32_t idx_set_bits[256];
-
-static __attribute__((constructor)) void idx_list_set_bits(void) {
-    for (unsigned mask = 1; mask < 256; ++mask)
-        idx_set_bits[mask] = idx_set_bits[mask & (mask - 1)] << 4 | __builtin_ctz(mask);
-}
+/* For each byte, the positions of its set bits, four bits to a position. No code fills this in, as
+   a library would run that on loading, even on a processor that lacks these instructions. */
+#define IDX_BIT(m, b) ((m) >> b & 1u) * b << 4 * __builtin_popcount((m) % (1 << b))
+#define IDX_1(m) \
+    IDX_BIT(m, 1) | IDX_BIT(m, 2) | IDX_BIT(m, 3) | IDX_BIT(m, 4) | IDX_BIT(m, 5) | IDX_BIT(m, 6) | IDX_BIT(m, 7)
+#define IDX_4(m) IDX_1(m), IDX_1(m + 1), IDX_1(m + 2), IDX_1(m + 3)
+#define IDX_16(m) IDX_4(m), IDX_4(m + 4), IDX_4(m + 8), IDX_4(m + 12)
+#define IDX_64(m) IDX_16(m), IDX_16(m + 16), IDX_16(m + 32), IDX_16(m + 48)
+static const uint32_t idx_set_bits[256] = {IDX_64(0), IDX_64(64), IDX_64(128), IDX_64(192)};
 #endif
 
 #define IDX_READ_INDEX(type)                                                         \

@@ -35,6 +35,7 @@ from idxc.frontend.locations import source_line
 from idxc.frontend.recording import parts_of
 from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.report.explanation import LeftOp
+from idxc.runtime import progress
 from idxc.torch_private import dispatch_mode_count, is_traced
 
 Run = Callable[..., Any]
@@ -48,7 +49,7 @@ def compile_graph(
 ) -> Run:
     """The entry point that Dynamo calls. `mode` is one of Inductor's, and applies to the rest."""
     try:
-        return compile_with(graph, Options.parse(options or {}), mode)
+        return compile_with(graph, Options.parse(options or {}, mode))
     except IdxcError as error:
         # Raised now, Dynamo would wrap it in an error of its own, or suppress it.
         return partial(fail, type(error), str(error))
@@ -75,7 +76,7 @@ private.keep_attribute_writes()
 sparse.trace_products()
 
 
-def split_graph(graph: GraphModule, options: Options, mode: str | None = None) -> Split:
+def split_graph(graph: GraphModule, options: Options) -> Split:
     """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
     if not masks.has_unknown_size(graph.graph.nodes):
         return split(graph, options, private.is_transformed())
@@ -88,18 +89,19 @@ def split_graph(graph: GraphModule, options: Options, mode: str | None = None) -
             is_lost = not (part.reason == SIZE_DEPENDS or name_of(part.node).startswith("_assert"))
             nodes = [part.node] if is_lost else []
         else:
-            is_lost = bool(part.carved.left) or uses_inductor(part, parts, options, mode)
+            is_lost = bool(part.carved.left) or uses_inductor(part, parts, options)
             nodes = part.nodes if is_lost or masks.repeats_along_mask(part.recording) else []
         if masks.has_unknown_size(nodes):
             raise private.BreakAtMasks
     return parts
 
 
-def compile_with(graph: GraphModule, options: Options, mode: str | None = None) -> Run:
-    parts = split_graph(graph, options, mode)
+@progress.stage("reading a graph")
+def compile_with(graph: GraphModule, options: Options) -> Run:
+    parts = split_graph(graph, options)
     if options.strict and (left := list(left_in(parts))):
         refuse(*left)
-    builder = Builder(partial(compile_stretch, options, mode), refuse if options.strict else None)
+    builder = Builder(partial(compile_stretch, options), refuse if options.strict else None)
     return builder.build(parts)
 
 
@@ -188,9 +190,9 @@ def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
     return tensor
 
 
-def uses_inductor(stretch: Stretch, parts: Split, options: Options, mode: str | None) -> bool:
+def uses_inductor(stretch: Stretch, parts: Split, options: Options) -> bool:
     carved = stretch.carved
-    has_use = carved.leaves_work or inductor.wants_cuda_graphs(carved, mode)
+    has_use = carved.leaves_work or inductor.wants_cuda_graphs(carved, options.inductor)
     is_allowed = options.rest == "inductor" and not (parts.has_transform or stretch.is_eager)
     return is_allowed and has_use and bool(carved.recording.results)
 
@@ -205,10 +207,10 @@ def _as_written(stretch: Stretch) -> Run:
 
 
 def compile_stretch(
-    options: Options, mode: str | None, stretch: Stretch, parts: Split, call_of: Any = steps.call_of
+    options: Options, stretch: Stretch, parts: Split, call_of: Any = steps.call_of
 ) -> Run | None:
     carved, recording = stretch.carved, stretch.recording
-    has_inductor = uses_inductor(stretch, parts, options, mode)
+    has_inductor = uses_inductor(stretch, parts, options)
     if not (carved.regions or has_inductor):
         return None
     code, original = Code(), _as_written(stretch)
@@ -232,7 +234,7 @@ def compile_stretch(
     names = steps.write_draws(code, carved, inputs)
     with code.block("try:"), steps.without_autocast(code, stretch.has_autocast):
         if has_inductor:
-            inductor.write_call(code, stretch, names, owners, mode)
+            inductor.write_call(code, stretch, names, owners, options.inductor)
         else:
             later = [node for node, owner in owners.items() if owner in stretch.changed_later]
             steps.write_eager_steps(code, carved, names, later, call_of)

@@ -6,7 +6,7 @@ A higher derivative runs the stretch again under autograd, which Inductor's grap
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from itertools import compress
@@ -30,12 +30,14 @@ from idxc.frontend.dynamo.regions import Region
 from idxc.frontend.dynamo.roles import storage_owner, tensors_of, value_of
 from idxc.frontend.dynamo.steps import CallOf, Names, call_of, write_steps
 from idxc.frontend.dynamo.stretches import Stretch
-from idxc.frontend.inline import evaluate, record_call
 from idxc.frontend.recording import apart_from_caller
 from idxc.frontend.rules.symbols import SYMBOLIC
+from idxc.frontend.traced import evaluate, record_call
+from idxc.runtime import progress
 from idxc.runtime.autograd import Positions
 from idxc.torch_private import has_hidden_axis, is_transformed
 
+Patches = Mapping[str, Any]  # to Inductor's settings
 # No plans exist yet at this point. They are no tensors, so each half finds its own in the cache.
 _UP_TO_PLANS = ("require-sizes", "simplify", "split-gradient")
 
@@ -44,18 +46,17 @@ def is_on_gpu(region: Region) -> bool:
     return region.module.target_for(region.device).name != "cpu"
 
 
-def wants_cuda_graphs(carved: Carved, mode: str | None) -> bool:
+def wants_cuda_graphs(carved: Carved, patches: Patches) -> bool:
     """Inductor captures them, so it is then given even a stretch that has nothing to fuse."""
-    if not mode and private.PATHS["inductor_config"] not in sys.modules:
+    if not patches and private.PATHS["inductor_config"] not in sys.modules:
         return False
-    patches = private.mode_options(mode) if mode else {}
     has_gpu = any(t.is_cuda for node in carved.recording.results for t in tensors_of(node))
     is_asked = patches.get("triton.cudagraphs", private.inductor_config.triton.cudagraphs)
     return bool(is_asked) and (has_gpu or any(map(is_on_gpu, carved.regions)))
 
 
 def write_call(
-    code: Code, stretch: Stretch, names: Names, owners: dict[Node, Node], mode: str | None
+    code: Code, stretch: Stretch, names: Names, owners: dict[Node, Node], patches: Patches
 ) -> None:
     """As `write_eager_steps`. `owners` has Dynamo's node for each of the recording's inputs."""
     carved, recording = stretch.carved, stretch.recording
@@ -79,7 +80,7 @@ def write_call(
     private.mark_static_inputs(module, static + [False] * len(numbers))
     grad_mode = partial(torch.set_grad_enabled, stretch.is_grad_enabled)
     with apart_from_caller(), private.without_autocast(), grad_mode():
-        run = _differentiable(*_compile(module, values, mode), write(call_of), tracked)
+        run = _differentiable(*_compile(module, values, patches), write(call_of), tracked)
 
     changed = {write.target for write in recording.writes}
     changed |= {node for node, owner in owners.items() if owner in stretch.changed_later}
@@ -90,7 +91,8 @@ def write_call(
     names.update({node: code.assign(f"{results}[{k}]") for k, node in enumerate(recording.results)})
 
 
-def _compile(module: GraphModule, values: list[Any], mode: str | None) -> tuple[Any, list[bool]]:
+@progress.stage("Inductor")
+def _compile(module: GraphModule, values: list[Any], patches: Patches) -> tuple[Any, list[bool]]:
     """Also gives, for each argument, whether it was taken to require a gradient."""
     with (fake_mode := private.TracingContext.get().fake_mode):
         fakes = [*map(_example, values)]
@@ -98,8 +100,7 @@ def _compile(module: GraphModule, values: list[Any], mode: str | None) -> tuple[
     off = "donated_buffer", "enable_autograd_cache", "enable_remote_autograd_cache"
     context, settings = private.TracingContext(fake_mode), dict.fromkeys(off, False)
     with private.tracing(context), private.autograd_config.patch(settings):
-        patches = private.mode_options(mode) if mode else None
-        compiled = private.compile_fx(module, fakes, config_patches=patches)
+        compiled = private.compile_fx(module, fakes, config_patches={**patches})
     return compiled, [getattr(fake, "requires_grad", False) for fake in fakes]
 
 

@@ -27,6 +27,7 @@ from idxc.frontend.rules.symbols import SYMBOLIC
 _MOVABLE = """
     eq ne lt le gt ge and_ or_ xor invert logical_and logical_or logical_not add sub mul getitem
     nonzero masked_select view reshape unsqueeze t contiguous long bool sym_size _assert_scalar
+    measure
 """
 _WAITS = ("stream", "event", "synchronize")  # an input may not be ready before one of these
 # These differ on one row or on none, and Dynamo does not note that it has assumed otherwise.
@@ -59,7 +60,8 @@ def repeats_along_mask(recording: Recording) -> bool:
     varying: set[Node] = set()
     for node in filter(unbacked_symbols, recording.graph.nodes):
         lends = node.target in RULES and not RULES[node.target].reads_first
-        if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes[lends:]):
+        is_source = node.op == "placeholder" or node.target is torch.ops.idxc.call_module.default
+        if is_source or not varying.isdisjoint(node.all_input_nodes[lends:]):
             varying.add(node)
         elif not is_view(node) and any(tensor.requires_grad for tensor in tensors_of(node)):
             return True

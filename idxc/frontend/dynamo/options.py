@@ -1,15 +1,18 @@
-"""What `torch.compile(..., options={...})` may say."""
+"""What `torch.compile(..., options={...})` may say: idxc's options, and Inductor's."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
+from idxc import torch_private as private
 from idxc.errors import ArgumentError
 from idxc.targets import DEFAULT_ARCHITECTURES
 
 RESTS = ("inductor", "eager")
+_OWN = ("strict", "rest", "target", "atomics")
 
 
 @dataclass(frozen=True)
@@ -18,15 +21,16 @@ class Options:
     rest: str = "inductor"  # what runs the ops that idxc does not take
     target: str | None = None  # None follows the tensors' device
     atomics: bool = True
-    takes_all: bool = False  # as `idxc.compile` does; no option of the backend's
+    takes_all: bool = False  # as `idxc.compile` does
+    inductor: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Options:
-        known = [field.name for field in fields(cls)][:-1]
-        for name in given:
-            if name not in known:
-                raise ArgumentError(f"unknown option {name!r}: choose from {', '.join(known)}")
-        options = cls(**given)
+    def parse(cls, given: Mapping[str, Any], mode: str | None = None) -> Options:
+        others = {str(name).replace("-", "_"): v for name, v in given.items() if name not in _OWN}
+        if others:
+            _check_for_inductor(others)
+        patches = (private.mode_options(mode) if mode else {}) | others
+        options = cls(**{name: given[name] for name in _OWN if name in given}, inductor=patches)
         for name in ("strict", "atomics"):
             if not isinstance(value := getattr(options, name), bool):
                 raise ArgumentError(f"the option {name!r} must be True or False, not {value!r}")
@@ -35,4 +39,20 @@ class Options:
         if options.target not in (None, *DEFAULT_ARCHITECTURES):
             targets = ", ".join(DEFAULT_ARCHITECTURES)
             raise ArgumentError(f"unknown target {options.target!r}: choose from {targets}")
+        if others and options.rest != "inductor":
+            raise ArgumentError(f"{min(others)!r} is Inductor's option, but rest is 'eager'")
         return options
+
+
+def _check_for_inductor(given: Mapping[str, Any]) -> None:
+    known = private.inductor_options()
+    for name, value in given.items():
+        if name not in known:
+            nearest = get_close_matches(name, [*_OWN, *known], n=1)
+            hint = f"did you mean {nearest[0]!r}? C" if nearest else "c"
+            choices = f"{', '.join(_OWN)} and Inductor's options"
+            raise ArgumentError(f"unknown option {name!r}: {hint}hoose from {choices}")
+        try:
+            private.InductorWrapper(None, {name: value}, None)
+        except RuntimeError as error:
+            raise ArgumentError(f"the option {name!r} cannot be {value!r}: {error}") from None

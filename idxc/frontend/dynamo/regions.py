@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from idxc import torch_private as private
 from idxc.dialects.locations import set_name
 from idxc.frontend.compiled import CompiledModule, Influences
 from idxc.frontend.dynamo.options import Options
@@ -43,6 +44,8 @@ def make_region(
     settings: dict[str, Any] = {"target": options.target, "atomics": options.atomics}
     settings |= {"device": device, "paths": _paths(nodes, inputs, outputs)}
     key = str(imported.function), *settings.values()
+    artifact = {"name": "idxc_region", "encoding": "string"}
+    private.log_for_trace("artifact", lambda: artifact, payload_fn=lambda: key[0])
     if key not in _remembered:
         if len(_remembered) >= MAX_REMEMBERED:
             del _remembered[next(iter(_remembered))]

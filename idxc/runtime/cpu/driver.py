@@ -7,7 +7,6 @@ import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,23 +18,22 @@ from idxc.program.artifact import (
     Launch,
     MakePlans,
     PlanRequest,
-    PlanSlot,
     Program,
 )
 from idxc.runtime.cpu import gemm, plans
+from idxc.runtime.cpu.details import layout_defines, optional_sorts
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
 from idxc.runtime.driver import HostFunction, Launcher, Plan, Planner
 
 _BAD_INDEX, _OTHER_LAYOUT, _NO_MEMORY = 1, 2, 3
-_ANY_STRIDE = -1
 _address = Tensor.data_ptr
 
 
 class CpuDriver:
     def __init__(self, program: Program) -> None:
         kernels = {kernel.name: kernel for kernel in program.kernels}
-        self._optional = {id(r): r for f in program.functions for r in _optional_sorts(f, kernels)}
+        self._optional = {id(r): r for f in program.functions for r in optional_sorts(f, kernels)}
         steps = (step for function in program.functions for step in function.steps)
         self._sorts = any(isinstance(step, MakePlans) for step in steps)
 
@@ -72,20 +70,6 @@ def _load(kernel: Kernel, defines: Sequence[str] = ()) -> ctypes.CDLL:
     return load_library(kernel.code, defines, kernel.details.get("has_chains", False))
 
 
-def _optional_sorts(function: Function, kernels: dict[str, Kernel]) -> list[PlanRequest]:
-    """The requests whose plans go only to kernels that can do without the sort."""
-    needed = {slot.plan for slot in function.results if isinstance(slot, PlanSlot)}
-    requests: list[PlanRequest] = []
-    for step in function.steps:
-        if isinstance(step, MakePlans):
-            requests += step.requests
-        elif isinstance(step, Launch):
-            unsorted = kernels[step.kernel].details.get("unsorted", ())
-            users = (m.plan for n, m in enumerate(step.members) if n not in unsorted)
-            needed.update(plan for plan in users if plan is not None)
-    return [request for request in requests if request.plan not in needed]
-
-
 class _FusedLauncher:
     def __init__(self, kernel: Kernel, launch: Launch) -> None:
         self.kernel, self.members = kernel, launch.members
@@ -112,7 +96,7 @@ class _FusedLauncher:
     ) -> None:
         defines: list[str] = []
         if status == _OTHER_LAYOUT:
-            defines = _layout_defines(self.kernel.details["assumptions"], numbers)
+            defines = layout_defines(self.kernel.details["assumptions"], numbers)
             if any(plan.wide for plan in used):
                 defines.append(plans.WIDE)
                 used = [plan.widened() for plan in used]
@@ -135,17 +119,3 @@ class _FusedLauncher:
         if defines not in self.variants:
             self.variants[defines] = _load(self.kernel, defines)
         return self.variants[defines]
-
-
-def _layout_defines(assumptions: Sequence[dict[str, Any]], numbers: Sequence[int]) -> list[str]:
-    """The macros that make a kernel fit these strides. A stride of 0 is compiled in, like 1."""
-    values: dict[str, int] = {}
-    for assumption in assumptions:
-        macro, stride = assumption["macro"], numbers[assumption["stride"]]
-        if "inner" in assumption:
-            holds = stride == assumption["times"] * numbers[assumption["inner"]]
-            values[macro] = min(values.get(macro, 1), int(holds))
-        else:
-            is_constant = stride in (0, 1) and values.get(macro, stride) == stride
-            values[macro] = stride if is_constant else _ANY_STRIDE
-    return [f"{macro}={value}" for macro, value in values.items() if value != 1]

@@ -32,7 +32,7 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
         call = blas_call(layout)
         if call and _blas_is_faster(call, signature.dtype):
             return blas_runner(layout, call)
-        return _own_kernel(_entry_point(kernel.code), _oriented(layout))
+        return _own_kernel(_entry_point(kernel.code), oriented(layout))
 
     def launcher(
         tensors: tuple[Tensor, ...], numbers: tuple[int, ...], plans: tuple[Plan, ...]
@@ -73,7 +73,7 @@ def _entry_point(source: str) -> Any:
     return function
 
 
-def _oriented(layout: Layout) -> Layout:
+def oriented(layout: Layout) -> Layout:
     """The kernel's vectors run along n. Transpose the problem if that is estimated to cost less."""
     if layout.paired == "m":
         return layout
@@ -91,11 +91,16 @@ def _cycles(layout: Layout) -> float:
     return cycles + results * (1 if strides[C] == 1 else 2 * transposition)
 
 
-def _own_kernel(function: Any, layout: Layout) -> Callable[..., None]:
+def numbers_of(layout: Layout) -> list[int]:
+    """As `idxc_gemm` reads them."""
     numbers = [*layout.offsets, layout.paired_number]
     numbers += [layout.segments.size, sum(layout.segments.strides), *map(len, layout.roles)]
     numbers += [n for role in layout.roles for axis in role for n in (axis.size, *axis.strides)]
-    encoded, is_swapped = array("q", numbers).tobytes(), layout.is_swapped
+    return numbers
+
+
+def _own_kernel(function: Any, layout: Layout) -> Callable[..., None]:
+    encoded, is_swapped = array("q", numbers_of(layout)).tobytes(), layout.is_swapped
 
     def run(a: Tensor, b: Tensor, c: Tensor, plan: Plan = None) -> None:
         if is_swapped:

@@ -26,14 +26,14 @@ from idxc.runtime.cache import cached_file
 # These fix the meaning of the source: its bits must not depend on the compiler's whim.
 _EXACT = ("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
 _REQUIRED = ("-O3", "-std=gnu11", "-shared", "-fPIC", *_EXACT)
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 # These overlap the long chains of `exp` and its kin, and change no bit. A GEMM is slower for them.
 _INTERLEAVING = ("-fsched-pressure", "-fschedule-insns")
 # Of each group, the first that works is used.
 _OPTIONAL = (
     ("-fopenmp", "-fopenmp-simd"),
-    ("-march=native", "-mcpu=native") if _X86 else ("-mcpu=native", "-march=native"),
-    ("-mprefer-vector-width=512",) if _X86 else (),
+    ("-march=native", "-mcpu=native") if IS_X86 else ("-mcpu=native", "-march=native"),
+    ("-mprefer-vector-width=512",) if IS_X86 else (),
     ("-fno-math-errno",),
     ("-fno-trapping-math",),
     ("-fno-tree-loop-distribute-patterns",),  # or a row in registers becomes a call to memset
@@ -84,6 +84,28 @@ def load_library(
     source: str, defines: Sequence[str] = (), interleaves: bool = False
 ) -> ctypes.CDLL:
     """Build `source` with each "NAME=value" of `defines`, or find it built."""
+    flags = (*usual_flags(interleaves), *(f"-D{define}" for define in defines))
+    key = (find_toolchain().identity, *flags, source)
+    with _locks.setdefault(key, threading.Lock()):
+        if key not in _libraries:
+            _libraries[key] = _open(built_file(source, flags, ".so"))
+        return _libraries[key]
+
+
+def built_file(source: str, flags: Sequence[str], suffix: str) -> Path:
+    """In the kernel cache."""
+
+    def build(destination: Path) -> None:
+        destination.write_bytes(compile_c(source, flags, destination.parent))
+
+    return cached_file((find_toolchain().identity, *flags, source), suffix, build)
+
+
+def compile_c(source: str, flags: Sequence[str], spare: Path) -> bytes:
+    return _compile((*find_toolchain().command, *flags), source, spare)
+
+
+def usual_flags(interleaves: bool = False, is_native: bool = True) -> list[str]:
     toolchain = find_toolchain()
     if not toolchain.has_openmp:
         warnings.warn(
@@ -92,16 +114,8 @@ def load_library(
             stacklevel=1,
         )
     usual = [flag for flag in toolchain.flags if interleaves or flag not in _INTERLEAVING]
-    flags = (*usual, *_words("IDXC_CFLAGS"), *(f"-D{define}" for define in defines))
-    key = (toolchain.identity, *flags, source)
-
-    def build(destination: Path) -> None:
-        destination.write_bytes(_compile((*toolchain.command, *flags), source, destination.parent))
-
-    with _locks.setdefault(key, threading.Lock()):
-        if key not in _libraries:
-            _libraries[key] = _open(cached_file(key, ".so", build))
-        return _libraries[key]
+    usual = [flag for flag in usual if is_native or not flag.endswith("=native")]
+    return [*usual, *_words("IDXC_CFLAGS")]
 
 
 def find_toolchain() -> Toolchain:

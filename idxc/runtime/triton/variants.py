@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from idxc.dialects.dtypes import DType
+from idxc.runtime import progress
 from idxc.runtime.cache import cached_file
 
 _REGISTERS = 1 << 16  # of one multiprocessor
@@ -81,6 +82,7 @@ def _promises(parameter: Parameter, is_amd: bool) -> list[list[Any]]:
     return promised
 
 
+@progress.stage("building a kernel")
 def compile_variant(variant: Variant, target: Any) -> Any:
     """Triton's `CompiledKernel` for its `GPUTarget`. It needs no GPU."""
     import triton

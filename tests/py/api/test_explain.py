@@ -4,6 +4,8 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import astuple
+from html.parser import HTMLParser
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from paths import EXAMPLES
 
 import idxc
 from idxc.api.explain import explain_module
+from idxc.report.explanation import Explanation, Function, Graph, Kernel, LeftOp, Loop, Value
 from idxc.source import read_module
 from idxc.targets import find_target
 
@@ -115,3 +118,44 @@ def test_a_module_is_explained_without_torch():
     script = "import sys, idxc; print(idxc.explain(sys.argv[1])); assert 'torch' not in sys.modules"
     command = [sys.executable, "-c", script, EXAMPLES / "gcn.mlir"]
     assert "kernel 1" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def page_of(text):
+    """Its tags, and its text."""
+    parser, tags, words = HTMLParser(), [], []
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.handle_data = words.append
+    parser.feed(text)
+    return tags, " ".join(words)
+
+
+def test_it_draws_itself_in_a_notebook():
+    def pick(table, ids):
+        rows = table[ids].sin()
+        return rows, table[table[:, 0] > 0]
+
+    explanation = idxc.explain(pick, torch.ones(9, 4, requires_grad=True), torch.tensor([1, 3]))
+    tags, text = page_of(explanation._repr_html_())
+    line = pick.__code__.co_firstlineno + 1
+    assert tags.count("svg") == len(explanation.functions) > 1
+    assert {"script", "link", "img", "a"}.isdisjoint(tags)
+    for words in (
+        "gather, sin",
+        "f32[9, 4]",
+        f"test_explain.py:{line}",
+        *astuple(explanation.left[0]),
+    ):
+        assert words in text
+    assert explanation._repr_html_() in explanation.html()
+
+
+def test_names_from_the_program_are_only_text():
+    name = "<script>'é\"\\&lt;-->"
+    value = Value(name, name)
+    loop = Loop(name, (name,), (name,), (value,), None, (f"{name}:3",))
+    function = Function(name, name, (value,), (name,), (), (Kernel(name, (loop,)),), 0, 0)
+    left = (LeftOp(name, name, name),)
+    tags, text = page_of(
+        Explanation((Graph((function,), 1, "forward", left, name, (name,)),)).html()
+    )
+    assert "script" not in tags and text.count(name) == text.count("<script>") >= 12

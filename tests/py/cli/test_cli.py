@@ -383,6 +383,7 @@ def test_import_then_run(succeed):
 def test_explain_and_bench(succeed):
     assert "kernel" in succeed("explain gcn.mlir --grad").out
     assert succeed("explain gcn.mlir --dot").out.startswith("digraph")
+    assert "gcn.mlir:" in succeed("explain gcn.mlir --html").out.partition("<svg")[2]
     assert "fused_" in succeed("bench gcn.mlir --size N=6 --size E=20 --seconds 0.01").out
 
 

@@ -1,0 +1,165 @@
+"""What a library exports: a C function for each of the module's, and for each derivative."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from idxc.autodiff.derive import jvp_function, vjp_function
+from idxc.autodiff.functions import float_positions, results_of
+from idxc.autodiff.links import fresh_name, positions_of
+from idxc.dialects.builder import functions
+from idxc.dialects.sizes import Size, format_shape, substitute
+from idxc.dialects.types import PlanType
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.pipeline import compile_kernels, compile_schedules, compile_tensors, run_passes
+from idxc.program.arrays import value_for
+from idxc.program.artifact import Function, Kernel, SizeSlot, Slot, TensorSlot
+from idxc.targets import Target
+
+_RESERVED = ("create", "destroy", "message", "instructions", "use_instructions", "handle", "status")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`arguments` and `results` name those of `function`. The caller does not pass `weights`."""
+
+    name: str
+    summary: str
+    arguments: tuple[str, ...]
+    results: tuple[str, ...]
+    function: Function
+    weights: Mapping[int, Tensor]
+    fixed_sizes: Mapping[str, int]  # those that the weights give
+
+    @property
+    def sizes(self) -> list[str]:
+        """The names of the sizes that the caller passes."""
+        names = (dim.name for slot in self.function.arguments for dim in _named_dims(slot))
+        return [name for name in dict.fromkeys(names) if name and name not in self.fixed_sizes]
+
+    @property
+    def inputs(self) -> list[tuple[str, TensorSlot]]:
+        named = enumerate(zip(self.arguments, self.function.arguments, strict=True))
+        return [
+            (n, s) for k, (n, s) in named if isinstance(s, TensorSlot) and k not in self.weights
+        ]
+
+
+@dataclass(frozen=True)
+class Interface:
+    prefix: str
+    entries: tuple[Entry, ...]
+    kernels: dict[str, Kernel]
+
+
+def weights_of(module: ModuleOp) -> tuple[int, ...]:
+    """The arguments that `idxc import` made of a model's parameters and buffers."""
+    found = (f for f in functions(module) if "idx.weights" in f.attributes)
+    return next((positions_of(function, "weights") for function in found), ())
+
+
+def identifier(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def make_interface(
+    module: ModuleOp,
+    name: str,
+    target: Target,
+    *,
+    grad: bool,
+    jvp: bool,
+    weights: Mapping[int, Tensor],
+) -> Interface:
+    """It lowers the module in place. `weights` are arguments of the main function."""
+    primals = list(functions(module))
+    if not primals:
+        raise UnsupportedError("the module has no function to call")
+    main = next((f for f in primals if f.sym_name.data == "main"), primals[0]).sym_name.data
+    for function in primals:
+        if any(isinstance(v.type, PlanType) for v in (*function.args, *results_of(function))):
+            raise UnsupportedError(
+                f"@{function.sym_name.data} takes or returns a plan, which only torch's runtime "
+                "can pass: compile the module as it was before `idxc opt`"
+            )
+    run_passes(module, ["move-products", *["join-lookups"] * grad], target, verify=False)
+    described = []
+    for function in list(functions(module)):
+        own = weights if function.sym_name.data == main else {}
+        described += [(own, *each) for each in _variants(module, function, own, grad, jvp)]
+    compile_tensors(module, target)
+    compile_kernels(module, target)
+    program = compile_schedules(module, target)
+    compiled = {function.name: function for function in program.functions}
+    entries, taken = [], set(_RESERVED)
+    for own, symbol, label, summary, arguments, results in described:
+        if identifier(label) in taken:
+            raise UnsupportedError(
+                f"two things in C would be called {identifier(label)}: rename one"
+            )
+        taken.add(identifier(label))
+        entry = Entry(identifier(label), summary, arguments, results, compiled[symbol], {}, {})
+        entries.append(_with_weights(entry, own))
+    prefix = identifier(name) if re.match("[A-Za-z]", name) else f"lib{identifier(name)}"
+    return Interface(prefix, tuple(entries), {kernel.name: kernel for kernel in program.kernels})
+
+
+def _variants(
+    module: ModuleOp, function: FuncOp, weights: Mapping[int, Tensor], grad: bool, jvp: bool
+) -> Iterator[tuple[str, str, str, tuple[str, ...], tuple[str, ...]]]:
+    """Each one's symbol, name, summary, arguments and results. Derivatives join the module."""
+    name = function.sym_name.data
+    given = tuple(a.name_hint or f"arg{a.index}" for a in function.args)
+    made = tuple(f"out{k}" for k in range(len(results_of(function))))
+    yield name, name, "The function.", given, made
+    inputs = [k for k in float_positions(function.args) if k not in weights]
+    outputs = float_positions(results_of(function))
+    if not (inputs and outputs):
+        return
+
+    def of(kind: str, names: Sequence[str], positions: Sequence[int]) -> list[str]:
+        return [f"{kind} of {names[k]}" for k in positions]
+
+    if grad:
+        symbol = fresh_name(module, f"{name}_grad")
+        module.body.block.add_op(vjp_function(function, symbol, inputs, outputs))
+        arguments = (*given, *of("cotangent", made, outputs))
+        results = (*made, *of("gradient", given, inputs))
+        yield symbol, f"{name}_grad", "The function and its gradient.", arguments, results
+    if jvp:
+        symbol = fresh_name(module, f"{name}_jvp")
+        module.body.block.add_op(jvp_function(function, symbol, inputs, outputs))
+        arguments = (*given, *of("tangent", given, inputs))
+        results = (*made, *of("tangent", made, outputs))
+        yield symbol, f"{name}_jvp", "The function and its tangents.", arguments, results
+
+
+def _named_dims(slot: Slot) -> list[Size]:
+    dims = slot.shape if isinstance(slot, TensorSlot) else ()
+    dims = (slot.size,) if isinstance(slot, SizeSlot) else dims
+    return [dim for dim in dims if isinstance(dim, Size) and dim.name]
+
+
+def _with_weights(entry: Entry, arrays: Mapping[int, Tensor]) -> Entry:
+    weights, sizes, slots = {}, dict[str, int](), {}
+    for k, array in arrays.items():
+        slot = entry.function.arguments[k] if k < len(entry.arguments) else None
+        if not isinstance(slot, TensorSlot):
+            raise ArgumentError(f"the weights hold arg{k}, but the function has no such tensor")
+        value = value_for(slot, array, f"arg{k} of the weights")
+        assert isinstance(value, Tensor)
+        weights[k], slots[k] = value, slot
+        for dim, size in zip(slot.shape, array.shape, strict=False):
+            if isinstance(dim, Size) and dim.name:
+                sizes.setdefault(dim.name, size)
+    for k, slot in slots.items():
+        if tuple(substitute(dim, sizes) for dim in slot.shape) != weights[k].shape:
+            shapes = f"{format_shape(slot.shape)}, but has {list(weights[k].shape)}"
+            raise ArgumentError(f"arg{k} of the weights must have the shape {shapes}")
+    return replace(entry, weights=weights, fixed_sizes=sizes)
