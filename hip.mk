@@ -36,7 +36,7 @@ launch-check: $(READY) hiprtc
 gpu-wheels:
 	rm -rf .wheels
 	$(GPU_PYTHON) -m pip download -q --only-binary=:all: --platform any --python-version 3.11 \
-		--dest .wheels '$(XDSL)' pytest
+		--dest .wheels '$(XDSL)' pytest tqdm
 
 gpu-check:
 	$(GPU_PYTHON) scripts/gpu_check.py $(GPU_CHECK_FLAGS)

@@ -201,6 +201,24 @@ class ModuleProxy(torch.nn.Module):
         vars(self)["_idxc_model"]._load_from_state_dict(*args, **kwargs)
 
 
+@contextmanager
+def symbolic_script_calls() -> Iterator[None]:
+    """TorchScript would fix a symbolic size at its value, so such a call runs the Python source."""
+    kind: Any = torch.jit.ScriptFunction
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        source = getattr(function, "_torchdynamo_inline", None)
+        if source and any(isinstance(v, torch.SymInt) for v in tree_leaves((args, kwargs))):
+            return source(*args, **kwargs)
+        return original(function, *args, **kwargs)
+
+    original, kind.__call__ = kind.__call__, call
+    try:
+        yield
+    finally:
+        kind.__call__ = original
+
+
 def original_of(compiled: Any) -> Any:
     """What was given to `torch.compile`, or else the argument."""
     return getattr(compiled, "_orig_mod", getattr(compiled, "_torchdynamo_orig_callable", compiled))

@@ -25,7 +25,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests/py"
-NEEDED = ("torch", "triton", "numpy", "xdsl", "pytest")
+NEEDED = ("torch", "triton", "numpy", "xdsl", "tqdm", "pytest")
 REHEARSED_CASES = 4  # of each run of pytest, after the first stage
 OK = ("passed", "skipped")
 

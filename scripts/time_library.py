@@ -18,10 +18,8 @@ EXAMPLE = Path(__file__).resolve().parents[1] / "examples/forces/schnet.py"
 
 
 def ahead_of_time(model, inputs, folder):
-    """torch.export cannot trace `autograd.grad`, so make_fx writes the gradient out first."""
-    flat = make_fx(model, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
-    free = [{0: torch.export.Dim.AUTO}] * len(inputs)
-    exported = torch.export.export(flat, inputs, dynamic_shapes=tuple(free))
+    """For these sizes alone. make_fx writes the gradient out, which torch.export cannot."""
+    exported = torch.export.export(make_fx(model)(*inputs), inputs)
     return aoti_load_package(aoti_compile_and_package(exported, package_path=f"{folder}/m.pt2"))
 
 
@@ -45,14 +43,14 @@ def as_library(source, folder):
 
 def main(factory=f"{EXAMPLE}:make"):
     file, _, name = factory.rpartition(":")
-    model, inputs = runpy.run_path(file)[name]()
+    model, _ = runpy.run_path(file)[name]()
     model.requires_grad_(False)
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
-        runs = {"eager": model, "AOTInductor": ahead_of_time(model, inputs, folder)}
-        runs["idxc"] = as_library(factory, folder)
+        runs = {"eager": model, "idxc": as_library(factory, folder)}
         for count in (2, 16, 128):
             given = runpy.run_path(str(EXAMPLE))["molecules"](count)
+            runs["AOTInductor"] = ahead_of_time(model, given, folder)
             for run in runs.values():
                 torch.testing.assert_close(run(*given), model(*given), atol=1e-4, rtol=1e-4)
             times = time_in_turns({who: partial(run, *given) for who, run in runs.items()}, 2)

@@ -99,7 +99,7 @@ def _inductors_step(example: Example, batches: Sequence[Any]) -> Callable[[], No
     try:
         for _ in batches:
             patched()
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         print(f"  Inductor cannot train it: {str(error).strip().splitlines()[0][:100]}")
         return None
     return patched

@@ -13,12 +13,8 @@ from idxc.source import read_module
 def main(options: Namespace) -> int:
     module, target = read_module(options.input), target_of(options)
     explanation = explain_module(module, target, grad=options.grad, jvp=options.jvp)
-    show = (
-        explanation.html
-        if options.html
-        else explanation.dot
-        if options.dot
-        else explanation.__str__
-    )
-    print(printable(show()))
+    if options.html:
+        print(printable(explanation.html()))
+    else:
+        print(printable(explanation.dot() if options.dot else str(explanation)))
     return 0

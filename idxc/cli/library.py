@@ -30,7 +30,7 @@ def prepare(options: Namespace, module: ModuleOp, name: str, folder: str) -> Cal
     def write() -> str:
         standalone.check_outputs(paths, inputs)  # again, since a build takes a while
         standalone.write_files(paths, contents)
-        held = f", with {len(weights)} array{'s' * (len(weights) != 1)} of weights," * bool(weights)
+        held = ", which holds the weights," if weights else ""
         return f"wrote {paths[0]}{held} and {paths[1]}"
 
     return write

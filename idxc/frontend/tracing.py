@@ -72,7 +72,7 @@ def record(
     with apart_from_caller(), unoptimised, _symbolic_len(functions), _explained():
         _FAKE_TENSOR_LOG.addFilter(silence)
         try:
-            with Calls(stand_ins.recorder, stand_ins.fake_of):
+            with private.symbolic_script_calls(), Calls(stand_ins.recorder, stand_ins.fake_of):
                 result = run_recorded(stand_ins.recorder, stand_ins.fake_mode, call)
         finally:
             _FAKE_TENSOR_LOG.removeFilter(silence)

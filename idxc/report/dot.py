@@ -49,7 +49,7 @@ def _function(function: Function, prefix: str) -> Iterator[str]:
     used = {*function.results, *sources.values(), *(n for *_, loop in loops for n in loop.reads)}
     given = [value for value in function.arguments if value.name in used - sources.keys()]
     for value in (*given, *(v for *_, loop in loops for v in loop.writes)):
-        style = f", {_RESULT}" * (value.name in function.results)
+        style = f", {_RESULT}" if value.name in function.results else ""
         yield f"{node(value.name)} [label={_quote(value.name, value.type)}{style}];"
     for plan in function.plans:
         subject = f"plan of {plan.index}" if plan.index else f"plan {plan.name}"

@@ -33,7 +33,8 @@ def fragment(explanation: Explanation) -> str:
     parts += _table("Graph breaks, at which torch runs an op eagerly", explanation.breaks)
     shown = [graph for graph in explanation.graphs if graph.functions or graph.rest_ops]
     for (number, direction), graphs in groupby(shown, lambda g: (g.number, g.direction)):
-        parts += [f"<h3>Graph {number}, {direction}</h3>"] * bool(shown[0].rest)
+        if shown[0].rest:  # a module has no graphs to tell apart
+            parts.append(f"<h3>Graph {number}, {direction}</h3>")
         parts += (part for graph in graphs for part in _graph(graph))
     text = "\n".join(['<div style="font-family: system-ui, sans-serif">', *parts, "</div>"])
     return text.encode("ascii", "xmlcharrefreplace").decode()

@@ -35,9 +35,11 @@ def _is_captured() -> bool:
 
 def _length(given: Any, is_needed: bool, index: Tensor, are_offsets: bool) -> Any:
     """As a node of its own, so that the op after it can fuse with its neighbours."""
-    if given is None and is_needed and is_dynamo_compiling():
-        return length_for(index, are_offsets)
-    return given
+    if not is_dynamo_compiling():
+        return given
+    if given is not None:
+        return int(given)  # It may be a tensor, as `index.max() + 1` is.
+    return length_for(index, are_offsets) if is_needed else None
 
 
 def _delivered(results: list[Tensor], out: Tensor | None) -> list[Tensor]:

@@ -34,13 +34,14 @@ class _Level(NamedTuple):
     @property
     def flags(self) -> list[str]:
         # Every processor with AVX2 converts halves, but not every compiler can ask it.
-        return [f"-m{feature}" for feature in self.features] + ["-mf16c"] * bool(self.features)
+        return [f"-m{name}" for name in (*self.features, "f16c")] if self.features else []
 
 
 _AVX2 = ("avx2", "fma", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The best first.
-_LEVELS = [*[_Level("avx512", _AVX512), _Level("avx2", _AVX2)] * IS_X86, _Level("baseline")]
+_WIDER = [_Level("avx512", _AVX512), _Level("avx2", _AVX2)] if IS_X86 else []
+_LEVELS = [*_WIDER, _Level("baseline")]
 
 
 @progress.stage("linking a library")
@@ -113,6 +114,8 @@ def _settings(prefix: str, sites: int, levels: Sequence[_Level], weights: Path) 
     """What handle.c takes as given."""
     out = Writer()
     out.line(f"#define EXPORT(suffix) {prefix}_##suffix", f"#define SITE_COUNT {sites}")
+    for status in ("OK", "BAD_INDEX", "BAD_ARGUMENT", "NO_MEMORY"):
+        out.line(f"#define STATUS_{status} {prefix.upper()}_{status}")
     out.line(f"#define MAX_NARROW {plans.MAX_NARROW}")
     out.line(f"#define MAX_UNSORTED_THREADS {plans.MAX_UNSORTED_THREADS}")
     out.line(f"#define ZERO_DIVISION {c_string(DivisionByZeroError.PREFIX)}")

@@ -12,8 +12,7 @@
 #define HELPER static __attribute__((noinline, unused))
 #define TRY(call) do { const int status_ = (call); if (status_) return status_; } while (0)
 
-enum { STATUS_OK, STATUS_BAD_INDEX, STATUS_BAD_ARGUMENT, STATUS_NO_MEMORY };
-enum { KERNEL_BAD_INDEX = 1, KERNEL_NO_MEMORY = 3, PLAN_WORDS = 5, MAX_THREADS = 1024 };
+enum { INDEX_FAILED = 1, MEMORY_FAILED = 3, PLAN_WORDS = 5, MAX_THREADS = 1024 };
 /* No machine can hold more, and below this no product of sizes overflows. */
 #define MAX_BYTES 0x1p48
 
@@ -125,7 +124,7 @@ HELPER int check_pointers(handle *h, const parameter *all, int count) {
 /* `given` is the caller's room for a result, and `spare` a buffer that may be written over. */
 HELPER int allocate(handle *h, buffer *made, int64_t bytes, void *given, const buffer *spare) {
     if (given) return *made = (buffer){given, 0}, STATUS_OK;
-    block *best = spare ? spare->owner : 0;
+    block *best = spare && spare->owner && spare->owner->users == 1 ? spare->owner : 0;
 #ifndef __SANITIZE_ADDRESS__ /* which can only see an overrun of a block that fits exactly */
     for (block *b = best ? 0 : h->blocks; b; b = b->next)
         if (!b->users && b->bytes >= bytes && b->bytes <= 2 * bytes + 64 &&
@@ -235,8 +234,8 @@ HELPER int launch(handle *h, const fused_kernel *levels, int64_t *words, int cou
         if (members[m].site >= 0)
             memcpy(words + count, &h->sites[members[m].site].words, 8 * PLAN_WORDS), count += PLAN_WORDS;
     const int status = levels[h->level].launch(words);
-    if (status == KERNEL_NO_MEMORY) return no_memory(h);
-    if (status != KERNEL_BAD_INDEX)
+    if (status == MEMORY_FAILED) return no_memory(h);
+    if (status != INDEX_FAILED)
         return status ? fail(h, STATUS_BAD_ARGUMENT, "a kernel refused its strides") : STATUS_OK;
     const int64_t *error = levels[h->level].last_error();
     const checks *member = &members[error[1]];

@@ -88,7 +88,7 @@ def make_interface(
                 f"@{function.sym_name.data} takes or returns a plan, which only torch's runtime "
                 "can pass: compile the module as it was before `idxc opt`"
             )
-    run_passes(module, ["move-products", *["join-lookups"] * grad], target, verify=False)
+    run_passes(module, ["move-products", "join-lookups"], target, verify=False)
     described = []
     for function in list(functions(module)):
         own = weights if function.sym_name.data == main else {}

@@ -65,9 +65,8 @@ class FunctionPrinter:
         self.slots = {slot.buffer: slot for slot in slots if isinstance(slot, TensorSlot)}
         for buffer, slot in self.slots.items():
             for axis, stride in enumerate(dense_strides(slot.shape)):
-                self.known[str(artifact.stride_of(buffer, axis))] = substitute(
-                    stride, entry.fixed_sizes
-                )
+                name = str(artifact.stride_of(buffer, axis))
+                self.known[name] = substitute(stride, entry.fixed_sizes)
         # Parameters are p0, p1, ...: the sizes, the inputs, and then the results.
         first = len(entry.sizes) + len(entry.inputs)
         self.results = {f"p{k}": slot for k, slot in enumerate(self.function.results, first)}
@@ -78,7 +77,7 @@ class FunctionPrinter:
         declared = "".join(f", {kind} p{k}" for k, kind in enumerate(kinds))
         passed = "".join(f", p{k}" for k in range(len(kinds)))
         name, out = self.entry.name, self.out
-        with out.braces(f"\nstatic int run_{name}(handle *h{declared})"):
+        with out.braces(f"\nstatic int steps_of_{name}(handle *h{declared})"):
             self._check()
             self._bind()
             steps = self.function.steps
@@ -93,14 +92,16 @@ class FunctionPrinter:
             out.line("return STATUS_OK;")
         with out.braces(f"\nPUBLIC EXPORT(status) EXPORT({name})(handle *h{declared})"):
             out.line("if (!h) return STATUS_BAD_ARGUMENT;", "h->message[0] = 0;")
-            out.line(f"return end_call(h, run_{name}(h{passed}));")
+            out.line(f"return end_call(h, steps_of_{name}(h{passed}));")
 
     def _size(self, dim: Dim, is_rough: bool = False) -> str:
-        def spell(name: str) -> str:
-            return f"{'(double)' * is_rough}p{self.entry.sizes.index(name)}"
+        """A rough one is a double, which cannot overflow."""
+        cast, divide = ("(double)", "rough_quotient") if is_rough else ("", "quotient")
 
-        quotient = "rough_" * is_rough + "quotient({}, {})"
-        return render(substitute(dim, self.known), spell, quotient)
+        def spell(name: str) -> str:
+            return f"{cast}p{self.entry.sizes.index(name)}"
+
+        return render(substitute(dim, self.known), spell, divide + "({}, {})")
 
     def _sizes(self, dims: Iterable[Dim]) -> str:
         return ", ".join(map(self._size, dims))
@@ -161,7 +162,8 @@ class FunctionPrinter:
                 names = self.entry.sizes
                 sizes = ", ".join(f"{name} = %lld" for name in names)
                 values = "".join(f", (long long)p{k}" for k in range(len(names)))
-                text = f'"%s{f" (with {sizes})" * bool(names)}", {c_string(message)}{values}'
+                form = f"%s (with {sizes})" if names else "%s"
+                text = f'"{form}", {c_string(message)}{values}'
                 add(f"if ({self._size(margin)} < 0) return fail(h, STATUS_BAD_ARGUMENT, {text});")
             case artifact.Allocate(slot, spare):
                 self._allocate(slot, spare)

@@ -84,6 +84,16 @@ def test_a_result_of_one_row_is_still_squeezed(backend):
     assert ours(torch.ones(7, 3), INDEX * 0).shape == (3,)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "idxc"])
+def test_a_size_may_be_a_tensor_and_out_is_written(backend):
+    def pool(x, index, out):
+        ts.scatter_add(x, index, 0, out=out)
+        return ts.scatter_sum(x, index, 0, dim_size=index.max() + 2)
+
+    pooled = torch.compile(pool, backend=backend)(torch.ones(7), INDEX, out := torch.ones(4))
+    assert pooled.tolist() == [2, 1, 0, 4, 0] and out.tolist() == [3, 2, 1, 5]
+
+
 def test_a_call_that_must_find_its_size_fuses_too():
     def spread(x, source, target):
         return ts.scatter_add(x[source].sin(), target, 0)

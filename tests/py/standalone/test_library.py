@@ -213,8 +213,8 @@ def test_a_gemm_is_right_where_its_sizes_are_zero_or_one():
 
     i, j, k, m, n = map(Size.named, "IJKMN")
     types = [tensor_type(shape, F32) for shape in ([i, m, j, k], [i, j, k, n])]
-    Path("m.mlir").write_text(str(ModuleOp([build_function("main", types, body)])))
-    library = build("m.mlir", "--native")
+    Path("status.mlir").write_text(str(ModuleOp([build_function("main", types, body)])))
+    library = build("status.mlir", "--native")  # a word that the library uses itself
     for i, j, k, m, n in itertools.product((0, 1, 19), repeat=5):
         x, y = torch.randn(i, m, j, k), torch.randn(i, j, k, n)
         wanted = torch.einsum("imjk,ijkn->mn", x.double(), y.double()).float()
