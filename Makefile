@@ -9,10 +9,10 @@ TORCH := torch==2.13.0
 # Runs the rest of the line with an empty kernel cache, and removes that afterwards.
 COLD = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && IDXC_CACHE_DIR=$$cache
 FRONT_END_TESTS := tests/py/test_torch_private.py \
-	$(patsubst %,tests/py/api/test_%.py,promises differential compile explain jacobian modules) \
-	$(patsubst %,tests/py/frontend/test_%.py,in_place import_tracing small_writes sparse_gradients) \
+	$(patsubst %,tests/py/api/test_%.py,promises differential compile explain jacobian) \
+	$(patsubst %,tests/py/frontend/test_%.py,in_place import_tracing) \
 	tests/py/scatter/test_graphs.py \
-	$(patsubst %,tests/py/frontend/dynamo/test_%.py,backend backend_training backend_inductor masks sparse options)
+	$(patsubst %,tests/py/frontend/dynamo/test_%.py,backend backend_training backend_inductor masks sparse)
 
 .PHONY: demo test test-long lint bench torch-check install-check clean
 

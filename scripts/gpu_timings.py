@@ -179,7 +179,7 @@ def print_table(title: str, table: dict[str, Times], contenders: Sequence[str]) 
     columns = [who for who in PEERS if any(who in times for times in table.values())]
     columns += contenders
     print(f"\n{title:26}" + "".join(f"{who:>16}" for who in columns))
-    for name, times in table.items():
+    for name, times in (row for row in table.items() if row[1]):  # the others were not run
         cells = (
             f"{1e6 * times[who]:.1f}" if who in times else "FAILED" if who in OURS else "-"
             for who in columns

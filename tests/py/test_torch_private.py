@@ -406,7 +406,9 @@ def test_no_other_module_uses_a_private_name():
     found = []
     for path, node in ((path, node) for path, tree in trees.items() for node in ast.walk(tree)):
         if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
-            is_own = ast.unparse(node.value) in ("self", "cls", "aten") or node.attr in own
+            is_own = (
+                ast.unparse(node.value) in ("self", "cls", "super()", "aten") or node.attr in own
+            )
             found += [] if is_own else [f"{path.name}: {ast.unparse(node)}"]
         elif isinstance(node, ast.Import | ast.ImportFrom):
             found += re.findall(r"^\w+ torch\b.*[ .]_[^_].*", ast.unparse(node))

@@ -79,7 +79,7 @@ def test_help_has_an_example(command, capsys):
     examples = capsys.readouterr().out.partition("example:\n")[2]
     assert examples.startswith(f"  idxc {command}")
     for example in examples.splitlines():
-        make_parser().parse_args(shlex.split(example.partition("|")[0])[1:])
+        make_parser().parse_args(shlex.split(re.split("[|>]", example)[0])[1:])
 
 
 def test_the_version(capsys):

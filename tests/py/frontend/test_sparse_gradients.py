@@ -62,6 +62,7 @@ def test_through_the_backend(name):
     assert_eagers(compiled(CASES[name]), CASES[name])
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("way", ["guarded", "pure"])
 @pytest.mark.parametrize("name", ["padded rows", "weighted bags", "max_norm"])
 def test_by_the_other_ways_in(name, way):

@@ -27,6 +27,7 @@ def backends():
             find_target("hip", "sm_90", atomics),
             load=sanitized.load,
             guard_zones=False,
+            is_quick=lambda case: case.hot,  # each case costs a build under ASan
             skip="" if shutil.which(emulator.COMPILER) else "the wave emulator needs g++",
         )
         for name, atomics in SCHEDULES.items()

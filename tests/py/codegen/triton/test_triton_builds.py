@@ -107,8 +107,13 @@ def test_a_twelfth_of_the_kernels_build_each_for_one_architecture(tmp_path):
     check_builds(in_rotation(suite_builds(pairs)[::12]), tmp_path)
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("architecture", GPUS)
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(n, marks=pytest.mark.ci if n in ("sm_90", "gfx942") else pytest.mark.long)
+        for n in GPUS
+    ],
+)
 def test_every_kernel_builds(architecture, tmp_path):
     builds = [*suite_builds(VARIANTS), *other_builds()]
     check_builds([(build, architecture) for build in builds], tmp_path)
@@ -199,7 +204,9 @@ def test_the_records_list_the_atomics_that_the_assembly_has(tmp_path):
             [x, torch.zeros(2, dtype=torch.int32)],
             able,
         )
-        jobs += [(variant, name) for name in GPUS]
+        # A record must hold for tensors of any size, and so without buffer instructions.
+        far = [parameter._replace(is_near=False) for parameter in variant.parameters]
+        jobs += [(variant._replace(parameters=far), name) for name in GPUS]
         listed += [(dtype, gpu) for gpu in GPUS.values()]
     for (dtype, gpu), assembly in zip(listed, assemble_apart(jobs, tmp_path), strict=True):
         text = " ".join(assembly.atomics)

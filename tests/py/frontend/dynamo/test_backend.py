@@ -107,7 +107,7 @@ def test_independent_gathers_share_a_launch():
     assert len(idxc.explain(fn, tables, ids).kernels) == 2
 
 
-def test_dense_layers_and_their_chains_stay_with_the_rest():
+def test_dense_layers_and_their_chains_stay_with_the_rest(dense_layers_stay):
     def fn(table, w, ids):
         hidden = F.embedding(ids, table)
         for _ in range(2):
@@ -260,7 +260,7 @@ def test_a_region_that_does_not_compile_goes_to_torch_with_a_warning(monkeypatch
     ("options", "message"),
     [
         ({"rest": "jit"}, "unknown rest 'jit': choose from inductor, eager"),
-        ({"stict": True}, "unknown option 'stict': choose from strict, rest"),
+        ({"stict": True}, "unknown option 'stict': did you mean 'strict'"),
         ({"target": "tpu"}, "unknown target 'tpu'"),
         ({"atomics": "no"}, "must be True or False"),
     ],

@@ -131,7 +131,7 @@ def test_in_place_updates_of_an_input():
 
 
 @pytest.mark.parametrize("reads_old_rows_late", [False, True])
-def test_a_few_rows_of_a_large_input_are_updated_by_torch(reads_old_rows_late):
+def test_a_few_rows_of_a_large_input_are_updated_in_place(reads_old_rows_late):
     def fn(table, i, values):
         old = table.clone() if reads_old_rows_late else table[i]
         table[i] = values + table[i]
@@ -142,7 +142,7 @@ def test_a_few_rows_of_a_large_input_are_updated_by_torch(reads_old_rows_late):
     twin, ours = table.clone(), compiled(fn, strict=False)
     torch.testing.assert_close(ours(table, i, values), fn(twin, i, values))
     torch.testing.assert_close(table, twin)
-    assert len(idxc.explain(fn, table, i, values).left) == 2
+    assert not idxc.explain(fn, table, i, values).left
     largest = max(event.cpu_memory_usage for event in profiled(lambda: ours(table, i, values)))
     assert largest < table.nbytes or reads_old_rows_late
 

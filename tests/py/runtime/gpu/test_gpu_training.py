@@ -164,7 +164,7 @@ def asked(monkeypatch):
 
 
 @pytest.mark.ci
-def test_a_sparse_lookup_stays_outside_the_capture(asked):
+def test_a_sparse_lookup_stays_outside_the_capture(asked, dense_layers_stay):
     table = torch.nn.Embedding(9, 4, sparse=True).to(DEVICE)
     ids = torch.tensor([1, 1, 5], device=DEVICE)
     compiled = torch.compile(
