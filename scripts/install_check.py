@@ -74,8 +74,11 @@ def check(requirement, pins, files, cache):
         shutil.copytree(ROOT / "examples", scratch, dirs_exist_ok=True)
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         environment["IDXC_CACHE_DIR"] = cache
-        for words in (["-c", USE, *files], ["demo.py"], ["forces/check.py"]):
-            if subprocess.run([python, *words], cwd=scratch, env=environment).returncode:
+        runs = [(".", ["-c", USE, *files]), (".", ["demo.py"]), ("forces", ["check.py"])]
+        for folder, words in runs:
+            if subprocess.run(
+                [python, *words], cwd=Path(scratch, folder), env=environment
+            ).returncode:
                 sys.exit(f"FAILED with {requirement}")
 
 
