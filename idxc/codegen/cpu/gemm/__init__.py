@@ -20,6 +20,8 @@ _PARTS = (
     "dots",
     "choices",
     "schedule",
+    "tasks",
+    "launch",
 )
 
 

@@ -11,11 +11,18 @@ typedef struct {
     i64 row_stride[3], matrix_stride[3];  // in scratch
 } Blocking;
 
+// Which part of B is in scratch.
+typedef struct {
+    const element *data;
+    i64 batch, k, n;
+} Packed;
+
 typedef struct {
     Table tables[3][4];  // by tensor and role
     i64 a_rows[STRIP_ROWS], c_rows[STRIP_ROWS];
     real *scratch[3];
-    Table next_k[2], next_batch[3];
+    Table next[3][4];  // likewise, for what is looked ahead at
+    Packed packed_b;
     Lookahead ahead;
 } Worker;
 
@@ -24,11 +31,19 @@ typedef struct {
 } Range;
 
 // The work of one call to `multiply_block`. With `partial` set, sums go there and not into C.
-typedef struct {
+typedef struct Block {
     Range of[4];
     element *data[3];
     real *partial;
+    const struct Block *next;  // the one that its thread is likely to take after it, if any
 } Block;
+
+// Passes over a sum are of near-equal depth, since a shallow one costs as much to start.
+INLINE i64 pass_depth(const Blocking *cut, Range k) {
+    const i64 length = k.end - k.first;
+    return length <= cut->depth ? length
+                                : round_up(parts_of(length, parts_of(length, cut->depth)), LANES);
+}
 
 INLINE Offsets offsets_of(Worker *worker, const Problem *problem, int tensor, int role, i64 first,
                           i64 count) {
@@ -39,31 +54,61 @@ INLINE i64 partial_row_stride(const Problem *problem) {
     return round_up(problem->roles[N].size, LANES);
 }
 
-// Lists what follows the strip at (batch, k, m): the next strip of A and C, and part of the next B.
-OUTLINE void look_ahead(const Problem *problem, const Blocking *cut, Worker *worker,
-                        const Block *block, i64 batch, i64 k, i64 m) {
-    const Range *of = block->of;
-    const i64 rows = of[M].end - of[M].first;
-    const bool is_last_pass = k + cut->depth >= of[K].end;
+// Where a strip starts.
+typedef struct {
+    const Block *block;
+    i64 at[4];
+} Place;
+
+// The first strip of the pass after this one, with no block if there is none.
+INLINE Place next_pass(Place place, i64 depth) {
+    const Range *of = place.block->of;
+    place.at[M] = of[M].first;
+    if ((place.at[K] += depth) < of[K].end) return place;
+    place.at[K] = of[K].first;
+    if (++place.at[BATCH] < of[BATCH].end) return place;
+    place.block = place.block->next;
+    for (int role = BATCH; place.block && role <= K; role++)
+        place.at[role] = place.block->of[role].first;
+    return place;
+}
+
+INLINE bool is_same_part(Packed a, Packed b) {
+    return a.data == b.data && a.batch == b.batch && a.k == b.k && a.n == b.n;
+}
+
+INLINE Packed part_of_b(Place place) {
+    return (Packed){place.block->data[B], place.at[BATCH], place.at[K], place.at[N]};
+}
+
+// Lists what follows a strip: the next strip of A and C, and a share of the next pass's B.
+OUTLINE void look_ahead(const Problem *problem, const Blocking *cut, Worker *worker, Place now,
+                        i64 depth) {
+    const Range rows = now.block->of[M];
+    const i64 done = now.at[M] - rows.first, height = rows.end - rows.first;
+    Place strip = now, pass = next_pass(now, depth);
+    if ((strip.at[M] += STRIP_ROWS) >= rows.end) strip = pass;
     for (int tensor = A; tensor <= C; tensor++) {
-        const bool moves_on = tensor == B || m + STRIP_ROWS >= rows;
-        const i64 next_batch = batch + (moves_on && is_last_pass);
-        const i64 next_k = !moves_on ? k : is_last_pass ? of[K].first : k + cut->depth;
-        const bool is_written =
-            !block->partial && (!cut->packs[C] || next_k + cut->depth >= of[K].end);
-        if (!cut->lists[tensor] || next_batch == of[BATCH].end || (tensor == C && !is_written))
-            continue;
-        const i64 start = next_batch - (next_batch - of[BATCH].first) % cut->batch;
-        const Offsets batches = offsets(&worker->next_batch[tensor], &problem->roles[BATCH], tensor,
-                                        start, least(cut->batch, of[BATCH].end - start));
-        Offsets x = held(&worker->tables[tensor][tensor == B ? N : M]),
-                y = held(&worker->tables[C][N]);
-        if (tensor != B) x = part(x, moves_on ? 0 : m + STRIP_ROWS, STRIP_ROWS);
-        if (tensor != C)
-            y = offsets(&worker->next_k[tensor], &problem->roles[K], tensor, next_k,
-                        least(cut->depth, of[K].end - next_k));
-        list_lines(&worker->ahead, block->data[tensor] + batches.at[next_batch - start], x, y,
-                   tensor == B ? m / STRIP_ROWS : 0, tensor == B ? parts_of(rows, STRIP_ROWS) : 1);
+        const Place *place = tensor == B ? &pass : &strip;
+        const Block *block = place->block;
+        if (!cut->lists[tensor] || !block) continue;
+        const i64 spans[4] = {1, STRIP_ROWS, cut->columns, pass_depth(cut, block->of[K])};
+        const bool is_last = place->at[K] + spans[K] >= block->of[K].end;
+        if (tensor == C && (block->partial || (cut->packs[C] && !is_last))) continue;
+        if (tensor == B && is_same_part(part_of_b(now), part_of_b(pass))) continue;
+        const int roles[3] = {BATCH, ROW_ROLE[tensor], COLUMN_ROLE[tensor]};
+        Offsets found[3];
+        for (int i = 0, role; i < 3; i++) {
+            role = roles[i];
+            found[i] = offsets(&worker->next[tensor][role], &problem->roles[role], tensor,
+                               place->at[role],
+                               least(spans[role], block->of[role].end - place->at[role]));
+        }
+        const element *matrix = block->data[tensor] + found[0].at[0];
+        if (tensor == B)
+            list_lines(&worker->ahead, matrix, found[1], found[2], done,
+                       least(done + STRIP_ROWS, height), height);
+        else list_lines(&worker->ahead, matrix, found[1], found[2], 0, 1, 1);
     }
 }
 
@@ -76,10 +121,14 @@ typedef struct {
 // Packs B for a pass, and returns its first matrix.
 INLINE Matrix pack_b(const Problem *problem, const Blocking *cut, Worker *worker,
                      const Block *block, const Pass *pass) {
-    const Offsets k = offsets_of(worker, problem, B, K, pass->k, pass->depth),
-                  n = held(&worker->tables[B][N]);
     const Panels panels = {worker->scratch[B], cut->row_stride[B], TILE_WIDTH,
                            pass->depth * TILE_WIDTH};
+    const Matrix first = {panels.data, NULL, panels.row_stride};
+    const Packed part = {block->data[B], pass->batch, pass->k, block->of[N].first};
+    if (!pass->depth || is_same_part(part, worker->packed_b)) return first;
+    worker->packed_b = part;
+    const Offsets k = offsets_of(worker, problem, B, K, pass->k, pass->depth),
+                  n = held(&worker->tables[B][N]);
     move_group(false, panels, cut->matrix_stride[B], block->data[B], pass->group[B], k, n,
                cut->b_ahead);
     for (i64 g = 0; K_PER_REAL > 1 && g < pass->group[B].count; g++) {
@@ -88,7 +137,7 @@ INLINE Matrix pack_b(const Problem *problem, const Blocking *cut, Worker *worker
             pair_up(panel, panels.row_stride, k.count, least(TILE_WIDTH, n.count - column), true);
         }
     }
-    return (Matrix){panels.data, NULL, panels.row_stride};
+    return first;
 }
 
 // Packs a strip of A, and returns its first matrix.
@@ -146,7 +195,9 @@ INLINE void multiply_pass(const Problem *problem, const Blocking *cut, Worker *w
             c = (Matrix){(real *)(block->data[C] + of[N].first), c_m.at + m, 1};
         }
         if (cut->lists[A] || cut->lists[B] || cut->lists[C])
-            look_ahead(problem, cut, worker, block, pass->batch, pass->k, m);
+            look_ahead(problem, cut, worker,
+                       (Place){block, {pass->batch, of[M].first + m, of[N].first, pass->k}},
+                       pass->depth);
 
         for (i64 g = 0; g < group[A].count; g++) {
             multiply_strip(member(a, cut->packs[A], cut->matrix_stride[A], group[A], g),
@@ -173,6 +224,7 @@ OUTLINE void multiply_block(const Problem *problem, const Blocking *cut, Worker 
     if (block->partial || cut->packs[C])
         for (i64 i = 0; i < least(rows, STRIP_ROWS); i++) worker->c_rows[i] = i * c_stride;
 
+    const i64 depth = pass_depth(cut, of[K]);
     for (i64 start = of[BATCH].first; start < of[BATCH].end; start += cut->batch) {
         const i64 count = least(cut->batch, of[BATCH].end - start);
         Offsets batches[3];
@@ -184,7 +236,7 @@ OUTLINE void multiply_block(const Problem *problem, const Blocking *cut, Worker 
             for (int tensor = A; tensor <= C; tensor++)
                 pass.group[tensor] = part(batches[tensor], first, cut->group);
             do {  // at least once, since a sum of nothing is zero
-                pass.depth = least(cut->depth, of[K].end - pass.k);
+                pass.depth = least(depth, of[K].end - pass.k);
                 multiply_pass(problem, cut, worker, block, &pass);
                 pass.k += pass.depth;
             } while (pass.k < of[K].end);

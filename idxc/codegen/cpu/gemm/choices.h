@@ -4,6 +4,7 @@
 #define MOST_ROWS 960
 #define B_BLOCK_BYTES (VECTOR_BYTES * 6144)  // stays in L2, which is larger beside wider vectors
 #define CACHED_BYTES (2 << 20)  // a problem this small is likely to be in a cache already
+#define L1_BYTES 32768
 #define NEAR_BYTES 65536        // a block that spans no more is read where it lies
 #define TINY_ELEMENTS 1024      // matrices this small go in groups, to share the cost of a block
 #define GROUP_BYTES (1 << 20)
@@ -103,9 +104,15 @@ static Blocking block_tiles(const Problem *problem) {
     const bool streams_b = is_large && m <= 16 && is_uniform(&roles[K]) &&
                            inner_stride(&roles[N], B) == 1 && n > 2 * TILE_WIDTH &&
                            problem->paired == NO_ROLE;
-    const i64 deepest = streams_b ? 16 : cut.group > 1 ? MOST_DEPTH / 2 : MOST_DEPTH;
-    cut.depth =
-        problem->paired == K ? deepest / 2 : even_part(k, most(parts_of(k, deepest), 1), LANES);
+    // A tile that walks down the columns of A takes a line for each step, so fewer steps fit in L1.
+    const bool walks_columns = a_step != 1;
+    const bool stays_in_l1 = walks_columns && !IS_HALF && is_uniform(&roles[K]) &&
+                             most(a_step, b_step) <= L1_BYTES / 2 / REAL_BYTES / (MOST_DEPTH / 4);
+    const i64 deepest = streams_b                        ? 16
+                        : stays_in_l1                    ? MOST_DEPTH / 4
+                        : cut.group > 1 || walks_columns ? MOST_DEPTH / 2
+                                                         : MOST_DEPTH;
+    cut.depth = problem->paired == K ? deepest : even_part(k, most(parts_of(k, deepest), 1), LANES);
 
     // What to pack.
     const bool reads_k = !IS_HALF && is_uniform(&roles[K]);
@@ -113,9 +120,11 @@ static Blocking block_tiles(const Problem *problem) {
     cut.packs[A] =
         !reads_k || across[A] || (a_step > most(near, 4) && (m > TILE_ROWS || n > TILE_WIDTH));
     if (K_PER_REAL > 1 && is_uniform(&roles[K]) && a_step == 1 && k % 2 == 0) cut.packs[A] = false;
+    const i64 rows_for_each_b = problem->paired == M ? m / most(problem->segments, 1) : m;
     cut.may_read_b =
         reads_k && is_uniform(&roles[N]) && inner_stride(&roles[N], B) == 1 && n % LANES == 0;
-    cut.packs[B] = !cut.may_read_b || b_step > most(near, TILE_WIDTH);
+    cut.packs[B] = !cut.may_read_b || b_step > most(near, TILE_WIDTH) ||
+                   (b_step != TILE_WIDTH && rows_for_each_b >= 2 * STRIP_ROWS);
     cut.packs[C] = IS_HALF || across[C] || !is_uniform(&roles[N]) ||
                    (n > 1 && inner_stride(&roles[N], C) != 1);
     cut.a_by_rows = across[A]

@@ -9,7 +9,6 @@ typedef struct {
     i64 row_step, column_step;  // in packed vectors
 } Flat;
 
-static const int ROW_ROLE[3] = {M, K, M}, COLUMN_ROLE[3] = {K, N, N};
 
 OUTLINE Flat flatten(Worker *worker, const Problem *problem, int tensor) {
     const Role *roles = problem->roles;

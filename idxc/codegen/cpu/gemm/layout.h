@@ -4,6 +4,7 @@
 
 enum { A, B, C };
 enum { BATCH, M, N, K, NO_ROLE };
+static const int ROW_ROLE[3] = {M, K, M}, COLUMN_ROLE[3] = {K, N, N};
 
 typedef struct {
     i64 size, stride[3];

@@ -15,18 +15,18 @@ INLINE i64 spacing(Offsets offsets) {
     return offsets.count > 1 ? llabs(offsets.at[1] - offsets.at[0]) : INT64_MAX;
 }
 
-// Lists the share `number` of `shares` of the lines that hold tensor[x + y], in memory's order.
-OUTLINE void list_lines(Lookahead *ahead, const element *tensor, Offsets x, Offsets y, i64 number,
-                        i64 shares) {
+// Lists the lines that hold tensor[x + y], in memory's order: those from share `from` to `to`.
+OUTLINE void list_lines(Lookahead *ahead, const element *tensor, Offsets x, Offsets y, i64 from,
+                        i64 to, i64 shares) {
     const Offsets outer = spacing(x) > spacing(y) ? x : y, inner = spacing(x) > spacing(y) ? y : x;
     if (!inner.count || !inner.is_dense[0]) return;
     const i64 line = LINE_BYTES / sizeof(element), last = inner.at[inner.count - 1];
     const bool is_aligned =
         ((uintptr_t)(tensor + inner.at[0]) | spacing(outer) * sizeof(element)) % LINE_BYTES == 0;
     const bool ends_apart = !is_aligned && spacing(outer) != inner.count;
-    const i64 first = outer.count * number / shares,
+    const i64 first = outer.count * from / shares,
               room = (MOST_LINES - ahead->count) / (inner.count / line + 2);
-    const i64 end = least(outer.count * (number + 1) / shares, first + room);
+    const i64 end = least(outer.count * to / shares, first + room);
     const void **next = ahead->lines + ahead->count;
     for (i64 i = first; i < end; i++) {
         const element *row = tensor + outer.at[i];

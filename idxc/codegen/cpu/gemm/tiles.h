@@ -4,7 +4,7 @@
 #define TILE_ROWS 6
 #define TILE_VECTORS (REGISTERS / 8)
 #define TILE_WIDTH (TILE_VECTORS * LANES)
-#define TURN_STEPS (32 / REGISTERS)  // of k, since one of a narrow tile cannot hide the loop's cost
+#define TURN_STEPS (64 / REGISTERS)  // of k, since one cannot hide the cost of the loop
 #define STRIP_ROWS 48  // packed at a time: whole tiles and whole vectors
 
 // A matrix in a tensor or in scratch. A step goes along k in an operand, and is 1 in a result.
@@ -33,30 +33,31 @@ INLINE void tile_step(int height, int width, vector sums[][TILE_VECTORS], const 
     }
 }
 
-INLINE void tile(int height, int width, const TileShape *shape, const real *a, const i64 *a_rows,
-                 const real *b, real *c, const i64 *c_rows) {
+INLINE void tile(int height, int width, i64 a_step, i64 b_step, const TileShape *shape,
+                 const real *a, const i64 *a_rows, const real *b, real *c, const i64 *c_rows) {
     vector sums[TILE_ROWS][TILE_VECTORS];
     const real *rows[TILE_ROWS];
     EACH(i, height) {
         rows[i] = (const real *)((const char *)a + a_rows[i] * (REAL_BYTES / K_PER_REAL));
         EACH(j, width) {
             sums[i][j] = splat(0);
-            __builtin_prefetch(c + c_rows[i] + j * LANES, 1);
+            if (j * VECTOR_BYTES % LINE_BYTES == 0)
+                __builtin_prefetch(c + c_rows[i] + j * LANES, 1);
         }
     }
-    const i64 a_step = shape->a_step, b_step = shape->b_step;
     Lookahead *ahead = shape->ahead;
     const uint64_t rate = ahead->rate;
     uint64_t at = ahead->at;
     i64 k = 0;
-    for (i64 turns = shape->depth / TURN_STEPS; turns > 0; turns--, at += rate) {
+    for (i64 turns = (uint64_t)shape->depth / TURN_STEPS; turns > 0; turns--, at += rate) {
         prefetch(ahead->lines[at / WHOLE_LINE]);
         EACH(step, TURN_STEPS) {
             tile_step(height, width, sums, rows, k, b);
             k += a_step, b += b_step;
         }
     }
-    if (shape->depth % TURN_STEPS) tile_step(height, width, sums, rows, k, b);
+    for (i64 left = (uint64_t)shape->depth % TURN_STEPS; left > 0; left--, k += a_step, b += b_step)
+        tile_step(height, width, sums, rows, k, b);
     ahead->at = at;
 #if !IS_HALF
     const i64 last_lanes = shape->last_lanes;
@@ -66,7 +67,7 @@ INLINE void tile(int height, int width, const TileShape *shape, const real *a, c
         real *row = c + c_rows[i];
         EACH(j, width) {
 #if !IS_HALF  // whose tiles always go to padded scratch
-            if (j == width - 1) {
+            if (j == width - 1 && last_lanes < LANES) {
                 if (accumulates) sums[i][j] += load_first(row + j * LANES, last_lanes);
                 store_first(row + j * LANES, sums[i][j], last_lanes);
                 continue;
@@ -78,11 +79,16 @@ INLINE void tile(int height, int width, const TileShape *shape, const real *a, c
     }
 }
 
-#define DEFINE_TILE(height, width)                                                                \
-    static void tile_##height##_##width(const TileShape *shape, const real *a, const i64 *a_rows, \
-                                        const real *b, real *c, const i64 *c_rows) {              \
-        tile(height, width, shape, a, a_rows, b, c, c_rows);                                      \
+#define DEFINE_STEPPED(name, height, width, a_step, b_step)                           \
+    static void name(const TileShape *shape, const real *a, const i64 *a_rows, const real *b, \
+                     real *c, const i64 *c_rows) {                                    \
+        tile(height, width, a_step, b_step, shape, a, a_rows, b, c, c_rows);          \
     }
+// Whole tiles with B packed do most of the work, and constant steps spare them some registers.
+DEFINE_STEPPED(tile_by_rows, TILE_ROWS, TILE_VECTORS, 1, TILE_WIDTH)
+DEFINE_STEPPED(tile_by_columns, TILE_ROWS, TILE_VECTORS, STRIP_ROWS, TILE_WIDTH)
+#define DEFINE_TILE(height, width) \
+    DEFINE_STEPPED(tile_##height##_##width, height, width, shape->a_step, shape->b_step)
 #define NAME_TILE(height, width) [height][width] = tile_##height##_##width,
 #if TILE_VECTORS == 4
 #define EACH_WIDTH(f, height) f(height, 1) f(height, 2) f(height, 3) f(height, 4)
@@ -97,6 +103,10 @@ static Tile *const TILES[TILE_ROWS + 1][TILE_VECTORS + 1] = {EACH_TILE(NAME_TILE
 INLINE void multiply_strip(Matrix a, Matrix b, i64 panel_stride, Matrix c, i64 rows, i64 columns,
                            i64 depth, bool accumulates, Lookahead *ahead) {
     TileShape shape = {depth, a.step, b.step, LANES, accumulates, ahead};
+    Tile *const whole = b.step != TILE_WIDTH   ? TILES[TILE_ROWS][TILE_VECTORS]
+                        : a.step == 1          ? tile_by_rows
+                        : a.step == STRIP_ROWS ? tile_by_columns
+                                               : TILES[TILE_ROWS][TILE_VECTORS];
     const i64 row_tiles = parts_of(rows, TILE_ROWS) + (rows % 2 && rows % TILE_ROWS > 1);
     pace(ahead, row_tiles * parts_of(columns, TILE_WIDTH) * (depth / TURN_STEPS));
     for (i64 i = 0, height; i < rows; i += height) {
@@ -106,7 +116,9 @@ INLINE void multiply_strip(Matrix a, Matrix b, i64 panel_stride, Matrix c, i64 r
         for (i64 j = 0; j < columns; j += TILE_WIDTH, panel += panel_stride) {
             const i64 width = least(TILE_WIDTH, columns - j), vectors = parts_of(width, LANES);
             shape.last_lanes = width - (vectors - 1) * LANES;
-            TILES[height][vectors](&shape, a.data, a.rows + i, panel, c.data + j, c.rows + i);
+            Tile *kernel =
+                height == TILE_ROWS && vectors == TILE_VECTORS ? whole : TILES[height][vectors];
+            kernel(&shape, a.data, a.rows + i, panel, c.data + j, c.rows + i);
         }
     }
     fetch_the_rest(ahead);
