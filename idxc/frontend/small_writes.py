@@ -78,7 +78,7 @@ def without_repeats(index: Tensor) -> Tensor:
     return index
 
 
-def _hint(count: int | torch.SymInt) -> float:
+def size_hint(count: int | torch.SymInt) -> float:
     """At the sizes that were traced, and without bound if those depend on data."""
     hint = count.node.hint if isinstance(count, torch.SymInt) else count
     return float("inf") if hint is None else hint
@@ -86,9 +86,9 @@ def _hint(count: int | torch.SymInt) -> float:
 
 def is_small_part(table: Tensor, part: Tensor, indexed: Indexed | None) -> bool:
     """Only speed depends on it, so the sizes are not guarded."""
-    whole, touched = _hint(table.numel()), _hint(part.numel())
+    whole, touched = size_hint(table.numel()), size_hint(part.numel())
     if indexed and touched:
         index, repeated = indexed.index, repeated_axes(indexed.index)
-        entries = math.prod(_hint(n) for axis, n in enumerate(index.shape) if axis not in repeated)
-        touched *= entries / _hint(part.shape[indexed.axis])
+        entries = math.prod(size_hint(n) for axis, n in enumerate(index.shape) if axis not in repeated)
+        touched *= entries / size_hint(part.shape[indexed.axis])
     return whole * table.itemsize > MIN_TABLE_BYTES and 0 < touched * MIN_TABLE_TO_UPDATE < whole

@@ -28,24 +28,28 @@ IDX_INLINE uint16_t idx_f32_to_f16(float value) {
     return (uint16_t)((size > 0x7f800000u ? 0x7e00u : half) | ((bits >> 16) & 0x8000u));
 }
 
-/* Taylor's series for exp(r) - 1, good to a rounding for |r| < 0.35. */
+/* A minimax fit of exp(r) - 1, good to a rounding for |r| < 0.35. Its two halves overlap in time. */
 IDX_INLINE float idx_expm1_near_zero(float r) {
-    float p = idx_fma_f32(r, 1.0f / 5040, 1.0f / 720);
-    p = idx_fma_f32(r, p, 1.0f / 120);
-    p = idx_fma_f32(r, p, 1.0f / 24);
-    p = idx_fma_f32(r, p, 1.0f / 6);
-    p = idx_fma_f32(r, p, 0.5f);
-    return idx_fma_f32(r * r, p, r);
+    float z = r * r, high = idx_fma_f32(z, 0.0013882377f, idx_fma_f32(r, 0.00836727023f, 0.041667223f));
+    return idx_fma_f32(z, idx_fma_f32(z, high, idx_fma_f32(r, 0.166665375f, 0.49999997f)), r);
 }
 
-/* exp(x) = 2^n exp(r). The power is applied in two halves, so that it can overflow and underflow. */
+/* exp(x) = 2^n (1 + the result). The low bits of `power` get n + bias. Nothing is clamped, which
+   would lengthen the chain: each caller replaces its result where x is too large. */
+IDX_INLINE float idx_exp_parts(float x, float bias, uint32_t *power) {
+    float shifted = idx_fma_f32(x, 1.44269504f, 0x1.8p23f + bias), n = shifted - (0x1.8p23f + bias);
+    *power = idx_f32_to_bits(shifted);
+    return idx_expm1_near_zero(idx_fma_f32(n, -0x1.7f7d1cp-20f, idx_fma_f32(n, -0x1.62e4p-1f, x)));
+}
+
+/* The power is applied in two halves, so that it can overflow and underflow. */
 IDX_INLINE float idx_exp_f32(float x) {
-    float clamped = idx_abs_f32(x) > 104.0f ? __builtin_copysignf(104.0f, x) : x;
-    float shifted = idx_fma_f32(clamped, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
-    float r = idx_fma_f32(n, -0x1.7f7d1cp-20f, idx_fma_f32(n, -0x1.62e4p-1f, clamped));
-    uint32_t biased = idx_f32_to_bits(shifted) - 0x4b400000u + 254u, half = biased >> 1;
-    float scaled = (1.0f + idx_expm1_near_zero(r)) * idx_f32_from_bits(half << 23);
-    return scaled * idx_f32_from_bits((biased - half) << 23);
+    uint32_t power;
+    float rest = idx_exp_parts(x, 254, &power), limit = x > 0.0f ? __builtin_inff() : 0.0f;
+    uint32_t half = power >> 1 << 23;
+    float scaled = idx_fma_f32(rest, idx_f32_from_bits(half), idx_f32_from_bits(half));
+    scaled *= idx_f32_from_bits((power << 23) - half);
+    return idx_abs_f32(x) > 104.0f ? limit : scaled;
 }
 
 IDX_INLINE float idx_expm1_f32(float x) {
@@ -54,8 +58,11 @@ IDX_INLINE float idx_expm1_f32(float x) {
 }
 
 IDX_INLINE float idx_tanh_f32(float x) {
-    float size = idx_abs_f32(x), t = idx_expm1_f32(2.0f * (size > 10.0f ? 10.0f : size));
-    return __builtin_copysignf(t / (t + 2.0f), x);
+    uint32_t power;
+    float size = idx_abs_f32(x), rest = idx_exp_parts(size + size, 127, &power);
+    float scale = idx_f32_from_bits(power << 23), t = idx_fma_f32(rest, scale, scale - 1.0f);
+    float ratio = t / (t + 2.0f);
+    return __builtin_copysignf(size > 10.0f ? 1.0f : ratio, x);
 }
 
 /* The squares cannot overflow in f64. An infinity wins over a NaN. */
@@ -64,26 +71,39 @@ IDX_INLINE float idx_hypot_f32(float x, float y) {
     return (idx_abs_f32(x) == far) | (idx_abs_f32(y) == far) ? far : length;
 }
 
-IDX_INLINE float idx_sigmoid_f32(float x) { return 1.0f / (1.0f + idx_exp_f32(-x)); }
+IDX_INLINE float idx_sigmoid_f32(float x) {
+    uint32_t power;
+    float rest = idx_exp_parts(-x, 127, &power), scale = idx_f32_from_bits(power << 23);
+    float ratio = 1.0f / idx_fma_f32(rest, scale, scale + 1.0f), limit = x > 0.0f ? 1.0f : 0.0f;
+    return idx_abs_f32(x) > 87.5f ? limit : ratio;
+}
 
-/* x = 2^n m with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)). */
+/* log(2^n (1 + f)) for a small f, since log(1 + f) = 2 atanh(f / (f + 2)). */
+IDX_INLINE float idx_log_of_parts(float n, float f) {
+    float s = f / (f + 2.0f), z = s * s;
+    float p = idx_fma_f32(z, idx_fma_f32(z, idx_fma_f32(z, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3);
+    return idx_fma_f32(n, 0.693147181f, idx_fma_f32(s * z, p, s + s));
+}
+
 IDX_INLINE float idx_log_f32(float x) {
     float lifted = x * 0x1p24f;
     uint32_t bits = idx_f32_to_bits(x < 0x1p-126f ? lifted : x) - 0x3f3504f3u;
     float n = (float)((int32_t)bits >> 23) - (x < 0x1p-126f ? 24.0f : 0.0f);
-    float m = idx_f32_from_bits((bits & 0x7fffffu) + 0x3f3504f3u);
-    float s = (m - 1.0f) / (m + 1.0f), z = s * s;
-    float p = idx_fma_f32(z, idx_fma_f32(z, idx_fma_f32(z, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3);
-    float finite = idx_fma_f32(n, 0.693147181f, idx_fma_f32(s * z, p, 2.0f * s));
+    float finite = idx_log_of_parts(n, idx_f32_from_bits((bits & 0x7fffffu) + 0x3f3504f3u) - 1.0f);
     float special = x < 0.0f ? __builtin_nanf("") : x;
     special = x == 0.0f ? -__builtin_inff() : special;
     return (x > 0.0f) & (x < __builtin_inff()) ? finite : special;
 }
 
-/* The quotient makes up for the rounding of 1 + x. */
+/* The rounded 1 + x gives only n, and f comes from x itself. 2^-n could be subnormal: 4 times it is not. */
 IDX_INLINE float idx_log1p_f32(float x) {
-    float u = 1.0f + x, corrected = idx_log_f32(u) * (x / (u - 1.0f));
-    return (u == 1.0f) | (x == __builtin_inff()) ? x : corrected;
+    float u = 1.0f + x;
+    uint32_t power = (idx_f32_to_bits(u) - 0x3f3504f3u) & 0xff800000u;
+    float scale = idx_f32_from_bits(0x40800000u - power);
+    float f = idx_fma_f32(0.25f * x, scale, idx_fma_f32(0.25f, scale, -1.0f));
+    float finite = idx_log_of_parts((float)((int32_t)power >> 23), f);
+    float special = idx_f32_from_bits(idx_f32_to_bits(u == 0.0f ? -__builtin_inff() : x) | -(uint32_t)(u < 0.0f));
+    return (u > 0.0f) & (u != 1.0f) & (u < __builtin_inff()) ? finite : special;
 }
 
 IDX_INLINE double idx_fraction(double x) { return x - __builtin_rint(x); }

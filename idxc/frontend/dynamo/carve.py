@@ -91,7 +91,7 @@ def carve(recording: Recording, options: Options) -> Carved:
     if has_masks and not observed and (region := _whole(recording, draws, options)):
         return Carved(recording, draws, [region], {}, leaves_work=False)
     while True:
-        ownership = choose_ownership(recording.graph, options.takes_all)
+        ownership = choose_ownership(recording.graph, options)
         if changed:
             ownership.recomputed.clear()
         with suppress(_RefusedError):

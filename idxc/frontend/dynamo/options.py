@@ -22,6 +22,7 @@ class Options:
     target: str | None = None  # None follows the tensors' device
     atomics: bool = True
     takes_all: bool = False  # as `idxc.compile` does
+    leaves_tuned: bool = False  # even then, the few ops that torch runs better
     inductor: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch.fx import Graph, Node
 
 from idxc.frontend.dynamo.options import Options
@@ -27,16 +28,19 @@ from idxc.frontend.dynamo.roles import (
     value_of,
     widest_operands,
 )
+from idxc.frontend.small_writes import size_hint
 
 # A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
 MAX_RECOMPUTED_DEPTH = 32
-_DENSE_MARKS = ("attention", "convolution", "grouped_mm")
+# Torch's kernels for these beat what idxc would import: a pass for each of k, or all the scores.
+_TUNED_IN_TORCH = {aten.topk, aten._scaled_dot_product_flash_attention_for_cpu}
 _READ_TABLES = {aten._embedding_bag, aten._embedding_bag_forward_only}
 
 
 @dataclass
 class Ownership:
     roles: Roles
+    takes_all: bool
     taken: set[Node] = field(default_factory=set)  # views and constants belong to whoever uses them
     recomputed: set[Node] = field(default_factory=set)  # by each region that needs them
     left: dict[Node, str] = field(default_factory=dict)  # indexing ops and GEMMs, with the reason
@@ -45,6 +49,8 @@ class Ownership:
         """Whether Inductor could do better on the rest than one ATen call for each op."""
         roles = self.roles
         rest = {node for node in nodes if node not in self.taken}
+        if self.takes_all:
+            return any(torch.Tag.pointwise in getattr(node.target, "tags", ()) for node in rest)
         fusible = {node for node in rest if roles.of(node) in FUSIBLE}
         return any(
             roles.of(node) is Role.FOREIGN or not fusible.isdisjoint(roles.consumers(node))
@@ -57,8 +63,7 @@ def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     """Whether idxc should take all that it can of a graph, and so need no other compiler.
 
     It should where there are no dense layers. On the CPU its own products and kernels keep up with
-    Inductor's, so it should there too, unless attention, convolutions or grouped products would cut
-    the graph into many regions.
+    Inductor's, so it should there too, unless there are convolutions, whose layouts Inductor chooses.
     """
     roles = {node: role_of(node) for node in nodes}
     indexing = [node for node in nodes if roles[node] in (Role.GATHER, Role.SCATTER)]
@@ -68,13 +73,13 @@ def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     if not indexing or not has_layers:
         return bool(indexing)
     is_cpu = all(tensor.is_cpu for node in indexing for tensor in tensors_of(node))
-    is_dense = any(mark in str(node.target) for node in nodes for mark in _DENSE_MARKS)
-    return is_cpu and options.target in (None, "cpu") and not is_dense
+    has_convolutions = any(packet_of(node) is aten.convolution for node in nodes)
+    return is_cpu and options.target in (None, "cpu") and not has_convolutions
 
 
-def choose_ownership(graph: Graph, takes_all: bool) -> Ownership:
+def choose_ownership(graph: Graph, options: Options) -> Ownership:
     nodes, roles = list(graph.nodes), Roles()
-    ownership = Ownership(roles)
+    ownership = Ownership(roles, options.takes_all)
     for node in nodes:
         if roles.of(node) in ANCHORS:
             if (reason := roles.obstacle(node)) is None:
@@ -84,8 +89,9 @@ def choose_ownership(graph: Graph, takes_all: bool) -> Ownership:
     per_entry = _take_consumers(nodes, ownership)
     producers = _take_producers(nodes, ownership)
     _choose_recomputed(nodes, ownership, per_entry | producers)
-    if takes_all:
+    if options.takes_all:
         work = (n for n in nodes if n.op == "call_function" and roles.of(n) not in FREE)
+        work = (n for n in work if not (options.leaves_tuned and packet_of(n) in _TUNED_IN_TORCH))
         ownership.taken.update(node for node in work if roles.obstacle(node) is None)
     return ownership
 
@@ -162,10 +168,18 @@ def _take_producers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
     return found
 
 
+def _trains_larger_table(gather: Node) -> bool:
+    """Each region that repeated such a gather would write a gradient for the whole table."""
+    table, rows = value_of(gather.all_input_nodes[0]), value_of(gather)
+    return table.requires_grad and size_hint(table.numel()) > size_hint(rows.numel())
+
+
 def _choose_recomputed(nodes: Sequence[Node], ownership: Ownership, wide: set[Node]) -> None:
     roles = ownership.roles
     depths: dict[Node, int] = {}
     for node in nodes:
+        if node in wide and roles.of(node) is Role.GATHER and _trains_larger_table(node):
+            continue
         if node in wide and roles.of(node) is not Role.REDUCTION and node is producer_of(node):
             depth = 1 + max((depths.get(roles.base(v), 0) for v in node.all_input_nodes), default=0)
             if depth <= MAX_RECOMPUTED_DEPTH:

@@ -116,8 +116,8 @@ def split(
         parts = list(splitter.parts(contexts))
         stretches = [part for part in parts if isinstance(part, Stretch)]
         nodes = [node for stretch in stretches for node in stretch.recording.graph.nodes]
-        if is_mostly_indexing(nodes, options):
-            options = replace(options, takes_all=True)
+        if not options.takes_all and is_mostly_indexing(nodes, options):
+            options = replace(options, takes_all=True, leaves_tuned=True)
         is_eager = [stretch.is_eager for stretch in stretches]
         has_rest = options.rest == "inductor" and not options.takes_all
         is_mixed = has_rest and any(is_eager) and not isolates

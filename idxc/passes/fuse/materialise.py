@@ -36,6 +36,7 @@ from idxc.targets import Target
 
 # Costs are in vector instructions for each element, as the elementwise ops declare them.
 GATHER_COST = 2
+ELEMENT_GATHER_COST = 16  # with no features, each lane is loaded and checked by itself
 MAX_BROADCAST_COST = 8  # beyond it a value is cheaper to compute at its own, smaller shape
 MAX_GATHERED_COST = 4  # rows are gathered many times over
 MAX_SCALAR_COST = 12
@@ -65,6 +66,8 @@ class Work(NamedTuple):
     cost: int = 0
     loads: int = 0  # of whole rows: what is broadcast does not count
     gathers: int = 0
+    gathered_loads: int = 0  # among `loads`
+    lone_gathers: int = 0  # among `gathers`, those of single elements
 
 
 @dataclass
@@ -203,10 +206,14 @@ def _parts(op: Operation, storage: Storage) -> dict[object, Work]:
     work = _add_up(parts)
     work = work._replace(ops=work.ops + 1)
     if isinstance(op, BroadcastOp):
-        work = work._replace(cost=0, loads=0, gathers=0)
+        work = work._replace(cost=0, loads=0, gathers=0, gathered_loads=0, lone_gathers=0)
     elif isinstance(op, GatherOp):
         loads = storage.work(op.source).loads
-        work = Work(work.ops, work.cost + GATHER_COST, loads, work.gathers + 1)
+        is_lone = len(squeezed(op.shape)) > 1 and not squeezed(
+            shape_of(op.source)[op.axis + len(op.indices) :]
+        )
+        cost, lone = work.cost + GATHER_COST, work.lone_gathers + is_lone
+        work = Work(work.ops, cost, loads, work.gathers + 1, loads, lone)
     elif isinstance(op, BmmOp):
         terms = product(op.summed().values())
         assert isinstance(terms, int)
@@ -231,6 +238,10 @@ def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
         return False
     if not work.gathers:
         return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
+    # Recomputing saves no memory where tensors of this size are read anyway.
+    if whole := work.loads - work.gathered_loads:
+        if whole > MAX_SHARED_LOADS - 1 or work.lone_gathers * ELEMENT_GATHER_COST > MAX_SHARED_COST:
+            return True
     return work.cost > MAX_SHARED_COST and is_narrow(squeezed(shape_of(value))[1:])
 
 

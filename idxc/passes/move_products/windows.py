@@ -69,6 +69,8 @@ def _cut_operands(op: Operation) -> list[tuple[int, int]]:
 
 def _windows(op: IdxOp) -> list[SliceOp]:
     """Its users, if they are windows that do not overlap, and worth computing apart."""
+    if isinstance(op, BmmOp) and any(_is_gathered(op.operands[n]) for n, _ in _cut_operands(op)):
+        return []  # the gradient of a table of matrices would be padded instead, and is larger
     users = [use.operation for use in op.result.uses]
     spans = set[tuple[int, int]]()
     for user in users:
@@ -85,6 +87,12 @@ def _windows(op: IdxOp) -> list[SliceOp]:
     is_apart = all(end <= start for (_, end), (start, _) in pairwise(sorted(spans)))
     is_worth_it = is_apart and 1 < len(spans) <= MAX_WINDOWS
     return [user for user in users if isinstance(user, SliceOp)] if is_worth_it else []
+
+
+def _is_gathered(value: SSAValue) -> bool:
+    while isinstance(value.owner, ViewOp):
+        value = value.owner.source
+    return isinstance(value.owner, GatherOp)
 
 
 def _window_of(op: IdxOp, window: SliceOp) -> SSAValue:

@@ -37,6 +37,7 @@ _OPTIONAL = (
     ("-fno-math-errno",),
     ("-fno-trapping-math",),
     ("-fno-tree-loop-distribute-patterns",),  # or a row in registers becomes a call to memset
+    ("-fno-thread-jumps",),  # or selects on one condition become branches, and the loop scalar
     *((flag,) for flag in _INTERLEAVING),
 )
 _PROBE = """

@@ -4,6 +4,7 @@
 #define MOST_ROWS 960
 #define B_BLOCK_BYTES (VECTOR_BYTES * 6144)  // stays in L2, which is larger beside wider vectors
 #define CACHED_BYTES (2 << 20)  // a problem this small is likely to be in a cache already
+#define LAST_CACHE_BYTES (16 << 20)  // from which the hardware alone can feed a run in time
 #define L1_BYTES 32768
 #define NEAR_BYTES 65536        // a block that spans no more is read where it lies
 #define TINY_ELEMENTS 1024      // matrices this small go in groups, to share the cost of a block
@@ -98,7 +99,8 @@ static Blocking block_tiles(const Problem *problem) {
             cut.group = LINE_BYTES / REAL_BYTES;
     const i64 a_step = inner_stride(&roles[K], A), b_step = inner_stride(&roles[K], B);
     const double elements = (double)m * k + (double)k * n + (double)m * n;
-    const bool is_large = roles[BATCH].size * elements * sizeof(element) > CACHED_BYTES;
+    const double bytes_in_all = roles[BATCH].size * elements * sizeof(element);
+    const bool is_large = bytes_in_all > CACHED_BYTES;
     if (elements < TINY_ELEMENTS && roles[BATCH].size > 1) cut.group = LINE_BYTES / REAL_BYTES;
     // With few rows there is no arithmetic to hide behind, so B is read in a few long runs.
     const bool streams_b = is_large && m <= 16 && is_uniform(&roles[K]) &&
@@ -145,9 +147,11 @@ static Blocking block_tiles(const Problem *problem) {
 
     // What to prefetch.
     const bool waits_for_memory = (double)m * n * k < 8 * elements;
-    for (int tensor = A; tensor <= C; tensor++)
-        cut.lists[tensor] =
-            is_large && cut.group == 1 && !(waits_for_memory && is_sequential(problem, tensor));
+    for (int tensor = A; tensor <= C; tensor++) {
+        const bool is_near = bytes_in_all <= LAST_CACHE_BYTES && !cut.packs[tensor];
+        const bool keeps_up = (waits_for_memory || is_near) && is_sequential(problem, tensor);
+        cut.lists[tensor] = is_large && cut.group == 1 && !keeps_up;
+    }
     if (streams_b) {
         cut.lists[B] = cut.may_read_b = false;
         cut.packs[B] = true;

@@ -21,7 +21,7 @@ from idxc.passes.schedule.shared.nest import Nest, set_only
 MAX_SCALAR_COST = 4
 # A core overlaps few iterations of a loop that holds several long chains, such as `log1p(exp(x))`.
 # So each gets a loop of its own, if a row is long enough to fill it.
-MIN_SPLIT_WIDTH, MAX_SPLITS = 32, 12
+MIN_SPLIT_WIDTH, MAX_SPLITS, MAX_REPEATED_COST = 32, 12, 2
 # An axis is cut into pieces only if those of the last one fill a vector on average, and if what
 # they share, which is written for each, leaves the code within this factor.
 MIN_PIECE_WIDTH, MAX_GROWTH = 8, 4
@@ -263,10 +263,17 @@ class Body(Nest):
         chains = [n for n in missing if (f := FUNCTIONS.get(self.nodes[n].op)) and f.is_chain]
         if (self._width() or MIN_SPLIT_WIDTH) >= MIN_SPLIT_WIDTH:
             for n in chains[:-1][:MAX_SPLITS]:
-                self.keep([n], is_vector=True)
+                self.keep([*self._shared_with_rest(n, steps), n], is_vector=True)
+
+    def _shared_with_rest(self, chain: int, steps: Sequence[Step]) -> list[int]:
+        """What a chain's loop works out on its way, and later loops would work out again."""
+        own = [n for n in self.missing([chain]) if n != chain and n not in self.arrays]
+        later = self.missing(needs_of(steps), given=[*own, chain])
+        shared = (n for n in own if n in later)
+        return [n for n in shared if self._cost(self.missing([n])) > MAX_REPEATED_COST]
 
     def _cost(self, nodes: Iterable[int]) -> int:
-        functions = (self.nodes[n].op for n in nodes)
+        functions = (self.nodes[n].op for n in nodes if n not in self.arrays)
         return sum(FUNCTIONS[function].cost for function in functions if function in FUNCTIONS)
 
     def vector_loop(self, steps: Sequence[Step]) -> None:

@@ -29,9 +29,17 @@ def write_prefetches(body: Body, moving: Sequence[int]) -> None:
         is_safe = node.guard is None and all(map(ahead.is_safe, node.arguments))
         if is_safe and (size := _row_bytes(body, node)):
             source, at = body.buffers[node.number], tuple(map(ahead.value, node.arguments))
-            if (source, at) not in done:
-                done.add((source, at))
+            if (line := (source, at[:-1], _line_in_row(body, node) or at[-1])) not in done:
+                done.add(line)
                 body.add(sched.PrefetchOp, source=source, at=at, bytes=size, hints=_column(body, n))
+
+
+def _line_in_row(body: Body, load: Node) -> tuple[int] | None:
+    """Fixed columns, as an unrolled product reads them, share a request for each half line."""
+    column = body.nodes[load.arguments[-1]]
+    if column.op != "constant" or len(load.arguments) < 2:
+        return None
+    return (int(column.text) * load.dtype.itemsize // (LINE // 2),)
 
 
 def _column(body: Body, n: int) -> dict[str, int]:
