@@ -20,13 +20,14 @@ from idxc.dialects.context import Idx, Sched
 from idxc.dialects.schedule import inside
 from idxc.errors import UnsupportedError
 from idxc.passes.base import IdxPass
+from idxc.passes.before_derivatives.defer_softmax import DeferSoftmax
+from idxc.passes.before_derivatives.join_lookups import JoinLookups
 from idxc.passes.cache_plans import CachePlans
 from idxc.passes.differentiate import Differentiate, Jvp
 from idxc.passes.fold_permutes import FoldPermutes
 from idxc.passes.fuse import Fuse
 from idxc.passes.group import Group
 from idxc.passes.index_gemm import IndexGemm
-from idxc.passes.join_lookups import JoinLookups
 from idxc.passes.move_products import MoveProducts
 from idxc.passes.name_sizes import NameSizes
 from idxc.passes.plan_buffers import PlanBuffers
@@ -47,7 +48,7 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
     return tuple(each.name for each in passes)
 
 
-_phase(NameSizes, MoveProducts, JoinLookups, Differentiate, Jvp)
+_phase(NameSizes, DeferSoftmax, MoveProducts, JoinLookups, Differentiate, Jvp)
 TENSOR_PASSES = _phase(
     RequireSizes,
     Simplify,
@@ -85,7 +86,8 @@ def compile_module(
 
 def differentiate(module: ModuleOp, target: Target, grad: bool, jvp: bool) -> None:
     """The rewrites that derivatives should follow, and then those derivatives."""
-    wanted = {"move-products": True, "join-lookups": grad, "differentiate": grad, "jvp": jvp}
+    wanted = {"defer-softmax": True, "move-products": True}
+    wanted |= {"join-lookups": grad, "differentiate": grad, "jvp": jvp}
     run_passes(module, filter(wanted.get, wanted), target, verify=False)
 
 

@@ -20,8 +20,7 @@ from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError
 from idxc.frontend.compiled import CompiledModule
 from idxc.frontend.locations import user_name
-from idxc.passes.join_lookups import join_lookups
-from idxc.passes.move_products import with_moved_products
+from idxc.passes.before_derivatives import rewritten
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
@@ -62,10 +61,8 @@ def compile(
         return partial(compile, target=target, atomics=atomics, pure=pure)
     if isinstance(function, str | os.PathLike | ModuleOp):
         module = function.clone() if isinstance(function, ModuleOp) else read_module(function)
-        moved = list(map(with_moved_products, functions(module)))
-        for each in moved:
-            join_lookups(each)
-        return Functions([CompiledModule(f, target=target, atomics=atomics) for f in moved])
+        ready = map(rewritten, functions(module))
+        return Functions([CompiledModule(f, target=target, atomics=atomics) for f in ready])
     if not callable(function):
         raise ArgumentError(
             "idxc.compile takes a function, an nn.Module or the path of an .mlir file, "

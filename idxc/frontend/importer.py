@@ -20,8 +20,7 @@ from idxc.frontend.program import ProgramEmitter
 from idxc.frontend.recorder import constant, keep_gradient
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.strides import memory_order, repeated_axes
-from idxc.passes.join_lookups import join_lookups
-from idxc.passes.move_products import with_moved_products
+from idxc.passes.before_derivatives import rewritten
 from idxc.passes.simplify import simplify
 from idxc.torch_private import OpOverload, schema_of
 
@@ -115,7 +114,6 @@ def import_subgraph(
     function, names = emitter.finish("main", values)
     if len(lookups_in(function)) > 1:
         simplify(function)  # so that equal lookups are one
-    function = with_moved_products(function, emitter.symbols.holds)
-    join_lookups(function, emitter.symbols.holds)
+    function = rewritten(function, emitter.symbols.holds)
     sizes = [emitter.size_named(name) for name in names]
     return Imported(function, tensors, list(emitter.symbols.numbers), sizes, results)

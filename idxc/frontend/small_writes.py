@@ -89,6 +89,8 @@ def is_small_part(table: Tensor, part: Tensor, indexed: Indexed | None) -> bool:
     whole, touched = size_hint(table.numel()), size_hint(part.numel())
     if indexed and touched:
         index, repeated = indexed.index, repeated_axes(indexed.index)
-        entries = math.prod(size_hint(n) for axis, n in enumerate(index.shape) if axis not in repeated)
+        entries = math.prod(
+            size_hint(n) for axis, n in enumerate(index.shape) if axis not in repeated
+        )
         touched *= entries / size_hint(part.shape[indexed.axis])
     return whole * table.itemsize > MIN_TABLE_BYTES and 0 < touched * MIN_TABLE_TO_UPDATE < whole

@@ -8,7 +8,9 @@ from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 
 from idxc.dialects.inference import name_sizes
 from idxc.errors import UnsupportedError
@@ -54,3 +56,8 @@ def describe(target: Target) -> StringAttr:
     if target.name != "cpu":
         words += [target.architecture.name, "with atomics" if target.atomics else "with no atomics"]
     return StringAttr(" ".join(words))
+
+
+def replace_function(old: FuncOp, new: FuncOp) -> None:
+    if new is not old:
+        Rewriter.replace_op(old, new)

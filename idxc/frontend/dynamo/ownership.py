@@ -63,7 +63,7 @@ def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
     """Whether idxc should take all that it can of a graph, and so need no other compiler.
 
     It should where there are no dense layers. On the CPU its own products and kernels keep up with
-    Inductor's, so it should there too, unless there are convolutions, whose layouts Inductor chooses.
+    Inductor's, so it should there too, unless there are convolutions, whose layouts it chooses.
     """
     roles = {node: role_of(node) for node in nodes}
     indexing = [node for node in nodes if roles[node] in (Role.GATHER, Role.SCATTER)]

@@ -36,12 +36,12 @@ from idxc.targets import Target
 
 # Costs are in vector instructions for each element, as the elementwise ops declare them.
 GATHER_COST = 2
-ELEMENT_GATHER_COST = 16  # with no features, each lane is loaded and checked by itself
 MAX_BROADCAST_COST = 8  # beyond it a value is cheaper to compute at its own, smaller shape
 MAX_GATHERED_COST = 4  # rows are gathered many times over
 MAX_SCALAR_COST = 12
 MAX_SHARED_COST = 24
 MAX_SHARED_LOADS = 3
+MAX_SHARED_LONE_GATHERS = 1  # with no features, each lane is loaded and checked by itself
 NARROW_ROW = 16  # elements; a value for each entry that is no wider is cheap to keep
 MAX_INLINED_OPS = 128  # bounds the size of a kernel, and the recursion that builds it
 MAX_INLINED_PIECES = 4
@@ -239,9 +239,9 @@ def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
     if not work.gathers:
         return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
     # Recomputing saves no memory where tensors of this size are read anyway.
-    if whole := work.loads - work.gathered_loads:
-        if whole > MAX_SHARED_LOADS - 1 or work.lone_gathers * ELEMENT_GATHER_COST > MAX_SHARED_COST:
-            return True
+    whole = work.loads - work.gathered_loads
+    if whole >= MAX_SHARED_LOADS or (whole and work.lone_gathers > MAX_SHARED_LONE_GATHERS):
+        return True
     return work.cost > MAX_SHARED_COST and is_narrow(squeezed(shape_of(value))[1:])
 
 

@@ -16,7 +16,7 @@ from idxc.dialects.builder import erase_dead_ops, functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterAddOp
 from idxc.dialects.sizes import is_never_negative
-from idxc.passes.base import IdxPass
+from idxc.passes.base import IdxPass, replace_function
 from idxc.passes.move_products.components import scatter_by_components
 from idxc.passes.move_products.factors import SizeTest, is_movable
 from idxc.passes.move_products.gathers import move_before_gathers
@@ -31,9 +31,7 @@ class MoveProducts(IdxPass):
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
-            if (moved := with_moved_products(function)) is not function:
-                module.body.block.insert_op_before(moved, function)
-                module.body.block.erase_op(function)
+            replace_function(function, with_moved_products(function))
 
 
 def with_moved_products(function: FuncOp, holds: SizeTest = is_never_negative) -> FuncOp:

@@ -8,7 +8,7 @@ from backend_checks import fresh_dynamo  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 
 import idxc
-from idxc.frontend import importer
+from idxc.passes import before_derivatives
 
 N, E, K = 6, 60, 16
 
@@ -79,7 +79,7 @@ CASES = {
 @pytest.fixture
 def moves(monkeypatch):
     """For each region, whether a product moved."""
-    found, move = [], importer.with_moved_products
+    found, move = [], before_derivatives.with_moved_products
 
     def watched(function, holds):
         moved = move(function, holds)
@@ -87,7 +87,7 @@ def moves(monkeypatch):
         found.append(moved is not function)
         return moved
 
-    monkeypatch.setattr(importer, "with_moved_products", watched)
+    monkeypatch.setattr(before_derivatives, "with_moved_products", watched)
     return found
 
 

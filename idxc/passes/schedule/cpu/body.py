@@ -116,9 +116,9 @@ class Body(Nest):
 
     def _store_step(self, store: Store) -> Step:
         axes = store.axes.union(*(self.axes[n] for n in store.roots))
-        return Step(store.roots, axes, lambda: self.store(store, streams=self._can_stream(store)))
+        return Step(store.roots, axes, lambda: self.store(store, streams=self.can_stream(store)))
 
-    def _can_stream(self, store: Store) -> bool:
+    def can_stream(self, store: Store) -> bool:
         """Whether it writes whole runs, which can bypass the caches."""
         if not self.features or self.schedule.bundled or self.fused.is_in_place:
             return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -19,7 +19,8 @@ def write_prefetches(body: Body, moving: Sequence[int]) -> None:
     """With a plan, single values are fetched twice as early, since addresses may need them."""
     fused, distance, done = body.fused, body.schedule.look_ahead, set[object]()
     near, far = _Ahead(body, moving, distance), _Ahead(body, moving, 2 * distance)
-    for n, (node, axes) in enumerate(zip(fused.nodes, body.axes, strict=True)):
+    accesses = [*zip(fused.nodes, body.axes, strict=True), *_stores_out_of_order(body)]
+    for n, (node, axes) in enumerate(accesses):
         if node.op != "load" or moving[-1] not in axes or body.schedule.bundled:
             continue
         is_indexed = fused.has_check(fused.dependencies(node.arguments))
@@ -32,6 +33,14 @@ def write_prefetches(body: Body, moving: Sequence[int]) -> None:
             if (line := (source, at[:-1], _line_in_row(body, node) or at[-1])) not in done:
                 done.add(line)
                 body.add(sched.PrefetchOp, source=source, at=at, bytes=size, hints=_column(body, n))
+
+
+def _stores_out_of_order(body: Body) -> Iterator[tuple[Node, frozenset[int]]]:
+    """As loads, since a store in a plan's order has to wait for its cache line too."""
+    for store in body.fused.stores if body.fused.has_plan else ():
+        if not body.can_stream(store):
+            dtype = body.fused.buffers[store.buffer].dtype
+            yield Node("load", dtype, store.axes, store.coordinates, store.buffer), store.axes
 
 
 def _line_in_row(body: Body, load: Node) -> tuple[int] | None:
