@@ -48,7 +48,9 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
     return tuple(each.name for each in passes)
 
 
-_phase(NameSizes, DeferSoftmax, MoveProducts, JoinLookups, Differentiate, Jvp)
+_phase(NameSizes)
+BEFORE_DERIVATIVES = _phase(DeferSoftmax, MoveProducts, JoinLookups)
+_phase(Differentiate, Jvp)
 TENSOR_PASSES = _phase(
     RequireSizes,
     Simplify,
@@ -86,7 +88,7 @@ def compile_module(
 
 def differentiate(module: ModuleOp, target: Target, grad: bool, jvp: bool) -> None:
     """The rewrites that derivatives should follow, and then those derivatives."""
-    wanted = {"defer-softmax": True, "move-products": True}
+    wanted = dict.fromkeys(BEFORE_DERIVATIVES, True)
     wanted |= {"join-lookups": grad, "differentiate": grad, "jvp": jvp}
     run_passes(module, filter(wanted.get, wanted), target, verify=False)
 

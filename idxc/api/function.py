@@ -26,6 +26,7 @@ from idxc.runtime.load import Functions
 from idxc.source import read_module
 from idxc.targets import find_target
 from idxc.torch_private import dispatch_mode_count, is_traced
+from idxc.torch_private import dynamo as patches
 
 if TYPE_CHECKING:
     from idxc.api.pure import Trace
@@ -90,7 +91,7 @@ def under_dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> C
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return private.lenient_dynamo(backend, MAX_TRACES, _warn_of_failure)(with_own_code(call))
+    return patches.lenient_dynamo(backend, MAX_TRACES, _warn_of_failure)(with_own_code(call))
 
 
 class CompiledFunction:

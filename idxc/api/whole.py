@@ -21,6 +21,7 @@ from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.regions import Region
 from idxc.frontend.dynamo.stretches import Stretch, split
 from idxc.runtime.autograd import IN_GRAPH, in_graph
+from idxc.torch_private import dynamo as patches
 from idxc.torch_private import tree_leaves, tree_map_only
 
 
@@ -70,7 +71,7 @@ def _backend(options: Options, graph: GraphModule, inputs: Sequence[Any]) -> Cal
 @lru_cache(maxsize=32)
 def _capturer(kind: Hashable, options: Options) -> list[Callable[..., Any]]:
     """`fn` is an argument of what is traced, so a lambda that is made anew finds its old trace."""
-    dynamo = private.lenient_dynamo(partial(_backend, options), MAX_TRACES, None)
+    dynamo = patches.lenient_dynamo(partial(_backend, options), MAX_TRACES, None)
     return [dynamo(with_own_code(_call))]
 
 

@@ -12,14 +12,14 @@ from torch import Tensor
 import idxc
 from idxc.errors import ArgumentError, IndexRangeError
 from idxc.program.arrays import load_arrays, save_arrays, take_arguments, to_numpy, value_for
-from idxc.program.artifact import PlanSlot, Program, Slot
+from idxc.program.artifact import PlanSlot, Program, Slot, entry_among
 from idxc.runtime.host import load_functions
 
 
 class Session:
     def __init__(self, program: Program, name: str | None, inputs: str | None) -> None:
         functions = {function.name: function for function in program.functions}
-        name = name or ("main" if "main" in functions else program.functions[0].name)
+        name = name or entry_among(functions)
         if name not in functions:
             raise ArgumentError(f"no function is called {name!r}: choose from {list(functions)}")
         self.function = functions[name]

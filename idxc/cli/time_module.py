@@ -26,6 +26,7 @@ from idxc.program.artifact import (
     Program,
     SizeSlot,
     TensorSlot,
+    entry_among,
 )
 from idxc.runtime.driver import Launcher, Planner, driver_for
 from idxc.runtime.host import load_functions
@@ -78,7 +79,8 @@ def bench_module(
     seconds: float,
 ) -> str:
     program = compile_module(read_module(path), target, grad=grad)
-    entry = next((f for f in program.functions if f.name == "main"), program.functions[0])
+    named = {function.name: function for function in program.functions}
+    entry = named[entry_among(named)]
     device = device_for(program)
     watch = _Stopwatch(program, device)
     functions = {

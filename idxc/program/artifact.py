@@ -6,6 +6,7 @@ function. Sizes are `Dim`s over the names that the arguments bind, and over `str
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -49,6 +50,22 @@ class PlanSlot:
 
 
 Slot: TypeAlias = TensorSlot | SizeSlot | PlanSlot
+
+
+def dims_of(slot: Slot) -> tuple[int | Size, ...]:
+    if isinstance(slot, TensorSlot):
+        return slot.shape
+    return (slot.size,) if isinstance(slot, SizeSlot) else (slot.entries, slot.segments)
+
+
+def bound_sizes(given: Iterable[tuple[Slot, Sequence[int]]]) -> dict[str, int]:
+    """Each name's value, from the first of these slots and their actual sizes that has it."""
+    sizes: dict[str, int] = {}
+    for slot, found in given:
+        for dim, size in zip(dims_of(slot), found, strict=False):
+            if isinstance(dim, Size) and dim.name:
+                sizes.setdefault(dim.name, size)
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -131,6 +148,23 @@ class Launch:
 
 
 Step: TypeAlias = Require | Allocate | Reshape | SegmentIds | MakePlans | Launch
+
+
+def views_of(step: Step) -> tuple[View, ...]:
+    """What a step reads, and what a launch writes."""
+    match step:
+        case Launch(members=members):
+            return tuple(view for member in members for view in member.views)
+        case MakePlans():
+            return step.views
+        case Reshape(source=view) | SegmentIds(offsets=view):
+            return (view,)
+    return ()
+
+
+def entry_among(names: Collection[str]) -> str:
+    """The function that runs when none is named."""
+    return "main" if "main" in names else next(iter(names))
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,24 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from idxc.dialects.sizes import Dim, Size, format_shape, names_in, substitute
+from idxc.dialects.sizes import format_shape, names_in, substitute
 from idxc.errors import ArgumentError
-from idxc.program.artifact import Function, Kernel, PlanSlot, SizeSlot, Slot, TensorSlot
+from idxc.program.artifact import (
+    Function,
+    Kernel,
+    PlanSlot,
+    SizeSlot,
+    Slot,
+    TensorSlot,
+    bound_sizes,
+    dims_of,
+)
 from idxc.runtime.driver import Driver
 from idxc.torch_private import has_own_dispatch, is_zero_tensor, without_overrides
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 # These hold their elements in one plain tensor, which serves without a copy.
 _WRAPPERS = {"torch_geometric.edge_index.EdgeIndex", "torch_geometric.index.Index"}
-
-
-def _declared(slot: Slot) -> tuple[Dim, ...]:
-    if isinstance(slot, TensorSlot):
-        return slot.shape
-    return (slot.size,) if isinstance(slot, SizeSlot) else (slot.entries, slot.segments)
 
 
 def _found(value: Any, slot: Slot) -> tuple[int, ...]:
@@ -116,15 +119,11 @@ class Signature:
         return ArgumentError(f"{self.function.name}: {complaint}")
 
     def _sizes(self, args: Sequence[Any]) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        for value, slot in zip(args, self.function.arguments, strict=True):
-            for dim, found in zip(_declared(slot), _found(value, slot), strict=False):
-                if isinstance(dim, Size) and dim.name:
-                    sizes.setdefault(dim.name, found)
-        return sizes
+        pairs = zip(args, self.function.arguments, strict=True)
+        return bound_sizes((slot, _found(value, slot)) for value, slot in pairs)
 
     def _check_shape(self, what: str, value: Any, slot: Slot, sizes: dict[str, int]) -> None:
-        declared, found = _declared(slot), _found(value, slot)
+        declared, found = dims_of(slot), _found(value, slot)
         if tuple(substitute(dim, sizes) for dim in declared) != found:
             known = ", ".join(f"{n} = {sizes[n]}" for n in names_in(*declared) if n in sizes)
             wanted = format_shape(declared) + (f" with {known}" if known else "")

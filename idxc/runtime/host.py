@@ -38,15 +38,9 @@ def _tuple(texts: Iterable[str]) -> str:
 
 def _used(step: Step) -> list[str]:
     """The variables for buffers and plans that a step reads or writes."""
-    match step:
-        case artifact.Launch(members=members):
-            plans = [f"p{member.plan:d}" for member in members if member.plan is not None]
-            return [*(f"t{view.buffer:d}" for member in members for view in member.views), *plans]
-        case artifact.MakePlans():
-            return [f"t{view.buffer:d}" for view in step.views]
-        case artifact.Reshape(source=view) | artifact.SegmentIds(offsets=view):
-            return [f"t{view.buffer:d}"]
-    return []
+    members = step.members if isinstance(step, artifact.Launch) else ()
+    plans = [f"p{member.plan:d}" for member in members if member.plan is not None]
+    return [*(f"t{view.buffer:d}" for view in artifact.views_of(step)), *plans]
 
 
 class _HostCode:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from idxc.dialects.sizes import Size, substitute
 from idxc.errors import ArtifactError, UnsupportedError
-from idxc.program.artifact import Function, Program, SizeSlot, Slot, TensorSlot
+from idxc.program.artifact import Function, Program, SizeSlot, Slot, TensorSlot, entry_among
 from idxc.program.folder import read_program
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Run, Split
 from idxc.runtime.host import load_functions
@@ -42,7 +42,7 @@ class Functions:
             raise ArtifactError("the module has no function to call")
         named = {function.interface.name: function for function in functions}
         vars(self).update(named)
-        self.__entry__ = named.get("main", functions[0])
+        self.__entry__ = named[entry_among(named)]
 
     def __call__(self, *arguments: Any) -> Any:
         """One result bare, and several as a tuple."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
@@ -17,9 +18,22 @@ from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Size, format_shape, substitute
 from idxc.dialects.types import PlanType
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.pipeline import compile_kernels, compile_schedules, compile_tensors, run_passes
+from idxc.pipeline import (
+    BEFORE_DERIVATIVES,
+    compile_kernels,
+    compile_schedules,
+    compile_tensors,
+    run_passes,
+)
 from idxc.program.arrays import value_for
-from idxc.program.artifact import Function, Kernel, SizeSlot, Slot, TensorSlot
+from idxc.program.artifact import (
+    Function,
+    Kernel,
+    TensorSlot,
+    bound_sizes,
+    dims_of,
+    entry_among,
+)
 from idxc.targets import Target
 
 _RESERVED = ("create", "destroy", "message", "instructions", "use_instructions", "handle", "status")
@@ -40,7 +54,8 @@ class Entry:
     @property
     def sizes(self) -> list[str]:
         """The names of the sizes that the caller passes."""
-        names = (dim.name for slot in self.function.arguments for dim in _named_dims(slot))
+        dims = (dim for slot in self.function.arguments for dim in dims_of(slot))
+        names = (dim.name for dim in dims if isinstance(dim, Size))
         return [name for name in dict.fromkeys(names) if name and name not in self.fixed_sizes]
 
     @property
@@ -81,24 +96,24 @@ def make_interface(
     primals = list(functions(module))
     if not primals:
         raise UnsupportedError("the module has no function to call")
-    main = next((f for f in primals if f.sym_name.data == "main"), primals[0]).sym_name.data
+    main = entry_among([function.sym_name.data for function in primals])
     for function in primals:
         if any(isinstance(v.type, PlanType) for v in (*function.args, *results_of(function))):
             raise UnsupportedError(
                 f"@{function.sym_name.data} takes or returns a plan, which only torch's runtime "
                 "can pass: compile the module as it was before `idxc opt`"
             )
-    run_passes(module, ["move-products", "join-lookups"], target, verify=False)
+    run_passes(module, BEFORE_DERIVATIVES, target, verify=False)
     described = []
     for function in list(functions(module)):
         own = weights if function.sym_name.data == main else {}
-        described += [(own, *each) for each in _variants(module, function, own, grad, jvp)]
+        described += [(own, each) for each in _variants(module, function, own, grad, jvp)]
     compile_tensors(module, target)
     compile_kernels(module, target)
     program = compile_schedules(module, target)
     compiled = {function.name: function for function in program.functions}
     entries, taken = [], set(_RESERVED)
-    for own, symbol, label, summary, arguments, results in described:
+    for own, (symbol, label, summary, arguments, results) in described:
         if identifier(label) in taken:
             raise UnsupportedError(
                 f"two things in C would be called {identifier(label)}: rename one"
@@ -110,44 +125,50 @@ def make_interface(
     return Interface(prefix, tuple(entries), {kernel.name: kernel for kernel in program.kernels})
 
 
+class _Variant(NamedTuple):
+    symbol: str  # in the module
+    label: str
+    summary: str
+    arguments: tuple[str, ...]
+    results: tuple[str, ...]
+
+
 def _variants(
     module: ModuleOp, function: FuncOp, weights: Mapping[int, Tensor], grad: bool, jvp: bool
-) -> Iterator[tuple[str, str, str, tuple[str, ...], tuple[str, ...]]]:
-    """Each one's symbol, name, summary, arguments and results. Derivatives join the module."""
+) -> Iterator[_Variant]:
+    """The function and its derivatives, which join the module."""
     name = function.sym_name.data
     given = tuple(a.name_hint or f"arg{a.index}" for a in function.args)
     made = tuple(f"out{k}" for k in range(len(results_of(function))))
-    yield name, name, "The function.", given, made
+    yield _Variant(name, name, "The function.", given, made)
     inputs = [k for k in float_positions(function.args) if k not in weights]
     outputs = float_positions(results_of(function))
     if not (inputs and outputs):
         return
+    varied, varying = [given[k] for k in inputs], [made[k] for k in outputs]
 
-    def of(kind: str, names: Sequence[str], positions: Sequence[int]) -> list[str]:
-        return [f"{kind} of {names[k]}" for k in positions]
+    def derived(
+        suffix: str, derive: Callable[..., FuncOp], noun: str, takes: list[str], gives: list[str]
+    ) -> _Variant:
+        symbol, summary = fresh_name(module, f"{name}_{suffix}"), f"The function and its {noun}."
+        module.body.block.add_op(derive(function, symbol, inputs, outputs))
+        return _Variant(symbol, f"{name}_{suffix}", summary, (*given, *takes), (*made, *gives))
+
+    def of(kind: str, names: Sequence[str]) -> list[str]:
+        return [f"{kind} of {each}" for each in names]
 
     if grad:
-        symbol = fresh_name(module, f"{name}_grad")
-        module.body.block.add_op(vjp_function(function, symbol, inputs, outputs))
-        arguments = (*given, *of("cotangent", made, outputs))
-        results = (*made, *of("gradient", given, inputs))
-        yield symbol, f"{name}_grad", "The function and its gradient.", arguments, results
+        yield derived(
+            "grad", vjp_function, "gradient", of("cotangent", varying), of("gradient", varied)
+        )
     if jvp:
-        symbol = fresh_name(module, f"{name}_jvp")
-        module.body.block.add_op(jvp_function(function, symbol, inputs, outputs))
-        arguments = (*given, *of("tangent", given, inputs))
-        results = (*made, *of("tangent", made, outputs))
-        yield symbol, f"{name}_jvp", "The function and its tangents.", arguments, results
-
-
-def _named_dims(slot: Slot) -> list[Size]:
-    dims = slot.shape if isinstance(slot, TensorSlot) else ()
-    dims = (slot.size,) if isinstance(slot, SizeSlot) else dims
-    return [dim for dim in dims if isinstance(dim, Size) and dim.name]
+        yield derived(
+            "jvp", jvp_function, "tangents", of("tangent", varied), of("tangent", varying)
+        )
 
 
 def _with_weights(entry: Entry, arrays: Mapping[int, Tensor]) -> Entry:
-    weights, sizes, slots = {}, dict[str, int](), {}
+    weights, slots = {}, {}
     for k, array in arrays.items():
         slot = entry.function.arguments[k] if k < len(entry.arguments) else None
         if not isinstance(slot, TensorSlot):
@@ -155,9 +176,7 @@ def _with_weights(entry: Entry, arrays: Mapping[int, Tensor]) -> Entry:
         value = value_for(slot, array, f"arg{k} of the weights")
         assert isinstance(value, Tensor)
         weights[k], slots[k] = value, slot
-        for dim, size in zip(slot.shape, array.shape, strict=False):
-            if isinstance(dim, Size) and dim.name:
-                sizes.setdefault(dim.name, size)
+    sizes = bound_sizes((slot, weights[k].shape) for k, slot in slots.items())
     for k, slot in slots.items():
         if tuple(substitute(dim, sizes) for dim in slot.shape) != weights[k].shape:
             shapes = f"{format_shape(slot.shape)}, but has {list(weights[k].shape)}"

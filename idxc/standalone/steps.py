@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from idxc.codegen.text import Writer
 from idxc.dialects.sizes import Dim, dense_strides, is_never_negative, product, render, substitute
 from idxc.program import artifact
-from idxc.program.artifact import Kernel, SizeSlot, Step, TensorSlot, View
+from idxc.program.artifact import Kernel, SizeSlot, Step, TensorSlot, View, views_of
 from idxc.runtime.cpu.details import layout_defines, optional_sorts
 from idxc.standalone.gemm import symbolic_layout
 from idxc.standalone.header import parameters_of
@@ -43,17 +43,6 @@ def c_string(text: str) -> str:
     return f'"{"".join(plain)}"'
 
 
-def _views(step: Step) -> list[View]:
-    match step:
-        case artifact.Launch(members=members):
-            return [view for member in members for view in member.views]
-        case artifact.MakePlans(requests):
-            return [request.index for request in requests]
-        case artifact.Reshape(source=view) | artifact.SegmentIds(offsets=view):
-            return [view]
-    return []
-
-
 class FunctionPrinter:
     def __init__(self, entry: Entry, shared: Shared, out: Writer) -> None:
         self.entry, self.function, self.shared, self.out = entry, entry.function, shared, out
@@ -81,11 +70,12 @@ class FunctionPrinter:
             self._check()
             self._bind()
             steps = self.function.steps
-            last_use = {view.buffer: n for n, step in enumerate(steps) for view in _views(step)}
+            last_use = {view.buffer: n for n, step in enumerate(steps) for view in views_of(step)}
             for number, step in enumerate(steps):
                 self._step(step)
-                for buffer in (b for b, last in last_use.items() if last == number):
-                    out.line(f"release(&t[{buffer}]);")
+                for buffer in dict.fromkeys(view.buffer for view in views_of(step)):
+                    if last_use[buffer] == number:
+                        out.line(f"release(&t[{buffer}]);")
             for parameter, slot in self.results.items():
                 if isinstance(slot, SizeSlot):
                     out.line(f"if ({parameter}) *{parameter} = {self._size(slot.size)};")
@@ -113,7 +103,7 @@ class FunctionPrinter:
         add, entry = self.out.line, self.entry
         for number, name in enumerate(entry.sizes):
             add(f"TRY(check_size(h, {c_string(name)}, p{number}));")
-        views = [view for step in self.function.steps for view in _views(step)]
+        views = [view for step in self.function.steps for view in views_of(step)]
         amounts = [product(slot.shape) * slot.dtype.itemsize for slot in self.slots.values()]
         amounts += [product(view.shape) for view in views]
         rough = dict.fromkeys(self._size(amount, is_rough=True) for amount in [0, *amounts])
@@ -200,7 +190,7 @@ class FunctionPrinter:
         table = self.shared.table_for(
             kernel, layout_defines(kernel.details["assumptions"], numbers)
         )
-        words = ["h->threads", *(f"(int64_t)t[{view.buffer}].data" for view in _views(step))]
+        words = ["h->threads", *(f"(int64_t)t[{view.buffer}].data" for view in views_of(step))]
         words += map(self._size, numbers)
         room = f"{len(words)} + {len(step.members)} * PLAN_WORDS"
         members = ", ".join(

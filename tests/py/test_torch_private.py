@@ -1,4 +1,4 @@
-"""Each private name of torch's does what idxc takes it to do, and is used from one module only."""
+"""Each private name of torch's does what idxc takes it to do, and is used from one package only."""
 
 import ast
 import inspect
@@ -17,6 +17,8 @@ from torch_geometric import Index
 
 import idxc
 from idxc import torch_private as private
+from idxc.torch_private import dynamo as patches
+from idxc.torch_private import sparse_variables
 
 aten, ROOT = torch.ops.aten, Path(idxc.__file__).parent
 
@@ -221,7 +223,7 @@ def test_around_calls_wraps_only_that_backends_functions(monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(OptimizeContext, "__call__", OptimizeContext.__call__)
-    private.around_calls(backend, lambda compiled, keywords: lambda x: (compiled(x), keywords))
+    patches.around_calls(backend, lambda compiled, keywords: lambda x: (compiled(x), keywords))
     for given in (lambda x: x + 1, torch.nn.Threshold(5, 2)):
         found = torch.compile(given, backend=backend, options={"a": 1})(torch.ones(()))
         assert found == (2, {"options": {"a": 1}})
@@ -233,7 +235,7 @@ def test_lenient_dynamo():
         graphs.append(graph)
         return graph.forward
 
-    graphs, dynamo = [], private.lenient_dynamo(backend, 12, pytest.fail)
+    graphs, dynamo = [], patches.lenient_dynamo(backend, 12, pytest.fail)
     fn = dynamo(lambda x, name: x.mul_(len(name)).sum())
     for count in range(10):
         fn(torch.ones(2), "a" * count)
@@ -279,7 +281,7 @@ def test_keep_custom_functions_holds_only_for_idxcs_backends(monkeypatch):
 
     ours.__module__ = "idxc.test"
     monkeypatch.setattr(Variable, "call_apply", Variable.call_apply)
-    private.keep_custom_functions()
+    patches.keep_custom_functions()
     for backend, slope in ((ours, 3), ("eager", 1)):
         torch._dynamo.reset()
         compiled, x = torch.compile(lambda x: Steep.apply(x) + 1, backend=backend), torch.ones(())
@@ -290,13 +292,13 @@ def test_keep_custom_functions_holds_only_for_idxcs_backends(monkeypatch):
 
 def test_try_masks_in_graphs_traces_again_when_told():
     def ours(graph, inputs):
-        seen.append((private.is_trying_masks(), "getitem" in graph.code))
-        if private.is_trying_masks() and "getitem" in graph.code:
-            raise private.BreakAtMasks
+        seen.append((patches.is_trying_masks(), "getitem" in graph.code))
+        if patches.is_trying_masks() and "getitem" in graph.code:
+            raise patches.BreakAtMasks
         return graph.forward
 
     ours.__module__, seen = "idxc.test", []
-    private.try_masks_in_graphs()
+    patches.try_masks_in_graphs()
     assert torch.compile(lambda x: x[x > 0], backend=ours)(torch.arange(3)).tolist() == [1, 2]
     assert (seen[0], seen[-1]) == ((True, True), (False, False))
 
@@ -309,7 +311,7 @@ def test_keep_attribute_writes():
             self.state = 2
 
     model = Model()
-    private.keep_attribute_writes()
+    patches.keep_attribute_writes()
     torch.compile(model, backend="eager")(leaf())
     assert model.state == 2
 
@@ -328,7 +330,7 @@ def test_ignore_others_skips():
         return graph.forward
 
     ours.__module__, x = "idxc.test", torch.ones(2)
-    private.ignore_others_skips()
+    patches.ignore_others_skips()
     other, mine = (torch.compile(looping, backend=backend) for backend in ("eager", ours))
     for _ in range(3):
         assert not other(x, True)[1] and not other(x, False)[1]
@@ -348,8 +350,8 @@ def test_read_sparse_tensors(monkeypatch):
 
     ours.__module__ = "idxc.test"
     for key in (torch.neg, "abs"):
-        monkeypatch.setitem(private.sparse_spellings, key, total)
-    private.read_sparse_tensors()
+        monkeypatch.setitem(sparse_variables.sparse_spellings, key, total)
+    sparse_variables.read_sparse_tensors()
     fn = torch.compile(lambda a: torch.neg(a) + a.abs(), backend=ours, fullgraph=True)
     assert [fn(torch.eye(size).to_sparse()) for size in (2, 3, 4)] == [8, 18, 32]
 
@@ -386,21 +388,29 @@ def test_hide_from_dynamo_covers_what_a_function_calls():
 
 
 def test_every_name_has_a_test():
-    functions = [
-        n for n, f in vars(private).items() if getattr(f, "__module__", "") == private.__name__
-    ]
-    names = {*private.PATHS, *private.__all__, *(n for n in functions if not n.startswith("_"))}
-    assert names - set(re.findall(r"private\.(\w+)", Path(__file__).read_text())) == set()
+    names = {*private.PATHS, *private.__all__}
+    for module in (private, patches, sparse_variables):
+        own = (
+            n for n, f in vars(module).items() if getattr(f, "__module__", "") == module.__name__
+        )
+        names.update(name for name in own if not name.startswith("_"))
+    tested = re.findall(r"(?:private|patches|variables)\.(\w+)", Path(__file__).read_text())
+    assert names - set(tested) == set()
+
+
+def test_only_idxcs_backends_are_ours():
+    assert patches.is_ours(torch._TorchCompileWrapper("idxc", None, None, None))
+    assert not patches.is_ours(torch._TorchCompileWrapper("eager", None, None, None))
 
 
 def test_no_other_module_uses_a_private_name():
     """An attribute with an underscore is idxc's own, an ATen op, or else somebody's private one."""
     trees = {path: ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
-    del trees[ROOT / "torch_private.py"]
     trees = {
         path: tree
         for path, tree in trees.items()
-        if re.search("torch|idxc.(backend|frontend)", ast.unparse(tree))
+        if path.parent.name != "torch_private"
+        and re.search("torch|idxc.(backend|frontend)", ast.unparse(tree))
     }
     own = {"_replace", "_fields", "_getframe", "_exit", "_name", "_print_Symbol"}  # not torch's
     found = []

@@ -37,6 +37,7 @@ from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.report.explanation import LeftOp
 from idxc.runtime import progress
 from idxc.torch_private import dispatch_mode_count, is_traced
+from idxc.torch_private import dynamo as patches
 
 Run = Callable[..., Any]
 
@@ -68,11 +69,11 @@ def _watch_if_strict(compiled: Run, keywords: dict[str, Any]) -> Run:
     return watched if keywords.get("options", {}).get("strict") is True else compiled
 
 
-private.around_calls(compile_graph, _watch_if_strict)
-private.keep_custom_functions()
-private.try_masks_in_graphs()
-private.ignore_others_skips()
-private.keep_attribute_writes()
+patches.around_calls(compile_graph, _watch_if_strict)
+patches.keep_custom_functions()
+patches.try_masks_in_graphs()
+patches.ignore_others_skips()
+patches.keep_attribute_writes()
 sparse.trace_products()
 
 
@@ -80,11 +81,11 @@ def split_graph(graph: GraphModule, options: Options) -> Split:
     """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
     if not masks.has_unknown_size(graph.graph.nodes):
         return split(graph, options, private.is_transformed())
-    if private.is_trying_masks() and masks.assumes_sizes(graph.graph):
-        raise private.BreakAtMasks
+    if patches.is_trying_masks() and masks.assumes_sizes(graph.graph):
+        raise patches.BreakAtMasks
     masks.apply_masks_first(graph.graph)
     parts = split(graph, options, private.is_transformed())
-    for part in parts.parts if private.is_trying_masks() else ():
+    for part in parts.parts if patches.is_trying_masks() else ():
         if isinstance(part, Between):
             is_lost = not (part.reason == SIZE_DEPENDS or name_of(part.node).startswith("_assert"))
             nodes = [part.node] if is_lost else []
@@ -92,7 +93,7 @@ def split_graph(graph: GraphModule, options: Options) -> Split:
             is_lost = bool(part.carved.left) or uses_inductor(part, parts, options)
             nodes = part.nodes if is_lost or masks.repeats_along_mask(part.recording) else []
         if masks.has_unknown_size(nodes):
-            raise private.BreakAtMasks
+            raise patches.BreakAtMasks
     return parts
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from idxc import torch_private as private
+from idxc.torch_private import sparse_variables
 
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -85,7 +86,7 @@ def _is_tensor(matrix: Tensor) -> bool:
 
 
 def trace_products() -> None:
-    private.sparse_spellings.update(
+    sparse_variables.sparse_spellings.update(
         {
             **dict.fromkeys((torch.mm, "mm"), _mm),  # `torch.spmm` is equal to `torch.mm`
             **dict.fromkeys((torch.mv, "mv"), _mv),
@@ -95,4 +96,4 @@ def trace_products() -> None:
             "size": _size,
         }
     )
-    private.read_sparse_tensors()
+    sparse_variables.read_sparse_tensors()
