@@ -20,6 +20,8 @@ from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, shape_of
 
+MAX_INTERLEAVED = 4
+
 
 def accumulate(
     b: Builder, cotangents: dict[SSAValue, SSAValue], value: SSAValue, cotangent: SSAValue
@@ -99,7 +101,7 @@ def _add_windows(
     """
     chains: list[deque[tuple[shapes.SliceOp, SSAValue]]] = []
     starting: dict[tuple[int, Dim], list[int]] = defaultdict(list)  # chains, by axis and start
-    for op, g in windows:  # from the last slice that was taken to the first
+    for op, g in _add_interleaved(b, cotangents, windows):  # from the last slice to the first
         following = starting[op.axis, op.start + op.shape[op.axis]] if op.step == 1 else []
         number = heappop(following) if following else len(chains)
         if number == len(chains):
@@ -112,6 +114,32 @@ def _add_windows(
         joined, zeros = b.concat([g for _, g in chain], first.axis), b.full_like(first.source, 0)
         padded = b.update_slice(zeros, joined, first.axis, first.start, first.step)
         accumulate(b, cotangents, first.source, padded)
+
+
+def _add_interleaved(
+    b: Builder,
+    cotangents: dict[SSAValue, SSAValue],
+    windows: Sequence[tuple[shapes.SliceOp, SSAValue]],
+) -> list[tuple[shapes.SliceOp, SSAValue]]:
+    """Stacks those that take every few elements of a whole axis, and returns the others.
+
+    Padding one would have each element divide its position by the step.
+    """
+    others, stacks = [], dict[tuple[int, int], dict[Dim, SSAValue]]()
+    for op, g in windows:
+        is_whole = op.step * op.shape[op.axis] == shape_of(op.source)[op.axis]
+        if is_whole and 1 < op.step <= MAX_INTERLEAVED and op.start in range(op.step):
+            phases = stacks.setdefault((op.axis, op.step), {})
+            phases[op.start] = b.apply("add", phases[op.start], g) if op.start in phases else g
+        else:
+            others.append((op, g))
+    for (axis, step), phases in stacks.items():
+        source, like = windows[0][0].source, next(iter(phases.values()))
+        shape = shapes.replaced(shape_of(like), axis + 1, 1, count=0)
+        pieces = [phases[k] if k in phases else b.full_like(like, 0) for k in range(step)]
+        stack = b.concat([b.reshape(piece, shape) for piece in pieces], axis + 1)
+        accumulate(b, cotangents, source, b.reshape(stack, shape_of(source)))
+    return others
 
 
 # The cotangent of operand `k` of an op on `inputs`, given the cotangent `g` of its result.

@@ -95,6 +95,20 @@ func.func @halves(%x: tensor<3x4xf32>) -> tensor<3x2xf32> {
 
 // -----
 
+// Slices that take turns along an axis are stacked, with zeros for the turn that none takes.
+// CHECK-LABEL: @interleaved_vjp(
+// CHECK-NOT:     idx.update_slice
+// CHECK:         %[[STACK:.*]] = idx.concat %{{.*}}, %{{.*}}, %{{.*}} axis 2 : tensor<5x4x3xf32>
+// CHECK:         idx.reshape %[[STACK]] : tensor<5x12xf32>
+func.func @interleaved(%x: tensor<5x12xf32>) -> tensor<5x4xf32> {
+  %a = idx.slice %x axis 1 start 0 step 3 : tensor<5x4xf32>
+  %b = idx.slice %x axis 1 start 2 step 3 : tensor<5x4xf32>
+  %y = idx.mul %a, %b : tensor<5x4xf32>
+  return %y : tensor<5x4xf32>
+}
+
+// -----
+
 // A function of integers has no derivative.
 // CHECK-LABEL: func.func @counts(
 // CHECK-NOT:   func.func

@@ -269,7 +269,15 @@ def _splits_vectors(op: Operation, storage: Storage, target: Target) -> bool:
         return False
     is_last = not squeezed(op.shape[op.axis + 1 :])
     costs = [storage.work(piece).cost for piece in op.pieces]
-    return is_last and not is_narrow(op.shape[op.axis :][:1]) and any(costs)
+    is_wide = not is_narrow(op.shape[op.axis :][:1])
+    return is_last and (any(costs) if is_wide else _interleaves(op, storage))
+
+
+def _interleaves(op: ConcatOp, storage: Storage) -> bool:
+    """Whether its pieces are merged into a wider axis, in which each lane would have to divide."""
+    user, work = op.result.get_user_of_unique_use(), storage.work(op.result)
+    is_merged = isinstance(user, ReshapeOp) and not is_narrow(squeezed(user.shape)[-1:])
+    return is_merged and (not work.gathers or work.loads > work.gathered_loads)
 
 
 def is_narrow(features: tuple[Dim, ...]) -> bool:
