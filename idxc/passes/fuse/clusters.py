@@ -29,6 +29,7 @@ from idxc.passes.fuse.materialise import (
 from idxc.passes.fuse.prepare import trailing_axes
 
 MAX_MEMBERS = 8
+MIN_DENSE_ENTRIES = 1024
 MAX_OPS = 2 * MAX_INLINED_OPS
 RECENT_READERS = 4  # how many earlier readers of a tensor a value may join
 
@@ -78,11 +79,17 @@ class Domain:
         if entries and self.entries != other.entries:
             # Work for each entry would now go in the plan's order, which only wide rows repay.
             features = self.shape[entries.first_feature :]
-            if entries.plan is None or is_narrow(features):
+            if is_narrow(features) or (entries.plan is None and not self._has_chunks(entries)):
                 return None
             if count and (count > len(features) or not is_static_width(features)):
                 return None
         return Domain(self.shape, entries, count)
+
+    def _has_chunks(self, entries: Entries) -> bool:
+        """Whether a dense sum, such as a bias's gradient, leaves threads enough to share."""
+        count = product([self.shape[axis] for axis in entries.axes])
+        is_long = not isinstance(count, int) or count >= MIN_DENSE_ENTRIES
+        return entries.key is None and is_long
 
 
 Reads = dict[SSAValue, bool]  # each value in memory, and whether it is read only pointwise

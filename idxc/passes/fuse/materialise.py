@@ -155,6 +155,8 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
                 storage.parts[op.result] = _parts(op, storage)
             if storage.work(op.result).ops > MAX_INLINED_OPS:
                 storage.keep(op)  # a long chain of views, which the host can follow instead
+            elif _interleaves(op, storage, target):
+                storage.keep(op)
         elif isinstance(op, DenseReduceOp | SegmentReduceOp) or (
             isinstance(op, ScatterOp) and not needs_plan(op, target)
         ):
@@ -270,14 +272,17 @@ def _splits_vectors(op: Operation, storage: Storage, target: Target) -> bool:
     is_last = not squeezed(op.shape[op.axis + 1 :])
     costs = [storage.work(piece).cost for piece in op.pieces]
     is_wide = not is_narrow(op.shape[op.axis :][:1])
-    return is_last and (any(costs) if is_wide else _interleaves(op, storage))
+    return is_last and is_wide and any(costs)
 
 
-def _interleaves(op: ConcatOp, storage: Storage) -> bool:
-    """Whether its pieces are merged into a wider axis, in which each lane would have to divide."""
-    user, work = op.result.get_user_of_unique_use(), storage.work(op.result)
-    is_merged = isinstance(user, ReshapeOp) and not is_narrow(squeezed(user.shape)[-1:])
-    return is_merged and (not work.gathers or work.loads > work.gathered_loads)
+def _interleaves(op: Operation, storage: Storage, target: Target) -> bool:
+    """Whether it merges a short stack into a wide axis, in which each lane would have to divide."""
+    if not (isinstance(op, ReshapeOp) and isinstance(stack := op.source.owner, ConcatOp)):
+        return False
+    is_last = not squeezed(stack.shape[stack.axis + 1 :]) and target.architecture.wave_width == 1
+    is_merged = is_narrow(stack.shape[stack.axis :][:1]) and not is_narrow(squeezed(op.shape)[-1:])
+    work = storage.work(op.result)
+    return is_last and is_merged and (not work.gathers or work.loads > work.gathered_loads)
 
 
 def is_narrow(features: tuple[Dim, ...]) -> bool:
