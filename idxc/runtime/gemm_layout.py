@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -81,14 +81,32 @@ class Signature:
         self.letters: Sequence[str] = kernel.details["letters"]
         self.pairing: str = kernel.details["pairing"]
         self.dtype = DTYPES[kernel.details["dtype"]]
+        self.first_size = sum(1 + len(letters) for letters in self.letters)
+
+    def _views(self, numbers: Iterator[int]) -> list[tuple[int, dict[str, int]]]:
+        return [
+            (next(numbers), {letter: next(numbers) for letter in letters})
+            for letters in self.letters
+        ]
+
+    def free_size(self, numbers: Sequence[int]) -> int | None:
+        """The place of a size on which no merge depends, as its axis is outermost in each tensor.
+
+        It needs only the numbers before `first_size`.
+        """
+        tensors = [strides for _, strides in self._views(iter(numbers))]
+        for place, letter in enumerate(dict.fromkeys("".join(self.letters)), self.first_size):
+            holders = (own for own in tensors if letter in own)
+            if all(
+                own[letter] > max([0, *(own[k] for k in own if k != letter)]) for own in holders
+            ):
+                return place
+        return None
 
     def layout(self, numbers: Sequence[int]) -> Layout:
         """From a launch's numbers: each tensor's offset and strides, then each letter's size."""
         pending = iter(numbers)
-        views = [
-            (next(pending), {letter: next(pending) for letter in letters})
-            for letters in self.letters
-        ]
+        views = self._views(pending)
         sizes = dict(zip(dict.fromkeys("".join(self.letters)), pending, strict=True))
         is_swapped = bool(self.pairing) and self.pairing[1] in self.letters[A]
         if is_swapped:

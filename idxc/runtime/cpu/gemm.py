@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
 from torch import Tensor
 
 from idxc.dialects.dtypes import BF16, F16, DType
+from idxc.errors import ArgumentError
 from idxc.program.artifact import Kernel, Launch
 from idxc.runtime.blas import BlasCall, blas_call, blas_runner
 from idxc.runtime.cpu.threads import thread_count
@@ -26,13 +28,39 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
 
     @lru_cache(maxsize=REMEMBERED_LAYOUTS)
     def prepare(numbers: tuple[int, ...]) -> Callable[..., None]:
+        place = free_size(numbers[: signature.first_size])
+        if place is not None and (size := numbers[place]) > 1:
+            typical = (*numbers[:place], 1 << size.bit_length(), *numbers[place + 1 :])
+            with suppress(ArgumentError):  # which is raised again below, with the true sizes
+                if for_size := prepare_for_any_size(typical, place):
+                    return for_size(size)
         layout = signature.layout(numbers)
         if layout.is_empty:
             return lambda *arguments: None
-        call = blas_call(layout)
-        if call and _blas_is_faster(call, signature.dtype):
+        if call := _call_for_blas(layout, signature.dtype):
             return blas_runner(layout, call)
-        return _own_kernel(_entry_point(kernel.code), oriented(layout))
+        layout = oriented(layout)
+        return _own_kernel(kernel, numbers_of(layout), layout.is_swapped)
+
+    # A minibatch's count of rows is new on each step, and a layout takes longer than a small GEMM.
+    free_size = lru_cache(maxsize=REMEMBERED_LAYOUTS)(signature.free_size)
+
+    @lru_cache(maxsize=REMEMBERED_LAYOUTS)
+    def prepare_for_any_size(
+        numbers: tuple[int, ...], place: int
+    ) -> Callable[[int], Callable[..., None]] | None:
+        layout, typical = signature.layout(numbers), numbers[place]
+        if layout.is_empty or _call_for_blas(layout, signature.dtype):
+            return None
+        larger = signature.layout((*numbers[:place], typical + 1, *numbers[place + 1 :]))
+        if oriented(layout) is not layout:
+            layout, larger = layout.transposed(), larger.transposed()
+        pairs = [*zip(numbers_of(layout), numbers_of(larger), strict=True)]
+        return lambda size: _own_kernel(
+            kernel,
+            [low + (size - typical) * (high - low) for low, high in pairs],
+            layout.is_swapped,
+        )
 
     def launcher(
         tensors: tuple[Tensor, ...], numbers: tuple[int, ...], plans: tuple[Plan, ...]
@@ -40,6 +68,11 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
         prepare(numbers)(*tensors, *plans)
 
     return launcher
+
+
+def _call_for_blas(layout: Layout, dtype: DType) -> BlasCall | None:
+    call = blas_call(layout)
+    return call if call and _blas_is_faster(call, dtype) else None
 
 
 def _blas_is_faster(call: BlasCall, dtype: DType) -> bool:
@@ -99,8 +132,8 @@ def numbers_of(layout: Layout) -> list[int]:
     return numbers
 
 
-def _own_kernel(function: Any, layout: Layout) -> Callable[..., None]:
-    encoded, is_swapped = array("q", numbers_of(layout)).tobytes(), layout.is_swapped
+def _own_kernel(kernel: Kernel, numbers: list[int], is_swapped: bool) -> Callable[..., None]:
+    function, encoded = _entry_point(kernel.code), array("q", numbers).tobytes()
 
     def run(a: Tensor, b: Tensor, c: Tensor, plan: Plan = None) -> None:
         if is_swapped:

@@ -30,6 +30,10 @@ LARGE = {
     "inner-batch-result": sized("kmb,bkn->nmb", b=37, m=60, n=50, k=140),
     "small": sized("bmk,bkn->bmn", b=5003, m=3, n=5, k=2),
     "small-inner-batch": sized("mkb,knb->mnb", b=1003, m=7, n=6, k=9),
+    "three-vectors": sized("mk,kn->mn", m=1003, n=21, k=270),
+    "narrow-sum": sized("km,kn->mn", m=21, n=64, k=5003),
+    "many-experts": sized("ek,snk->en", "es", e=3001, s=37, k=300, n=270),
+    "many-experts-gradient": sized("ek,en->snk", "es", e=3001, s=37, k=130, n=270),
     "few-rows": sized("mk,kn->mn", m=3, n=1100, k=1001),
     "dots": sized("bmk,bnk->bmn", b=70, m=2, n=37, k=131),
     "long-dots": sized("mk,nk->mn", m=3, n=6, k=20_001),
@@ -119,6 +123,19 @@ def test_a_destination_that_overlaps_itself_is_refused(strides):
     with pytest.raises(ArgumentError, match=r"overlaps itself: it has the shape \[2, 3\]"):
         launch(sized("mk,kn->mn", m=2, k=4, n=3), tensors, tensors)
     assert not tensors[2].any()
+
+
+@pytest.mark.parametrize("layout", ["ehk,kn->ehn", "ehk,ehn->kn"])
+def test_a_new_count_of_rows_needs_no_new_layout(monkeypatch, layout):
+    found, work_out = [], Signature.layout
+    monkeypatch.setattr(Signature, "layout", lambda *given: found.append(1) or work_out(*given))
+    launcher = gemm.make_launcher(None, kernel_of(sized(layout), "cpu"), None)
+    for count in range(65, 128, 7):
+        case = sized(layout, e=count, h=3, k=5, n=9)
+        a, b, c = (torch.randn([case.sizes[x] for x in own]) for own in case.letters)
+        launcher((a, b, c), numbers_of(case, (a, b, c)), ())
+        torch.testing.assert_close(c, torch.einsum(layout, a, b), atol=1e-4, rtol=1e-4)
+    assert len(found) == 2
 
 
 def layout_of(case, views):
