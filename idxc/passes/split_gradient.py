@@ -64,8 +64,7 @@ def _better_to_save(
     operand also takes the place of many gathers.
     """
     uses = Counter(chain(gradients, (value for op in needed for value in inputs_of(op))))
-    gemms = (op for op in forward_ops if isinstance(op, BmmOp) and not op.unrolled)
-    written = {value for op in gemms for value in op.operands}
+    written = _gemm_operands(forward_ops)
     replaced, found = {value: {value} for value in saved}, set[SSAValue]()
     gathers: dict[SSAValue, int] = {}
     for op in forward_ops:
@@ -84,6 +83,30 @@ def _better_to_save(
                 found.add(op.result)
                 replaced[op.result] = {op.result}
     return found
+
+
+def _recurrent_states(forward_ops: list[Operation], needed: set[Operation]) -> set[SSAValue]:
+    """Operands of GEMMs that are computed from one another by slow functions, as a GRU's state is.
+
+    Recomputing the last would recompute them all, and hold each until its own gradient.
+    """
+    written, found = _gemm_operands(forward_ops), set[SSAValue]()
+    slow, earlier = set[SSAValue](), dict[SSAValue, set[SSAValue]]()
+    for op in forward_ops:
+        if op in needed and isinstance(op, ElementwiseOp):
+            states = earlier[op.result] = set().union(*(earlier.get(v, ()) for v in op.inputs))
+            if op.FUNCTION.is_chain or not slow.isdisjoint(op.inputs):
+                slow.add(op.result)
+                if op.result in written:
+                    found |= states and {op.result, *states}
+                    earlier[op.result] = {op.result}
+                    slow.remove(op.result)
+    return found
+
+
+def _gemm_operands(ops: list[Operation]) -> set[SSAValue]:
+    gemms = (op for op in ops if isinstance(op, BmmOp) and not op.unrolled)
+    return {value for op in gemms for value in op.operands}
 
 
 def _recomputed_late(ops: list[Operation], cotangents: Sequence[SSAValue]) -> list[Operation]:
@@ -124,7 +147,8 @@ def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) ->
 
     needed, sources = ancestors(gradients, is_saved)
     hidden = sources - at_hand - set(joint.args)
-    if chosen := _better_to_save(forward_ops, needed, hidden, gradients):
+    chosen = _better_to_save(forward_ops, needed, hidden, gradients)
+    if chosen := chosen | _recurrent_states(forward_ops, needed):
         needed, sources = ancestors(gradients, is_saved)
     backward_ops = _recomputed_late([op for op in body_of(joint) if op in needed], cotangents)
     extra = [v for op in forward_ops for v in op.results if v in sources and v not in at_hand]

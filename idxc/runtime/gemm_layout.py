@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -81,7 +82,8 @@ class Signature:
         self.letters: Sequence[str] = kernel.details["letters"]
         self.pairing: str = kernel.details["pairing"]
         self.dtype = DTYPES[kernel.details["dtype"]]
-        self.first_size = sum(1 + len(letters) for letters in self.letters)
+        lengths = (1 + len(letters) for letters in self.letters)
+        *self.offset_places, self.first_size = accumulate(lengths, initial=0)
 
     def _views(self, numbers: Iterator[int]) -> list[tuple[int, dict[str, int]]]:
         return [

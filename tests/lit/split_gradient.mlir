@@ -69,3 +69,19 @@ func.func @mean(%x: tensor<3x4x5xf32>, %w: tensor<5x6xf32>) -> tensor<3x6xf32> {
   %y = idx.bmm %mean, %w "mk,kn->mn" : tensor<3x6xf32>
   return %y : tensor<3x6xf32>
 }
+
+// -----
+
+// Recomputing the second state would recompute the first, so both are saved.
+// CHECK-LABEL: func.func @recurrent_forward(
+// CHECK:         return %y, {{.*}}%first, {{.*}}%second{{.*}} :
+func.func @recurrent(%x: tensor<3x4xf32>, %w: tensor<4x4xf32>) -> tensor<3x4xf32> {
+  %a = idx.bmm %x, %w "mk,kn->mn" : tensor<3x4xf32>
+  %gate = idx.tanh %a : tensor<3x4xf32>
+  %first = idx.mul %gate, %a : tensor<3x4xf32>
+  %b = idx.bmm %first, %w "mk,kn->mn" : tensor<3x4xf32>
+  %next = idx.tanh %b : tensor<3x4xf32>
+  %second = idx.mul %next, %first : tensor<3x4xf32>
+  %y = idx.bmm %second, %w "mk,kn->mn" : tensor<3x4xf32>
+  return %y : tensor<3x4xf32>
+}

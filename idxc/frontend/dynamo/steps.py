@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from idxc import torch_private as private
 from idxc.frontend.code import Code, Known
+from idxc.frontend.dynamo.attention import FUSED_ATTENTION, attend
 from idxc.frontend.dynamo.carve import Carved
 from idxc.frontend.dynamo.regions import Region
 from idxc.frontend.dynamo.roles import aten, storage_owner, value_of
@@ -32,6 +33,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     aten._reshape_alias.default: lambda tensor, shape, strides: tensor.reshape(shape),
     aten._unsafe_view.default: lambda tensor, shape: aten._unsafe_view(tensor.contiguous(), shape),
     aten.copy.default: Tensor.copy_,
+    FUSED_ATTENTION: attend,
 }
 
 

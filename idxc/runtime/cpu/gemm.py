@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,15 +24,12 @@ _MATRIX_UNITS = {BF16: {"amx_bf16", "bf16"}, F16: {"amx_fp16"}}  # as /proc/cpui
 
 def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
     signature = Signature(kernel)
+    for_any_rows = _ForAnyRows(kernel, signature)
 
     @lru_cache(maxsize=REMEMBERED_LAYOUTS)
     def prepare(numbers: tuple[int, ...]) -> Callable[..., None]:
-        place = free_size(numbers[: signature.first_size])
-        if place is not None and (size := numbers[place]) > 1:
-            typical = (*numbers[:place], 1 << size.bit_length(), *numbers[place + 1 :])
-            with suppress(ArgumentError):  # which is raised again below, with the true sizes
-                if for_size := prepare_for_any_size(typical, place):
-                    return for_size(size)
+        if run := for_any_rows(numbers):
+            return run
         layout = signature.layout(numbers)
         if layout.is_empty:
             return lambda *arguments: None
@@ -42,32 +38,66 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
         layout = oriented(layout)
         return _own_kernel(kernel, numbers_of(layout), layout.is_swapped)
 
-    # A minibatch's count of rows is new on each step, and a layout takes longer than a small GEMM.
-    free_size = lru_cache(maxsize=REMEMBERED_LAYOUTS)(signature.free_size)
-
-    @lru_cache(maxsize=REMEMBERED_LAYOUTS)
-    def prepare_for_any_size(
-        numbers: tuple[int, ...], place: int
-    ) -> Callable[[int], Callable[..., None]] | None:
-        layout, typical = signature.layout(numbers), numbers[place]
-        if layout.is_empty or _call_for_blas(layout, signature.dtype):
-            return None
-        larger = signature.layout((*numbers[:place], typical + 1, *numbers[place + 1 :]))
-        if oriented(layout) is not layout:
-            layout, larger = layout.transposed(), larger.transposed()
-        pairs = [*zip(numbers_of(layout), numbers_of(larger), strict=True)]
-        return lambda size: _own_kernel(
-            kernel,
-            [low + (size - typical) * (high - low) for low, high in pairs],
-            layout.is_swapped,
-        )
-
     def launcher(
         tensors: tuple[Tensor, ...], numbers: tuple[int, ...], plans: tuple[Plan, ...]
     ) -> None:
         prepare(numbers)(*tensors, *plans)
 
     return launcher
+
+
+class _Typical(NamedTuple):
+    numbers: array[int]
+    slopes: list[tuple[int, int]]  # the places of those that grow with each row, and by how much
+    is_swapped: bool
+
+
+class _ForAnyRows:
+    """A minibatch has a new count of rows on each step, and an expert's rows a new offset too.
+
+    Working out a layout takes longer than a small GEMM. So it is done for the next power of two,
+    and its numbers are then corrected.
+    """
+
+    def __init__(self, kernel: Kernel, signature: Signature) -> None:
+        self.kernel, self.signature = kernel, signature
+        self.free_size = lru_cache(maxsize=REMEMBERED_LAYOUTS)(signature.free_size)
+        self.numbers_for = lru_cache(maxsize=REMEMBERED_LAYOUTS)(self._numbers_for)
+
+    def __call__(self, numbers: tuple[int, ...]) -> Callable[..., None] | None:
+        typical, places = [*numbers], self.signature.offset_places
+        for place in places:
+            typical[place] = 0
+        free = self.free_size(tuple(typical[: self.signature.first_size]))
+        if free is None or numbers[free] < 2:
+            return None
+        typical[free] = 1 << numbers[free].bit_length()
+        if (found := self.numbers_for(tuple(typical), free)) is None:
+            return None
+        is_swapped, corrected = found.is_swapped, found.numbers[:]
+        for place, slope in found.slopes:
+            corrected[place] -= slope * (typical[free] - numbers[free])
+        corrected[A + is_swapped], corrected[B - is_swapped] = (
+            numbers[places[A]],
+            numbers[places[B]],
+        )
+        corrected[C] = numbers[places[C]]
+        return _own_kernel(self.kernel, corrected, is_swapped)
+
+    def _numbers_for(self, numbers: tuple[int, ...], free: int) -> _Typical | None:
+        signature = self.signature
+        try:
+            layout = signature.layout(numbers)
+        except ArgumentError:  # The caller raises it again, with the true sizes.
+            return None
+        if layout.is_empty or _call_for_blas(layout, signature.dtype):
+            return None
+        larger = signature.layout((*numbers[:free], numbers[free] + 1, *numbers[free + 1 :]))
+        if oriented(layout) is not layout:
+            layout, larger = layout.transposed(), larger.transposed()
+        pairs = enumerate(zip(numbers_of(layout), numbers_of(larger), strict=True))
+        slopes = [(place, high - low) for place, (low, high) in pairs if high != low]
+        return _Typical(array("q", numbers_of(layout)), slopes, layout.is_swapped)
 
 
 def _call_for_blas(layout: Layout, dtype: DType) -> BlasCall | None:
@@ -132,7 +162,7 @@ def numbers_of(layout: Layout) -> list[int]:
     return numbers
 
 
-def _own_kernel(kernel: Kernel, numbers: list[int], is_swapped: bool) -> Callable[..., None]:
+def _own_kernel(kernel: Kernel, numbers: Sequence[int], is_swapped: bool) -> Callable[..., None]:
     function, encoded = _entry_point(kernel.code), array("q", numbers).tobytes()
 
     def run(a: Tensor, b: Tensor, c: Tensor, plan: Plan = None) -> None:

@@ -133,7 +133,8 @@ def test_a_new_count_of_rows_needs_no_new_layout(monkeypatch, layout):
     for count in range(65, 128, 7):
         case = sized(layout, e=count, h=3, k=5, n=9)
         a, b, c = (torch.randn([case.sizes[x] for x in own]) for own in case.letters)
-        launcher((a, b, c), numbers_of(case, (a, b, c)), ())
+        a = (buffer := torch.cat([torch.zeros(count), a.flatten()]))[count:].view_as(a)
+        launcher((buffer, b, c), numbers_of(case, (a, b, c)), ())
         torch.testing.assert_close(c, torch.einsum(layout, a, b), atol=1e-4, rtol=1e-4)
     assert len(found) == 2
 

@@ -1,0 +1,35 @@
+"""Torch's fused attention, between regions that take the rest of a graph."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from any_order import derivatives, floats
+from backend_checks import fresh_dynamo  # noqa: F401
+
+from idxc.frontend.dynamo import attention
+
+LENGTH = 6
+CAUSAL = torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.bool).tril()
+PADDED = CAUSAL & (torch.arange(LENGTH) < torch.tensor([LENGTH, 4]).view(2, 1, 1, 1))
+
+
+def block(table, weights, ids, mask):
+    query, key, value = (table[ids] @ weights).view(2, LENGTH, 3, 2, 4).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=0.3).tanh()
+
+
+@pytest.mark.parametrize(
+    ("mask", "last_row", "is_causal"),
+    [(CAUSAL, 1, True), (PADDED, 1, False), (CAUSAL.mT, 1, False), (CAUSAL, torch.nan, False)],
+)
+def test_only_a_causal_mask_is_dropped(monkeypatch, mask, last_row, is_causal):
+    calls, fused = [], attention.FUSED_ATTENTION
+    monkeypatch.setattr(
+        attention, "FUSED_ATTENTION", lambda *a, **k: calls.append(k) or fused(*a, **k)
+    )
+    table, weights = floats((2 * LENGTH, 5), (5, 24))
+    table.data[-1] = last_row
+    arguments = table, weights, torch.arange(2 * LENGTH).view(2, -1), mask.contiguous()
+    found = derivatives(torch.compile(block, backend="idxc"), arguments, 1)
+    torch.testing.assert_close(found, derivatives(block, arguments, 1), equal_nan=True)
+    assert [call.get("is_causal", False) for call in calls] == [is_causal]
