@@ -56,7 +56,7 @@ static void share_out(const Problem *problem, Schedule *schedule, i64 threads) {
         problem->paired == K ? problem->segments : problem->paired == M || !schedule->chunk_count;
     schedule->segment_span = even_part(segments, 8 * wanted, 1);
     schedule->segment_tasks = parts_of(segments, schedule->segment_span);
-    schedule->uncut_rows = least(MOST_ROWS, m / (2 * threads));
+    schedule->uncut_rows = least(cut->rows, m / (2 * threads));  // scratch holds no more
     i64 longest = 1;  // a hot segment leaves fewer tasks worth counting
     for (i64 segment = 0; problem->paired != M && segment < problem->segments; segment++)
         longest =

@@ -114,7 +114,8 @@ INLINE void multiply_strip(Matrix a, Matrix b, i64 panel_stride, Matrix c, i64 r
                         : a.step == STRIP_ROWS ? tile_by_columns
                                                : TILES[TILE_ROWS][TILE_VECTORS];
     const i64 row_tiles = parts_of(rows, TILE_ROWS) + (rows % 2 && rows % TILE_ROWS > 1);
-    pace(ahead, row_tiles * parts_of(columns, TILE_WIDTH) * (depth / TURN_STEPS));
+    const i64 most_tiles = row_tiles * parts_of(columns, TILE_WIDTH) + 1;
+    pace(ahead, most_tiles * (depth / TURN_STEPS));
     i64 i = 0;
 #if TILE_VECTORS == 2
     // A last vector by itself would keep too few sums in flight, so it joins the first two.
