@@ -126,3 +126,24 @@ func.func @views(%a: tensor<8x8xf32>) -> (tensor<8x8xf32>, tensor<8x8xf32>) {
   %y = idx.bmm %t, %a "mk,kn->mn" : tensor<8x8xf32>
   func.return %y, %a : tensor<8x8xf32>, tensor<8x8xf32>
 }
+
+// A sum over many rows joins the kernel that makes them.
+// CHECK-LABEL: @bias_gradient
+// CHECK:       idx.fused (%{{.*}}: entry 2000, %{{.*}}: feature 32) -> tensor<2000x32xf32>, tensor<32xf32>
+// CHECK-NOT:   idx.fused
+// CHECK:       func.return
+func.func @bias_gradient(%g: tensor<2000x32xf32>) -> (tensor<2000x32xf32>, tensor<32xf32>) {
+  %d = idx.tanh %g : tensor<2000x32xf32>
+  %b = idx.sum %d axes [0] : tensor<32xf32>
+  func.return %d, %b : tensor<2000x32xf32>, tensor<32xf32>
+}
+
+// Few rows would be one chunk, and so one thread's work.
+// CHECK-LABEL: @few_rows
+// CHECK:       idx.fused (%{{.*}}: outer 200
+// CHECK:       idx.fused (%{{.*}}: entry 200
+func.func @few_rows(%g: tensor<200x32xf32>) -> (tensor<200x32xf32>, tensor<32xf32>) {
+  %d = idx.tanh %g : tensor<200x32xf32>
+  %b = idx.sum %d axes [0] : tensor<32xf32>
+  func.return %d, %b : tensor<200x32xf32>, tensor<32xf32>
+}

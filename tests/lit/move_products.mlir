@@ -145,3 +145,16 @@ func.func @whole_rows(%x: tensor<10x32xf32>, %i: tensor<40xi64>, %e: tensor<40x9
   %z = idx.div %c, %d : tensor<40x16xf32>
   return %y, %z : tensor<40x16xf32>, tensor<40x16xf32>
 }
+
+// Windows of gathered matrices would have the whole table's gradient padded.
+// CHECK-LABEL: @experts(
+// CHECK:         idx.slice %wide axis 1 start 0
+// CHECK:         idx.slice %wide axis 1 start 16
+func.func @experts(%w: tensor<3x8x32xf32>, %i: tensor<40xi64>, %x: tensor<40x8xf32>) -> tensor<40x16xf32> {
+  %own = idx.gather %w[%i] axis 0 : tensor<40x8x32xf32>
+  %wide = idx.bmm %x, %own "ek,ekn->en" : tensor<40x32xf32>
+  %gate = idx.slice %wide axis 1 start 0 : tensor<40x16xf32>
+  %up = idx.slice %wide axis 1 start 16 : tensor<40x16xf32>
+  %y = idx.mul %gate, %up : tensor<40x16xf32>
+  return %y : tensor<40x16xf32>
+}

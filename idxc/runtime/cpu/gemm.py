@@ -77,11 +77,8 @@ class _ForAnyRows:
         is_swapped, corrected = found.is_swapped, found.numbers[:]
         for place, slope in found.slopes:
             corrected[place] -= slope * (typical[free] - numbers[free])
-        corrected[A + is_swapped], corrected[B - is_swapped] = (
-            numbers[places[A]],
-            numbers[places[B]],
-        )
-        corrected[C] = numbers[places[C]]
+        for tensor, place in zip((B, A, C) if is_swapped else (A, B, C), places, strict=True):
+            corrected[tensor] = numbers[place]
         return _own_kernel(self.kernel, corrected, is_swapped)
 
     def _numbers_for(self, numbers: tuple[int, ...], free: int) -> _Typical | None:

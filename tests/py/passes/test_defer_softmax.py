@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from any_order import check_orders, floats
+from any_order import check_orders, floats, watch_rewrite
 from backend_checks import fresh_dynamo  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from torch_geometric.utils import softmax as pyg_softmax
 
 import idxc
-from idxc.passes import before_derivatives
 from idxc.scatter import scatter_softmax
 
 N, E, H, F = 6, 40, 2, 3
@@ -51,17 +50,7 @@ KEPT = {
 
 @pytest.fixture
 def deferred(monkeypatch):
-    """For each region, whether its division moved."""
-    found, defer = [], before_derivatives.with_deferred_softmax
-
-    def watched(function):
-        changed = defer(function)
-        changed.verify()
-        found.append(changed is not function)
-        return changed
-
-    monkeypatch.setattr(before_derivatives, "with_deferred_softmax", watched)
-    return found
+    return watch_rewrite(monkeypatch, "with_deferred_softmax")
 
 
 def arguments():

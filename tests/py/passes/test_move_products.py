@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from any_order import check_orders, derivatives, floats
+from any_order import check_orders, derivatives, floats, watch_rewrite
 from backend_checks import fresh_dynamo  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 
 import idxc
-from idxc.passes import before_derivatives
 
 N, E, K = 6, 60, 16
 
@@ -78,17 +77,7 @@ CASES = {
 
 @pytest.fixture
 def moves(monkeypatch):
-    """For each region, whether a product moved."""
-    found, move = [], before_derivatives.with_moved_products
-
-    def watched(function, holds):
-        moved = move(function, holds)
-        moved.verify()
-        found.append(moved is not function)
-        return moved
-
-    monkeypatch.setattr(before_derivatives, "with_moved_products", watched)
-    return found
+    return watch_rewrite(monkeypatch, "with_moved_products")
 
 
 def arguments():

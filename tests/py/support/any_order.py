@@ -3,6 +3,8 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
+from idxc.passes import before_derivatives
+
 
 def floats(*shapes):
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
@@ -21,3 +23,17 @@ def derivatives(function, arguments, orders):
 def check_orders(compiled, function, arguments, orders=2):
     found, wanted = (derivatives(f, arguments, orders) for f in (compiled, function))
     torch.testing.assert_close(found, wanted)
+
+
+def watch_rewrite(monkeypatch, name):
+    """A list that says, for each region, whether this rewrite changed it."""
+    found, rewrite = [], getattr(before_derivatives, name)
+
+    def watched(function, *rest):
+        changed = rewrite(function, *rest)
+        changed.verify()
+        found.append(changed is not function)
+        return changed
+
+    monkeypatch.setattr(before_derivatives, name, watched)
+    return found

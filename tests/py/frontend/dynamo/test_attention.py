@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from any_order import derivatives, floats
-from backend_checks import fresh_dynamo  # noqa: F401
+from any_order import check_orders, derivatives, floats
+from backend_checks import fresh_dynamo, profiled  # noqa: F401
 
 from idxc.frontend.dynamo import attention
 
@@ -33,3 +33,18 @@ def test_only_a_causal_mask_is_dropped(monkeypatch, mask, last_row, is_causal):
     found = derivatives(torch.compile(block, backend="idxc"), arguments, 1)
     torch.testing.assert_close(found, derivatives(block, arguments, 1), equal_nan=True)
     assert [call.get("is_causal", False) for call in calls] == [is_causal]
+
+
+def residual(table, weights, ids):
+    x = table[ids]
+    query = (x @ weights).view(2, 1, LENGTH, -1)
+    return x + F.scaled_dot_product_attention(query, query, query)[:, 0] @ weights
+
+
+def test_the_layers_are_idxcs_and_a_large_table_gets_one_gradient():
+    arguments = *floats((50, 4), (4, 4)), torch.randint(50, (2, LENGTH))
+    run = torch.compile(residual, backend="idxc")
+    check_orders(run, residual, arguments, orders=1)
+    names = [event.name for event in profiled(lambda: run(*arguments).sum().backward())]
+    assert not {"Inductor", "aten::mm"} & {*names}
+    assert sum("scatter_add" in name for name in names) == 1
