@@ -266,6 +266,20 @@ _ROWS = (
         vectorised=("f32",),
     ),
     Function(
+        "fma",
+        lambda x, y, z: x * y + z,
+        c="idx_fma_{t}({0}, {1}, {2})",
+        hip="fma{f}({0}, {1}, {2})",
+        triton="tl.fma({0}, {1}, {2})",
+        derivatives=[
+            lambda f, x, y, z, total, t: f("mul", t, y),
+            lambda f, x, y, z, total, t: f("mul", x, t),
+            lambda f, x, y, z, total, t: t,
+        ],
+        arity=3,
+        cost=1,
+    ),
+    Function(
         "select",
         np.where,
         c="{0} ? {1} : {2}",

@@ -100,7 +100,8 @@ IDX_INLINE float idx_log1p_f32(float x) {
     float u = 1.0f + x;
     uint32_t power = (idx_f32_to_bits(u) - 0x3f3504f3u) & 0xff800000u;
     float scale = idx_f32_from_bits(0x40800000u - power);
-    float f = idx_fma_f32(0.25f * x, scale, idx_fma_f32(0.25f, scale, -1.0f));
+    float felt = u != 1.0f ? x : 0.0f; /* or the series would underflow, which is slow */
+    float f = idx_fma_f32(0.25f * felt, scale, idx_fma_f32(0.25f, scale, -1.0f));
     float finite = idx_log_of_parts((float)((int32_t)power >> 23), f);
     float special = idx_f32_from_bits(idx_f32_to_bits(u == 0.0f ? -__builtin_inff() : x) | -(uint32_t)(u < 0.0f));
     return (u > 0.0f) & (u != 1.0f) & (u < __builtin_inff()) ? finite : special;

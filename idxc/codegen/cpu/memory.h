@@ -22,12 +22,14 @@ typedef float idx_register __attribute__((vector_size(16)));
 #endif
 
 /* Compilers leave an array of sums in memory from one entry to the next. Copied to vector variables
-   after each entry, and back before the next, it stays in registers and the copies vanish. */
-#define IDX_HELD_REGISTERS(sums, sharers) idx_min(sizeof sums / sizeof(idx_register), IDX_SPARE_REGISTERS / (sharers))
-#define IDX_EACH_HELD(sums, sharers) \
-    _Pragma("GCC unroll 24") for (int vector = 0; vector < IDX_HELD_REGISTERS(sums, sharers); ++vector)
-#define idx_hold(held, sums, sharers) IDX_EACH_HELD(sums, sharers) held[vector] = ((idx_register *)sums)[vector]
-#define idx_release(held, sums, sharers) IDX_EACH_HELD(sums, sharers) ((idx_register *)sums)[vector] = held[vector]
+   after each entry, and back before the next, it stays in registers and the copies vanish. They do
+   only if no vector is wider than the `bytes` that the innermost loop adds at a time. */
+#define IDX_HELD(bytes) \
+    float __attribute__((vector_size(bytes < sizeof(idx_register) ? bytes : sizeof(idx_register))))
+#define IDX_EACH_HELD(held, sums, sharers) _Pragma("GCC unroll 24") \
+    for (int vector = 0; vector < idx_min(sizeof sums / sizeof *held, IDX_SPARE_REGISTERS / (sharers)); ++vector)
+#define idx_hold(held, sums, sharers) IDX_EACH_HELD(held, sums, sharers) held[vector] = ((typeof(*held) *)sums)[vector]
+#define idx_release(held, sums, sharers) IDX_EACH_HELD(held, sums, sharers) ((typeof(*held) *)sums)[vector] = held[vector]
 
 #ifndef IDX_CACHE_SHARE
 #define IDX_CACHE_SHARE (4 << 20) /* bytes, for each thread */

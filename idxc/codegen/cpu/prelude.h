@@ -1,3 +1,4 @@
+#include <fenv.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>

@@ -112,6 +112,20 @@ static void idx_run_task(const idx_call *call, int64_t task, int finishing) {
     if (call->streams) idx_end_streaming();
 }
 
+/* Each thread takes the caller's floating-point mode, which may flush subnormals. */
+static void idx_share_tasks(const idx_call *calls, int64_t tasks, int finishing) {
+    fenv_t callers;
+    fegetenv(&callers);
+#pragma omp parallel num_threads(calls->threads)
+    {
+        fenv_t own;
+        fegetenv(&own), fesetenv(&callers);
+#pragma omp for schedule(dynamic, 1) nowait
+        for (int64_t task = 0; task < tasks; ++task) idx_run_task(calls, task, finishing);
+        fesetenv(&own);
+    }
+}
+
 static __attribute__((noinline)) int idx_run_members(const idx_member *members, int count,
                                                      const int64_t *arguments) {
     const int threads = (int)arguments[0];
@@ -142,12 +156,8 @@ static __attribute__((noinline)) int idx_run_members(const idx_member *members, 
         used += idx_ceil_div(calls[m].partial_bytes, 64) * 64;
     }
     for (int finishing = 0; finishing <= (partials != 0) && !error.failed; ++finishing) {
-        if (is_parallel) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic, 1)
-            for (int64_t task = 0; task < tasks; ++task) idx_run_task(calls, task, finishing);
-        } else {
-            for (int64_t task = 0; task < tasks; ++task) idx_run_task(calls, task, finishing);
-        }
+        if (is_parallel) idx_share_tasks(calls, tasks, finishing);
+        else for (int64_t task = 0; task < tasks; ++task) idx_run_task(calls, task, finishing);
     }
     free(partials);
     if (!error.failed) return IDX_DONE;

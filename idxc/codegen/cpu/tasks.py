@@ -7,6 +7,7 @@ first place.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
@@ -224,18 +225,24 @@ class TaskPrinter(ScalarPrinter):
         in_registers = (
             array for array in arrays if accumulator_of(array).hints.get("in_registers")
         )
-        held = [self.names[array] for array in in_registers if self.is_row(array)]
+        held = {self.names[a]: self._vector_bytes(a) for a in in_registers if self.is_row(a)}
         hold, release = (
             [f"idx_{verb}({name}_held, {name}, {len(held)});" for name in held]
             for verb in ("hold", "release")
         )
-        self.out.line(*(f"idx_register {name}_held[24];" for name in held), *hold)
+        self.out.line(*(f"IDX_HELD({size}) {name}_held[24];" for name, size in held.items()), *hold)
         with self.out.braces("for (int64_t place = low; place < high; ++place)"):
             self.out.line(*release)
             self.fix(op.body.args[0], self.kernel.entry, self._entry_at(op.body.args[0], "place"))
             self.print_block(op.body)
             self.out.line(*hold)
         self.out.line(*release)
+
+    def _vector_bytes(self, array: SSAValue) -> int:
+        """The widest vector that the innermost loop can add to a row of sums."""
+        joined = (*self.layout.merged, self.vector)
+        size = element_of(array).itemsize * math.prod(self.kernel.widths[a] or 1 for a in joined)
+        return size if size in (16, 32) else 64
 
     def _entry_at(self, entry: SSAValue, place: str) -> str:
         self.records[entry] = f"{place} * pitch"

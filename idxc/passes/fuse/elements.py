@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from functools import partial, reduce
 from typing import cast
 
 from xdsl.ir import Operation, SSAValue
@@ -166,14 +165,14 @@ class Elements:
 
     def _unrolled(self, op: BmmOp, at: Coordinates, guard: Guard) -> SSAValue:
         *letters, result = op.letters
-        summed, terms = op.summed(), []
+        summed, total = op.summed(), list[SSAValue]()
         for position in itertools.product(*(range(cast(int, size)) for size in summed.values())):
             where = dict(zip(result, at, strict=True))
             where |= {k: Linear(offset=n) for k, n in zip(summed, position, strict=True)}
             pairs = zip(op.operands, letters, strict=True)
             factors = (self.element(v, tuple(where[k] for k in own), guard) for v, own in pairs)
-            terms.append(self.scalars.apply("mul", *factors))
-        return self.scalars.rounded(reduce(partial(self.scalars.apply, "add"), terms), op.dtype)
+            total = [self.scalars.apply("fma" if total else "mul", *factors, *total)]
+        return self.scalars.rounded(total[0], op.dtype)
 
     def _reshaped(
         self, at: Coordinates, shape: Sequence[Dim], source: Sequence[Dim]

@@ -2,9 +2,11 @@
 
 #define MOST_DEPTH 256
 #define MOST_ROWS 960
-#define B_BLOCK_BYTES (VECTOR_BYTES * 6144)  // stays in L2, which is larger beside wider vectors
+// It stays in L2, with its source and the next block's. L2 is larger beside wider vectors.
+#define B_BLOCK_BYTES (VECTOR_BYTES == 64 ? 256 << 10 : VECTOR_BYTES * 6144)
 #define CACHED_BYTES (2 << 20)  // a problem this small is likely to be in a cache already
-#define LAST_CACHE_BYTES (16 << 20)  // from which the hardware alone can feed a run in time
+// Up to this size the hardware alone can feed a run in time, from the last cache.
+#define LAST_CACHE_BYTES (VECTOR_BYTES == 64 ? CACHED_BYTES : 16 << 20)
 #define L1_BYTES 32768
 #define NEAR_BYTES 65536        // a block that spans no more is read where it lies
 #define TINY_ELEMENTS 1024      // matrices this small go in groups, to share the cost of a block

@@ -109,8 +109,13 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
     i64 next_join = 0;
     Queue queues[workers + 1];
     for (i64 thread = 0; thread < workers; thread++) queues[thread].taken = 0;
+    // Each thread takes the caller's floating-point mode, which may flush subnormals.
+    fenv_t callers;
+    fegetenv(&callers);
 #pragma omp parallel num_threads(threads) if (workers > 1)
     {
+        fenv_t own;
+        fegetenv(&own), fesetenv(&callers);
         const i64 thread = THREAD_NUMBER;
         Worker *worker =
             thread < workers ? start_worker(aligned + thread * worker_bytes, cut) : NULL;
@@ -121,6 +126,7 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
                  worker && (task = __atomic_fetch_add(&next_join, 1, __ATOMIC_RELAXED)) < joins;)
                 join_chunks(&problem, &schedule, worker, task);
         }
+        fesetenv(&own);
     }
     free(memory);
     return 0;

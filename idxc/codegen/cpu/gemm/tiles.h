@@ -5,7 +5,7 @@
 #define TILE_VECTORS (REGISTERS / 8)
 #define MOST_VECTORS (TILE_VECTORS + 1)
 #define TILE_WIDTH (TILE_VECTORS * LANES)
-#define TURN_STEPS (64 / REGISTERS)  // of k, since one cannot hide the cost of the loop
+#define TURN_STEPS 4  // of k, since one cannot hide the cost of the loop
 #define STRIP_ROWS 48  // packed at a time: whole tiles and whole vectors
 
 // A matrix in a tensor or in scratch. A step goes along k in an operand, and is 1 in a result.
@@ -52,9 +52,9 @@ INLINE void tile(int height, int width, i64 a_step, i64 b_step, const TileShape 
     const uint64_t rate = ahead->rate;
     uint64_t at = ahead->at;
     i64 k = 0;
-    for (i64 turns = (uint64_t)shape->depth / TURN_STEPS; turns > 0; turns--, at += rate) {
-        prefetch(ahead->lines[at / WHOLE_LINE]);
+    for (i64 turns = (uint64_t)shape->depth / TURN_STEPS; turns > 0; turns--) {
         EACH(step, TURN_STEPS) {
+            if (step % FETCH_STEPS == 0) fetch_early(ahead->lines[at / WHOLE_LINE]), at += rate;
             tile_step(height, width, sums, rows, k, b, panel_stride);
             k += a_step, b += b_step;
         }
@@ -115,7 +115,7 @@ INLINE void multiply_strip(Matrix a, Matrix b, i64 panel_stride, Matrix c, i64 r
                                                : TILES[TILE_ROWS][TILE_VECTORS];
     const i64 row_tiles = parts_of(rows, TILE_ROWS) + (rows % 2 && rows % TILE_ROWS > 1);
     const i64 most_tiles = row_tiles * parts_of(columns, TILE_WIDTH) + 1;
-    pace(ahead, most_tiles * (depth / TURN_STEPS));
+    pace(ahead, most_tiles * (depth / TURN_STEPS) * (TURN_STEPS / FETCH_STEPS));
     i64 i = 0;
 #if TILE_VECTORS == 2
     // A last vector by itself would keep too few sums in flight, so it joins the first two.

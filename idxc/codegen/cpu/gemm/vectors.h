@@ -6,6 +6,7 @@
 #pragma GCC optimize("O2", "no-tree-vectorize", "no-strict-aliasing", "fp-contract=off")
 #endif
 
+#include <fenv.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
