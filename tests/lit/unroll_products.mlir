@@ -8,6 +8,8 @@
 // CHECK-NEXT:    idx.bmm %e, %[[ROWS]] "ek,kn->en" unrolled
 // FUSED-LABEL: @thin(
 // FUSED-NOT:     idx.bmm
+// FUSED-COUNT-2: idx.fma
+// FUSED-NOT:     idx.bmm
 // FUSED:         return
 // The backward pass computes it again.
 // SPLIT-LABEL: @thin_forward({{.*}}) -> tensor<40x32xf32>

@@ -377,6 +377,7 @@ def torch_float_functions(x, y):
         x.fmod(y),
         y.copysign(x),
         x.hypot(y),
+        x * y + y,
         (y + 2).acosh(),
     ]
 
@@ -386,6 +387,7 @@ def float_functions(b, x, y):
     unary = [b.apply(name, x) for name in UNARY] + [b.apply(name, y) for name in OF_POSITIVE]
     binary = [b.apply(name, x, y) for name in [*BINARY, "div"]]
     rarer = [b.apply("fmod", x, y), b.apply("copysign", y, x), b.apply("hypot", x, y)]
+    rarer.append(b.apply("fma", x, y, y))
     return [*unary, *binary, b.apply("pow", y, x), *rarer, b.apply("acosh", b.apply("add", y, 2))]
 
 

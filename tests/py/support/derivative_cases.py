@@ -145,6 +145,7 @@ COMPOSITIONS = [
 RULES = [
     *(Rule(name, ((3,),), partial(_apply, name), f) for name, f in (UNARY | OF_POSITIVE).items()),
     *(Rule(f, ((3,), (3,)), partial(_apply, f), getattr(torch, f)) for f in BINARY.split()),
+    Rule("fma", ((3,), (3,), (3,)), partial(_apply, "fma"), lambda x, y, z: x * y + z),
     *(
         Rule(f"pow_{k}", ((3,),), lambda b, x, k=k: b.apply("pow", x, k), lambda x, k=k: x**k)
         for k in (0, 1, 2, 3, -1.5)

@@ -108,6 +108,26 @@ def test_rows_with_their_own_indices_keep_the_bits_of_the_sort(count, features):
         assert torch.equal(keyed, by_plan)
 
 
+@pytest.mark.parametrize(
+    "product",
+    [lambda b, x, w: b.bmm(x, w, "mk,kn->mn"), lambda b, x, w: b.apply("mul", x, 4.0)],
+    ids=["gemm", "map"],
+)
+def test_every_thread_treats_subnormals_as_the_caller_does(product):
+    run = compiled(lambda *given: [product(*given)], ((N, 32), F32), ((32, 32), F32))
+    x, w = torch.full((50_000, 32), 2.0**-140), 4 * torch.eye(32)
+    with threads(2):
+        [kept] = run(x, w)
+        assert torch.set_flush_denormal(True)
+        try:
+            [flushed] = run(x, w)
+        finally:
+            torch.set_flush_denormal(False)
+        assert not flushed.any()
+        assert (kept == 2.0**-138).all() and torch.equal(run(x, w)[0], kept)
+        assert torch.equal(4 * x, kept), "torch's threads have their own mode back"
+
+
 def test_dense_sums_do_not_depend_on_threads():
     run = compiled(lambda b, x: [b.reduce("add", x, a) for a in ([0], [1], [0, 1])], ((N, W), F32))
     x, results = torch.randn(600, 4500), []
