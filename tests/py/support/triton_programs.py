@@ -20,7 +20,7 @@ def elementwise_module(dtype):
     }
 
     def body(b, x, y):
-        results = [b.apply(name, *(x, y)[: op.FUNCTION.arity]) for name, op in ops.items()]
+        results = [b.apply(name, *(x, y, x)[: op.FUNCTION.arity]) for name, op in ops.items()]
         results.append(b.apply("select", b.apply("lt", x, y), x, y))
         return [*results, *(b.cast(x, other) for other in ELEMENT_TYPES)]
 
