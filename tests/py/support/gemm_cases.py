@@ -28,6 +28,7 @@ class Case:
     memory: tuple[str, ...] = ()
     # Leaves gaps, and gives operands strides of 0, at random.
     scramble: random.Random | None = field(default=None, repr=False)
+    scales: tuple[float, float] = (1, 1)  # of the operands' values
 
     @property
     def letters(self):
@@ -52,7 +53,7 @@ def strided(case, number, device):
     offset = GUARD - (rng.randrange(4) if rng else 8)
     if number < 2:
         own = [size if step else 1 for size, step in zip(shape, steps, strict=True)]
-        buffer.as_strided(own, steps, offset).copy_(torch.randn(own))
+        buffer.as_strided(own, steps, offset).copy_(torch.randn(own)).mul_(case.scales[number])
     return buffer, buffer.as_strided(shape, steps, offset)
 
 

@@ -14,6 +14,7 @@ _PARTS = (
     "layout",
     "lookahead",
     "packing",
+    "subnormals",
     "tiles",
     "blocks",
     "lanes",

@@ -131,10 +131,12 @@ INLINE Matrix pack_b(const Problem *problem, const Blocking *cut, Worker *worker
                   n = held(&worker->tables[B][N]);
     move_group(false, panels, cut->matrix_stride[B], block->data[B], pass->group[B], k, n,
                cut->b_ahead);
-    for (i64 g = 0; K_PER_REAL > 1 && g < pass->group[B].count; g++) {
+    for (i64 g = 0; (K_PER_REAL > 1 || problem->lifts[B]) && g < pass->group[B].count; g++) {
         for (i64 column = 0; column < n.count; column += TILE_WIDTH) {
             real *panel = panel_column(panels, column) + g * cut->matrix_stride[B];
-            pair_up(panel, panels.row_stride, k.count, least(TILE_WIDTH, n.count - column), true);
+            const i64 width = least(TILE_WIDTH, n.count - column);
+            if (problem->lifts[B]) lift(panel, panels.row_stride, k.count, width);
+            pair_up(panel, panels.row_stride, k.count, width, true);
         }
     }
     return first;
@@ -148,8 +150,9 @@ INLINE Matrix pack_a(const Problem *problem, const Blocking *cut, Worker *worker
     const Panels panels = plain_rows(worker->scratch[A], cut->row_stride[A]);
     move_group(false, panels, cut->matrix_stride[A], block->data[A], pass->group[A], rows, columns,
                0);
-    for (i64 g = 0; K_PER_REAL > 1 && g < pass->group[A].count; g++) {
+    for (i64 g = 0; (K_PER_REAL > 1 || problem->lifts[A]) && g < pass->group[A].count; g++) {
         real *matrix = panels.data + g * cut->matrix_stride[A];
+        if (problem->lifts[A]) lift(matrix, panels.row_stride, rows.count, columns.count);
         pair_up(matrix, panels.row_stride, rows.count, columns.count, !cut->a_by_rows);
     }
     return (Matrix){panels.data, worker->a_rows, cut->a_by_rows ? 1 : panels.row_stride};
@@ -206,6 +209,8 @@ INLINE void multiply_pass(const Problem *problem, const Blocking *cut, Worker *w
                            parts_of(pass->depth, K_PER_REAL), !is_first, &worker->ahead);
         }
         if (packs_c && !block->partial && is_last) {
+            for (i64 g = 0; g < group[C].count; g++)
+                lower(problem, c.data + g * c_stride, cut->row_stride[C], strip.count, c_n.count);
             move_group(true, plain_rows(c.data, cut->row_stride[C]), c_stride, block->data[C],
                        group[C], part(c_m, m, STRIP_ROWS), c_n, 0);
         }

@@ -131,6 +131,8 @@ static Blocking block_tiles(const Problem *problem) {
                    (b_step != TILE_WIDTH && rows_for_each_b >= 2 * STRIP_ROWS);
     cut.packs[C] = IS_HALF || across[C] || !is_uniform(&roles[N]) ||
                    (n > 1 && inner_stride(&roles[N], C) != 1);
+    if (problem->lifts[A]) cut.packs[A] = cut.packs[C] = true;
+    if (problem->lifts[B]) cut.packs[B] = cut.packs[C] = true, cut.may_read_b = false;
     cut.a_by_rows = across[A]
                         ? (k >= LANES && a_step < inner_stride(&roles[M], A)) || m < least(k, LANES)
                         : a_step == 1 || inner_stride(&roles[M], A) != 1;

@@ -22,6 +22,7 @@ OUTLINE void join_chunks(const Problem *problem, const Schedule *schedule, Worke
          next++)
         for (i64 i = 0; i < (rows.end - rows.first) * stride; i += LANES)
             *(vector *)(sums + i) += *(vector *)(sums + next * schedule->partial_size + i);
+    lower(problem, sums, stride, rows.end - rows.first, roles[N].size);
     element *result = problem->data[C] + segment * problem->segment_stride;
     result += offsets_of(worker, problem, C, BATCH, batch, 1).at[0];
     for (i64 n = 0; n < roles[N].size; n += TABLE_SIZE)
@@ -54,21 +55,9 @@ static void ask_for_huge_pages(void *memory, i64 bytes) {
 #endif
 }
 
-// `layout` holds the three tensors' offsets, the paired role, the count and stride of the segments,
-// each role's rank, and then the axes. C must have an element. Returns 1 if memory has run out.
-int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void *order,
-              const void *starts, int is_wide, int threads) {
-    const Plan plan = {order, starts, is_wide};
-    Problem problem = {.data = {a + layout[A], b + layout[B], c + layout[C]},
-                       .paired = (int)layout[3],
-                       .segments = layout[4],
-                       .segment_stride = layout[5]};
-    const Axis *axis = (const Axis *)(layout + 10);
-    for (int role = BATCH; role <= K; role++) {
-        problem.roles[role] =
-            (Role){axis, layout[6 + role], 1, role == problem.paired ? &plan : NULL};
-        for (i64 i = 0; i < layout[6 + role]; i++) problem.roles[role].size *= axis++->size;
-    }
+typedef enum { DONE, NO_MEMORY, OVERFLOWED } Status;
+
+OUTLINE Status multiply(Problem problem, int threads, bool may_lift) {
     const Role *roles = problem.roles;
     const double depth = roles[K].size + 4.0 * (problem.paired == K ? problem.segments : 1);
     const double work =
@@ -80,6 +69,10 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
     const bool by_dots = roles[K].size >= 2 * LANES && prefers_dots(&problem);
     schedule.by_lanes = !by_dots && prefers_lanes(&problem);
     schedule.multiply = by_dots ? multiply_dots : multiply_block;
+    const bool by_tiles = !by_dots && !schedule.by_lanes;
+    const i64 samples = least(MOST_SAMPLES, roles[K].size ? work / WORK_PER_SAMPLE : 0);
+    for (int tensor = A; may_lift && by_tiles && samples && tensor <= B; tensor++)
+        problem.lifts[tensor] = has_subnormals(&problem, tensor, samples);
     schedule.cut = by_dots             ? DOT_BLOCKS
                    : schedule.by_lanes ? block_lanes(&problem)
                                        : block_tiles(&problem);
@@ -95,11 +88,15 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
     for (int tensor = A; tensor <= C; tensor++)
         worker_bytes += cut->packs[tensor] * cut->group * cut->matrix_stride[tensor] * REAL_BYTES;
     const i64 workers = least(busy, most(tasks, joins));
-    char *memory = malloc(LINE_BYTES + workers * worker_bytes +
-                          schedule.chunk_count * schedule.partial_size * REAL_BYTES);
-    if (!memory) return 1;
+    const i64 partial_bytes = schedule.chunk_count * schedule.partial_size * REAL_BYTES;
+    char *memory = malloc(LINE_BYTES + workers * worker_bytes + partial_bytes);
+    if (!memory) return NO_MEMORY;
     char *aligned = memory + (-(uintptr_t)memory & (LINE_BYTES - 1));
     schedule.partials = (real *)(aligned + workers * worker_bytes);
+
+    const bool lifts = problem.lifts[A] || problem.lifts[B];
+    if (lifts && roles[N].size % LANES)  // or what lay in the rows' padding could overflow
+        __builtin_memset(schedule.partials, 0, partial_bytes);
 
     const i64 results = roles[BATCH].size * roles[M].size * roles[N].size *
                         (problem.paired == K ? problem.segments : 1);
@@ -107,6 +104,7 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
 
     // The team keeps its size, since OpenMP would stop and restart the threads of a smaller one.
     i64 next_join = 0;
+    Status status = DONE;
     Queue queues[workers + 1];
     for (i64 thread = 0; thread < workers; thread++) queues[thread].taken = 0;
     // Each thread takes the caller's floating-point mode, which may flush subnormals.
@@ -116,6 +114,7 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
     {
         fenv_t own;
         fegetenv(&own), fesetenv(&callers);
+        if (lifts) feclearexcept(FE_OVERFLOW);
         const i64 thread = THREAD_NUMBER;
         Worker *worker =
             thread < workers ? start_worker(aligned + thread * worker_bytes, cut) : NULL;
@@ -126,8 +125,29 @@ int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void 
                  worker && (task = __atomic_fetch_add(&next_join, 1, __ATOMIC_RELAXED)) < joins;)
                 join_chunks(&problem, &schedule, worker, task);
         }
+        if (lifts && fetestexcept(FE_OVERFLOW))
+            __atomic_store_n(&status, OVERFLOWED, __ATOMIC_RELAXED);
         fesetenv(&own);
     }
     free(memory);
-    return 0;
+    return status;
+}
+
+// `layout` holds the three tensors' offsets, the paired role, the count and stride of the segments,
+// each role's rank, and then the axes. C must have an element. Returns 1 if memory has run out.
+int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void *order,
+              const void *starts, int is_wide, int threads) {
+    const Plan plan = {order, starts, is_wide};
+    Problem problem = {.data = {a + layout[A], b + layout[B], c + layout[C]},
+                       .paired = (int)layout[3],
+                       .segments = layout[4],
+                       .segment_stride = layout[5]};
+    const Axis *axis = (const Axis *)(layout + 10);
+    for (int role = BATCH; role <= K; role++) {
+        problem.roles[role] =
+            (Role){axis, layout[6 + role], 1, role == problem.paired ? &plan : NULL};
+        for (i64 i = 0; i < layout[6 + role]; i++) problem.roles[role].size *= axis++->size;
+    }
+    const Status status = multiply(problem, threads, !IS_HALF && SUBNORMALS_ARE_SLOW);
+    return status == OVERFLOWED ? multiply(problem, threads, false) : status;
 }

@@ -103,6 +103,7 @@ typedef struct {
     element *data[3];
     int paired;  // the role with the plan's entries: M if B has the segments, K if C has them
     i64 segments, segment_stride;
+    bool lifts[2];  // whether A and B are scaled out of the subnormals
 } Problem;
 
 // Where a segment starts in the paired role. With no plan, the one segment is the whole of K.

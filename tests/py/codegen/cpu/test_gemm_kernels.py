@@ -73,6 +73,41 @@ def test_bits_do_not_depend_on_the_thread_count(own_kernels, name, dtype):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@pytest.fixture
+def lifting(own_kernels, monkeypatch):
+    """As on the processors that are slow on subnormals."""
+    monkeypatch.setenv("IDXC_CFLAGS", "-DSUBNORMALS_ARE_SLOW=1")
+    monkeypatch.setattr(gemm, "_entry_point", gemm._entry_point.__wrapped__)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales"),
+    [
+        ("f32", (2.0**-127, 2.0**120)),
+        ("f32", (2.0**120, 2.0**-127)),
+        pytest.param("f64", (2.0**-1023, 2.0**1010), marks=pytest.mark.ci),
+    ],
+)
+def test_subnormal_operands_keep_their_digits(lifting, dtype, scales):
+    for name in ("transposed-left", "inner-batch", "narrow-sum", "typed", "typed-gradient"):
+        results = []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(check(replace(LARGE[name], dtype=dtype, scales=scales)))
+        assert torch.equal(*results), name
+
+
+def test_subnormals_are_lifted_unless_that_overflows(lifting):
+    """Each product is a quarter of the smallest number, so only a lifted sum keeps them."""
+    case, tiny = sized("mk,kn->mn", m=2000, k=64, n=64), 2.0**-149
+    tensors = [torch.full((2000, 64), tiny), torch.full((64, 64), 0.25), torch.empty(2000, 64)]
+    launch(case, tensors, tensors)
+    assert (tensors[2] == 16 * tiny).all()
+    tensors[0][-1, 0] = 2.0**100
+    launch(case, tensors, tensors)
+    assert (tensors[2][-1] == 2.0**98).all() and (tensors[2][:-1] <= 16 * tiny).all()
+
+
 def check_every_half(dtype):
     """Times 1.5, every value is widened, and rounds up, down or to even, or overflows."""
     kind = {"f16": torch.float16, "bf16": torch.bfloat16}[dtype]
