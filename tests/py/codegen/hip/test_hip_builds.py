@@ -15,7 +15,7 @@ from idxc.targets import GPUS, Target
 
 each_architecture = pytest.mark.parametrize("gpu", GPUS.values(), ids=list(GPUS))
 # These keep a table or a small array of their own on the stack.
-USES_STACK = re.compile(r"= idx_(?:sin|cos)_f")
+USES_STACK = re.compile(r"= (?:sin|cos)f?\(")
 SLOWEST = {"IDX_UNPACKED": 2**62 - 1, "IDX_WIDE_NUMBERS": 1, "IDX_WIDE_PLANS": 1}
 
 
