@@ -6,7 +6,7 @@ RTC_PACKAGES := hip-runtime-amd=6.3.3 cuda-nvrtc=13.0
 XDSL = $(shell grep -o 'xdsl>=[^"]*' pyproject.toml)
 GPU_PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
 
-.PHONY: hiprtc launch-check gpu-wheels gpu-check gpu-check-rehearsal
+.PHONY: hiprtc launch-check gpu-wheels gpu-bundle gpu-check gpu-check-rehearsal
 
 hiprtc:
 	@if [ -f $(TOOLCHAINS)/.installed ]; then :; \
@@ -37,6 +37,12 @@ gpu-wheels:
 	rm -rf .wheels
 	$(GPU_PYTHON) -m pip download -q --only-binary=:all: --platform any --python-version 3.11 \
 		--dest .wheels '$(XDSL)' pytest tqdm
+
+# The checkout and those wheels, which git ignores, as one file to copy.
+gpu-bundle: gpu-wheels
+	mkdir -p build
+	{ git ls-files --cached --others --exclude-standard; ls .wheels/*; } \
+		| tar -czf build/idxc-gpu-check.tar.gz -T -
 
 gpu-check:
 	$(GPU_PYTHON) scripts/gpu_check.py $(GPU_CHECK_FLAGS)

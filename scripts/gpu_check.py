@@ -14,6 +14,7 @@ import shutil
 import sys
 import tempfile
 import time
+import tomllib
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests/py"
 NEEDED = ("torch", "triton", "numpy", "xdsl", "tqdm", "pytest")
 REHEARSED_CASES = 4  # of each run of pytest, after the first stage
+STAGE_SECONDS = 540  # which leaves a minute of ten to start and to report
 OK = ("passed", "skipped")
 
 
@@ -44,20 +46,27 @@ class Cases:
 class Stage:
     cases: Sequence[Cases] = ()
     timings: Sequence[str] = ()  # families or workloads
-    seconds: int = 560  # which leaves time to start and to report
+    contenders: str = "triton-atomic,hip-atomic,triton-graphs,triton-sorted,hip-sorted"
 
 
 _DEVICE = "gpu_device_cases.py"
 _FIRST = "each_kind or a_repair or graph_replays or (is_seen and reads and not reads_)"
+_FIRST += " or (pygs and inductor)"
 _SANITIZED = "each_kind or a_repair"
 _RUNTIME = "test_gpu_plans.py test_gpu_training.py test_stored_gpu_folders.py"
 _RUNTIME += " test_triton_runtime.py test_hip_runtime.py"
-_TIMED = "index", "gemm", "variety", "large", "models", "forces"
+_TIMED = "goals", "fused", "index", "gemm", "variety", "large", "models", "forces"
 _UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or every address would look valid
 
 STAGES = {
-    "first": Stage([Cases(_DEVICE, _FIRST, needs_driver=True)], ["goals", "fused"], 270),
-    "runtime": Stage([Cases(_DEVICE, f"not ({_FIRST})", needs_driver=True), Cases(_RUNTIME)]),
+    "first": Stage(
+        [Cases(f"test_gpu_training.py {_DEVICE}", _FIRST, needs_driver=True)],
+        ["model_gat", "model_pyg_schnet_forces", "model_mixtral"],
+        "triton-atomic,hip-atomic,triton-graphs",
+    ),
+    "runtime": Stage(
+        [Cases(_DEVICE, f"not ({_FIRST})", needs_driver=True), Cases(_RUNTIME, f"not ({_FIRST})")]
+    ),
     "errors": Stage([Cases("gpu_stopping_cases.py", needs_driver=True)]),
     **{
         name: Stage([Cases("test_emitters.py", name, {"IDXC_TEST_BACKENDS": "triton,hip"})])
@@ -82,13 +91,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "only",
         nargs="*",
-        help=f"stages, families of workloads, or workloads (default: {' '.join(STAGES)})",
+        default=["first"],
+        help=f"`all`, workloads, or any of the stages {' '.join(STAGES)} (default: first)",
     )
     parser.add_argument(
         "--contenders",
         type=lambda text: text.split(","),
-        default="triton-sorted,triton-atomic,triton-graphs,hip-sorted,hip-atomic",
-        help="which of idxc's to time (default: %(default)s)",
+        help=f"which of idxc's to time (default: {Stage.contenders}; `first` takes three)",
     )
     parser.add_argument(
         "--json",
@@ -124,12 +133,24 @@ def installed_version(package: str) -> str | None:
         return None
 
 
+def declare_entry_points(folder: Path) -> None:
+    """Writes what pip would, so that torch finds `backend="idxc"` as it does for a user."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    name, release = project["name"], project["version"]
+    (info := folder / f"{name}-{release}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {release}\n")
+    with (info / "entry_points.txt").open("w") as file:
+        for group, entries in project["entry-points"].items():
+            print(f"[{group}]", *map(" = ".join, entries.items()), sep="\n", file=file)
+
+
 def set_import_paths(scratch: Path) -> None:
     """Here and in every worker. Only the wheels that this Python lacks are unpacked."""
     for wheel in sorted(ROOT.glob(".wheels/*.whl")):
         if not installed_version(wheel.name.partition("-")[0]):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(scratch)
+    declare_entry_points(scratch)
     ours = list(map(str, (ROOT, TESTS / "support", ROOT / "scripts", scratch)))
     sys.path[:0] = ours
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -164,14 +185,16 @@ class Check:
 
         options, started = self.options, time.monotonic()
         self.stage, self.outcomes[name] = name, Counter()
-        seconds = 86_400 if options.rehearse else stage.seconds
+        seconds = 86_400 if options.rehearse else STAGE_SECONDS
         print(f"\n===== {name} ({self.machine})", flush=True)
         workloads = [] if options.no_timings else gpu_timings.workloads_in(stage.timings)
         for cases in () if options.no_tests else stage.cases:
-            self.run_cases(cases, started + seconds * (0.5 if workloads else 1))
+            self.run_cases(cases, started + seconds * (0.4 if workloads else 1))
         if workloads:
             sample = workloads[:1] if options.rehearse and name != "first" else workloads
-            gpu_timings.run(sample, options, started + seconds, self.record)
+            contenders = options.contenders or stage.contenders.split(",")
+            chosen = argparse.Namespace(**vars(options) | {"contenders": contenders})
+            gpu_timings.run(sample, chosen, started + seconds, self.record)
         print(f"{name} took {time.monotonic() - started:.0f} s", flush=True)
 
     def run_cases(self, cases: Cases, deadline: float) -> None:
@@ -237,21 +260,25 @@ def main(scratch: Path) -> int:
     if missing := [package for package in NEEDED if not find_spec(package)]:
         sys.exit(
             f"gpu-check: cannot import {', '.join(missing)}: install it or put it on PYTHONPATH. "
-            "For a machine with no network, `make gpu-wheels` gathers all but torch's own."
+            "For a machine with no network, `make gpu-wheels` gathers all but torch's own in "
+            ".wheels. Git ignores that folder, so copy it too, or use `make gpu-bundle`."
         )
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.setdefault("IDXC_CACHE_DIR", str(scratch / "cache"))  # which all workers share
     machine = describe_machine(options.rehearse)
 
     import gpu_timings
+    from gpu_workloads import OURS
 
+    if "all" in options.only:
+        options.only = [*STAGES, *(name for name in options.only if name not in (*STAGES, "all"))]
     if unknown := set(options.only) - {*STAGES, *gpu_timings.NAMES}:
-        known = [*STAGES, *sorted(gpu_timings.NAMES - set(STAGES))]
+        known = ["all", *STAGES, *sorted(gpu_timings.NAMES - set(STAGES))]
         sys.exit(f"gpu-check: no stage or workload {min(unknown)}: choose from {', '.join(known)}")
-    if unknown := set(options.contenders) - set(gpu_timings.OURS):
-        sys.exit(f"gpu-check: no contender {min(unknown)}: choose from {list(gpu_timings.OURS)}")
+    if unknown := set(options.contenders or ()) - set(OURS):
+        sys.exit(f"gpu-check: no contender {min(unknown)}: choose from {list(OURS)}")
     check = Check(options, machine)
-    for name in options.only or STAGES:
+    for name in options.only:
         if name in STAGES:
             check.run(name, STAGES[name])
     if others := [name for name in options.only if name not in STAGES]:

@@ -20,7 +20,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, OURS, PEERS, Contest, contest_for
+from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, PEERS, Contest, contest_for
 from torch.profiler import ProfilerActivity, profile
 
 from idxc.bench.harness import time_in_turns
@@ -40,7 +40,8 @@ _contest = Contest()
 _emulation = ExitStack()
 
 
-def prepare(name: str, contenders: Sequence[str], rehearse: bool) -> None:
+def prepare(name: str, contenders: Sequence[str], rehearse: bool, deadline: float) -> list[str]:
+    """Gives the contenders for which there was no time."""
     global _contest
     warnings.filterwarnings("ignore", message="Sparse|TensorFloat32")
     torch._inductor.config.compile_threads = 1
@@ -53,8 +54,9 @@ def prepare(name: str, contenders: Sequence[str], rehearse: bool) -> None:
         _emulation.enter_context(emulate())
     # Only the trip through the host computes on the CPU.
     torch.set_num_threads(torch.get_num_threads() if name == HOST_TRIP else 1)
-    _contest = contest_for(name, "cpu" if rehearse else "cuda", contenders)
+    _contest = contest_for(name, "cpu" if rehearse else "cuda", contenders, deadline)
     torch.cuda.empty_cache()
+    return _contest.late
 
 
 def wait_for_gpu() -> None:
@@ -143,18 +145,21 @@ def measure_together(
         stop(name)
         return {}
 
+    seconds = 0 if options.rehearse else options.seconds
+    # One that compiles for too long must leave time to measure the others.
+    compiled_by = deadline - len(names) * (seconds + SECONDS_TO_PROFILE)
     prepared = {
-        name: worker.submit(prepare, name, options.contenders, options.rehearse)
+        name: worker.submit(prepare, name, options.contenders, options.rehearse, compiled_by)
         for name, worker in workers.items()
     }
-    seconds = 0 if options.rehearse else options.seconds
     for name, future in prepared.items():
-        # One that compiles for too long must leave time to measure the others.
-        outcome(name, future, deadline - len(names) * (seconds + SECONDS_TO_PROFILE))
+        results[name]["late"] = outcome(name, future, compiled_by)
+        for who in results[name]["late"]:
+            record({"name": f"{name} by {who}", "outcome": "not reached"})
     for name, worker in list(workers.items()):
         if steps := outcome(name, worker.submit(time_steps, seconds)):
             results[name]["steps"] = steps
-            is_right = set(options.contenders) <= set(steps)
+            is_right = set(options.contenders) <= {*steps, *results[name]["late"]}
             record({"name": name, "outcome": "passed" if is_right else "failed", "steps": steps})
     started = [worker.submit(start_profiler) for worker in workers.values()]
     wait(started, max(deadline - time.monotonic(), 0))
@@ -180,10 +185,7 @@ def print_table(title: str, table: dict[str, Times], contenders: Sequence[str]) 
     columns += contenders
     print(f"\n{title:26}" + "".join(f"{who:>16}" for who in columns))
     for name, times in (row for row in table.items() if row[1]):  # the others were not run
-        cells = (
-            f"{1e6 * times[who]:.1f}" if who in times else "FAILED" if who in OURS else "-"
-            for who in columns
-        )
+        cells = (f"{1e6 * times[who]:.1f}" if who in times else "-" for who in columns)
         print(f"{name:26}" + "".join(f"{cell:>16}" for cell in cells))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,15 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import list_mode_options
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import idxc
 from idxc.bench import models, workloads
 from idxc.bench.variety import variety
 from idxc.bench.workloads import Workload
-from idxc.bench.zoo import MODELS, forces
+from idxc.bench.zoo import MODELS as ZOO
+from idxc.bench.zoo import forces
 from idxc.bench.zoo.indices import citation_graph, power_law_graph, zipf
-from idxc.frontend.dynamo import compile_graph
 from idxc.runtime.gpu import synchronize
 
 OURS = {
@@ -83,9 +86,9 @@ FUNCTIONS = {
     "large": large_workloads(),
 }
 FAMILIES = {family: list(named) for family, named in FUNCTIONS.items()}
-# The force fields need libraries of their own.
-FAMILIES["forces"] = [f"model_{name}" for name in forces.MODELS]
-FAMILIES["models"] = [f"model_{name}" for name in MODELS if name not in forces.MODELS]
+MODELS = ZOO | forces.PORTABLE
+FAMILIES["forces"] = [f"model_{name}" for name in forces.PORTABLE | forces.MODELS]
+FAMILIES["models"] = [f"model_{name}" for name in ZOO if name not in forces.MODELS]
 
 
 @dataclass
@@ -93,6 +96,9 @@ class Contest:
     steps: dict[str, Callable[..., object]] = field(default_factory=dict)
     given: tuple[Any, ...] = ()
     fresh_indices: bool = False
+    deadline: float = math.inf  # of `time.monotonic`, for compiling
+    longest: float = 0.0  # that a contender has taken to enter
+    late: list[str] = field(default_factory=list)
 
     def arguments(self, who: str) -> tuple[Any, ...]:
         """Also sets torch's mode for this contender."""
@@ -107,6 +113,10 @@ class Contest:
         return tuple(rolled)
 
     def enter(self, name: str, who: str, check: Callable[[], object], timed: Any) -> None:
+        """One that may not compile in time is left out, so that the earlier ones are timed."""
+        started = time.monotonic()
+        if started + 1.5 * self.longest > self.deadline:
+            return self.late.append(who)
         try:
             # The second call may reuse a plan or capture a graph, and the third may replay that.
             for _ in range(3):
@@ -116,6 +126,7 @@ class Contest:
             self.steps[who] = timed
         except Exception:
             print(f"{name}: {who} FAILED\n{traceback.format_exc(limit=-6)}", flush=True)
+        self.longest = max(self.longest, time.monotonic() - started)
 
 
 def shrink(work: Workload) -> Workload:
@@ -154,17 +165,19 @@ def stepping(fn: Callable[..., Any], args: Any, cotangents: Sequence[Tensor]) ->
 
 
 def compiled_by_all(fn: Any, contenders: Sequence[str], fullgraph: bool) -> dict[str, Any]:
+    """In the order in which they matter, should time run out."""
+
     def ours(who: str) -> Any:
-        # torch.compile does not take a mode together with options.
-        backend = partial(compile_graph, options=OURS[who])
-        mode = "reduce-overhead" if who.endswith("-graphs") else None
-        return torch.compile(fn, backend=backend, mode=mode, fullgraph=fullgraph)
+        # torch.compile takes no mode together with options, so this gives the mode's options.
+        graphs = list_mode_options("reduce-overhead") if who.endswith("-graphs") else {}
+        return torch.compile(fn, backend="idxc", options=OURS[who] | graphs, fullgraph=fullgraph)
 
-    peers = {"inductor": torch.compile(fn), GRAPHS: torch.compile(fn, mode="reduce-overhead")}
-    return peers | {who: ours(who) for who in contenders}
+    compiled = {contenders[0]: ours(contenders[0]), "inductor": torch.compile(fn)}
+    compiled |= {who: ours(who) for who in contenders[1:]}
+    return compiled | {GRAPHS: torch.compile(fn, mode="reduce-overhead")}
 
 
-def function_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
+def function_contest(name: str, device: str, contenders: Sequence[str], deadline: float) -> Contest:
     work = next(named[name] for named in FUNCTIONS.values() if name in named)()
     work = shrink(work) if device == "cpu" else work
     args = converted(work.args, lambda tensor: tensor.to(device))
@@ -187,7 +200,7 @@ def function_contest(name: str, device: str, contenders: Sequence[str]) -> Conte
             error = ((result - wanted).norm() / wanted.norm()).item()
             assert error < TOLERANCES[result.dtype], f"the relative error is {error:.1e}"
 
-    contest = Contest(given=args, fresh_indices=work.fresh_indices)
+    contest = Contest(given=args, fresh_indices=work.fresh_indices, deadline=deadline)
     for who, fn in functions.items():
         whole = stepping(fn, args, cotangents)
         # A goal's few microseconds leave no room for the wrapper's.
@@ -195,7 +208,7 @@ def function_contest(name: str, device: str, contenders: Sequence[str]) -> Conte
     return contest
 
 
-def model_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
+def model_contest(name: str, device: str, contenders: Sequence[str], deadline: float) -> Contest:
     example = MODELS[name.removeprefix("model_")](device != "cpu")
     model = example.model.to(device)
     drawn = [example.inputs(0) for _ in range(example.batches)]
@@ -213,7 +226,7 @@ def model_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
         for _ in batches:
             train()
 
-    contest = Contest()
+    contest = Contest(deadline=deadline)
     for who, run in functions.items():
         optim = idxc.optim if example.is_sparse and who in OURS else torch.optim
         train = models.training_step(run, example, batches, optim)
@@ -223,8 +236,8 @@ def model_contest(name: str, device: str, contenders: Sequence[str]) -> Contest:
     return contest
 
 
-def contest_for(name: str, device: str, contenders: Sequence[str]) -> Contest:
+def contest_for(name: str, device: str, contenders: Sequence[str], deadline: float) -> Contest:
     """A step for each contender that compiles and gives the right answer."""
     torch.manual_seed(0)
     make = model_contest if name.startswith("model_") else function_contest
-    return make(name, device, contenders)
+    return make(name, device, contenders, deadline)

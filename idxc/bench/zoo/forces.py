@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from idxc.bench.zoo.example import FRESH_BATCHES, Example, Maker, library
+from idxc.bench.zoo.graphs import Energies
 
 ATOMS, ELEMENTS, CUTOFF, NEIGHBOURS = 21, ("H", "C", "O"), 5.0, 18.0
 # Without these, Inductor cannot train on a gradient.
@@ -50,6 +51,31 @@ class Predictions(nn.Module):
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         results = self.network({**inputs}, **self.keywords)
         return torch.cat([results[name].flatten() for name in self.names])
+
+
+class WithForces(nn.Module):
+    """Joins the energies of clusters and the forces on their atoms."""
+
+    def __init__(self, energies: nn.Module) -> None:
+        super().__init__()
+        self.energies = energies
+
+    def forward(self, element: Tensor, position: Tensor, pairs: Tensor, cluster: Tensor) -> Tensor:
+        energy = self.energies(element, position, pairs, cluster)
+        (slope,) = torch.autograd.grad(energy.sum(), position, create_graph=True)
+        return torch.cat([energy.flatten(), -slope.flatten()])
+
+
+def _on_forces(energies: nn.Module, count: int) -> Example:
+    def inputs(step: int) -> tuple[Tensor, ...]:
+        drawn = Clusters.draw(count + step)
+        return drawn.element + 1, drawn.position, drawn.pairs, drawn.cluster
+
+    return Example(WithForces(energies), inputs, FRESH_BATCHES, inductor_settings=_FOR_INDUCTOR)
+
+
+def pyg_schnet(full: bool) -> Example:
+    return _on_forces(Energies(64, 3), 16) if full else _on_forces(Energies(6, 1), 2)
 
 
 def schnetpack(representation: str, full: bool) -> Example:
@@ -151,3 +177,5 @@ MODELS: dict[str, Maker] = {
     "nequip": nequip,
     "mace": mace,
 }
+# For `make gpu-check`, on a machine that has none of the force fields' own libraries.
+PORTABLE: dict[str, Maker] = {"pyg_schnet_forces": pyg_schnet}

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,7 +23,6 @@ from test_gpu_training import dense, normalised, pool, pool_inputs
 from test_triton_runtime import assert_propagates, graph, propagate
 
 import idxc
-from idxc.frontend.dynamo import compile_graph
 from idxc.runtime.gpu import target_for
 
 each_schedule = pytest.mark.parametrize("atomics", [False, True], ids=["sorted", "atomic"])
@@ -143,8 +141,8 @@ def test_reduce_overhead_captures_the_whole_step(target, function, atomics):
 
     torch._dynamo.reset()
     counters.clear()
-    backend = partial(compile_graph, options={"target": target, "atomics": atomics})
-    compiled, (x, *rest) = torch.compile(function, backend=backend, mode="reduce-overhead"), graph()
+    options = {"target": target, "atomics": atomics, "triton.cudagraphs": True}
+    compiled, (x, *rest) = torch.compile(function, backend="idxc", options=options), graph()
     # With this torch checks that the warm-up run leaves nothing of ours in the graph's pool.
     with torch._inductor.config.patch({"triton.slow_path_cudagraph_asserts": True}):
         for _ in range(5):

@@ -49,13 +49,15 @@ def make(tmp_path):
 
 @pytest.mark.ci
 def test_the_rehearsal_from_a_bare_checkout(make, tmp_path):
-    done = make("gpu-check-rehearsal", "GPU_CHECK_FLAGS=--contenders triton-graphs,hip-sorted")
+    done = make("gpu-check-rehearsal", "GPU_CHECK_FLAGS=all --contenders triton-graphs,hip-sorted")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "against Inductor's CUDA graphs" in done.stdout
     lines = (tmp_path / "checkout/build/gpu-check.jsonl").read_text().splitlines()
     passed = [result for result in map(json.loads, lines) if result["outcome"] == "passed"]
-    assert {result["stage"] for result in passed} >= set(script("gpu_check").STAGES) - {"forces"}
-    for words in ("test_a_repair", "is_seen[triton", "graph_replays", "each_kind_of_gemm[hip"):
+    assert {result["stage"] for result in passed} >= set(script("gpu_check").STAGES)
+    cases = "test_a_repair", "is_seen[triton", "graph_replays", "each_kind_of_gemm[hip"
+    models = "pygs_gcn[triton", "pygs_gcn[hip", "model_gat", "schnet_forces", "model_mixtral"
+    for words in (*cases, *models):
         assert any(words in result["name"] for result in passed if result["stage"] == "first")
 
 

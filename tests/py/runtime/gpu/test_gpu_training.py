@@ -20,7 +20,6 @@ from test_triton_runtime import graph, propagate
 
 import idxc
 from idxc.bench.zoo.indices import citation_graph, read_graph
-from idxc.frontend.dynamo import compile_graph
 from idxc.runtime.gpu.launcher import FusedLauncher
 from idxc.runtime.gpu.plan_cache import PLANS
 
@@ -167,9 +166,7 @@ def asked(monkeypatch):
 def test_a_sparse_lookup_stays_outside_the_capture(asked, dense_layers_stay):
     table = torch.nn.Embedding(9, 4, sparse=True).to(DEVICE)
     ids = torch.tensor([1, 1, 5], device=DEVICE)
-    compiled = torch.compile(
-        lambda i: table(i).softmax(-1), backend=compile_graph, mode="reduce-overhead"
-    )
+    compiled = torch.compile(lambda i: table(i).softmax(-1), backend="idxc", mode="reduce-overhead")
     compiled(ids)[:, 0].sum().backward()
     assert table.weight.grad.is_sparse
     assert asked == [True, "backward"]
@@ -180,10 +177,10 @@ def test_a_sparse_lookup_stays_outside_the_capture(asked, dense_layers_stay):
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
 def test_inductor_is_asked_for_cuda_graphs(function, name, mode, asked):
     """Even where the whole graph is idxc's. Whether they are captured, only a GPU shows."""
-    backend = partial(compile_graph, options={"target": name})
+    options = {"target": name, **torch._inductor.list_mode_options(mode)}
     x, *rest = graph()
     with session(), nullcontext() if HAS_GPU else emulate():
-        result = torch.compile(function, backend=backend, mode=mode)(x, *rest)
+        result = torch.compile(function, backend="idxc", options=options)(x, *rest)
         found = result, *torch.autograd.grad(result.sum(), x)
     wanted = function(x, *rest)
     wanted = wanted, *torch.autograd.grad(wanted.sum(), x)
