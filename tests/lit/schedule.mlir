@@ -52,7 +52,7 @@ func.func @unequal(%a: tensor<4x8xf32>, %b: tensor<5xf64>) -> (tensor<4x8xf32>, 
 // CPU-NEXT: sched.segments ([[S:%\w+]]) axes [0] chunk 256 {
 // CPU-NEXT: sched.if empty
 // TRITON-NEXT: sched.parallel ({{%\w+}}) axes [2] with <rows = [4], widths = [64], least = [0], lanes = 4>
-// TRITON-NEXT: sched.segments ([[S:%\w+]]) axes [0] chunk 128 {
+// TRITON-NEXT: sched.segments ([[S:%\w+]]) axes [0] chunk 128 with <least_chunk = 128> {
 // HIP-NEXT: sched.parallel ({{%\w+}}) axes [2]
 // HIP-NEXT: sched.segments ([[S:%\w+]]) axes [0] chunk 16 merged {
 // CHECK: sched.chunks {

@@ -54,7 +54,7 @@ class Arguments:
         return self.size(axis) if width is None else str(width)
 
     def derived(self, name: str) -> str:
-        """A number that the host works out: `site`, `split`, `strands` or `scratch`."""
+        """A number that the host works out: `site`, `scratch`, or one of a `Grid`'s."""
         return self._word(name, name)
 
     def plan(self) -> str:

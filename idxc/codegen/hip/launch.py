@@ -110,6 +110,7 @@ def _describe(part: dict[str, ThreadPrinter]) -> dict[str, Any]:
         "entries": kernel.first_size + kernel.entry,
         "segments": kernel.first_size + kernel.segment if kernel.has_plan else None,
         "chunk": main.by_segment.chunk,
+        **main.by_segment.hints,
         "entries_per_strand": per_strand if main.has_strands else 0,
         "fix_up_lanes": part[FIX_UP].fix_up_lanes,
         "partial_bytes": main.partial_bytes,

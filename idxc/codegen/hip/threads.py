@@ -151,14 +151,14 @@ class ThreadPrinter(PackPrinter):
         out.line(
             f'static_assert(sizeof(Partial) == {self.partial_bytes}, "the host allots this much");'
         )
-        out.line(f"constexpr i64 CHUNK = {op.chunk};")
         factors = [*(f"({self._digits(axis)})" for axis in features), str(self.lanes or "")]
         out.line(f"const i64 columns = {' * '.join(filter(None, factors)) or 1};")
         if kernel.has_plan:
+            out.line(f"constexpr i64 CHUNK = {op.chunk};")
             out.line(f"const i64 slots = (uint64_t){entries} / CHUNK;")
         else:
-            out.line(f"const Run whole = idx_whole(0, 0, {entries}, CHUNK);")
-            out.line("const i64 slots = whole.chunks;")
+            out.line(f"const i64 slots = {self.arguments.derived('chunks')};")
+            out.line(f"const Run whole = {{0, 0, {entries}, slots}};")
         items, run = self._find_long_segment() if op.long else self._find_chunk()
         out.line("i64 column = idx_take(thread, columns);")
         out.line(f"[[maybe_unused]] const i64 item = {self._take('thread', items, not outer)};")
@@ -169,7 +169,8 @@ class ThreadPrinter(PackPrinter):
             out.line("if (!run.chunks) return;")
             self.fix(kernel.segment, "run.segment")
         scratch = f"(Partial*)(header[IDX_SCRATCH] + {self.arguments.derived('scratch')})"
-        out.line("const i64 slot = row * slots + (uint64_t)run.begin / CHUNK;")
+        within = "(uint64_t)run.begin / CHUNK" if kernel.has_plan else "0" if op.long else "item"
+        out.line(f"const i64 slot = row * slots + {within};")
         out.line(f"Partial* const partials = {scratch} + slot * columns + column;")
         if self.team:
             self._spread_team(self.team, f"idx_take(column, {self.lanes})")
@@ -182,7 +183,7 @@ class ThreadPrinter(PackPrinter):
             out.line(_THREAD.format("block"))
             if self.has_strands:
                 out.line(f"const int strand = idx_take(thread, {arguments.derived('strands')});")
-            return "slots", "idx_chunk_of(whole, item, CHUNK)"
+            return "slots", f"idx_chunk_of(whole, item, {arguments.derived('chunk')})"
         split = arguments.derived("split")
         out.line(f"const bool is_window = block < {split};  // hot chunks go first")
         out.line(_THREAD.format(f"is_window ? block : block - {split}"))
@@ -326,9 +327,9 @@ class ThreadPrinter(PackPrinter):
         for array in (array for array, kind in kinds.items() if kind == "last"):
             out.line(f"{self.values[array].name} = {read(array, '(run.chunks - 1)')};")
         if combined := [array for array, kind in kinds.items() if kind != "last"]:
-            out.line("const int chunks = run.chunks;", "#pragma unroll 1")
-            with out.braces("for (int at = strand; at < chunks; at += U * strands)"):
-                live = self.let("in_run", "bool", "u", "at + u * strands < chunks")
+            out.line("const int length = run.chunks;", "#pragma unroll 1")
+            with out.braces("for (int at = strand; at < length; at += U * strands)"):
+                live = self.let("in_run", "bool", "u", "at + u * strands < length")
                 chunk = self.let("chunk", "uint32_t", "u", f"{live} ? at + u * strands : at")
                 for array in combined:
                     total, dtype = self.values[array], element_of(array)

@@ -18,6 +18,8 @@ from idxc.codegen.triton.programs import ProgramPrinter, call_lines, kind_of, pa
 from idxc.dialects import schedule as sched
 from idxc.targets import Target, lane_type
 
+_CHUNKING = {"sorted": ["chunk", "windows"], "dense": ["chunk", "chunks"]}
+
 
 class Member:
     """Its functions take the program's number, and then its pointers, numbers and constants."""
@@ -38,7 +40,7 @@ class Member:
         self.numbers += [f"n{n}" for n in self.sizes]
         if self.has_checks:
             self.numbers.append("site")
-        self.numbers += {"sorted": ["windows"], "dense": ["chunk", "chunks"]}.get(self.kind, [])
+        self.numbers += _CHUNKING.get(self.kind, [])
 
     def write(self, out: Writer, name: str, stage: sched.StageOp) -> None:
         parameters = ["program", *self.pointers, *self.numbers, "errors"]
@@ -142,7 +144,10 @@ def _describe(member: Member) -> dict[str, Any]:
     widths = [width for axis in reversed(kernel.features) if (width := kernel.widths[axis])]
     fix_up_rows = fix_up[0]["rows"] if fix_up else [0] * len(main["rows"])
     tiles = zip(main["widths"], main["rows"], fix_up_rows, main["least"], strict=True)
-    walked = kernel.hints["walked"]
+    fix_up_blocks = []
+    if fix_up and widths and not kernel.outer and member.kind == "dense":
+        fix_up_blocks = [*fix_up[0].get("blocks", ()), *fix_up[0]["widths"]]
+    walked, segments = kernel.hints["walked"], next(sched.inside(stage, sched.SegmentsOp), None)
     return {
         "kind": member.kind,
         "blocks": list(main.get("blocks", ())),
@@ -151,7 +156,9 @@ def _describe(member: Member) -> dict[str, Any]:
             for tile in tiles
         ],
         "lanes": main.get("lanes", 0),
-        "chunk": next((op.chunk for op in sched.inside(stage, sched.SegmentsOp)), 0),
+        "chunk": segments.chunk if segments else 0,
+        **(segments.hints if segments else {}),
+        "fix_up_blocks": fix_up_blocks,
         "fix_up_lanes": fix_up[0]["lanes"] if fix_up else 0,
         "roles": list(kernel.roles),
         "widths": kernel.widths,

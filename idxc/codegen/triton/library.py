@@ -155,26 +155,29 @@ def find_segment(offsets, segment, live):
 
 
 @triton.jit
-def find_chunk(keys, offsets, task, live, windows, segments, CHUNK: tl.constexpr):
+def find_chunk(keys, offsets, task, live, windows, segments, chunk):
     """The first `windows` tasks each take the later chunk of a long segment that starts in their
-    window of CHUNK sorted positions, if there is one. The others take a segment's first chunk.
+    window of `chunk` sorted positions, if there is one. The others take a segment's first chunk.
     """
     is_window = task < windows
-    key = tl.load(keys + task * CHUNK, mask=live & is_window, other=0)
+    key = tl.load(keys + task * chunk, mask=live & is_window, other=0)
     segment = tl.where(is_window, key, task - windows)
     first, size = find_segment(offsets, segment, live & (segment < segments))
-    skipped = tl.where(is_window, (task - first // CHUNK) * CHUNK, 0).to(first.dtype)
-    count = tl.minimum(tl.maximum(size - skipped, 0), CHUNK).to(tl.int32)
+    chunk = tl.cast(chunk, first.dtype)
+    window = first // chunk
+    skipped = tl.where(is_window, (task - window) * chunk, 0).to(first.dtype)
+    count = tl.minimum(tl.maximum(size - skipped, 0), chunk).to(tl.int32)
     count = tl.where(is_window & (skipped == 0), 0, count)
-    slot = tl.where(is_window, 2 * task + 1, 2 * (first // CHUNK))
-    return segment, size, first + skipped, count, slot, live & (is_window == 0) & (size <= CHUNK)
+    slot = tl.where(is_window, 2 * task + 1, 2 * window)
+    return segment, size, first + skipped, count, slot, live & (is_window == 0) & (size <= chunk)
 
 
 @triton.jit
-def find_long_segment(keys, offsets, window, live, entries, segments, CHUNK: tl.constexpr):
+def find_long_segment(keys, offsets, window, live, entries, segments, chunk):
     """The segment of several chunks that starts in this window, with its size and their count."""
-    inside = live & ((window + 1) * CHUNK < entries)
-    segment = tl.load(keys + (window + 1) * CHUNK, mask=inside, other=0).to(tl.int64)
+    inside = live & ((window + 1) * chunk < entries)
+    segment = tl.load(keys + (window + 1) * chunk, mask=inside, other=0).to(tl.int64)
     first, size = find_segment(offsets, segment, inside & (segment < segments))
-    is_long = (size > CHUNK) & (first // CHUNK == window)
-    return segment, size, tl.where(is_long, (size + (CHUNK - 1)) // CHUNK, 0).to(tl.int32)
+    chunk = tl.cast(chunk, first.dtype)
+    is_long = (size > chunk) & (first // chunk == window)
+    return segment, size, tl.where(is_long, (size + (chunk - 1)) // chunk, 0).to(tl.int32)

@@ -169,10 +169,10 @@ class ProgramPrinter(BlockPrinter):
         elif self.kind == "last":
             line("segment = task")
         elif op.long:
-            arguments = ["keys", "offsets", "task", "live", entries, segments, str(op.chunk)]
+            arguments = ["keys", "offsets", "task", "live", entries, segments, "chunk"]
             line(*call_lines("segment, size, count = find_long_segment", arguments, ""))
         else:
-            arguments = ["keys", "offsets", "task", "live", "windows", segments, str(op.chunk)]
+            arguments = ["keys", "offsets", "task", "live", "windows", segments, "chunk"]
             line(
                 *call_lines(
                     "segment, size, start, count, slot, finishes = find_chunk", arguments, ""

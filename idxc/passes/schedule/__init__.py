@@ -6,6 +6,7 @@ Each distinct kernel becomes a `sched.kernel` of the module, and each op a `sche
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
@@ -107,6 +108,8 @@ class _Outliner:
             for axis in cpu.needed_axes(call.kernel):
                 message = f"the cpu target cannot run this idx.fused when {call.sizes[axis]} is 0"
                 Builder.before(op).require(call.sizes[axis] - 1, message)
+        if self.target.atomics:  # with which the bits are less steady still
+            calls = [replace(c, kernel=replace(c.kernel, may_regroup=True)) for c in calls]
         schedule, option = self._scheduler([call.kernel for call in calls])
         return [
             LaunchOp.of(

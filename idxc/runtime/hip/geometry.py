@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from idxc.runtime.gpu.chunks import chunk_length
 from idxc.runtime.gpu.launcher import cover
 from idxc.targets import HIP_THREADS
 
 MAIN, FIX_UP = "idx_main", "idx_fix_up"
 _FEW = 64  # IDX_FEW
 _MAX_STRANDS = 32
+_THREAD_ELEMENTS = 4
 
 
 class Grid(NamedTuple):
     blocks: int = 0
     split: int = 0  # the blocks that do the first of two kinds of work
     strands: int = 1
+    chunk: int = 0  # of a dense row
+    chunks: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Part:
     entries: int | None = None
     segments: int | None = None
     chunk: int = 0
+    least_chunk: int = 0  # of a dense row. An older folder has its chunk compiled in.
+    most_chunks: int = 0
     entries_per_strand: int = 0
     fix_up_lanes: int = 0
     partial_bytes: int = 0
@@ -48,8 +54,11 @@ class Part:
 
         if self.entries is None:
             return Grid(blocks(1)), Grid(), 0
-        entries = numbers[self.entries]
-        slots = entries // self.chunk if entries >= 2 * self.chunk else 0
+        entries, chunk = numbers[self.entries], self.chunk
+        if self.least_chunk and entries >= 2 * chunk:
+            elements = threads * entries * _THREAD_ELEMENTS
+            chunk = chunk_length(entries, elements, self.least_chunk, chunk, self.most_chunks)
+        slots = entries // chunk if entries >= 2 * chunk else 0
         scratch = threads * slots * self.partial_bytes
         if self.segments is not None:
             windows, teams = blocks(slots), blocks(slots // _FEW * self.fix_up_lanes)
@@ -60,5 +69,6 @@ class Part:
             if strands * self.entries_per_strand >= entries:
                 break
             strands *= 2
-        fix_up = Grid(blocks(self.fix_up_lanes if slots > _FEW else 1)) if slots else Grid()
-        return Grid(blocks(max(1, slots) * strands), strands=strands), fix_up, scratch
+        main = Grid(blocks(max(1, slots) * strands), 0, strands, chunk, max(1, slots))
+        merging = blocks(self.fix_up_lanes if slots > _FEW else 1) if slots else 0
+        return main, main._replace(blocks=merging), scratch

@@ -87,6 +87,8 @@ def _words(call: Call, name: str, tasks: Sequence[_Task]) -> tuple[int, list[Add
             "scratch": [task.scratch.offset],
             "split": [grid.split],
             "strands": [grid.strands],
+            "chunk": [grid.chunk],
+            "chunks": [grid.chunks],
         }
         words += [sources[source][n] for source, n in task.part.words[name]]
         blocks += grid.blocks

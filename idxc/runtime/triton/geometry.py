@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from idxc.dialects.dtypes import DTYPES, I32, I64
+from idxc.runtime.gpu.chunks import chunk_length
 from idxc.runtime.gpu.launcher import Member, cover
 from idxc.runtime.triton.variants import Parameter, constant, number, pointer
 
@@ -15,6 +16,7 @@ MAX_CHUNKS = 4096
 # The interpreter pays for each program, so its blocks grow to this many elements, along axes
 # that are not reduced. The results are the same.
 INTERPRETED_ELEMENTS = 1 << 15
+_LEAST_WIDTH = 32  # a narrower row takes as many threads, to find its chunk
 
 
 class Layout(NamedTuple):
@@ -52,6 +54,8 @@ class Function:
         self.dtypes = [DTYPES[name] for name, _ in details["buffers"]]
         self.partials = [(DTYPES[name], axes) for name, axes in details["partials"]]
         self.dense_strides = frozenset(details["dense_strides"])
+        # A sorted kernel from an older folder has its chunk compiled in.
+        self.takes_chunk = self.kind == "dense" or "least_chunk" in details
         # Places among the member's numbers.
         self.strides: list[int] = []
         self.buffer_of: list[int] = []  # for each stride
@@ -107,7 +111,9 @@ class Function:
         has_whole_vectors = self.needs_whole_vectors and layout.is_aligned
         width = self.features[-1] if has_whole_vectors else None
         numbers += [number(self.vector if n == width else 1) for n in self.details["sizes"]]
-        extras = self.details["has_checks"] + {"sorted": 1, "dense": 2}.get(self.kind, 0)
+        extras = self.details["has_checks"]
+        if self.kind in ("sorted", "dense"):
+            extras += 1 + self.takes_chunk
         return pointers, numbers + [number()] * extras
 
     def work(self, numbers: Sequence[int]) -> Work:
@@ -120,8 +126,13 @@ class Function:
         if self.kind == "map":
             return Work(extents, rows, 0, 0, ())
         entries, chunk = extents[self.entry[0]], self.details["chunk"]
+        if self.kind != "last" and entries > chunk:
+            width = max(prod([extents[axis] for axis in self.features]), _LEAST_WIDTH)
+            least, most = self.details.get("least_chunk", chunk), entries
+            if self.kind == "dense":
+                most = min(self.details.get("most_chunks", MAX_CHUNKS), MAX_CHUNKS)
+            chunk = chunk_length(entries, rows * entries * width, least, chunk, most)
         if self.kind == "dense":
-            chunk *= cover(entries, chunk * MAX_CHUNKS) or 1
             chunks = cover(entries, chunk) or 1
             split = rows * (chunks > 1)
             return Work(extents, rows * chunks, split, split * chunks, (chunk, chunks))
@@ -130,13 +141,19 @@ class Function:
             return Work(extents, rows * segments, 0, 0, ())
         windows = cover(entries, chunk) if entries > chunk else 0
         tasks = rows * (windows + segments)
-        return Work(extents, tasks, rows * windows, 2 * rows * windows, (windows,))
+        numbers = (chunk, windows) if self.takes_chunk else (windows,)
+        return Work(extents, tasks, rows * windows, 2 * rows * windows, numbers)
 
     def partial_bytes(self, work: Work) -> list[int]:
         return [
             work.slots * dtype.itemsize * prod([work.extents[a] for a in axes])
             for dtype, axes in self.partials
         ]
+
+    def _blocks(self, width: int, is_fix_up: bool) -> Sequence[int]:
+        """Of each feature axis. A fix-up may have narrower ones of its own."""
+        own = self.details.get("fix_up_blocks") if is_fix_up else None
+        return own or (*self.details["blocks"], width)
 
     def shape(self, works: Sequence[Work], is_fix_up: bool, is_interpreted: bool) -> Shape:
         """One block for all the members that share this code."""
@@ -158,6 +175,6 @@ class Function:
 
     def programs(self, work: Work, shape: Shape, is_fix_up: bool) -> int:
         count = cover(work.fix_up_rows if is_fix_up else work.rows, shape.rows)
-        for axis, block in zip(self.features, (*self.details["blocks"], shape.width), strict=False):
+        for axis, block in zip(self.features, self._blocks(shape.width, is_fix_up), strict=False):
             count *= cover(work.extents[axis], block) or 1
         return count

@@ -170,6 +170,34 @@ def _column_sums(name, width, trials):
     )
 
 
+def _one_row(heads, width, over, *lengths):
+    """With no outer axis. It also sums `over` the last axis: each entry, a weight, or nothing."""
+    whole = f"{heads},{width}"
+    result, body = {
+        "entries": (f"f32[E,{heads}]", "%s = idx.reduce add %v over %c : f32 {store}[%e, %h]"),
+        "a_weight": (f"f32[{heads}]", "%s = idx.reduce add %u over %c : f32 {store}[%h]"),
+        "nothing": (f"f32[E,{whole}]", "%s = idx.neg %v : f32 {store}[%e, %h, %c]"),
+    }[over]
+    return Form(
+        f"one_row_of_{heads}_by_{width}_and_sums_of_{over}",
+        f"%x: f32[E,{whole}], %k: f32[E], %weight: f32[{whole}]",
+        f'(%e: entry "E", %h: feature {heads}, %c: feature {width})',
+        f"f32[{whole}], f32[{whole}], f32[], {result}",
+        """%v = idx.load %x[%e, %h, %c] : f32
+        %w = idx.load %k[%e] : f32
+        %u = idx.load %weight[%h, %c] : f32
+        %sum = idx.reduce add %v over %e : f32
+        %last = idx.reduce last %v over %e : f32
+        %top = idx.reduce max %w over %e : f32
+        idx.store %sum to 0[%h, %c]
+        idx.store %last to 1[%h, %c]
+        idx.store %top to 2[]
+        """
+        + body.format(store="\nidx.store %s to 3"),
+        tuple({"E": length} for length in lengths),
+    )
+
+
 FORMS = [
     _hot_rows(1, (*_LENGTHS, {"lengths": [3, 35_000], "B": 1})),
     _hot_rows(20, (*_LENGTHS[1:], {"lengths": [2, 4500], "B": 1})),
@@ -183,6 +211,10 @@ FORMS = [
     _column_sums(
         "columns_of_any_width", "W", tuple({"B": 2, "E": 130, "W": w} for w in (0, 1, 7, 12))
     ),
+    _one_row(1, 3, "nothing", 0, 5, 1100),
+    _one_row(2, 40, "nothing", 1, 128, 601),
+    _one_row(3, 12, "entries", 0, 127, 601),
+    _one_row(3, 12, "a_weight", 9, 300),
     Form(
         "long_rows",
         "%x: f32[B,E], %y: f64[E]",

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from idxc.dialects import schedule as sched
 from idxc.passes.schedule.hip.choices import Part, Runs, choose_parts, roots_of
 from idxc.passes.schedule.shared.kernel import Fused, Store
-from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest
+from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest, set_only
 from idxc.targets import Target
 
 
@@ -113,7 +113,8 @@ class _Reduction(ChunkedReduction):
         return self.nest.scope(sched.ParallelOp, axes=axes, hints=hints)
 
     def write(self) -> None:
-        with self.threads.stage(), self._parallel(), self.segments():
+        hints = set_only(least_chunk=self.runs.least_chunk, most_chunks=self.runs.most_chunks)
+        with self.threads.stage(), self._parallel(), self.segments(hints=hints):
             self.write_chunks()
         with self.threads.stage("fix_up"), self._parallel():
             self.write_fix_up(lanes=self.runs.fix_up_lanes)

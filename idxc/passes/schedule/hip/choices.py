@@ -2,8 +2,7 @@
 
 An op is cut into parts, by the axes that its stores run over; most ops are one part. A thread owns
 a vector of adjacent elements in one row, and consecutive threads own consecutive vectors, so a wave
-holds several narrow rows. Nothing here depends on the wave's width or on a run-time size, which is
-why neither changes the bits.
+holds several narrow rows. Nothing here depends on the wave's width, so that changes no bit.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from idxc.targets import HIP_THREADS, VECTOR_BYTES, Target
 
 MAX_LANES = 32  # in a team: the narrowest wave
 _MAX_THREAD_BYTES = 64  # of one buffer, in a thread's vector
+_BUSY_THREADS = 1 << 17  # that keep a large GPU's memory busy
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,9 @@ class Runs:
     chunk: int
     has_strands: bool  # whether adjacent lanes share the entries of a dense row
     fix_up_lanes: int  # that combine the partial results of a very long segment
+    # The bounds within which a launch chooses a dense row's chunks.
+    least_chunk: int = 0
+    most_chunks: int = 0
 
 
 @dataclass(frozen=True)
@@ -136,14 +139,21 @@ def _reducing_part(fused: Fused, per_row: Sequence[Store], per_entry: Sequence[S
 
     columns = width / vector if features else 1
     has_strands = may_share and columns < 8
+    batch = _batch(fused, stores, axis, vector)
+    fix_up_lanes = HIP_THREADS if columns <= 4 else MAX_LANES
     if fused.has_plan:
         # A thread waits for three dependent loads in each batch, so short chunks end sooner. Wide
         # rows get longer ones, to spend less on partial results.
-        chunk = 16 if width <= 128 else 32
-    else:
-        chunk = 16 * MAX_LANES * (vector if axis == entry else 1) if has_strands else 64
-    batch = _batch(fused, stores, axis, vector)
-    runs = Runs(sums, batch, chunk, has_strands, HIP_THREADS if columns <= 4 else MAX_LANES)
+        runs = Runs(sums, batch, 16 if width <= 128 else 32, has_strands, fix_up_lanes)
+        return Part(stores, axes, axis, vector, team, runs)
+    if is_static and "outer" not in fused.roles:  # one row, whose few columns can each have a block
+        fix_up_lanes = HIP_THREADS if columns <= MAX_LANES else MAX_LANES
+    strands = MAX_LANES if has_strands else 1
+    step = strands * (vector if axis == entry else 1)
+    chunk, least = (16 * step, 4 * step) if has_strands else (64, 8)
+    threads = strands * (int(columns) if is_static else MAX_LANES)
+    most = max(_BUSY_THREADS // threads, 1024)
+    runs = Runs(sums, batch, chunk, has_strands, fix_up_lanes, least, most)
     return Part(stores, axes, axis, vector, team, runs)
 
 

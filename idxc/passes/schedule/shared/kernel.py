@@ -105,6 +105,7 @@ class Fused:
     payload: tuple[int | None, ...] = ()
     key: int | None = None  # the node that names each entry's segment, in place of a plan
     is_in_place: bool = False  # it may read the elements that it stores
+    may_regroup: bool = False  # a segment's bits may depend on the count of all the entries
 
     def axes_of(self, role: str) -> tuple[int, ...]:
         return tuple(axis for axis, other in enumerate(self.roles) if other == role)

@@ -46,10 +46,13 @@ class _Program(ChunkedReduction):
     def _parallel(self, is_fix_up: bool) -> AbstractContextManager[Any]:
         """A launch takes the last block of `rows` x `widths` whose `least` width it reaches."""
         chosen, tiles = self.chosen, self.chosen.tiles
+        blocks, widths = chosen.blocks, [tile.width for tile in tiles]
+        if is_fix_up and chosen.fix_up_blocks:
+            blocks, widths = chosen.fix_up_blocks[:-1], [chosen.fix_up_blocks[-1]]
         hints = set_only(
-            blocks=chosen.blocks,
+            blocks=blocks,
             rows=[tile.fix_up_rows if is_fix_up else tile.rows for tile in tiles],
-            widths=[tile.width for tile in tiles],
+            widths=widths,
             least=[tile.least_width for tile in tiles],
             lanes=chosen.fix_up_lanes if is_fix_up else chosen.lanes,
             spreads_lanes=chosen.spreads_lanes,
@@ -62,7 +65,8 @@ class _Program(ChunkedReduction):
             if self.chosen.kind == "map":
                 self.epilogue()
             else:
-                with self.segments():
+                least, most = self.chosen.least_chunk, self.chosen.most_chunks
+                with self.segments(hints=set_only(least_chunk=least, most_chunks=most)):
                     self._write_segment()
         if self.chosen.fix_up_lanes:
             with self._stage("fix_up"), self._parallel(is_fix_up=True):

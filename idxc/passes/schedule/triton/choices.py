@@ -3,7 +3,8 @@
 Lanes hold successive entries of one row, so that several of its loads are in flight at once. Rows
 are the outer axes and the tasks, flattened. Triton gives threads to the last dimensions first: with
 as many rows as there are threads to spare, several rows share a warp and lanes stay in registers.
-Rows of only a few vectors put the lanes after the rows, and so spread them over threads.
+Rows of only a few vectors put the lanes after the rows, and so spread them over threads. A sum down
+the columns of a matrix has only one row, so there a whole program takes one chunk, as lanes.
 
 A block of indices with fewer elements than there are threads is loaded by each thread that needs
 it. A larger one goes through shared memory, so the shapes here avoid that where they can.
@@ -11,7 +12,7 @@ it. A larger one goes through shared memory, so the shapes here avoid that where
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -26,6 +27,8 @@ _LANES = 4
 # The blocks for a width that only the run knows, each with the least width that takes it.
 _WIDTH_CLASSES = {8: 0, 32: 9, 128: 33}
 _WIDE = 2048  # from which a map's block is all one row
+_LINE_VECTORS = 8  # in a cache line
+_SECTOR = 8  # the partial results that are worth a read of their own
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,12 @@ class Schedule:
     blocks: tuple[int, ...]  # of each feature axis but the last
     tiles: tuple[Tile, ...]  # several if the width is known only at run time
     lanes: int = 0
-    chunk: int = 0  # the entries in one task; a dense launch raises it for very long rows
+    chunk: int = 0  # the entries in one task, which a launch changes within these two bounds
+    least_chunk: int = 0
+    most_chunks: int = 0
     spreads_lanes: bool = False  # over threads, and not over each thread's registers
     fix_up_lanes: int = 0  # 0 if no chunk leaves a partial result
+    fix_up_blocks: tuple[int, ...] = ()  # of every feature axis, if it has its own
 
     @property
     def row_elements(self) -> int:
@@ -91,10 +97,15 @@ def wanted_threads(fused: Fused) -> int:
     return min(max(least, whole // 8), 512 if whole > 4096 else 256)
 
 
-def _static_blocks(fused: Fused, budget: int) -> list[int]:
+def _sums_columns(fused: Fused, kind: str) -> bool:
+    """Whether its one row has a known width, so that only chunks can fill the GPU."""
+    is_static = all(fused.widths[axis] for axis in fused.axes_of("feature"))
+    return kind == "dense" and is_static and "outer" not in fused.roles
+
+
+def _static_blocks(fused: Fused, budget: int, reduced: Sequence[int]) -> list[int]:
     """A reduced axis is held whole. Another is cut to fit, and where that saves much padding."""
     blocks: list[int] = []
-    reduced = _reduced_axes(fused)
     for axis in reversed(fused.axes_of("feature")):
         width = fused.widths[axis] or 1
         block = _ceiling(width)
@@ -135,7 +146,10 @@ def choose(fused: Fused, threads: int) -> Schedule:
     room = max(_elements_per_thread(fused, phases.epilogue, phases.final_stores), 2)
     budget = threads * min(vector if has_lanes else max(2 * vector, 4), room)
     if not features or fused.widths[-1] is not None:
-        *blocks, width = _static_blocks(fused, budget) or [1]
+        reduced, widest = _reduced_axes(fused), budget
+        if _sums_columns(fused, kind) and not reduced:  # more programs, and no more partial results
+            widest = _LINE_VECTORS * vector
+        *blocks, width = _static_blocks(fused, widest, reduced) or [1]
         classes = {width: 0}
     else:
         blocks, classes = [1] * (len(features) - 1), _WIDTH_CLASSES if has_rows else {budget: 0}
@@ -147,7 +161,8 @@ def choose(fused: Fused, threads: int) -> Schedule:
     ]
     schedule = Schedule(kind, threads, tuple(blocks), tuple(tiles), lanes=int(kind == "last"))
     if has_lanes:
-        return _with_fix_up(_with_lanes(schedule, fused, phases), _accumulator_words(fused, phases))
+        schedule = _with_chunks(_with_lanes(schedule, fused, phases), fused)
+        return _with_fix_up(schedule, fused, phases)
     is_checked = any(node.op == "check" for node in fused.nodes)
     most = threads // 2 if is_checked and schedule.row_elements >= 2 * vector else 4 * threads
     return schedule.with_rows(lambda rows: min(rows, most))
@@ -177,10 +192,33 @@ def _with_lanes(schedule: Schedule, fused: Fused, phases: Phases) -> Schedule:
     return replace(schedule, lanes=lanes, chunk=CHUNK if lanes == _LANES else CHUNK // 2)
 
 
-def _with_fix_up(schedule: Schedule, words: int) -> Schedule:
-    if not words:
+def _with_chunks(schedule: Schedule, fused: Fused) -> Schedule:
+    """The shortest chunk takes two steps of the loop, or is a quarter of the usual one."""
+    if schedule.kind == "sorted" and not fused.may_regroup:
+        return replace(schedule, least_chunk=schedule.chunk)
+    lanes, least = schedule.lanes, schedule.chunk // 4
+    if _sums_columns(fused, schedule.kind):
+        lanes, schedule = lanes * schedule.tiles[0].rows, schedule.with_rows(lambda _: 1)
+    least = max(least, 2 * lanes)
+    return replace(schedule, lanes=lanes, chunk=max(schedule.chunk, least), least_chunk=least)
+
+
+def _with_fix_up(schedule: Schedule, fused: Fused, phases: Phases) -> Schedule:
+    if not (words := _accumulator_words(fused, phases)):
         return schedule
     room = FIX_UP_THREADS * _floor(16 // words)
+    if _sums_columns(fused, schedule.kind):
+        # Narrow blocks give it several programs, each with the lanes to finish in eight steps.
+        reduces = any(fused.nodes[n].op == "reduce" for n in phases.epilogue)
+        blocks = _static_blocks(fused, _SECTOR, _reduced_axes(fused) if reduces else ())
+        lanes = min(_floor(room // prod(blocks)), 512)
+        return replace(
+            schedule,
+            tiles=(replace(schedule.tiles[0], fix_up_rows=1),),
+            most_chunks=max(8 * lanes, 1024),
+            fix_up_lanes=lanes,
+            fix_up_blocks=tuple(blocks),
+        )
     fitting = _floor(room // schedule.row_elements)
     # A plan has a task for each window, and most find nothing to do: those go several together.
     lanes = min(fitting if schedule.kind == "dense" else max(fitting // 8, min(fitting, 16)), 128)

@@ -44,9 +44,9 @@ def gpu_blocks(monkeypatch):
     monkeypatch.setattr(geometry, "INTERPRETED_ELEMENTS", 0)
 
 
-def check_form(form, trial):
+def check_form(form, trial, backend=SORTED):
     arguments = form.inputs(trial)
-    results = Runner.running(compile_form(form, SORTED.target), SORTED)(arguments)
+    results = Runner.running(compile_form(form, backend.target), backend)(arguments)
     for result, wanted in zip(results, form.expected(arguments), strict=True):
         torch.testing.assert_close(result.cpu(), wanted, rtol=0, atol=0, msg=str(trial))
 
@@ -73,6 +73,12 @@ def test_form_in_the_blocks_of_a_gpu(form, gpu_blocks):
 @pytest.mark.parametrize("form", FORMS[:2], ids=lambda form: form.name)
 def test_runs_that_cross_chunks_windows_and_programs(form, gpu_blocks):
     check_form(form, {"lengths": LENGTHS, "B": 2 if form is FORMS[0] else 1})
+
+
+@pytest.mark.parametrize("form", FORMS[:2], ids=lambda form: form.name)
+def test_the_shorter_chunks_of_a_small_call(form):
+    """Only where atomics are allowed, since a segment's bits then follow the call's size."""
+    check_form(form, {"lengths": [31, 0, 32, 33, 1, 64, 65, 200], "B": 2}, ATOMIC)
 
 
 @pytest.mark.parametrize("width", [8, 9, 32, 33, 132, 2052])
