@@ -37,14 +37,6 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture
-def dense_layers_stay(monkeypatch):
-    """As they do on a GPU, and in a dense model, so that there is a rest for Inductor."""
-    monkeypatch.setattr(
-        "idxc.frontend.dynamo.stretches.is_mostly_indexing", lambda nodes, options: False
-    )
-
-
-@pytest.fixture
 def built(monkeypatch):
     """The name of each function that is compiled."""
     from idxc.frontend import compiled as api

@@ -19,6 +19,7 @@ from idxc import torch_private as private
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.code import Code
 from idxc.frontend.dynamo import inductor, masks, sparse, steps
+from idxc.frontend.dynamo.cuda_graphs import wants_cuda_graphs
 from idxc.frontend.dynamo.nodes import (
     CHECKPOINT,
     SIZE_DEPENDS,
@@ -193,7 +194,7 @@ def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
 
 def uses_inductor(stretch: Stretch, parts: Split, options: Options) -> bool:
     carved = stretch.carved
-    has_use = carved.leaves_work or inductor.wants_cuda_graphs(carved, options.inductor)
+    has_use = carved.leaves_work or wants_cuda_graphs(carved.recording.results, options)
     is_allowed = options.rest == "inductor" and not (parts.has_transform or stretch.is_eager)
     return is_allowed and has_use and bool(carved.recording.results)
 

@@ -5,7 +5,6 @@ A higher derivative runs the stretch again under autograd, which Inductor's grap
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
@@ -27,7 +26,7 @@ from idxc.frontend.compiled import CompiledModule, lower_tensors
 from idxc.frontend.dynamo.carve import Carved
 from idxc.frontend.dynamo.nodes import calling
 from idxc.frontend.dynamo.regions import Region
-from idxc.frontend.dynamo.roles import storage_owner, tensors_of, value_of
+from idxc.frontend.dynamo.roles import storage_owner, value_of
 from idxc.frontend.dynamo.steps import CallOf, Names, call_of, write_steps
 from idxc.frontend.dynamo.stretches import Stretch
 from idxc.frontend.recording import apart_from_caller
@@ -44,15 +43,6 @@ _UP_TO_PLANS = ("require-sizes", "simplify", "split-gradient")
 
 def is_on_gpu(region: Region) -> bool:
     return region.module.target_for(region.device).name != "cpu"
-
-
-def wants_cuda_graphs(carved: Carved, patches: Patches) -> bool:
-    """Inductor captures them, so it is then given even a stretch that has nothing to fuse."""
-    if not patches and private.PATHS["inductor_config"] not in sys.modules:
-        return False
-    has_gpu = any(t.is_cuda for node in carved.recording.results for t in tensors_of(node))
-    is_asked = patches.get("triton.cudagraphs", private.inductor_config.triton.cudagraphs)
-    return bool(is_asked) and (has_gpu or any(map(is_on_gpu, carved.regions)))
 
 
 def write_call(

@@ -1,7 +1,8 @@
 """Which nodes idxc takes.
 
-It takes every indexing op and batched GEMM that it can import, and those of their neighbours whose
-fusion saves a trip through memory. Dense chains stay with the rest, which fuses them as well.
+The rule is the same for every device and target. Of most graphs idxc takes all that it can import.
+Of the others it takes the indexing ops and batched GEMMs, and those of their neighbours whose
+fusion saves a trip through memory. Dense chains then stay with the rest, which fuses them as well.
 """
 
 from __future__ import annotations
@@ -17,14 +18,12 @@ from idxc.frontend.dynamo.roles import (
     ANCHORS,
     FREE,
     FUSIBLE,
-    PRODUCTS,
     Role,
     Roles,
     aten,
     packet_of,
     producer_of,
     role_of,
-    tensors_of,
     value_of,
     widest_operands,
 )
@@ -59,22 +58,14 @@ class Ownership:
         )
 
 
-def is_mostly_indexing(nodes: Sequence[Node], options: Options) -> bool:
+def is_taken_whole(nodes: Sequence[Node]) -> bool:
     """Whether idxc should take all that it can of a graph, and so need no other compiler.
 
-    It should where there are no dense layers. On the CPU its own products and kernels keep up with
-    Inductor's, so it should there too, unless there are convolutions, whose layouts it chooses.
+    Only then can it move a product across an index, and keep higher derivatives inside a region.
+    A graph with convolutions stays with Inductor, which chooses their layouts.
     """
-    roles = {node: role_of(node) for node in nodes}
-    indexing = [node for node in nodes if roles[node] in (Role.GATHER, Role.SCATTER)]
-    has_layers = any(
-        roles[node] in (Role.FOREIGN, Role.GEMM) or packet_of(node) in PRODUCTS for node in nodes
-    )
-    if not indexing or not has_layers:
-        return bool(indexing)
-    is_cpu = all(tensor.is_cpu for node in indexing for tensor in tensors_of(node))
-    has_convolutions = any(packet_of(node) is aten.convolution for node in nodes)
-    return is_cpu and options.target in (None, "cpu") and not has_convolutions
+    has_indexing = any(role_of(node) in (Role.GATHER, Role.SCATTER) for node in nodes)
+    return has_indexing and not any(packet_of(node) is aten.convolution for node in nodes)
 
 
 def choose_ownership(graph: Graph, options: Options) -> Ownership:

@@ -25,9 +25,10 @@ from idxc.frontend.calls import Calls
 from idxc.frontend.code import symbols_held
 from idxc.frontend.dynamo import nodes as dynamo
 from idxc.frontend.dynamo.carve import Carved, carve
+from idxc.frontend.dynamo.cuda_graphs import wants_cuda_graphs
 from idxc.frontend.dynamo.nodes import example_of, name_of
 from idxc.frontend.dynamo.options import Options
-from idxc.frontend.dynamo.ownership import is_mostly_indexing
+from idxc.frontend.dynamo.ownership import is_taken_whole
 from idxc.frontend.dynamo.roles import (
     PRODUCTS,
     SPARSE_GRADIENT,
@@ -110,17 +111,17 @@ class _MixedError(Exception):
 def split(
     module: GraphModule, options: Options, is_transformed: bool, isolates: bool = False
 ) -> Split:
-    """Where Inductor has dense work to do, it `isolates` the ops that Inductor cannot take."""
+    """Where Inductor has work to fuse or to capture, it `isolates` the ops that it cannot take."""
     splitter = _Splitter(module, options, is_transformed, isolates)
     with apart_from_caller(), ExitStack() as contexts:
         parts = list(splitter.parts(contexts))
         stretches = [part for part in parts if isinstance(part, Stretch)]
         nodes = [node for stretch in stretches for node in stretch.recording.graph.nodes]
-        if not options.takes_all and is_mostly_indexing(nodes, options):
+        if not options.takes_all and is_taken_whole(nodes):
             options = replace(options, takes_all=True, leaves_tuned=True)
         is_eager = [stretch.is_eager for stretch in stretches]
-        has_rest = options.rest == "inductor" and not options.takes_all
-        is_mixed = has_rest and any(is_eager) and not isolates
+        needs_inductor = not options.takes_all or wants_cuda_graphs(nodes, options)
+        is_mixed = options.rest == "inductor" and needs_inductor and any(is_eager) and not isolates
         for stretch, takes_all in zip(stretches, is_eager, strict=True) if not is_mixed else ():
             own = replace(options, takes_all=True) if takes_all and isolates else options
             stretch.carved = carve(stretch.recording, own)

@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 import torch
-from backend_checks import fresh_dynamo  # noqa: F401
+from backend_checks import fresh_dynamo, smoothed  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from torch_geometric import Index
 from torch_geometric.data import HeteroData
@@ -105,12 +105,14 @@ class Model(torch.nn.Module):
 """
 
 
-def write_program(seed, pure):
+def write_program(seed, way):
     """The source, and the names of its steps."""
     chooser = random.Random(seed)
     names = chooser.choices([*STEPS], k=chooser.randint(3, 8))
-    names = [name for name in names if not (pure and name in IMPURE)]
+    names = [name for name in names if not (way == "pure" and name in IMPURE)]
     values, lines = {"N": ["n0"], "E": ["e0"]}, []
+    if way == "inductor":  # which gets the dense work of a graph that has a convolution
+        lines.append("n0 = smoothed(x)")
     for number, name in enumerate(names, 1):
         n, m, e, f = (
             values[kind][-chooser.choice((1, 1, 2, 3)) % len(values[kind])] for kind in "NNEE"
@@ -127,7 +129,7 @@ def write_program(seed, pure):
 
 def make_model(source, name):
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    scope = {"__name__": __name__}
+    scope = {"__name__": __name__, "smoothed": smoothed}
     exec(compile(source, name, "exec"), scope)
     return scope["Model"]()
 
@@ -178,7 +180,7 @@ def history(source, names, seed, compile):
 
 
 def check(seed, way):
-    source, names = write_program(seed, way == "pure")
+    source, names = write_program(seed, way)
     with warnings.catch_warnings(action="ignore"):
         wanted = history(source, names, seed, lambda model: model)
         found = history(source, names, seed, WAYS[way])
@@ -203,8 +205,6 @@ def test_on_the_interpreter(seed, way, record_property):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", seeds(0, 1, 19))
-def test_in_real_kernels(seed, way, record_property, request):
-    if way == "inductor":
-        request.getfixturevalue("dense_layers_stay")
+def test_in_real_kernels(seed, way, record_property):
     check(1000 + seed, way)
     record_property("random programs", 1)

@@ -5,7 +5,14 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import compiled, fresh_dynamo, indexing_ops, parameter, profiled  # noqa: F401
+from backend_checks import (
+    compiled,
+    fresh_dynamo,  # noqa: F401
+    indexing_ops,
+    parameter,
+    profiled,
+    smoothed,
+)
 from backend_triton import DEVICE
 
 import idxc
@@ -153,10 +160,9 @@ def test_a_computed_table_is_left_to_torch_in_the_open():
 
 
 @pytest.mark.ci
-@pytest.mark.usefixtures("dense_layers_stay")
 def test_the_rest_still_goes_to_inductor():
     def function(w, p, i, j):
-        x = (p @ p.t()).sin().exp()
+        x = smoothed(p @ p.t()).sin().exp()
         return ((rows(i, w) + rows(j, w)).sum(1).t() @ x).tanh().exp()
 
     ours = compiled(function, rest="inductor")

@@ -31,6 +31,12 @@ def parameter(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+def smoothed(x):
+    """A convolution along the last axis. A graph that has one leaves its dense work to Inductor."""
+    rows = x.reshape(-1, 1, x.shape[-1])
+    return torch.conv1d(rows, x.new_full((1, 1, 3), 0.5), padding=1).reshape(x.shape)
+
+
 def step(fn, *args):
     """The outputs, and the gradients for cotangents that depend only on the outputs' shapes."""
     outputs = tree_leaves(fn(*args))

@@ -14,6 +14,7 @@ from backend_checks import (
     parameter,
     profiled,
     saved_shapes,
+    smoothed,
     step,
 )
 from paths import EXAMPLES
@@ -107,9 +108,9 @@ def test_independent_gathers_share_a_launch():
     assert len(idxc.explain(fn, tables, ids).kernels) == 2
 
 
-def test_dense_layers_and_their_chains_stay_with_the_rest(dense_layers_stay):
+def test_beside_a_convolution_dense_layers_and_their_chains_stay_with_the_rest():
     def fn(table, w, ids):
-        hidden = F.embedding(ids, table)
+        hidden = F.embedding(ids, smoothed(table))
         for _ in range(2):
             hidden = hidden + (F.layer_norm(hidden, (WIDTH,)) @ w).tanh()
         return hidden
@@ -118,15 +119,18 @@ def test_dense_layers_and_their_chains_stay_with_the_rest(dense_layers_stay):
     assert forward == [{"embedding"}]
 
 
-def test_the_cpu_takes_a_graphs_dense_layers_and_a_gpu_only_a_scatters_epilogue(monkeypatch):
-    def fn(x, w, bias, source, target):
+@pytest.mark.parametrize("target", ["cpu", "triton", "hip"])
+def test_every_target_takes_the_same_regions(target):
+    def layers(x, w, bias, source, target):
         return (torch.zeros_like(x).index_add(0, target, (x @ w)[source]) + bias).relu() @ w
+
+    def convolved(x, *rest):
+        return layers(smoothed(x), *rest)
 
     args = torch.randn(NODES, WIDTH), torch.randn(WIDTH, WIDTH), torch.randn(WIDTH), *edges()
     fused = {"zeros_like", "index", "index_add", "add", "relu"}
-    assert regions_of(fn, *args) == [[{*fused, "mm"}]]
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert regions_of(fn, *args, target="triton") == [[fused]]
+    assert regions_of(layers, *args, target=target) == [[{*fused, "mm"}]]
+    assert regions_of(convolved, *args, target=target) == [[fused]]
 
 
 def test_a_long_chain_is_not_recomputed_without_end(monkeypatch):
@@ -303,7 +307,7 @@ def test_a_gpu_target_follows_determinism_and_sees_a_changed_index(rest, monkeyp
     monkeypatch.setenv("TRITON_INTERPRET", "1")
 
     def fn(x, ends):
-        return torch.zeros_like(x).index_add(0, ends[1], x.softmax(-1)[ends[0]])
+        return torch.zeros_like(x).index_add(0, ends[1], smoothed(x).softmax(-1)[ends[0]])
 
     x, ends = parameter(NODES, WIDTH), torch.stack(edges())
     options = {"target": "triton", "rest": rest}

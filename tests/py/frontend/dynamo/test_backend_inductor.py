@@ -6,18 +6,24 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import check, compiled, fresh_dynamo, parameter, profiled, step  # noqa: F401
+from backend_checks import (
+    check,
+    compiled,
+    fresh_dynamo,  # noqa: F401
+    parameter,
+    profiled,
+    smoothed,
+    step,
+)
 from torch._dynamo.utils import counters
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import idxc
 
-pytestmark = pytest.mark.usefixtures("dense_layers_stay")
-
 
 def mixed(x, w, source, target):
-    hidden = F.layer_norm(x @ w, x.shape[1:])
+    hidden = F.layer_norm(smoothed(x) @ w, x.shape[1:])
     return torch.zeros_like(x).index_add(0, target, hidden[source]).t()
 
 
@@ -77,7 +83,7 @@ def test_higher_derivatives_run_the_stretch_again_with_the_same_random_numbers()
 @pytest.mark.ci
 def test_numbers_that_change_stay_with_inductor():
     def fn(x, i, rate, k):
-        return (x * rate).softmax(-1)[i] * rate + k
+        return (smoothed(x) * rate).softmax(-1)[i] * rate + k
 
     x, _, i, _ = arguments()
     ours = with_inductor(fn)
@@ -101,7 +107,7 @@ def test_inductor_is_not_imported_for_indexing_and_matrix_products():
 
 
 def gathered_norms(x, i):
-    return x.softmax(-1)[i]
+    return smoothed(x).softmax(-1)[i]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +129,7 @@ def test_caches_are_kept_apart(order, tmp_path):
 
 def test_a_loss_is_left_whole_to_inductor():
     def loss(table, w, ids):
-        return F.cross_entropy(table[ids] @ w, ids)
+        return F.cross_entropy(smoothed(table)[ids] @ w, ids)
 
     explanation = idxc.explain(loss, parameter(7, 4), parameter(4, 7), torch.randint(7, (23,)))
     taken = {op for region in explanation.functions for op in region.source_ops}
@@ -132,7 +138,9 @@ def test_a_loss_is_left_whole_to_inductor():
 
 
 def under_cond(x, w, source, target):
-    return torch.cond(x.sum() > 0, lambda h: F.gelu(h), lambda h: h.sin(), (x[source] @ w,))
+    return torch.cond(
+        x.sum() > 0, lambda h: F.gelu(h), lambda h: h.sin(), (smoothed(x)[source] @ w,)
+    )
 
 
 def checkpointed(*args):
@@ -145,7 +153,7 @@ def masked(x, w, source, target):
 
 
 def tangent_feeds_a_view(x, w, source, target):
-    return (x[source] @ w).softmax(-1).view(-1)
+    return (smoothed(x)[source] @ w).softmax(-1).view(-1)
 
 
 @pytest.mark.long
@@ -171,7 +179,7 @@ def test_dropout_uses_one_mask_in_both_passes():
 @pytest.mark.long
 def test_autocast_and_an_update_in_place():
     def fn(memory, x, w, i):
-        hidden = F.gelu(x @ w)
+        hidden = F.gelu(smoothed(x) @ w)
         memory.index_add_(0, i, hidden.detach().float()[i])
         return hidden[i]
 

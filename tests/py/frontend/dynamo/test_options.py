@@ -8,14 +8,14 @@ import time
 
 import pytest
 import torch
-from backend_checks import check, compiled, fresh_dynamo, parameter  # noqa: F401
+from backend_checks import check, compiled, fresh_dynamo, parameter, smoothed  # noqa: F401
 
 import idxc
 from idxc.runtime import progress
 
 
 def pick(x, ids):
-    return (x[ids].cumsum(0).sin() * 2).softmax(1)
+    return (smoothed(x)[ids].cumsum(0).sin() * 2).softmax(1)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_bad_options(options, complaint):
 
 
 @pytest.mark.ci
-def test_inductor_gets_its_options(dense_layers_stay):
+def test_inductor_gets_its_options():
     seen = []
     options = {"post_grad_custom_post_pass": seen.append, "cpp.dynamic_threads": True}
     ours = torch.compile(pick, backend="idxc", options=options)
@@ -42,7 +42,7 @@ def test_inductor_gets_its_options(dense_layers_stay):
 
 
 @pytest.mark.ci
-def test_freezing(dense_layers_stay):
+def test_freezing():
     model = torch.nn.Sequential(
         torch.nn.Embedding(9, 8), torch.nn.Conv1d(3, 4, 3), torch.nn.GELU()
     ).eval()

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from backend_checks import fresh_dynamo, indexing_ops  # noqa: F401
+from backend_checks import fresh_dynamo, indexing_ops, smoothed  # noqa: F401
 from backend_triton import DEVICE, HAS_GPU, session
 from emulator import emulate
 from test_triton_runtime import graph, propagate
@@ -80,7 +80,7 @@ def test_an_alias_with_a_version_of_its_own(target):
 @pytest.mark.parametrize("way", ["idxc.compile", pytest.param("backend", marks=pytest.mark.ci)])
 def test_a_program_that_changes_its_own_index(target, way):
     def add(x, index):
-        return x.new_zeros(5, 4).index_add(0, index, x.softmax(-1))
+        return x.new_zeros(5, 4).index_add(0, index, smoothed(x).softmax(-1))
 
     def add_and_advance(x, index):
         result = add(x, index)
@@ -141,7 +141,7 @@ def test_running_out_of_memory_drops_plans_and_tries_again(target, monkeypatch):
 
 
 def normalised(x, source, target, weight):
-    return F.layer_norm(propagate(x.sin(), source, target, weight), x.shape[1:]) * x
+    return F.layer_norm(propagate(smoothed(x), source, target, weight), x.shape[1:]) * x
 
 
 def dense(x, *unused):
@@ -163,11 +163,14 @@ def asked(monkeypatch):
 
 
 @pytest.mark.ci
-def test_a_sparse_lookup_stays_outside_the_capture(asked, dense_layers_stay):
+def test_a_sparse_lookup_stays_outside_the_capture(asked):
     table = torch.nn.Embedding(9, 4, sparse=True).to(DEVICE)
     ids = torch.tensor([1, 1, 5], device=DEVICE)
-    compiled = torch.compile(lambda i: table(i).softmax(-1), backend="idxc", mode="reduce-overhead")
-    compiled(ids)[:, 0].sum().backward()
+    layer = torch.nn.Linear(4, 4).to(DEVICE)
+    options = {"target": "triton", **torch._inductor.list_mode_options("reduce-overhead")}
+    compiled = torch.compile(lambda i: layer(table(i)), backend="idxc", options=options)
+    with session():
+        compiled(ids)[:, 0].sum().backward()
     assert table.weight.grad.is_sparse
     assert asked == [True, "backward"]
 
