@@ -21,10 +21,10 @@ from typing import TypeAlias
 
 import torch
 
-from idxc.errors import IdxcError, IndexRangeError
+from idxc.errors import IdxcError, IndexRangeError, ToolchainError
 from idxc.runtime.gpu.devices import is_capturing
-from idxc.runtime.gpu.exit_status import fail_at_exit_if
-from idxc.runtime.gpu.vendor import HostWords
+from idxc.runtime.gpu.exit_status import fail_at_exit_if, skip_c_handlers
+from idxc.runtime.gpu.vendor import HostWords, vendor_api
 
 # Makes the error from a check's origin and the two numbers that it reported.
 Complaint: TypeAlias = Callable[[str, int, int], IdxcError]
@@ -33,6 +33,7 @@ Check: TypeAlias = tuple[Complaint, str]
 _FAILED, _FIRST_SITE = 0, 1
 _PAGE_WORDS = 1 << 15
 _WATCH_SECONDS = 0.05
+_EXIT_SECONDS = 10
 _WAITS = "1" in (os.environ.get("CUDA_LAUNCH_BLOCKING"), os.environ.get("HIP_LAUNCH_BLOCKING"))
 _LOST = "This process can no longer use the GPU, as after an assertion in one of torch's kernels."
 _LATE = (
@@ -66,8 +67,10 @@ class _Reports:
         self.pages: list[_Page] = []
         self._was_raised = self._was_printed = False
         fail_at_exit_if(self._is_unhandled)
+        self._is_ending = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="idxc errors", daemon=True)
         if self.is_gpu:
-            threading.Thread(target=self._watch, name="idxc errors", daemon=True).start()
+            self._watcher.start()
 
     def reserve(self, checks: Sequence[Check]) -> tuple[int, int]:
         needed = 2 * len(checks)
@@ -112,13 +115,21 @@ class _Reports:
     def _watch(self) -> None:
         """torch's next wait raises an error that knows nothing of the index, and older versions of
         ROCm abort instead. A loop of graph replays runs none of our Python, so a thread tells why.
+
+        At exit it waits for the device, so that the main thread can give up. It asks the driver,
+        because torch's wait aborts a process in which it returns after Python has shut down.
         """
-        while not self.has_failed():
-            time.sleep(_WATCH_SECONDS)
-        time.sleep(_WATCH_SECONDS)  # the flag may have overtaken the report
-        self._print()
+        while not self._is_ending.wait(_WATCH_SECONDS):
+            if self.has_failed():
+                self._print()
+                self._is_ending.wait()
+        with suppress(ToolchainError, RuntimeError):  # the device has failed, and may have said why
+            vendor_api().synchronize(self.device)
 
     def _print(self) -> None:
+        if self._was_printed:
+            return
+        time.sleep(_WATCH_SECONDS)  # the flag may have overtaken the report
         with _lock:
             if not self._was_printed:
                 print(f"idxc: a kernel failed: {self._first_error()}", file=sys.stderr, flush=True)
@@ -126,8 +137,16 @@ class _Reports:
 
     def _is_unhandled(self) -> bool:
         """The last call of a program has no later one to raise its error."""
-        with suppress(RuntimeError):  # the device has failed for reasons of its own
-            self.wait()
+        self._is_ending.set()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self._watcher.is_alive() and time.monotonic() < deadline:
+            self._watcher.join(_WATCH_SECONDS)
+            if self.has_failed():
+                self._print()
+        if self._watcher.is_alive():  # behind a collective whose peer has died, say
+            message = f"idxc: {self.device} is still busy, so its last indices go unchecked"
+            print(message, file=sys.stderr, flush=True)
+            skip_c_handlers()  # the driver's own might wait too
         if not self.has_failed():
             return False
         self._print()

@@ -1,4 +1,4 @@
-"""Makes a process that would have ended with status 0 end with status 1."""
+"""Changes how a process ends: with status 1 rather than 0, or without waiting for a driver."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 
 _LAST = -1000  # among multiprocessing's finalisers
+_is_failing = False
 
 
 def fail_at_exit_if(has_failed: Callable[[], bool]) -> None:
@@ -23,7 +24,16 @@ def fail_at_exit_if(has_failed: Callable[[], bool]) -> None:
     Finalize(None, check, exitpriority=_LAST)
 
 
+def skip_c_handlers() -> None:
+    """The process ends as soon as Python has shut down, with the status that it has by then."""
+    if not _is_failing:  # C runs its latest handler first
+        libc = ctypes.CDLL(None)
+        libc["on_exit"](libc["_exit"], None)
+
+
 def _fail() -> None:
+    global _is_failing
+    _is_failing = True
     if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
         # A forked worker is about to leave in the same way.
         sys.stdout.flush()

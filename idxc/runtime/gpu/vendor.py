@@ -81,6 +81,15 @@ class VendorApi:
         assert host.value and mapped.value
         return host.value, mapped.value
 
+    def synchronize(self, device: torch.device) -> None:
+        """For a thread of our own, which keeps the device's primary context afterwards."""
+        if self.is_amd:
+            with torch.cuda.device(device):
+                self.call("DeviceSynchronize")
+        else:
+            self.call("CtxSetCurrent", self._primary_context(device))
+            self.call("CtxSynchronize")
+
     def _primary_context(self, device: torch.device) -> c_void_p:
         ordinal, context = c_int(), c_void_p()
         self.call("DeviceGet", byref(ordinal), device.index or 0)

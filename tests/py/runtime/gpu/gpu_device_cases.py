@@ -170,6 +170,7 @@ def run_failure(program, target, **environment):
         capture_output=True,
         text=True,
         env=os.environ | environment,
+        timeout=300,
     )
     report = r"idxc: a kernel failed: .*(index|index_add|gather)\b.*: index 41 .* of size 7\n"
     return done, len(re.findall(report, done.stderr))

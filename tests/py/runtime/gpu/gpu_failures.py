@@ -4,10 +4,12 @@
 """
 
 import atexit
+import ctypes
 import multiprocessing
 import os
 import resource
 import sys
+import threading
 import time
 
 import pytest
@@ -17,6 +19,7 @@ from backend_triton import DEVICE
 from paths import SAVED
 
 import idxc
+from idxc.runtime.gpu import errors
 
 BUSY = 1_000_000_000  # cycles, in which the host makes its call and returns
 # A GPU reuses memory in stream order. The stand-in's is the host's, and must outlive the kernels.
@@ -116,6 +119,19 @@ def is_aborted_by_rocm(target):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     stand_in.machine().driver.aborts = True
     reads(target)
+
+
+def is_stuck(target):
+    """As behind a collective whose peer has died. Any handler of the driver's would wait too."""
+    errors._EXIT_SECONDS = 0.3
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["pause"], None, None)
+    call, _ = warmed_up(gather, target)
+    torch.cuda._sleep(BUSY)
+    stand_in.machine().driver.submit(threading.Event().wait)
+    KEPT.append(call())
+    atexit.register(print, "finished")
+    sys.exit(3)
 
 
 def start():

@@ -157,6 +157,13 @@ def test_the_report_is_printed_before_rocm_aborts(machine, target):
     assert (done.returncode, reports) == (-signal.SIGABRT, 1), done.stderr
 
 
+@pytest.mark.ci
+def test_a_process_ends_though_its_gpu_is_stuck():
+    done, reports = run_failure("is_stuck", "hip")
+    assert (done.returncode, done.stdout, reports) == (3, "finished\n", 0), done.stderr
+    assert "idxc: cuda:1 is still busy" in done.stderr
+
+
 def test_tf32_is_used_where_triton_has_it(machine, request):
     settings = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))

@@ -323,6 +323,10 @@ class NvidiaDriver(Driver):
         require(len(self.thread.contexts) > 1, INVALID_CONTEXT, "no context was pushed")
         put(result, self.handle(self.thread.contexts.pop()))
 
+    def cuCtxSynchronize(self):
+        self.context()
+        self.wait()
+
     def cuCtxGetDevice(self, result):
         put_int(result, self.context().device)
 
@@ -426,6 +430,8 @@ class AmdDriver(Driver):
 
     def hipDrvGetErrorString(self, status: int, result):
         put(result, self.explain())
+
+    hipDeviceSynchronize = NvidiaDriver.cuCtxSynchronize
 
     def hipGetLastError(self):
         return self.failure
