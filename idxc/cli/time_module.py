@@ -5,7 +5,8 @@ from __future__ import annotations
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,12 @@ from idxc.pipeline import compile_module
 from idxc.program.arrays import load_arrays, take_arguments
 from idxc.program.artifact import (
     Function,
-    Kernel,
     Launch,
-    PlanRequest,
-    Program,
+    MakePlans,
     SizeSlot,
     TensorSlot,
     entry_among,
 )
-from idxc.runtime.driver import Launcher, Planner, driver_for
 from idxc.runtime.host import load_functions
 from idxc.source import read_module
 from idxc.targets import Target
@@ -38,36 +36,32 @@ DEFAULT_ELEMENTS = 1 << 22  # bounds a tensor that has several sizes left to the
 
 
 class _Stopwatch:
-    """A driver that times each step of another."""
+    """Times functions, and each of their steps."""
 
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.driver = driver_for(program)
-        self.prepare, self.check_device = self.driver.prepare, self.driver.check_device
-        self.segment_ids, self.supervise = self.driver.segment_ids, self.driver.supervise
+    def __init__(self, device: torch.device) -> None:
         self.wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
         self.samples: dict[tuple[object, str], list[float]] = defaultdict(list)
 
-    def timed(self, label: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def timer(self, label: str) -> Callable[[], Any]:
         key = (object(), label)
 
-        def run(*arguments: Any) -> Any:
+        @contextmanager
+        def timing() -> Iterator[None]:
             self.wait()
             start = time.perf_counter()
-            result = function(*arguments)
+            yield
             self.wait()
             self.samples[key].append(time.perf_counter() - start)
-            return result
 
-        return run
+        return timing
 
-    def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
-        count = len(launch.members)
-        what = f"{count} together" if count > 1 else format_shape(launch.members[0].views[-1].shape)
-        return self.timed(f"  {kernel.name} {what}", self.driver.launcher(kernel, launch))
-
-    def planner(self, requests: Sequence[PlanRequest]) -> Planner:
-        what = f"{len(requests)} plans" if len(requests) > 1 else f"plan for {requests[0].origin}"
-        return self.timed(f"  {what}", self.driver.planner(requests))
+    def step(self, step: Launch | MakePlans) -> Callable[[], Any]:
+        if isinstance(step, MakePlans):
+            count, origin = len(step.requests), step.requests[0].origin
+            return self.timer(f"  {count} plans" if count > 1 else f"  plan for {origin}")
+        count = len(step.members)
+        what = f"{count} together" if count > 1 else format_shape(step.members[0].views[-1].shape)
+        return self.timer(f"  {step.kernel} {what}")
 
 
 def bench_module(
@@ -82,10 +76,10 @@ def bench_module(
     named = {function.name: function for function in program.functions}
     entry = named[entry_among(named)]
     device = device_for(program)
-    watch = _Stopwatch(program, device)
+    watch = _Stopwatch(device)
     functions = {
-        name: watch.timed(f"@{name}", function)
-        for name, function in load_functions(program, watch).items()
+        name: watch.timer(f"@{name}")()(function)
+        for name, function in load_functions(program, watch.step).items()
     }
     if inputs is None:
         sizes = _complete_sizes(entry, sizes)

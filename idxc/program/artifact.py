@@ -162,6 +162,13 @@ def views_of(step: Step) -> tuple[View, ...]:
     return ()
 
 
+def used_by(step: Step) -> list[tuple[str, int]]:
+    """Each "tensor" and "plan" that a step reads or writes, with its number."""
+    members = step.members if isinstance(step, Launch) else ()
+    plans = [("plan", member.plan) for member in members if member.plan is not None]
+    return [*(("tensor", view.buffer) for view in views_of(step)), *plans]
+
+
 def entry_among(names: Collection[str]) -> str:
     """The function that runs when none is named."""
     return "main" if "main" in names else next(iter(names))

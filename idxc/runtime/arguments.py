@@ -95,7 +95,6 @@ class Signature:
     def __init__(self, function: Function, driver: Driver, kernels: Sequence[Kernel]) -> None:
         self.function, self.driver, self.kernels = function, driver, kernels
         self.device: torch.device | None = None  # the last that the driver accepted
-        self.is_cpu = False
         self._prepared: set[torch.device] = set()
 
     def accept(self, device: torch.device) -> None:
@@ -103,7 +102,7 @@ class Signature:
             self.driver.check_device(device)
             self.driver.prepare(self.kernels, device)
             self._prepared.add(device)
-        self.device, self.is_cpu = device, device.type == "cpu"
+        self.device = device
 
     def default(self) -> torch.device:
         """Where a function with no tensor argument runs."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from idxc.runtime.gemm_layout import A, Axis, B, C, Layout, Role, extent
+from idxc.torch_private import reinterpret
 
 _LARGEST = 2**31 - 1  # a BLAS counts in 32 bits
 
@@ -70,33 +71,44 @@ def blas_call(layout: Layout) -> BlasCall | None:
     return BlasCall(tuple(matrices), batch, tuple(loops))
 
 
+class BlasView(NamedTuple):
+    tensor: int  # 0, 1 or 2: the op's left operand, its right operand or its result
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def blas_products(
+    layout: Layout, call: BlasCall
+) -> tuple[Callable[..., Tensor], list[list[BlasView]]]:
+    """Torch's function, and for each of its calls the views that are A, B and `out`."""
+    is_batched = call.batch.size > 1
+    tensors = (B, A, C) if layout.is_swapped else (A, B, C)
+
+    def view(role: int, at: tuple[int, ...]) -> BlasView:
+        matrix, pairs = call.matrices[role], zip(at, call.loops, strict=True)
+        return BlasView(
+            tensors[role],
+            layout.offsets[role] + sum(i * axis.strides[role] for i, axis in pairs),
+            (call.batch.size,) * is_batched + (matrix.rows, matrix.columns),
+            (call.batch.strides[role],) * is_batched + matrix.strides,
+        )
+
+    points = itertools.product(*(range(axis.size) for axis in call.loops))
+    views = [[view(role, at) for role in (A, B, C)] for at in points]
+    return torch.bmm if is_batched else torch.mm, views
+
+
 def blas_runner(layout: Layout, call: BlasCall) -> Callable[[Tensor, Tensor, Tensor], None]:
     """A function of the op's left operand, right operand and result."""
-    is_batched = call.batch.size > 1
-    multiply = torch.bmm if is_batched else torch.mm
-    views = [
-        (
-            (call.batch.size,) * is_batched + (matrix.rows, matrix.columns),
-            (stride,) * is_batched + matrix.strides,
-        )
-        for matrix, stride in zip(call.matrices, call.batch.strides, strict=True)
-    ]
-    starts = [
-        [
-            offset + sum(i * axis.strides[tensor] for i, axis in zip(at, call.loops, strict=True))
-            for tensor, offset in enumerate(layout.offsets)
-        ]
-        for at in itertools.product(*(range(axis.size) for axis in call.loops))
-    ]
+    multiply, products = blas_products(layout, call)
 
     def run(*tensors: Tensor) -> None:
-        if layout.is_swapped:
-            tensors = tensors[B], tensors[A], tensors[C]
-        for offsets in starts:
-            a, b, c = (
-                tensor.detach().as_strided(*view, tensor.storage_offset() + offset)
-                for tensor, view, offset in zip(tensors, views, offsets, strict=True)
-            )
+        for views in products:
+            a, b, c = [
+                reinterpret(tensors[tensor], shape, strides, offset)
+                for tensor, offset, shape, strides in views
+            ]
             multiply(a, b, out=c)
 
     return run

@@ -1,12 +1,13 @@
-"""Turns a program's host steps into straight-line Python, so that a call costs microseconds.
+"""Turns a program's host steps into straight-line Python, so that a call costs microseconds. For a
+GPU that code checks the arguments, and hands the steps to `gpu.host_program`.
 
 Nothing from the program is pasted into that code but integers: names and messages stay data.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import torch
 
@@ -16,20 +17,20 @@ from idxc.errors import ArtifactError
 from idxc.program import artifact
 from idxc.program.artifact import Function, PlanSlot, Program, SizeSlot, Step, TensorSlot, View
 from idxc.runtime import arguments
-from idxc.runtime.driver import Driver, HostFunction, driver_for
+from idxc.runtime.driver import Driver, HostFunction, ProgramDriver, StepDriver, Watch, driver_for
 from idxc.runtime.events import with_event
 
 
-def load_functions(program: Program, driver: Driver | None = None) -> dict[str, HostFunction]:
+def load_functions(program: Program, watch: Watch | None = None) -> dict[str, HostFunction]:
     """Each function takes tensors, ints and plans, returns a tuple, and knows nothing of autograd.
 
     `out` may hold, for each result, a contiguous destination or None. `scratch` is a dict in which
     the other buffers are kept from one call to the next. In place of arguments, `donated` may be a
     list of them, which is emptied, so that each can be freed after its last use.
     """
-    driver = driver or driver_for(program)
+    driver = driver_for(program)
     kernels = {kernel.name: kernel for kernel in program.kernels}
-    return {f.name: _HostCode(f, kernels, driver).build() for f in program.functions}
+    return {f.name: _HostCode(f, kernels, driver, watch).build() for f in program.functions}
 
 
 def _tuple(texts: Iterable[str]) -> str:
@@ -38,20 +39,27 @@ def _tuple(texts: Iterable[str]) -> str:
 
 def _used(step: Step) -> list[str]:
     """The variables for buffers and plans that a step reads or writes."""
-    members = step.members if isinstance(step, artifact.Launch) else ()
-    plans = [f"p{member.plan:d}" for member in members if member.plan is not None]
-    return [*(f"t{view.buffer:d}" for view in artifact.views_of(step)), *plans]
+    return [f"{kind[0]}{number:d}" for kind, number in artifact.used_by(step)]
+
+
+def _watched(step: Callable[..., Any], context: Callable[[], Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        with context():
+            return step(*arguments)
+
+    return run
 
 
 class _HostCode:
     def __init__(
-        self, function: Function, kernels: dict[str, artifact.Kernel], driver: Driver
+        self,
+        function: Function,
+        kernels: dict[str, artifact.Kernel],
+        driver: Driver,
+        watch: Watch | None,
     ) -> None:
-        self.function, self.kernels, self.driver = function, kernels, driver
-        self.lines = [
-            "if is_profiling(): return profiled(*args, out=out, scratch=scratch, donated=donated)",
-            "if donated: args, donated[:] = (*donated,), ()",
-        ]
+        self.function, self.kernels, self.driver, self.watch = function, kernels, driver, watch
+        self.lines = ["if donated: args, donated[:] = (*donated,), ()"]
         self.labels: dict[str, str] = {}  # for each variable that holds a launcher or a planner
         self.variables: dict[str, str] = {}  # for each size's name
         self.wholes: set[View] = set()  # views that are just the tensor in a variable
@@ -60,8 +68,6 @@ class _HostCode:
             "strided": torch.strided,
             "empty": torch.empty,
             "empty_cpu": private.empty_on_cpu,
-            "empty_gpu": private.empty_on_gpu,
-            "current_gpu": getattr(private, "current_gpu", None),
             "is_overridden": private.has_function_mode,
             "is_profiling": private.is_profiling,
             "is_zero": private.is_zero_tensor,
@@ -72,20 +78,16 @@ class _HostCode:
         }
 
     def build(self) -> HostFunction:
-        function = self.function
         self._bind_arguments()
-        results = [self._variable(slot) for slot in function.results]
-        last_use = {name: n for n, step in enumerate(function.steps) for name in _used(step)}
         self.lines.append("if out is not None: signature.check_out(args, out, device)")
-        tests = [n for n, step in enumerate(function.steps) if isinstance(step, artifact.Require)]
-        for number, step in enumerate(function.steps):
-            if number == max(tests, default=-1) + 1:
-                self.lines.append("del args")
-            self._run(step)
-            dead = {name for name in _used(step) if last_use[name] == number} - set(results)
-            if dead and number + 1 < len(function.steps):
-                self.lines.append(f"del {', '.join(sorted(dead))}")
-        self.lines.append(f"return {_tuple(results)}")
+        if isinstance(self.driver, ProgramDriver):
+            steps = self.driver.host_program(self.scope["signature"], [*self.variables], self.watch)
+            numbers = _tuple(self.variables.values())
+            self.lines.append(
+                f"return {self._constant(steps)}(args, {numbers}, device, out, scratch)"
+            )
+        else:
+            self._write_steps()
         source = "\n    ".join(
             ["def run(*args, out=None, scratch=None, donated=None):", *self.lines]
         )
@@ -95,7 +97,31 @@ class _HostCode:
         exec(code, profiled := self.scope | events | {"is_profiling": bool})
         exec(code, self.scope)
         self.scope["profiled"] = profiled["run"]
-        return self.driver.supervise(function, self.scope["run"])
+        return self.driver.supervise(self.function, self.scope["run"])
+
+    def _write_steps(self) -> None:
+        function = self.function
+        self.lines = [
+            "if is_profiling(): return profiled(*args, out=out, scratch=scratch, donated=donated)",
+            *self.lines,
+            "quick = not is_overridden() and empty_cpu",
+        ]
+        results = [self._variable(slot) for slot in function.results]
+        last_use = {name: n for n, step in enumerate(function.steps) for name in _used(step)}
+        tests = [n for n, step in enumerate(function.steps) if isinstance(step, artifact.Require)]
+        for number, step in enumerate(function.steps):
+            if number == max(tests, default=-1) + 1:
+                self.lines.append("del args")
+            self._run(step)
+            dead = {name for name in _used(step) if last_use[name] == number} - set(results)
+            if dead and number + 1 < len(function.steps):
+                self.lines.append(f"del {', '.join(sorted(dead))}")
+        self.lines.append(f"return {_tuple(results)}")
+
+    def _callee(self, step: artifact.Launch | artifact.MakePlans, label: str, run: Any) -> str:
+        name = self._constant(_watched(run, self.watch(step)) if self.watch else run)
+        self.labels[name] = label
+        return name
 
     def _constant(self, value: object) -> str:
         name = f"c{len(self.scope)}"
@@ -168,8 +194,6 @@ class _HostCode:
             "    failed = True",
             "if failed: return run(*signature.check(args), out=out, scratch=scratch)",
             "if device != signature.device: signature.accept(device)",
-            "quick = not is_overridden() and (",
-            "    empty_cpu if signature.is_cpu else device.index == current_gpu() and empty_gpu)",
         ]  # fmt: skip
 
     def _tensor(self, view: View) -> str:
@@ -224,15 +248,14 @@ class _HostCode:
                 if given := self._out(slot):
                     add(f"{name} = signature.deliver({name}, {self._sizes(slot.shape)}, {given})")
             case artifact.MakePlans(requests):
-                planner = self._constant(self.driver.planner(requests))
-                self.labels[planner] = "plan"
+                planner = self._callee(step, "plan", self.driver.planner(requests))
                 indices = _tuple(map(self._tensor, step.views))
                 counts = self._sizes(request.segments for request in requests)
                 call = f"{planner}({indices}, {counts})"
                 add(f"{_tuple(f'p{r.plan:d}' for r in requests)} = {call}")
             case artifact.Launch(name, members, label):
-                launcher = self._constant(self.driver.launcher(self.kernels[name], step))
-                self.labels[launcher] = label or self.kernels[name].kind
+                run = cast(StepDriver, self.driver).launcher(self.kernels[name], step)
+                launcher = self._callee(step, label or self.kernels[name].kind, run)
                 tensors = _tuple(f"t{view.buffer:d}" for m in members for view in m.views)
                 numbers = self._sizes(number for member in members for number in member.numbers)
                 plans = _tuple(f"p{m.plan:d}" for m in members if m.plan is not None)

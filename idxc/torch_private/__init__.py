@@ -66,6 +66,7 @@ PATHS = {
     # Memory and devices
     "empty_on_cpu": "torch._C._dynamo.guards:_empty_strided_cpu",
     "empty_on_gpu": "torch._C._dynamo.guards:_empty_strided_cuda",
+    "reinterpret": "torch._C._dynamo.guards:_reinterpret_tensor",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "is_view_tensor": "torch:Tensor._is_view",
     "is_flattenable": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",

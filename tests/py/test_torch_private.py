@@ -137,6 +137,14 @@ def test_tensors():
     x = private.empty_on_cpu((2, 3), (1, 2), torch.int32)
     assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.int32)
     assert private.version_of(x) + 1 == private.version_of(x.zero_())
+    alias = private.reinterpret(x[1], (2,), (2,), 2)  # the offset is added to the tensor's own
+    assert (alias.storage_offset(), alias.stride(), alias.data_ptr()) == (
+        3,
+        (2,),
+        x.data_ptr() + 12,
+    )
+    assert private.version_of(alias.zero_()) == private.version_of(x) == 1
+    assert not private.reinterpret(torch.ones(2, requires_grad=True), (1,), (1,), 0).requires_grad
     assert private.is_view_tensor(x[0]) and not private.is_view_tensor(x)
     assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
     for ask in (private.is_flattenable, private.has_own_dispatch):

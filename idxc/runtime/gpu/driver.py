@@ -20,9 +20,12 @@ from idxc.program.artifact import (
     Program,
     SegmentIds,
 )
-from idxc.runtime.driver import HostFunction, Launcher, Planner
+from idxc.runtime.arguments import Signature
+from idxc.runtime.driver import AllSteps, HostFunction, Planner, Watch
 from idxc.runtime.gpu.errors import page_addresses, poll, raise_reported, sites_of
-from idxc.runtime.gpu.launcher import FusedLauncher, Steps
+from idxc.runtime.gpu.executor import executor
+from idxc.runtime.gpu.host_program import HostProgram
+from idxc.runtime.gpu.launcher import Steps
 from idxc.runtime.gpu.plan_cache import PLANS
 from idxc.runtime.gpu.planner import GpuPlanner
 from idxc.runtime.gpu.slots import SlotKernel
@@ -65,13 +68,14 @@ class GpuDriver(ABC):
     @abstractmethod
     def steps(self, kernel: Kernel) -> Steps: ...
 
-    @abstractmethod
-    def gemm_launcher(self, kernel: Kernel) -> Launcher: ...
+    def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
+        """What to build depends on the strides, which only the first launch knows."""
+        executor()
 
-    def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
-        if kernel.kind == "gemm":
-            return self.gemm_launcher(kernel)
-        return FusedLauncher(kernel, launch, self.steps(kernel))
+    def host_program(
+        self, signature: Signature, names: Sequence[str], watch: Watch | None
+    ) -> AllSteps:
+        return HostProgram(signature, names, self, watch)
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
         if offsets.shape[0] < (2 if count else 1):

@@ -10,6 +10,7 @@ can read a result. The pages outlive that, and say why it happened.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
@@ -188,6 +189,12 @@ def index_sites(origins: Sequence[str]) -> Sites:
 
 def page_addresses(device: torch.device) -> list[int]:
     return [page.address for page in _reports[device].pages] if device in _reports else []
+
+
+def flag_address(device: torch.device, page_address: int) -> int:
+    """Where the host reads whether anything on that page has failed."""
+    page = next(page for page in _reports[device].pages if page.address == page_address)
+    return ctypes.addressof(page.words) + 8 * _FAILED
 
 
 def poll(device: torch.device) -> None:

@@ -8,31 +8,18 @@ of k leave partial sums, two slots to a window, which a second launch adds in or
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from math import gcd
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
 
-from idxc.dialects.dtypes import F32, DType
+from idxc.dialects.dtypes import F32
 from idxc.program.artifact import Kernel
-from idxc.runtime.blas import blas_call, blas_runner
-from idxc.runtime.driver import Launcher, Plan
-from idxc.runtime.gemm_layout import (
-    REMEMBERED_LAYOUTS,
-    UNIT,
-    A,
-    B,
-    C,
-    Layout,
-    Role,
-    Signature,
-    extent,
-)
-from idxc.runtime.gpu.devices import allocate
+from idxc.runtime.blas import blas_call, blas_products
+from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout, Role, Signature, extent
+from idxc.runtime.gpu.kernels import DeviceKernel
+from idxc.runtime.gpu.launcher import Address, Call, Product, Step
 
 _BUSY = 256  # programs that fill a GPU
 _SHORTEST_CHUNK = 256
@@ -92,12 +79,14 @@ class Conditions:
     allows_tf32: bool
 
 
-# Takes the addresses of A, B, C, the partial sums, and the plan's order, keys and offsets.
-Run: TypeAlias = Callable[[Sequence[int]], None]
+# Gives each kernel that a schedule launches, with its count of blocks.
+Bind: TypeAlias = Callable[[Schedule, Conditions], Sequence[tuple[DeviceKernel, int]]]
 
 
 def _fitting(size: int, smallest: int, largest: int) -> int:
-    return max(smallest, min(largest, 1 << max(size - 1, 0).bit_length()))
+    while smallest < largest and smallest < size:
+        smallest *= 2
+    return smallest
 
 
 def _is_innermost(role: Role, tensor: int) -> bool:
@@ -110,9 +99,9 @@ def holds_vectors(layout: Layout, tensor: int, role: Role, length: int) -> bool:
     is_plan = layout.paired and len(role) == 1 and role is getattr(layout, layout.paired)
     if inner.strides[tensor] != 1 or is_plan:
         return False
-    others = [axis for axes in (*layout.roles, [layout.segments]) for axis in axes]
-    others.remove(inner)
-    return gcd(inner.size, *(axis.strides[tensor] for axis in others)) % length == 0
+    axes = [axis for axes in (*layout.roles, [layout.segments]) for axis in axes]
+    numbers = [inner.size, *(axis.strides[tensor] for axis in axes if axis is not inner)]
+    return sum(number % length for number in numbers) == 0
 
 
 def schedule_for(layout: Layout, largest_tile: int) -> Schedule:
@@ -133,58 +122,45 @@ def schedule_for(layout: Layout, largest_tile: int) -> Schedule:
         return Schedule(layout, False, tile, tile[1], -(-m // tile[1]))
 
     whole = Schedule(layout, False, tile, max(k, 1), 0)
+    if k < 2 * _SHORTEST_CHUNK:
+        return whole
     chunks = min(_BUSY // whole.tiles, _PARTIAL_ELEMENTS // (2 * batch * m * n))
-    if chunks < 2 or k < 2 * _SHORTEST_CHUNK:
+    if chunks < 2:
         return whole
     chunk = _SHORTEST_CHUNK * -(-k // (chunks * _SHORTEST_CHUNK))
     return Schedule(layout, False, tile, chunk, -(-k // chunk))
 
 
-def _allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
-def gpu_launcher(
-    kernel: Kernel, bind: Callable[[Schedule, Conditions], Run], largest_tiles: Mapping[int, int]
-) -> Launcher:
+class GemmSteps:
     """`largest_tiles` gives, for each item size, the side of the largest tile that never spills."""
-    signature = Signature(kernel)
 
-    @lru_cache(maxsize=REMEMBERED_LAYOUTS)
-    def prepare(numbers: tuple[int, ...]) -> Callable[..., None]:
-        layout = signature.layout(numbers)
+    adds_floats = False
+
+    def __init__(self, kernel: Kernel, bind: Bind, largest_tiles: Mapping[int, int]) -> None:
+        self._signature, self._bind = Signature(kernel), bind
+        self._rank = kernel.details["rank"]
+        self._largest_tile = largest_tiles[self._signature.dtype.itemsize]
+
+    def __call__(self, call: Call) -> Iterator[Step | Product]:
+        layout = self._signature.layout(call.members[0].numbers)
         if layout.is_empty:
-            return lambda *arguments: None
-        call = blas_call(layout)
-        suits = call and call.work >= _BLAS_MATRIX
-        if call and suits and (call.count == 1 or call.work * call.batch.size >= _BLAS_LAUNCH):
-            return blas_runner(layout, call)
-        schedule = schedule_for(layout, largest_tiles[signature.dtype.itemsize])
-        return _own_kernel(schedule, signature.dtype, bind)
+            return
+        blas = blas_call(layout)
+        suits = blas and blas.work >= _BLAS_MATRIX
+        if blas and suits and (blas.count == 1 or blas.work * blas.batch.size >= _BLAS_LAUNCH):
+            multiply, products = blas_products(layout, blas)
+            yield from (Product(multiply, views) for views in products)
+        else:
+            yield from self._own_kernels(call, schedule_for(layout, self._largest_tile))
 
-    return lambda tensors, numbers, plans: prepare(numbers)(*tensors, *plans)
-
-
-def _own_kernel(
-    schedule: Schedule, dtype: DType, bind: Callable[[Schedule, Conditions], Run]
-) -> Callable[..., None]:
-    bound: dict[Conditions, Run] = {}
-    offsets = [offset * dtype.itemsize for offset in schedule.layout.offsets]
-    partial_elements, computed = (
-        schedule.partial_elements,
-        getattr(torch, dtype.computed.torch_name),
-    )
-
-    def run(a: Tensor, b: Tensor, c: Tensor, plan: Plan = None) -> None:
-        if schedule.layout.is_swapped:
-            a, b = b, a
-        starts = [t.data_ptr() + offset for t, offset in zip((a, b, c), offsets, strict=True)]
-        aligned, is_wide = tuple(start % 16 == 0 for start in starts), bool(plan and plan.is_wide)
-        conditions = Conditions(c.device, aligned, is_wide, dtype == F32 and _allows_tf32())
-        if conditions not in bound:
-            bound[conditions] = bind(schedule, conditions)
-        partials = allocate(partial_elements, computed, c.device) if partial_elements else None
-        scratch = 0 if partials is None else partials.data_ptr()
-        bound[conditions]([*starts, scratch, *(plan.addresses if plan else (0, 0, 0))])
-
-    return run
+    def _own_kernels(self, call: Call, schedule: Schedule) -> Iterator[Step]:
+        [member], dtype = call.members, self._signature.dtype
+        tensors = (B, A, C) if schedule.layout.is_swapped else (A, B, C)
+        aligned = tuple(member.misalignment(tensor) == 0 for tensor in tensors)
+        allows_tf32 = dtype == F32 and bool(call.allows_tf32)
+        conditions = Conditions(call.device, aligned, call.has_wide_plans, allows_tf32)
+        words: list[Address | int] = [member.buffers[tensor] for tensor in tensors]
+        words.append(call.reserve(schedule.partial_elements * dtype.computed.itemsize))
+        words += [*(member.plan or (0, 0, 0)), *schedule.numbers(self._rank)]
+        for kernel, blocks in self._bind(schedule, conditions):
+            yield Step(kernel, blocks, words)

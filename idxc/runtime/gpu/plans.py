@@ -19,13 +19,14 @@ class Plan:
     the key `segments`, and so belongs to no segment.
     """
 
-    __slots__ = ("addresses", "entries", "is_wide", "keys", "offsets", "order", "segments")
+    __slots__ = ("addresses", "entries", "is_wide", "keys", "offsets", "order", "segments", "words")
 
     def __init__(self, order: Tensor, keys: Tensor, offsets: Tensor) -> None:
         self.order, self.keys, self.offsets = order, keys, offsets
         self.entries, self.segments = order.shape[0], offsets.shape[0] - 1
         self.is_wide = order.dtype == torch.int64
         self.addresses = (order.data_ptr(), keys.data_ptr(), offsets.data_ptr())
+        self.words = (*self.addresses, self.is_wide)  # as a tape holds it
 
     @property
     def nbytes(self) -> int:

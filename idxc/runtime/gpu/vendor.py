@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 
 import torch
@@ -20,6 +20,8 @@ _PORTABLE, _MAPPED, _HIP_COHERENT = 1, 2, 0x4000_0000  # flags of host memory
 class VendorApi:
     def __init__(self, library: ctypes.CDLL, is_amd: bool) -> None:
         self.library, self.is_amd = library, is_amd
+        self.launch = library["hipModuleLaunchKernel" if is_amd else "cuLaunchKernel"]
+        self.launch.argtypes = (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_char_p), c_void_p)
 
     def call(self, name: str, *arguments: object) -> None:
         """`name` lacks the vendor's prefix."""

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 import torch
 from torch import Tensor
 
 from idxc.errors import ArgumentError, ToolchainError
-from idxc.program.artifact import Kernel, Program
-from idxc.runtime.driver import Launcher
+from idxc.program.artifact import Kernel
 from idxc.runtime.gpu import GpuDriver
 from idxc.runtime.gpu.driver import GUARD_SLEEPS
-from idxc.runtime.gpu.launcher import check_parameters
+from idxc.runtime.gpu.kernels import check_parameters
+from idxc.runtime.gpu.launcher import Steps
 from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, MAX_SLOTS, REPAIR_WORDS, SlotKernel
 from idxc.runtime.hip import gemm, modules
-from idxc.runtime.hip.modules import Entry
+from idxc.runtime.hip.modules import entry
 from idxc.runtime.hip.steps import HipSteps
 from idxc.targets import HIP_THREADS
 
@@ -40,20 +38,12 @@ def _checks_source() -> str:
 CHECKS = _checks_source()
 
 
-def _slot_kernel(
-    name: str, device: torch.device, head: list[int], slots: int, slot_words: int
-) -> SlotKernel:
-    used, capacity = (len(head) + slot_words * count for count in (slots, MAX_SLOTS))
-    entry = Entry(CHECKS, name, HIP_THREADS, used, capacity=capacity)
-    return lambda blocks, words: entry(device, blocks, head + words)
+def _slot_kernel(name: str, device: torch.device, head: list[int], slot_words: int) -> SlotKernel:
+    kernel = entry(CHECKS, name, device, HIP_THREADS, len(head) + slot_words * MAX_SLOTS)
+    return lambda blocks, words: kernel(blocks, head + words)
 
 
 class HipDriver(GpuDriver):
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
-        self._check_offsets = Entry(CHECKS, "idx_check_offsets", HIP_THREADS, words=5)
-        self._guard = Entry(CHECKS, "idx_guard", threads=1, words=2)
-
     def check_device(self, device: torch.device) -> None:
         missing = ""
         try:
@@ -70,36 +60,23 @@ class HipDriver(GpuDriver):
         for kernel in self.program.kernels if device.type == "cuda" else ():
             check_parameters(max(kernel.details.get("capacities", {}).values(), default=0), device)
 
-    def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
-        """Fill the disk cache. The compilers run outside the GIL."""
-        sources = {kernel.code for kernel in kernels if kernel.kind == "fused"}
-        platform = modules.find_platform()
-        if len(sources) > 1 and platform.device_type == "cuda":
-            architecture = platform.architecture(device)
-            with ThreadPoolExecutor() as pool:
-                list(
-                    pool.map(lambda text: platform.compiler.build(text, architecture, {}), sources)
-                )
-
-    def steps(self, kernel: Kernel) -> HipSteps:
-        return HipSteps(kernel)
-
-    def gemm_launcher(self, kernel: Kernel) -> Launcher:
-        return gemm.make_launcher(kernel)
+    def steps(self, kernel: Kernel) -> Steps:
+        return gemm.gemm_steps(kernel) if kernel.kind == "gemm" else HipSteps(kernel)
 
     def checker(
         self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype
     ) -> SlotKernel:
         head = [0 if index is torch.uint8 else index.itemsize, keys.itemsize, verify]
-        return _slot_kernel("idx_check_keys", device, head, slots, len(CHECK_WORDS))
+        return _slot_kernel("idx_check_keys", device, head, len(CHECK_WORDS))
 
     def repairer(self, device: torch.device, slots: int, keys: torch.dtype) -> SlotKernel:
-        return _slot_kernel("idx_repair", device, [keys.itemsize], slots, len(REPAIR_WORDS))
+        return _slot_kernel("idx_repair", device, [keys.itemsize], len(REPAIR_WORDS))
 
     def guard(self, device: torch.device, errors: int) -> None:
-        self._guard(device, 1, (errors, GUARD_SLEEPS))
+        entry(CHECKS, "idx_guard", device, 1, 2)(1, (errors, GUARD_SLEEPS))
 
     def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
         length = offsets.shape[0]
         words = (errors, site, length, count, offsets.data_ptr())
-        self._check_offsets(offsets.device, -(-length // HIP_THREADS), words)
+        kernel = entry(CHECKS, "idx_check_offsets", offsets.device, HIP_THREADS, len(words))
+        kernel(-(-length // HIP_THREADS), words)

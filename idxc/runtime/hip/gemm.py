@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from idxc.dialects.dtypes import DTYPES
 from idxc.program.artifact import Kernel
-from idxc.runtime.driver import Launcher
 from idxc.runtime.gemm_layout import A, B, C, Layout, Role, extent
-from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors
-from idxc.runtime.hip.modules import Entry
+from idxc.runtime.gpu.gemm import Conditions, GemmSteps, Schedule, holds_vectors
+from idxc.runtime.gpu.kernels import DeviceKernel
+from idxc.runtime.hip.modules import entry
 
 _THREADS = 256
 _ADDRESSES = 7
@@ -45,20 +43,14 @@ def _blocks(schedule: Schedule) -> int:
     return -(-teams * 32 // _THREADS)
 
 
-def make_launcher(kernel: Kernel) -> Launcher:
-    def bind(schedule: Schedule, conditions: Conditions) -> Run:
-        numbers = schedule.numbers(kernel.details["rank"])
-        words, variant = _ADDRESSES + len(numbers), defines(kernel, schedule, conditions)
-        steps = [
-            (Entry(kernel.code, name, _THREADS, words, variant), blocks)
+def gemm_steps(kernel: Kernel) -> GemmSteps:
+    def bind(schedule: Schedule, conditions: Conditions) -> list[tuple[DeviceKernel, int]]:
+        words = _ADDRESSES + len(schedule.numbers(kernel.details["rank"]))
+        variant = tuple(defines(kernel, schedule, conditions).items())
+        return [
+            (entry(kernel.code, name, conditions.device, _THREADS, words, variant), blocks)
             for name, blocks in (("idx_gemm", _blocks(schedule)), ("idx_gemm_join", schedule.joins))
             if blocks
         ]
 
-        def run(addresses: Sequence[int]) -> None:
-            for entry, blocks in steps:
-                entry(conditions.device, blocks, (*addresses, *numbers))
-
-        return run
-
-    return gpu_launcher(kernel, bind, LARGEST_TILES)
+    return GemmSteps(kernel, bind, LARGEST_TILES)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from idxc.runtime.gpu.chunks import chunk_length
-from idxc.runtime.gpu.launcher import cover
+from idxc.runtime.gpu.kernels import cover
 from idxc.targets import HIP_THREADS
 
 MAIN, FIX_UP = "idx_main", "idx_fix_up"

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
 from typing import NamedTuple
 
 from idxc.program.artifact import Kernel
-from idxc.runtime.gpu.launcher import Address, Call, Member, Step
+from idxc.runtime.gpu.launcher import Address, Call, Member, Step, all_fit
 from idxc.runtime.hip.geometry import FIX_UP, MAIN, Grid, Part
-from idxc.runtime.hip.modules import Entry
+from idxc.runtime.hip.modules import entry
 from idxc.targets import HIP_THREADS
 
 _HEADER_WORDS = 4  # IDX_DIRECTORY
-_NARROW_LIMIT = 1 << 32
 
 
 class _Task(NamedTuple):
@@ -30,11 +28,6 @@ class HipSteps:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self.adds_floats = kernel, kernel.details["adds_floats"]
         self._parts = [Part(**part) for part in kernel.details["parts"]]
-        self._entry = cache(self._make_entry)
-
-    def _make_entry(self, name: str, words: int, *defines: tuple[str, int]) -> Entry:
-        capacity = self._kernel.details["capacities"][name]
-        return Entry(self._kernel.code, name, HIP_THREADS, words, dict(defines), capacity)
 
     def __call__(self, call: Call) -> Iterator[Step]:
         tasks = []
@@ -51,13 +44,15 @@ class HipSteps:
         numbers += [blocks * HIP_THREADS for _, blocks, _ in launches]
         defines = {
             "IDX_UNPACKED": _unpacked(tasks),
-            "IDX_WIDE_NUMBERS": int(min(numbers) < 0 or max(numbers) >= _NARROW_LIMIT),
+            "IDX_WIDE_NUMBERS": int(not all_fit(numbers, 32)),
             "IDX_WIDE_PLANS": int(call.has_wide_plans),
         }
+        variant, code = tuple(d for d in defines.items() if d[1]), self._kernel.code
         for name, blocks, words in launches:
             if blocks:
-                entry = self._entry(name, len(words), *(d for d in defines.items() if d[1]))
-                yield Step(partial(entry, call.device), blocks, words)
+                capacity = self._kernel.details["capacities"][name]
+                kernel = entry(code, name, call.device, HIP_THREADS, capacity, variant)
+                yield Step(kernel, blocks, words)
 
 
 def _unpacked(tasks: Sequence[_Task]) -> int:
@@ -66,7 +61,7 @@ def _unpacked(tasks: Sequence[_Task]) -> int:
     for task in (task for task in tasks if task.grids[MAIN].blocks):
         member = task.member
         for bit, buffer, alignment, walked, *others in task.part.packed:
-            is_misaligned = member.misalignments[buffer] % (alignment * member.item_sizes[buffer])
+            is_misaligned = member.misalignment(buffer) % (alignment * member.item_sizes[buffer])
             strides = (member.numbers[stride] for stride in others)
             if is_misaligned or member.numbers[walked] != 1 or any(s % alignment for s in strides):
                 bits |= 1 << bit

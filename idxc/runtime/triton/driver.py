@@ -14,9 +14,9 @@ from torch import Tensor
 from idxc.dialects.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.program.artifact import Kernel, Program
-from idxc.runtime.driver import Launcher
 from idxc.runtime.gpu.driver import GUARD_SLEEPS, GpuDriver
-from idxc.runtime.gpu.launcher import Run
+from idxc.runtime.gpu.kernels import DeviceKernel
+from idxc.runtime.gpu.launcher import Steps
 from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, REPAIR_WORDS, SlotKernel
 from idxc.runtime.triton import gemm
 from idxc.runtime.triton.steps import TritonSteps
@@ -59,14 +59,14 @@ def _with_slots(function: str, words: Sequence[str], slots: int, *constants: int
 
 
 @cache
-def _build(variant: Variant, device: torch.device) -> Run:
+def _build(variant: Variant, device: torch.device) -> DeviceKernel:
     runner = "interpreter" if device.type == "cpu" else "native"
-    run: Run = import_module(f"idxc.runtime.triton.{runner}").build(variant, device)
-    return run
+    kernel: DeviceKernel = import_module(f"idxc.runtime.triton.{runner}").Kernel(variant, device)
+    return kernel
 
 
 @cache
-def _guard(device: torch.device) -> Run:
+def _guard(device: torch.device) -> DeviceKernel:
     return _build(Variant(_plan_kernels(), "idxc_guard", (pointer(I64), number()), 32), device)
 
 
@@ -90,17 +90,11 @@ class TritonDriver(GpuDriver):
             f"this was compiled for the target triton, but its tensors are on {device}: {remedy}"
         )
 
-    def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
-        """What to build depends on the strides, which only the first launch knows."""
-
-    def build(self, variant: Variant, device: torch.device) -> Run:
+    def build(self, variant: Variant, device: torch.device) -> DeviceKernel:
         return _build(variant._replace(parameters=tuple(variant.parameters)), device)
 
-    def steps(self, kernel: Kernel) -> TritonSteps:
-        return TritonSteps(self.build, kernel)
-
-    def gemm_launcher(self, kernel: Kernel) -> Launcher:
-        return gemm.make_launcher(self.build, kernel)
+    def steps(self, kernel: Kernel) -> Steps:
+        return (gemm.gemm_steps if kernel.kind == "gemm" else TritonSteps)(self.build, kernel)
 
     def checker(
         self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype
@@ -124,5 +118,5 @@ class TritonDriver(GpuDriver):
         parameters = [*[pointer(I64)] * 2, *[number()] * 3, constant(_BLOCK)]
         variant = Variant(_plan_kernels(), "idxc_check_offsets", parameters, threads=256)
         length = offsets.shape[0]
-        arguments = (offsets.data_ptr(), errors, site, length, count, _BLOCK)
+        arguments = (offsets.data_ptr(), errors, site, length, count)
         self.build(variant, offsets.device)(-(-length // _BLOCK), arguments)

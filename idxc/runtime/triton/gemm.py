@@ -9,10 +9,9 @@ import torch
 
 from idxc.dialects.dtypes import DTYPES, I32, I64
 from idxc.program.artifact import Kernel
-from idxc.runtime.driver import Launcher
 from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout
-from idxc.runtime.gpu import launcher
-from idxc.runtime.gpu.gemm import Conditions, Run, Schedule, gpu_launcher, holds_vectors
+from idxc.runtime.gpu.gemm import Conditions, GemmSteps, Schedule, holds_vectors
+from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.triton.native import active_target
 from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
 
@@ -75,7 +74,7 @@ def _numbers(schedule: Schedule, walked: dict[int, int], rank: int, vector: int)
             is_inner = depth > 0 and axis is role[-1]
             numbers.append(promise(is_inner and place in whole))
             numbers += [
-                constant(stride) if stride in (0, 1) else promise(tensor in walked)
+                constant(int(stride)) if stride in (0, 1) else promise(tensor in walked)
                 for tensor, stride in enumerate(axis.strides)
             ]
         numbers += map(constant, (UNIT.size, *UNIT.strides) * (rank - len(role)))
@@ -102,25 +101,9 @@ def _has_tf32(conditions: Conditions) -> bool:
     return "tf32" in options.allowed_dot_input_precisions
 
 
-def make_launcher(
-    build: Callable[[Variant, torch.device], launcher.Run], kernel: Kernel
-) -> Launcher:
-    def bind(schedule: Schedule, conditions: Conditions) -> Run:
-        numbers = schedule.numbers(kernel.details["rank"])
-        steps = [
-            (build(variant, conditions.device), programs, len(variant.parameters))
-            for variant, programs in zip(
-                variants(kernel, schedule, conditions),
-                (schedule.programs, schedule.joins),
-                strict=False,
-            )
-        ]
+def gemm_steps(build: Callable[[Variant, torch.device], DeviceKernel], kernel: Kernel) -> GemmSteps:
+    def bind(schedule: Schedule, conditions: Conditions) -> list[tuple[DeviceKernel, int]]:
+        built = (build(each, conditions.device) for each in variants(kernel, schedule, conditions))
+        return list(zip(built, (schedule.programs, schedule.joins), strict=False))
 
-        def run(addresses: Sequence[int]) -> None:
-            arguments = [*addresses, *numbers]
-            for step, programs, count in steps:
-                step(programs, arguments + [0] * (count - len(arguments)))
-
-        return run
-
-    return gpu_launcher(kernel, bind, LARGEST_TILES)
+    return GemmSteps(kernel, bind, LARGEST_TILES)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from idxc.dialects.dtypes import DTYPES, I32, I64
 from idxc.runtime.gpu.chunks import chunk_length
-from idxc.runtime.gpu.launcher import Member, cover
+from idxc.runtime.gpu.kernels import cover
+from idxc.runtime.gpu.launcher import Member
 from idxc.runtime.triton.variants import Parameter, constant, number, pointer
 
 # A dense row is cut into at most this many chunks, so that its fix-up stays short.
@@ -53,9 +54,9 @@ class Function:
         )
         self.dtypes = [DTYPES[name] for name, _ in details["buffers"]]
         self.partials = [(DTYPES[name], axes) for name, axes in details["partials"]]
-        self.dense_strides = frozenset(details["dense_strides"])
         # A sorted kernel from an older folder has its chunk compiled in.
         self.takes_chunk = self.kind == "dense" or "least_chunk" in details
+        self.dense_strides = details["dense_strides"]
         # Places among the member's numbers.
         self.strides: list[int] = []
         self.buffer_of: list[int] = []  # for each stride
@@ -84,12 +85,12 @@ class Function:
         """Alignment is all or nothing, which keeps the variants few."""
         numbers = member.numbers
         strides = [numbers[place] for place in self.strides]
-        fixed = tuple([stride if stride in self.dense_strides else None for stride in strides])
+        fixed = tuple([int(s) if s in self.dense_strides else None for s in strides])
         vectors = self._vectors(fixed)
         misfit = (
             self.needs_whole_vectors and numbers[self.first_size + self.features[-1]] % self.vector
         )
-        misfit |= any(member.misalignments[buffer] for buffer in vectors)
+        misfit |= any(member.misalignment(buffer) for buffer in vectors)
         for buffer, stride, known in zip(self.buffer_of, strides, fixed, strict=True):
             if known is None:
                 misfit |= stride % vectors.get(buffer, 1)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,27 +17,42 @@ from triton.runtime.jit import JITFunction
 
 from idxc.dialects.functions import FUNCTIONS
 from idxc.runtime.gpu import poll
-from idxc.runtime.gpu.launcher import Run
+from idxc.runtime.gpu.kernels import Loaded, through_python
+from idxc.runtime.triton.kernels import TritonKernel
 from idxc.runtime.triton.variants import Parameter, Variant, load_source
 
 _lock = threading.Lock()  # the interpreter keeps its state in globals
 
 
-def build(variant: Variant, device: torch.device) -> Run:
+class Kernel(TritonKernel):
+    def __init__(self, variant: Variant, device: torch.device) -> None:
+        super().__init__(variant, device)
+        self.is_built = True
+
+    def builder(self) -> Callable[[], object]:
+        return partial(function_of, self.variant)
+
+    def grid(self, blocks: int) -> tuple[int, int]:
+        return blocks, 1
+
+    def load(self) -> Loaded:
+        function = function_of(self.variant)
+
+        def run(grid: tuple[int, int], stream: int, words: list[int]) -> None:
+            values = list(map(_typed, self.variant.parameters, self.arguments(words)))
+            with _lock:
+                with _interpreting():
+                    function[grid](*values)
+                poll(self.device)  # before another thread can take this one's error
+
+        return through_python(run, sum(self.is_passed))
+
+
+def function_of(variant: Variant) -> Any:
     module = load_source(variant.source, True)
     # The interpreter patches the modules that it finds here, and Triton's functions use `tl.core`.
     vars(module).update(libdevice=_LIBDEVICE, range=_range, core=tl.core)
-    function = getattr(module, variant.function)
-
-    def run(programs: int, arguments: Sequence[int]) -> None:
-        pairs = zip(variant.parameters, arguments, strict=True)
-        values = [_typed(parameter, argument) for parameter, argument in pairs]
-        with _lock:
-            with _interpreting():
-                function[(programs,)](*values)
-            poll(device)  # before another thread can take this one's error
-
-    return run
+    return getattr(module, variant.function)
 
 
 def _typed(parameter: Parameter, argument: int) -> Any:

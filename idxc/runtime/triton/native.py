@@ -1,55 +1,95 @@
-"""Launches a compiled variant on torch's current stream, past Triton's argument inspection."""
+"""Builds a variant with Triton, and loads it so that the executor can launch it by the driver."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from idxc import torch_private as private
 from idxc.errors import ToolchainError, UnsupportedError
-from idxc.runtime.gpu.launcher import Run, check_parameters, fold_grid
+from idxc.runtime.gpu.kernels import Loaded, check_parameters, fold_grid, through_python
 from idxc.runtime.gpu.vendor import vendor_api
-from idxc.runtime.triton.variants import Variant, compile_variant, triton_version
+from idxc.runtime.triton.kernels import TritonKernel
+from idxc.runtime.triton.variants import Variant, compile_variant, load_source, triton_version
 
-# `kernel[grid](...)` is Triton's public way to launch, but it takes more than twice the host's time
-# of the launcher behind it. That is called directly in the versions in which it has been tested.
+# In the versions in which it has been tested, a kernel is launched as Triton's own launcher would.
+# Later ones get `kernel[grid](...)`, which is public but slow.
 NEWEST_KNOWN = (3, 9)
-_MAX_PROGRAMS = 2**31 - 1  # Triton's launcher counts them in an int
+# With any of these, Triton's launcher has more to do. Only its profilers and sanitizers set them.
+_EXTRAS = (
+    *("global_scratch_size", "profile_scratch_size", "instrumentation_mode"),
+    *("launch_cooperative_grid", "launch_pdl"),
+)
+_MAX_PROGRAMS = 2**31 - 1
 AMD_MAX_THREADS = 2**32 - 1  # along one dimension of a grid
+_WIDEST_WAVE = 64
 
 
-def build(variant: Variant, device: torch.device) -> Run:
-    passed = sum(parameter.type != "constexpr" for parameter in variant.parameters)
-    check_parameters(passed + 2, device)  # Triton adds two
-    with torch.cuda.device(device):
-        kernel = _load(variant)
-    index, current_device = device.index, private.current_gpu
-    current_stream = private.raw_stream
-    launch, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
-    is_known = triton_version() <= NEWEST_KNOWN
-    target = kernel.metadata.target
-    threads = kernel.metadata.num_warps * target.warp_size
-    widest = AMD_MAX_THREADS // threads if target.backend == "hip" else _MAX_PROGRAMS
+class Kernel(TritonKernel):
+    def __init__(self, variant: Variant, device: torch.device) -> None:
+        super().__init__(variant, device)
+        check_parameters(sum(self.is_passed) + 2, device)  # Triton adds two
+        threads = max(variant.threads, _WIDEST_WAVE)
+        self._widest = AMD_MAX_THREADS // threads if torch.version.hip else _MAX_PROGRAMS
+        self._compiled: Any = None
+        self._loaded: Loaded | None = None
+        self._lock = threading.Lock()
 
-    def run(programs: int, arguments: Sequence[int]) -> None:
-        if current_device() != index:
-            with torch.cuda.device(device):
-                return run(programs, arguments)
-        if programs:
-            width, height = (
-                (programs, 1) if programs <= widest else _fold(variant, programs, widest)
+    def builder(self) -> Callable[[], object]:
+        load_source(self.variant.source, False)  # once, for all the threads that share it
+        with torch.cuda.device(self.device):
+            return partial(self._compile, active_target())
+
+    def grid(self, blocks: int) -> tuple[int, int]:
+        if blocks <= self._widest:
+            return blocks, 1
+        width, height = fold_grid(blocks, self._widest)
+        if width * height > _MAX_PROGRAMS:
+            raise UnsupportedError(f"{blocks} programs are more than one launch can hold")
+        if "program_id(1)" not in self.variant.source:
+            raise UnsupportedError(
+                f"this folder's kernels cannot run more than {self._widest} programs on this GPU, "
+                f"and this call needs {blocks}: compile the module again"
             )
-            stream = current_stream(index)
-            if is_known:
-                launch(width, height, 1, stream, function, metadata, None, None, None, *arguments)
-            else:
-                kernel[width, height, 1](*arguments, stream=stream)
-        return None
+        return width, height
 
-    return run
+    def load(self) -> Loaded:
+        vendor_api().current_context(self.device)
+        with self._lock:
+            self._loaded = self._loaded or self._load()
+        return self._loaded
+
+    def _compile(self, target: Any) -> None:
+        self._compiled = self._compiled or compile_variant(self.variant, target)
+
+    def _load(self) -> Loaded:
+        import triton
+
+        api, target = vendor_api(), active_target()
+        try:
+            self._compile(target)
+            with api.outside_capture():
+                self._compiled[1, 1, 1]  # which loads it onto the current device
+        except Exception as error:
+            raise ToolchainError(
+                f"Triton {triton.__version__} could not build {self.name} for "
+                f'{target.backend} {target.arch}: {error}\nThe target "hip" does not use Triton.'
+            ) from error
+        kernel, metadata = self._compiled, self._compiled.metadata
+        # Triton unloads a kernel that is collected, even at exit, but a CUDA graph may hold it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernel))
+        has_extras = metadata.num_ctas != 1 or any(getattr(metadata, n, 0) for n in _EXTRAS)
+        if has_extras or triton_version() > NEWEST_KNOWN:
+            return through_python(self._launch_publicly, sum(self.is_passed))
+        threads = metadata.num_warps * target.warp_size
+        return Loaded(api.launch, kernel.function, threads, metadata.shared, api)
+
+    def _launch_publicly(self, grid: tuple[int, int], stream: int, words: list[int]) -> None:
+        self._compiled[*grid, 1](*self.arguments(words), stream=stream)
 
 
 def active_target() -> Any:
@@ -61,35 +101,5 @@ def active_target() -> Any:
     except Exception as error:  # its first use builds Triton's own C module
         raise ToolchainError(
             f"Triton {triton.__version__} could not start its driver: {error}\n"
-            'It needs a C compiler (CC) and Python\'s headers; the target "hip" needs neither.'
+            'It needs a C compiler (CC) and Python\'s headers; the target "hip" needs no headers.'
         ) from error
-
-
-def _load(variant: Variant) -> Any:
-    import triton
-
-    target = active_target()
-    try:
-        kernel = compile_variant(variant, target)
-        with vendor_api().outside_capture():
-            kernel[1, 1, 1]  # which loads it onto the current device
-    except Exception as error:
-        raise ToolchainError(
-            f"Triton {triton.__version__} could not build {variant.function} for "
-            f'{target.backend} {target.arch}: {error}\nThe target "hip" does not use Triton.'
-        ) from error
-    # Triton unloads a kernel that is collected, even at exit, but a CUDA graph may hold it.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernel))
-    return kernel
-
-
-def _fold(variant: Variant, programs: int, widest: int) -> tuple[int, int]:
-    width, height = fold_grid(programs, widest)
-    if width * height > _MAX_PROGRAMS:
-        raise UnsupportedError(f"{programs} programs are more than one launch can hold")
-    if "program_id(1)" not in variant.source:
-        raise UnsupportedError(
-            f"this folder's kernels cannot run more than {widest} programs on this GPU, and this "
-            f"call needs {programs}: compile the module again"
-        )
-    return width, height

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from idxc.dialects.dtypes import I64
 from idxc.program.artifact import Kernel
-from idxc.runtime.gpu.launcher import NEAR_BYTES, Address, Call, Member, Run, Step
+from idxc.runtime.gpu.kernels import DeviceKernel
+from idxc.runtime.gpu.launcher import Address, Call, Member, Step, all_fit
 from idxc.runtime.triton.geometry import Function, Layout, Work
 from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
 
@@ -22,8 +23,18 @@ class _Measured(NamedTuple):
     numbers: list[int]
 
 
+def _is_near(call: Call, member: Member, extents: Sequence[int]) -> bool:
+    """Whether every tensor, plan and partial result lies within 2 GiB of its start."""
+    if call.device.type == "cuda" and not torch.version.hip:
+        return False  # only AMD's compiler asks
+    plan_bytes = [8 * extent + 8 for extent in extents] if member.plan else []
+    return all_fit([*member.reaches(), *plan_bytes, call.scratch_bytes], 31)
+
+
 class TritonSteps:
-    def __init__(self, build: Callable[[Variant, torch.device], Run], kernel: Kernel) -> None:
+    def __init__(
+        self, build: Callable[[Variant, torch.device], DeviceKernel], kernel: Kernel
+    ) -> None:
         self._build, self._kernel = build, kernel
         functions = [Function(details) for details in kernel.details["functions"]]
         self._functions = [functions[n] for n in kernel.details["members"]]
@@ -62,15 +73,12 @@ class TritonSteps:
         if not programs:
             return None
         # Several members choose among their pointers, which a buffer load cannot follow.
-        if len(members) == 1 and call.is_small and call.scratch_bytes < NEAR_BYTES:
+        first = call.members[details["members"][0]]
+        if len(members) == 1 and _is_near(call, first, members[0].work.extents):
             pointer_types = [each._replace(is_near=True) for each in pointer_types]
         lengths = [length for shape in shapes.values() for length in shape]
         parameters = (*pointer_types, pointer(I64), *number_types, *map(constant, lengths))
         name, threads = details["name"], details["threads"]
         variant = Variant(self._kernel.code, name, parameters, threads, spends_registers=True)
         pointers = (address for member in members for address in member.pointers)
-        return Step(
-            self._build(variant, call.device),
-            programs,
-            [*pointers, call.errors, *numbers, *lengths],
-        )
+        return Step(self._build(variant, call.device), programs, [*pointers, call.errors, *numbers])

@@ -44,7 +44,7 @@ def test_the_largest_tiles(target, monkeypatch):
 
 
 def test_the_blas_takes_what_it_can(target, monkeypatch):
-    monkeypatch.setattr(gemm, "_own_kernel", None)
+    monkeypatch.setattr(gemm, "schedule_for", None)
     check(Case("kbm,nbk->bnm", {"b": 2, "m": 33, "k": 34, "n": 35}), target, DEVICE)
     monkeypatch.setattr(gemm, "_BLAS_LAUNCH", 1)
     heads = {"b": 2, "h": 3, "q": 33, "k": 34, "d": 35}
@@ -61,8 +61,10 @@ def test_tf32_follows_torch(request, setting, wanted):
     settings.fp32_precision = setting
     case = Case("lmk,kln->mn", {"l": 2, "m": 20, "k": 3, "n": 20})
     with triton_assembly.recording() as recorded:
-        for dtype in ("f32", "f64"):
-            tensors = [torch.empty([case.sizes[x] for x in own]) for own in case.letters]
+        for dtype, kind in (("f32", torch.float32), ("f64", torch.float64)):
+            tensors = [
+                torch.empty([case.sizes[x] for x in own], dtype=kind) for own in case.letters
+            ]
             launch(replace(case, dtype=dtype), tensors, tensors, target="triton")
     assert [variant.parameters[-3].value for variant in recorded] == [wanted, "ieee"]
 

@@ -10,8 +10,19 @@ import torch
 
 from idxc.dialects.dtypes import DTYPES
 from idxc.dialects.launches import GemmOp
-from idxc.program.artifact import Kernel, Launch, Program
-from idxc.runtime.driver import driver_for
+from idxc.dialects.sizes import Size
+from idxc.program.artifact import (
+    Function,
+    Kernel,
+    Launch,
+    Member,
+    PlanSlot,
+    Program,
+    SizeSlot,
+    TensorSlot,
+    View,
+)
+from idxc.runtime.host import load_functions
 from idxc.targets import find_target
 
 GUARD = 40
@@ -64,7 +75,10 @@ def plan_of(index, segments, target):
     if target != "cpu":
         return import_module("idxc.runtime.gpu").Plan(order, keys, offsets)
     addresses = {"order": order.data_ptr(), "offsets": offsets.data_ptr()}
-    return SimpleNamespace(**addresses, wide=order.dtype == torch.int64, alive=(order, offsets))
+    sizes = {"entries": len(index), "segments": segments}
+    return SimpleNamespace(
+        **addresses, **sizes, wide=order.dtype == torch.int64, alive=(order, offsets)
+    )
 
 
 def kernel_of(case, target):
@@ -81,12 +95,37 @@ def numbers_of(case, views):
     return (*(n for view in views for n in (view.storage_offset(), *view.stride())), *sizes)
 
 
-def launch(case, buffers, views, index=None, target="cpu"):
-    kernel = kernel_of(case, target)
-    driver = driver_for(Program(target, find_target(target).architecture.name, True, (), (kernel,)))
-    numbers = numbers_of(case, views)
+def function_of(case, buffers):
+    """It takes the three buffers, every one of the launch's numbers, and any plan."""
+    dtype, letters = DTYPES[case.dtype], dict.fromkeys("".join(case.letters))
+    views = tuple(
+        View(
+            n,
+            Size.named(f"offset{n}"),
+            tuple(map(Size.named, own)),
+            tuple(Size.named(f"{letter}{n}") for letter in own),
+        )
+        for n, own in enumerate(case.letters)
+    )
+    member = Member(views, tuple(map(Size.named, letters)), 0 if case.pairing else None, ())
+    slots = [
+        TensorSlot(n, dtype, tuple(Size.named(f"axis{n}_{k}") for k in range(buffer.dim())))
+        for n, buffer in enumerate(buffers)
+    ]
+    slots += map(SizeSlot, member.numbers)
+    slots += [PlanSlot(0, *map(Size.named, case.pairing))] if case.pairing else []
+    return Function("main", tuple(slots), (Launch("gemm", (member,)),), ())
+
+
+def load(case, buffers, target):
+    architecture, function = find_target(target).architecture.name, function_of(case, buffers)
+    program = Program(target, architecture, True, (function,), (kernel_of(case, target),))
+    return load_functions(program)["main"]
+
+
+def launch(case, buffers, views, index=None, target="cpu", loaded=None):
     plans = (plan_of(index, case.sizes[case.pairing[1]], target),) if case.pairing else ()
-    driver.launcher(kernel, Launch(kernel.name, ()))(tuple(buffers), numbers, plans)
+    (loaded or load(case, buffers, target))(*buffers, *numbers_of(case, views), *plans)
 
 
 def extended_einsum(layout, *operands):
@@ -110,7 +149,7 @@ def expected(case, lhs, rhs, index, einsum=torch.einsum):
     return total.index_add(result.index(segment), index, product)
 
 
-def check(case, target="cpu", device="cpu"):
+def check(case, target="cpu", device="cpu", loaded=None):
     """Returns the result, which is the same on each call with an equal case."""
     torch.manual_seed(0)
     buffers, views = zip(*(strided(case, number, device) for number in range(3)), strict=True)
@@ -118,7 +157,7 @@ def check(case, target="cpu", device="cpu"):
     if case.pairing:
         entries, segments = (case.sizes[letter] for letter in case.pairing)
         index = (torch.rand(entries) ** 4 * segments).long().to(device)  # segment 0 is hot
-    launch(case, buffers, views, index, target)
+    launch(case, buffers, views, index, target, loaded)
     lhs, rhs, found = (view.double() for view in views)
     wanted, scale = expected(case, lhs, rhs, index), expected(case, lhs.abs(), rhs.abs(), index)
     # Sums are in f32 or f64 and round once; the last term covers f16's subnormals.

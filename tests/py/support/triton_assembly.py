@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from idxc.runtime.gpu.kernels import through_python
 from idxc.runtime.triton import driver, geometry
 from idxc.runtime.triton.variants import compile_variant
 from idxc.targets import GPUS
@@ -20,11 +21,21 @@ from idxc.targets import GPUS
 @contextmanager
 def recording(launches=None):
     """Calls on CPU tensors launch nothing, and list the variants that a GPU would be given."""
+    from idxc.runtime.triton import interpreter
+
     variants = []
+
+    class Recorded(interpreter.Kernel):
+        def load(self):
+            def run(grid, stream, words):
+                if launches is not None:
+                    launches.append((self.variant, grid[0], self.arguments(words)))
+
+            return through_python(run, sum(self.is_passed))
 
     def record(variant, device):
         variants.append(variant)
-        return lambda *launch: launches is None or launches.append((variant, *launch))
+        return Recorded(variant, device)
 
     with (
         patch.object(driver, "_build", record),

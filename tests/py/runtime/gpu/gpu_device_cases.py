@@ -10,14 +10,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import stand_in
 import torch
 from backend_triton import DEVICE, HAS_GPU, load_waiting
 from cases import CASES
-from gemm_cases import check, gpu_cases, launch
+from gemm_cases import check, gpu_cases
 from harness import Backend, Runner, check_runner, compile_case
 from test_gpu_training import dense, normalised, pool, pool_inputs
 from test_triton_runtime import assert_propagates, graph, propagate
@@ -66,9 +65,7 @@ def test_each_kind_of_kernel(target, kind, atomics):
 @pytest.mark.ci
 @pytest.mark.parametrize("layout", ["bqhd,bkhd->bhqk", "bmk,bkn->bmn", "lmk,kln->mn"])
 def test_each_kind_of_gemm(target, layout):
-    run = stand_in.machine().on_gpu(launch) if stand_in.ARCHITECTURE else launch
-    with patch("gemm_cases.launch", run):
-        check(next(case for case in gpu_cases("f32") if case.layout == layout), target, DEVICE)
+    check(next(case for case in gpu_cases("f32") if case.layout == layout), target, DEVICE)
 
 
 @each_schedule

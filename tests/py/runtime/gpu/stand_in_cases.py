@@ -18,9 +18,9 @@ from triton_programs import group_module
 import idxc
 from idxc.frontend.dynamo import compile_graph
 from idxc.pipeline import compile_module
+from idxc.runtime.gpu import GpuDriver
 from idxc.runtime.gpu.plan_cache import PLANS
 from idxc.runtime.hip import modules
-from idxc.runtime.hip.driver import HipDriver
 from idxc.runtime.host import load_functions
 from idxc.runtime.triton import native
 from idxc.targets import find_target
@@ -52,14 +52,14 @@ def test_launches_go_to_the_tensors_device_and_its_current_stream(machine, targe
 
 
 def test_a_function_is_prepared_once_for_each_device(machine, target, monkeypatch):
-    prepared, prepare = [], HipDriver.prepare
-    monkeypatch.setattr(HipDriver, "prepare", lambda *a: (prepared.append(a), prepare(*a)))
+    prepared, prepare = [], GpuDriver.prepare
+    monkeypatch.setattr(GpuDriver, "prepare", lambda *a: (prepared.append(a), prepare(*a)))
     compiled, (x, index) = idxc.compile(lambda x, i: x[i] + 29, target=target), pool_inputs()
     for ordinal in (0, 1, 0, 1):
         monkeypatch.setattr(machine, "device", torch.device("cuda", ordinal))
         assert torch.equal(compiled(x, index), x[index] + 29)
         assert machine.driver.launches[-1].context.device == ordinal
-    assert len(prepared) == (2 if target == "hip" else 0)
+    assert len(prepared) == 2
 
 
 def test_a_newer_triton_is_launched_through_its_public_interface(machine, monkeypatch):
@@ -124,7 +124,7 @@ def test_triton_kernels_on_a_folded_grid(machine, atomics, monkeypatch):
     from idxc.runtime.triton import driver
 
     monkeypatch.setattr(native, "AMD_MAX_THREADS", 1024)
-    monkeypatch.setattr(driver, "_build", native.build)
+    monkeypatch.setattr(driver, "_build", native.Kernel)
     x, w, index = torch.randn(2100, 24), torch.randn(50, 24, 5), torch.randint(50, (2100,))
     found = idxc.compile(program, target="triton", atomics=atomics)(x, w, index)
     torch.testing.assert_close(found, program(x, w, index), rtol=1e-4, atol=1e-4)
@@ -180,7 +180,7 @@ def test_a_kernel_that_does_not_compile_is_not_blamed_on_the_c_compiler(machine)
 
     source = "import triton\n\n\n@triton.jit\ndef broken():\n    no_such_name\n"
     with pytest.raises(idxc.ToolchainError, match="no_such_name") as caught:
-        native.build(Variant(source, "broken", ()), machine.device)
+        native.Kernel(Variant(source, "broken", ()), machine.device)(1, ())
     assert "C compiler" not in str(caught.value)
 
 

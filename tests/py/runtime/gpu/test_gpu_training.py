@@ -20,7 +20,7 @@ from test_triton_runtime import graph, propagate
 
 import idxc
 from idxc.bench.zoo.indices import citation_graph, read_graph
-from idxc.runtime.gpu.launcher import FusedLauncher
+from idxc.runtime.gpu import host_program
 from idxc.runtime.gpu.plan_cache import PLANS
 
 
@@ -105,14 +105,15 @@ def test_no_kernel_writes_over_what_it_reads(target, monkeypatch):
         x /= total[:, None]
         return x
 
-    kind, addresses = FusedLauncher, []
-    call = kind.__call__
+    addresses, trace = [], host_program.trace_layout
 
-    def record(self, tensors, *rest):
-        addresses.append([tensor.data_ptr() for tensor in tensors])
-        call(self, tensors, *rest)
+    def record(frame, launch, steps, registers, *rest):
+        views = (view for member in launch.members for view in member.views)
+        addresses.append([registers[frame.buffers[view.buffer].register] for view in views])
+        return trace(frame, launch, steps, registers, *rest)
 
-    monkeypatch.setattr(kind, "__call__", record)
+    monkeypatch.setattr(host_program, "trace_layout", record)
+    monkeypatch.setattr(host_program._FunctionTape, "foresee", lambda *arguments: [])
     x, total = torch.randn(9, 8, device=DEVICE), torch.rand(9, device=DEVICE) + 1
     wanted = normalise(x.clone(), total)
     assert idxc.compile(normalise, target=target)(x, total) is x

@@ -78,13 +78,13 @@ def test_a_group_of_64_takes_as_few_launches_as_hold_its_arguments(device, archi
     program = compile_function(signature, body, find_target("hip", architecture, False))
     indices = [index_of([n % 9, 43 - n % 9, 0]).to(device) for n in range(64)]
     tables = [torch.randint(9, (43, width), device=device).to(dtype) for _, dtype, width in kinds]
-    names, call = [], modules.Entry.__call__
+    names, grid = [], modules.Entry.grid
 
-    def record(entry, *arguments):
+    def record(entry, blocks):
         names.append(entry.name)
-        call(entry, *arguments)
+        return grid(entry, blocks)
 
-    with mock.patch.object(modules.Entry, "__call__", record):
+    with mock.patch.object(modules.Entry, "grid", record):
         results = load_functions(program)["main"](3, *chain(*zip(indices, tables, strict=True)))
     assert names.count("idx_main") == expected
     for result, index, table in zip(results, indices, tables, strict=True):
@@ -229,11 +229,11 @@ def test_a_missing_barrier_shows_in_one_of_the_warp_orders():
         __syncthreads();
         value = 0;
     }"""
-    entry, outcomes = modules.Entry(source, "kernel", 128, words=2), {}
+    entry, outcomes = modules.Entry(source, "kernel", torch.device("cpu"), 128, 2), {}
     for has_barrier in (True, False):
         for is_reversed in (False, True):
             with emulator.emulate(64, is_reversed):
                 out = torch.zeros(128, dtype=torch.int32)
-                entry(out.device, 1, (out.data_ptr(), has_barrier))
+                entry(1, (out.data_ptr(), has_barrier))
             outcomes[has_barrier, is_reversed] = bool((out == 7).all())
     assert [key for key, is_right in outcomes.items() if not is_right] == [(False, True)]

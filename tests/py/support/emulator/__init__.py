@@ -62,13 +62,9 @@ class Emulator(modules.Platform):
         for name in ("libm.so.6", "libgcc_s.so.1"):  # kernels are linked with nothing
             ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
         path = _build((HERE / "driver.cpp").read_text(), ["-O2"])
-        # PyDLL keeps the GIL, which makes it one device that runs one kernel at a time.
-        self.library = ctypes.PyDLL(str(path), ctypes.RTLD_GLOBAL)
+        self.library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
         # NVIDIA's is the stricter driver: it wants a context, and a mask for each shuffle.
         super().__init__(_Compiler(), VendorApi(self.library, is_amd=False))
-
-    def current_device(self):
-        return None
 
     def architecture(self, device):
         return "emulator"

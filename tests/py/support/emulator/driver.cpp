@@ -11,6 +11,8 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <mutex>
+
 #define EMULATOR_ITSELF
 #include "device.h"
 
@@ -187,6 +189,8 @@ int cuModuleGetFunction(Function** handle, const Module* module, const char* nam
 int cuLaunchKernel(const Function* launched, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    void* stream, void** arguments, void** extra) {
+    static std::mutex device;  // which runs one kernel at a time
+    const std::lock_guard<std::mutex> lock(device);
     failure = nullptr;
     if (!has_context) return INVALID_CONTEXT;
     const bool is_grid = grid_x && grid_y && grid_y < 65536 && grid_z == 1 && (Bits)grid_x * block_x < 1ull << 32;

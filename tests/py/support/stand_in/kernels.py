@@ -66,7 +66,7 @@ class Kernels:
             _restoring_tensor_methods(),
         ):
             knobs.runtime.interpret = True
-            interpreter.build(variant, torch.device("cpu"))
+            interpreter.function_of(variant)
             module = variants.load_source(variant.source, True)
             module.is_nvidia = lambda: self._is_nvidia
             with interpreter._interpreting():
@@ -78,12 +78,9 @@ class Kernels:
         with emulator.emulate(32 if self._is_nvidia else 64) as device:
             function = device.load(source, defines, launch.function.name, torch.device("cpu"))
             ctypes.c_int.in_dll(device.library, "emulator_stops_at_once").value = self._is_nvidia
-        # Without the GIL, since a kernel may wait for one of the host's threads.
-        run = ctypes.CDLL(device.library._name).cuLaunchKernel
-        run.argtypes = device.launch.argtypes
         [words] = launch.parameters
         shape = (*launch.grid, launch.threads, 1, 1)
-        if status := run(function, *shape, 0, 0, ctypes.c_char_p(words), None):
+        if status := device.launch(function, *shape, 0, 0, ctypes.c_char_p(words), None):
             error = device.api.error(launch.function.name, status)
             raise Trap if "trapped" in str(error) else error
 
