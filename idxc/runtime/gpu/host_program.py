@@ -93,8 +93,8 @@ class HostProgram:
             if tensor is not None:
                 values[slot] = tensor
         tf32 = self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        state = (current_stream(device), self.watch is not None or is_profiling(), tf32)
-        state += (is_own and not is_grad_enabled(), 0, 0)
+        has_events = self.watch is not None or is_profiling()
+        state = current_stream(device), has_events, tf32, is_own and not is_grad_enabled(), 0, 0
         try:
             made.run(made.tape, values, state + numbers, quick, slow)
         except OverflowError:

@@ -58,7 +58,7 @@ def through_python(run: Callable[[tuple[int, int], int, list[int]], None], count
     """Stands where the driver would. `run` takes the grid, the stream and `count` words."""
 
     def launch(_: int, width: int, height: int, *rest: Any) -> int:
-        *_, stream, parameters, _extra = rest
+        stream, parameters = rest[-3:-1]
         try:
             words = [c_int64.from_address(parameters[n]).value for n in range(count)]
             run((width, height), stream or 0, words)
@@ -112,7 +112,7 @@ class DeviceKernel(ABC):
         loaded, record = self.load(), self._record
         if loaded not in self._loads:
             self._loads.append(loaded)
-        record[Record.LAUNCH] = ctypes.cast(loaded.launch, c_void_p).value
+        record[Record.LAUNCH] = ctypes.cast(loaded.launch, c_void_p).value or 0
         record[Record.THREADS], record[Record.SHARED] = loaded.threads, loaded.shared
         record[Record.FUNCTION], self.is_built = loaded.function, True
         return loaded.function
