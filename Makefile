@@ -10,7 +10,7 @@ TORCH := torch==2.13.0
 COLD = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && IDXC_CACHE_DIR=$$cache
 FRONT_END_TESTS := tests/py/test_torch_private.py \
 	$(patsubst %,tests/py/api/test_%.py,promises differential compile explain jacobian) \
-	$(patsubst %,tests/py/frontend/test_%.py,in_place import_tracing) \
+	$(patsubst %,tests/py/frontend/test_%.py,in_place import_tracing fake_cuda) \
 	tests/py/scatter/test_graphs.py \
 	$(patsubst %,tests/py/frontend/dynamo/test_%.py,backend backend_training backend_inductor masks sparse)
 

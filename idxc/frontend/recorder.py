@@ -25,6 +25,7 @@ from idxc.frontend.constants import runs_of
 from idxc.frontend.locations import blamed
 from idxc.frontend.mutation import name_of, out_names, pure_twin, undo_view, writes_first
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.torch_private import FakeTensor, OpOverload, TorchDispatchMode, schema_of, tree_map_only
 
 aten = torch.ops.aten
@@ -229,6 +230,8 @@ class Recorder(TorchDispatchMode):
         if schema_of(op).is_mutable:
             return self._mutate(op, args, kwargs, is_tracked)
         result = op(*args, **kwargs)
+        if self._fold(op, args, kwargs, result):
+            return result
         if op is aten._local_scalar_dense.default or result is None or _tensors_in(result):
             node = self._record(op, args, kwargs, result, is_tracked or op.is_view)
             pieces = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
@@ -250,6 +253,8 @@ class Recorder(TorchDispatchMode):
         """Runs the op as the ops that it is made of, if that is how it is to be recorded."""
         if op is aten.native_dropout.default:
             return self._dropout(*args, **kwargs)
+        if op is aten.miopen_batch_norm.default:  # ROCm's, which takes the same arguments
+            op = aten.native_batch_norm.default
         if op in _BATCH_NORMS:
             self._updates_statistics = True
             try:
@@ -281,10 +286,29 @@ class Recorder(TorchDispatchMode):
             with self:
                 return self.lift(real).clone()
         fake: torch.Tensor = aten.lift_fresh.default(real)
-        node = self._add(constant, [], {}, fake)
-        node.meta.update(runs=runs, real=real)
-        self._bind(fake, node)
+        self._bind(fake, self._add(constant, [], {}, fake)).node.meta.update(runs=runs, real=real)
         return fake
+
+    def _fold(self, op: OpOverload, args: Any, kwargs: Any, fake: Any) -> bool:
+        """Works out arithmetic on constant scalars now, so that any device's kernel can hold it."""
+        is_scalar = isinstance(fake, torch.Tensor) and fake.is_cpu and fake.dim() == 0
+        if not is_scalar or torch.Tag.pointwise not in op.tags:
+            return False
+        leaves = private.tree_leaves((args, kwargs))
+        nodes = {id(tensor): self.node_of(tensor) for tensor in _tensors_in(leaves)}
+        is_known = all(node.target is constant for node in nodes.values())
+        if not (nodes and is_known) or any(isinstance(leaf, SYMBOLIC) for leaf in leaves):
+            return False
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda tensor: nodes[id(tensor)].meta["real"], (args, kwargs)
+        )
+        with private.without_modes():
+            real = op(*args, **kwargs)
+            runs = runs_of(real, 1)
+        if runs is not None:
+            node = self._bind(fake, self._add(constant, [], {}, fake)).node
+            node.meta.update(runs=runs, real=real)
+        return runs is not None
 
     def _is_tracked(self, op: OpOverload) -> bool:
         """Whether autograd follows the op."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from operator import getitem
 
 import torch
@@ -29,6 +29,7 @@ from idxc.frontend.dynamo.roles import (
     REFUSAL,
     Role,
     has_sparse_gradient,
+    is_cpu_scalar,
     needs_eager_steps,
     producer_of,
     role_of,
@@ -107,7 +108,8 @@ def _whole(recording: Recording, draws: list[Node], options: Options) -> Region 
     """One region with the masks inside it, where no result shows how many rows they select."""
     inputs = [node for node in (*recording.inputs, *draws) if node.users]
     nodes = [n for n in recording.graph.nodes if n.op == "call_function" and n not in draws]
-    devices = {t.device for node in (*inputs, *recording.results) for t in tensors_of(node)}
+    placed = [*filterfalse(is_cpu_scalar, inputs), *recording.results]
+    devices = {tensor.device for node in placed for tensor in tensors_of(node)}
     needs_torch = any(
         value_of(n) is None or is_random(n) or has_sparse_gradient(n) or needs_eager_steps(n)
         for n in nodes

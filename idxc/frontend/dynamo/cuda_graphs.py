@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from idxc import torch_private as private
 from idxc.frontend.dynamo.options import Options
-from idxc.frontend.dynamo.roles import tensors_of
+from idxc.frontend.dynamo.roles import has_gpu_tensors
 
 
 def wants_cuda_graphs(nodes: Iterable[Node], options: Options) -> bool:
@@ -18,5 +18,4 @@ def wants_cuda_graphs(nodes: Iterable[Node], options: Options) -> bool:
         return False
     if not options.inductor.get("triton.cudagraphs", private.inductor_config.triton.cudagraphs):
         return False
-    is_named = options.target not in (None, "cpu")
-    return is_named or any(tensor.is_cuda for node in nodes for tensor in tensors_of(node))
+    return options.target not in (None, "cpu") or has_gpu_tensors(nodes)

@@ -21,6 +21,7 @@ from idxc.frontend.dynamo.roles import (
     Role,
     Roles,
     aten,
+    has_gpu_tensors,
     packet_of,
     producer_of,
     role_of,
@@ -47,7 +48,7 @@ class Ownership:
     def leaves_work(self, nodes: Sequence[Node]) -> bool:
         """Whether Inductor could do better on the rest than one ATen call for each op."""
         roles = self.roles
-        rest = {node for node in nodes if node not in self.taken}
+        rest = {node for node in nodes if node not in self.taken and not roles.stays_on_host(node)}
         if self.takes_all:
             return any(torch.Tag.pointwise in getattr(node.target, "tags", ()) for node in rest)
         fusible = {node for node in rest if roles.of(node) in FUSIBLE}
@@ -69,7 +70,7 @@ def is_taken_whole(nodes: Sequence[Node]) -> bool:
 
 
 def choose_ownership(graph: Graph, options: Options) -> Ownership:
-    nodes, roles = list(graph.nodes), Roles()
+    nodes, roles = list(graph.nodes), Roles(has_gpu_tensors(graph.nodes))
     ownership = Ownership(roles, options.takes_all)
     for node in nodes:
         if roles.of(node) in ANCHORS:

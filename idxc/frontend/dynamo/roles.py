@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from enum import Enum, auto
 from functools import cache
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch.fx import Node
 
 from idxc.frontend.importer import classify, why_not
 from idxc.frontend.recorder import DRAWS, constant
+from idxc.frontend.recording import is_random
 from idxc.frontend.rules.registry import OpClass
 from idxc.frontend.small_writes import STEPS, WRITES, written
 from idxc.torch_private import tree_leaves
@@ -76,13 +79,32 @@ def tensors_of(node: Node) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, Tensor)]
 
 
+def is_cpu_scalar(node: Node) -> bool:
+    """Torch lets such a tensor join an op on any device, and passes it to the kernel by value."""
+    value = value_of(node)
+    return isinstance(value, Tensor) and value.is_cpu and value.dim() == 0
+
+
+def is_scalar_work(node: Node) -> bool:
+    return is_cpu_scalar(node) and all(map(is_cpu_scalar, node.all_input_nodes))
+
+
+def has_gpu_tensors(nodes: Iterable[Node]) -> bool:
+    return any(tensor.is_cuda for node in nodes for tensor in tensors_of(node))
+
+
 def has_sparse_gradient(node: Node) -> bool:
     return bool(node.meta.get("has_sparse_gradient"))
 
 
 def needs_eager_steps(node: Node) -> bool:
-    """Whether it is one that Inductor's graphs, which are pure and dense, cannot hold."""
-    return node.target in WRITES or bool(node.meta.get("is_sparse_lookup"))
+    """Whether it is one that Inductor's graphs, which are pure and dense, cannot hold.
+
+    Nor can they hold a random op that reads its operands, such as attention with dropout: a higher
+    derivative would run it again, with other numbers.
+    """
+    is_late_draw = is_random(node) and node.target not in DRAWS
+    return node.target in WRITES or is_late_draw or bool(node.meta.get("is_sparse_lookup"))
 
 
 def role_of(node: Node) -> Role:
@@ -118,8 +140,9 @@ def obstacle(node: Node) -> str | None:
         return SPARSE_GRADIENT
     if reason := why_not(node):
         return reason
-    # A small constant is written into the kernel, on whatever device.
-    placed = [node, *(other for other in node.all_input_nodes if other.target is not constant)]
+    # A small constant is written into the kernel, and a CPU's scalar is passed, on whatever device.
+    operands = (other for other in node.all_input_nodes if other.target is not constant)
+    placed = [node, *filterfalse(is_cpu_scalar, operands)]
     devices = {tensor.device for other in placed for tensor in tensors_of(other)}
     if len(devices) > 1:
         return "its tensors are on different devices"
@@ -153,9 +176,10 @@ def is_literal(size: int | torch.SymInt, number: int) -> bool:
 class Roles:
     """Answers questions about one graph, each once. Trial imports are made only on demand."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_gpu: bool = False) -> None:
+        self.is_on_gpu = is_on_gpu
         self.of = cache(role_of)
-        self.obstacle = cache(obstacle)
+        self.obstacle = cache(self._obstacle)
         self.base = cache(self._base)
         self.consumers = cache(self._consumers)
 
@@ -165,6 +189,13 @@ class Roles:
     def is_free(self, node: Node) -> bool:
         """Whether regions and the rest can each have their own copy of a node, at no cost."""
         return self.can_take(node, FREE)
+
+    def stays_on_host(self, node: Node) -> bool:
+        """Arithmetic on a CPU's scalars is too little for a region, and would split a GPU's."""
+        return self.is_on_gpu and is_scalar_work(node) and self.of(node) is not Role.CONSTANT
+
+    def _obstacle(self, node: Node) -> str | None:
+        return "it works on scalars, on the host" if self.stays_on_host(node) else obstacle(node)
 
     def _base(self, node: Node) -> Node:
         while self.of(node) is Role.VIEW and self.is_free(node):

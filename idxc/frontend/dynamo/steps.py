@@ -21,7 +21,7 @@ from idxc.frontend.recorder import constant
 from idxc.frontend.recording import Output, parts_of, rebuilder
 from idxc.frontend.strides import inverse
 from idxc.runtime.arguments import overlap
-from idxc.torch_private import is_transformed, tree_leaves
+from idxc.torch_private import is_traced, is_transformed, tree_leaves
 
 Names = dict[Node, str]
 CallOf = Callable[[Region], Callable[..., Any]]
@@ -42,6 +42,13 @@ def _scalar(number: Any, device: torch.device) -> Tensor:
         return torch.ones((), dtype=torch.float64, device=device).mul(number)
     dtype = torch.float64 if isinstance(number, float) else torch.int64
     return torch.full((), number, dtype=dtype, device=device)
+
+
+def _filled_with(scalar: Tensor, device: torch.device) -> Tensor:
+    """A CPU's scalar, on a GPU. A kernel gets it by value, where a copy would wait for the GPU."""
+    if is_traced() or is_transformed():  # Inductor would make a fill into a copy
+        return torch.ones((), dtype=scalar.dtype, device=device).mul(scalar)
+    return torch.empty((), dtype=scalar.dtype, device=device).fill_(scalar)
 
 
 def _permuted(source: str, order: Sequence[int]) -> str:
@@ -75,6 +82,8 @@ def _write_region(
     copied = [node for node in _saved_by(region, changing) if storage_owner(node) in changing]
     arguments = [
         _permuted(names[node] + ".clone()" * (node in copied), order)
+        if value_of(node).device == region.device
+        else f"{code.hold(_filled_with)}({names[node]}, {device})"
         for node, order in imported.tensors.items()
     ]
     arguments += [f"{code.hold(_scalar)}({code.expression(n)}, {device})" for n in imported.numbers]

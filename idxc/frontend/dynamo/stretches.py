@@ -306,7 +306,7 @@ class _Splitter:
                 raise UnsupportedError(dynamo.SIZE_DEPENDS)
             if has_sparse_gradient(node):
                 raise UnsupportedError(SPARSE_GRADIENT)
-            if is_random(node) and (op not in DRAWS or (self.has_transform and not self.span)):
+            if is_random(node) and not self._can_draw(op):
                 raise UnsupportedError("it draws random numbers")
             is_strided = op in (aten.as_strided.default, aten.as_strided_scatter.default)
             is_collective = isinstance(op, OpOverload) and "c10d" in op.namespace
@@ -315,6 +315,12 @@ class _Splitter:
             if is_strided or is_collective or has_effect or not has_arrays:
                 raise UnsupportedError(f"it is part of {op}")
         return added
+
+    def _can_draw(self, op: Any) -> bool:
+        """An op that reads its operands is a step, if the recording has the op that eager ran."""
+        if op in DRAWS:
+            return bool(self.span) or not self.has_transform
+        return not (self.has_transform or torch.Tag.generated in op.tags)
 
 
 def _is_dense_work(node: Node) -> bool:

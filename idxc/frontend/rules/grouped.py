@@ -5,7 +5,9 @@ Group g has the rows from `ends[g - 1]` to `ends[g]`. Rows past the last end bel
 
 from __future__ import annotations
 
-from idxc.dialects.dtypes import I64
+import torch
+
+from idxc.dialects.dtypes import BF16, I64, DType
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.indexing import check_index_type
 from idxc.frontend.rules.products import matmul
@@ -41,13 +43,21 @@ def _sums_by_group(call: Call, lhs: Term, rhs: Term, ends: Term) -> Term:
     return Selection.along(call.shape, 0, ids, call.origin).scatter("add", call.full(0), products)
 
 
+def _is_tuned_in_torch(device: torch.device, dtype: DType) -> bool:
+    """On other GPUs and types, torch copies the offsets to the host and loops over the groups."""
+    if device.type != "cuda":
+        return has_matrix_unit(dtype)
+    is_nvidia = torch.version.hip is None
+    return is_nvidia and dtype == BF16 and torch.cuda.get_device_properties(device).major in (9, 10)
+
+
 @rule("_grouped_mm", OpClass.BATCHED_GEMM)
 def grouped_mm(
     call: Call, lhs: Term, rhs: Term, ends: Term | None, bias: Term | None, _: object
 ) -> Term:
     if bias is not None or call.dtype != lhs.dtype:
         raise UnsupportedError("it has a bias, or a result of another type")
-    if not call.fakes[0].is_cpu or has_matrix_unit(lhs.dtype):
+    if _is_tuned_in_torch(call.fakes[0].device, lhs.dtype):
         raise UnsupportedError("torch has a kernel that is tuned for this device's matrix unit")
     if ends is None:
         return matmul(lhs, rhs)

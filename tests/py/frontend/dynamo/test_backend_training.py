@@ -13,6 +13,7 @@ from backend_checks import (
     parameter,
     profiled,
     saved_shapes,
+    smoothed,
     step,
 )
 from ranks import torchrun
@@ -297,3 +298,23 @@ def run_two_processes(tmp_path, rest):
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert list((tmp_path / "cache").rglob("*.so"))
+
+
+@pytest.mark.parametrize("rest", ["eager", pytest.param("inductor", marks=pytest.mark.ci)])
+def test_a_random_op_that_reads_its_operand_is_a_step_in_eagers_order(rest):
+    def fn(x, w, i):
+        hidden = F.dropout((smoothed(x) if rest == "inductor" else x)[i], 0.3)
+        for _ in range(2):
+            hidden = F.dropout((hidden @ w).tanh() * torch.bernoulli(hidden.sigmoid()), 0.3)
+        return hidden * torch.tensor(2.0).sqrt()
+
+    def derivatives(f):
+        torch.manual_seed(1)
+        first = torch.autograd.grad((y := f(x, w, i)).sin().sum(), (x, w), create_graph=True)
+        return y, first, torch.autograd.grad(first[0].square().sum(), w), torch.rand(1)
+
+    x, w, i = parameter(7, 4), parameter(4, 4), torch.randint(7, (23,))
+    found = derivatives(compiled(fn, rest=rest))
+    torch.testing.assert_close(found, derivatives(fn), atol=1e-3, rtol=1e-3)
+    parts = [part for part in idxc.explain(fn, x, w, i).graphs if part.direction == "forward"]
+    assert (len(parts) == 1) == (rest == "eager")
