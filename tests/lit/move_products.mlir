@@ -65,12 +65,51 @@ func.func @generated(%base: tensor<10x32xf32>, %i: tensor<90xi64>, %m: tensor<90
   return %y : tensor<10x32xf32>
 }
 
-// None of these moves: the table is larger, its size is unknown, the type is half, the gather picks
-// columns, the scatter is a maximum, or the product is needed for each entry anyway.
+// Autocast has rounded the operands, so the pieces may be rounded too. They add up in f32.
+// CHECK-LABEL: @autocast(
+// CHECK:         idx.bmm {{.*}} : tensor<10x5xbf16>
+// CHECK:         idx.bmm {{.*}} : tensor<40x5xbf16>
+// CHECK:         idx.add {{.*}} : tensor<40x5xf32>
+func.func @autocast(%x: tensor<10x4xf32>, %i: tensor<40xi64>, %e: tensor<40x2xf32>,
+                    %w: tensor<6x5xbf16>) -> tensor<40x5xbf16> {
+  %rows = idx.gather %x[%i] axis 0 : tensor<40x4xf32>
+  %all = idx.concat %rows, %e axis 1 : tensor<40x6xf32>
+  %narrow = idx.cast %all : tensor<40x6xbf16>
+  %y = idx.bmm %narrow, %w "ek,kn->en" : tensor<40x5xbf16>
+  return %y : tensor<40x5xbf16>
+}
+
+// These operands are exact, so only the result is rounded.
+// CHECK-LABEL: @exact_halves(
+// CHECK:         idx.bmm {{.*}} : tensor<10x5xf32>
+// CHECK-NEXT:    idx.gather {{.*}} : tensor<40x5xf32>
+// CHECK-NEXT:    idx.cast {{.*}} : tensor<40x5xbf16>
+func.func @exact_halves(%x: tensor<10x4xbf16>, %i: tensor<40xi64>, %w: tensor<4x5xbf16>)
+    -> tensor<40x5xbf16> {
+  %rows = idx.gather %x[%i] axis 0 : tensor<40x4xbf16>
+  %y = idx.bmm %rows, %w "ek,kn->en" : tensor<40x5xbf16>
+  return %y : tensor<40x5xbf16>
+}
+
+// A sum could overflow f16, so it stays in f32 even though an operand was rounded.
+// CHECK-LABEL: @scattered_f16(
+// CHECK:         %[[SUMS:.*]] = idx.scatter_add {{.*}} : tensor<10x16xf32>
+// CHECK:         idx.bmm %[[SUMS]], {{.*}} : tensor<10x16xf32>
+func.func @scattered_f16(%base: tensor<10x16xf32>, %i: tensor<90xi64>, %m: tensor<90x16xf32>,
+                         %w: tensor<16x16xf16>) -> tensor<10x16xf32> {
+  %narrow = idx.cast %m : tensor<90x16xf16>
+  %messages = idx.bmm %narrow, %w "ek,kn->en" : tensor<90x16xf16>
+  %wide = idx.cast %messages : tensor<90x16xf32>
+  %y = idx.scatter_add %base[%i], %wide axis 0 : tensor<10x16xf32>
+  return %y : tensor<10x16xf32>
+}
+
+// None of these moves: the table is larger, its size is unknown, too little is saved to pay for f32,
+// the gather picks columns, the scatter is a maximum, or each entry needs the product anyway.
 // CHECK-LABEL: @staying(
 // CHECK-NOT:     idx.select
 // CHECK:         return
-func.func @staying(%big: tensor<39x16xf32>, %any: tensor<?x16xf32>, %half: tensor<10x16xbf16>,
+func.func @staying(%big: tensor<39x16xf32>, %any: tensor<?x16xf32>, %half: tensor<20x16xbf16>,
                    %x: tensor<10x16xf32>, %i: tensor<40xi64>, %m: tensor<40x16xf32>,
                    %w: tensor<16x16xf32>, %v: tensor<16x16xbf16>)
     -> (tensor<40x16xf32>, tensor<40x16xf32>, tensor<40x16xbf16>, tensor<10x16xf32>,

@@ -2,7 +2,7 @@
 
 It runs before differentiation, so the gradient's products move too. A moved product stays within
 the error bound of the product as written, and a row that the program never read reaches no result
-and no gradient. Half types stay as they are, since each new product would round once more.
+and no gradient. `precision.py` says what that asks of half types.
 A concatenation of vectors' components moves to the table's side of its scatter too, and a
 split of wide rows to the tables and weights that they come from.
 """

@@ -21,7 +21,7 @@ SizeTest: TypeAlias = Callable[[Dim], bool]
 
 
 def is_movable(op: Operation) -> bool:
-    return isinstance(op, BmmOp) and op.plan is None and not (op.dtype.is_half or op.unrolled)
+    return isinstance(op, BmmOp) and op.plan is None and not op.unrolled
 
 
 def pays(holds: SizeTest, before: Dim, after: Dim) -> bool:

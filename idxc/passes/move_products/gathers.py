@@ -7,19 +7,20 @@ cancel, and lose the digits that the difference had.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import Builder
+from idxc.dialects.dtypes import DType
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
 from idxc.dialects.shapes import BroadcastOp, ConcatOp
 from idxc.dialects.sizes import Dim, product, total
 from idxc.dialects.types import dtype_of, shape_of
-from idxc.passes.gemm_views import Atom, Groups, Product, Side, flatten, replace
+from idxc.passes.gemm_views import Atom, Groups, Product, Side, flatten, leaves, replace
 from idxc.passes.move_products.factors import (
     SizeTest,
     behind_views,
@@ -29,6 +30,13 @@ from idxc.passes.move_products.factors import (
     one_axis_each,
     pays,
     where_used,
+)
+from idxc.passes.move_products.precision import (
+    cast_source,
+    converted,
+    moved_type,
+    rounded,
+    widening_cost,
 )
 
 MAX_MOVED_OPS = 64
@@ -65,21 +73,41 @@ def move_before_gathers(op: BmmOp, holds: SizeTest) -> bool:
 class _Mover:
     def __init__(self, whole: Product, data: Side, holds: SizeTest) -> None:
         self.whole, self.data, self.weights, self.holds = whole, data, whole.other(data), holds
-        self.build = Builder.before(whole.op)
+        self.free = whole.free(data)
+        self.build, self.dtype = Builder.before(whole.op), moved_type(whole.op)
+        layer = count(whole.summed), count(whole.free(self.weights))
+        self.cost = widening_cost(whole.op.dtype, self.dtype, *layer)
 
     def product(self) -> SSAValue | None:
         """With an axis for each of the result's atoms, if any part of it moves."""
+        data, build, dtype = self.data, self.build, self.whole.op.dtype
+        rows = self._rows(data)
+        if not rows and (source := cast_source(data.value)):  # such as autocast's
+            self.data = data = behind_views(source, data.groups)
+            if data.repeats:
+                return None
+            rows = self._rows(data)
+        terms = [self._moved(rows, self.weights)] if rows else self._pieces()
+        if len(terms) > 1:
+            terms = [build.cast(term, dtype.computed) for term in terms]
+        return build.cast(reduce(partial(build.apply, "add"), terms), dtype) if terms else None
+
+    def _pieces(self) -> list[SSAValue]:
+        """The product of each piece of a concatenation, or nothing if none moves."""
         data, concat = self.data, self.data.value.owner
-        if rows := self._rows(data):
-            return self._moved(rows, self.weights)
         depth = flatten([data.groups[concat.axis]]) if isinstance(concat, ConcatOp) else []
         if len(depth) != 1 or depth[0] not in self.whole.summed:
-            return None
+            return []
         assert isinstance(concat, ConcatOp)
         # Looking through a piece's views may split atoms, so this comes before anything is built.
         pieces = [self._piece(piece, concat.axis) for piece in concat.pieces]
         if not any(rows for _, _, rows in pieces):
-            return None
+            return []
+        if self.cost > 1:  # the pieces that stay are widened too
+            others = [atom for atom in data.atoms if atom is not depth[0]]
+            after = total(atom.size * _count_moved(others, rows) for _, atom, rows in pieces)
+            if not pays(self.holds, count(data.atoms), self.cost * after):
+                return []
         terms = []
         start: Dim = 0
         for moves, group in groupby(pieces, key=lambda piece: piece[2] is not None):
@@ -92,7 +120,7 @@ class _Mover:
                 side = Side(value, _with_axis(data.groups, concat.axis, atom))
                 terms.append(self._moved(rows, weights) if rows else self._kept(side, weights))
                 start += atom.size
-        return reduce(lambda a, b: self.build.apply("add", a, b), terms)
+        return terms
 
     def _piece(self, value: SSAValue, axis: int) -> tuple[SSAValue, Atom, _Rows | None]:
         atom = Atom(shape_of(value)[axis])
@@ -107,16 +135,20 @@ class _Mover:
 
     def _rows(self, side: Side) -> _Rows | None:
         rows = _rows_of(side)
-        if rows is None or not set(rows.entries).issubset(self.whole.free(self.data)):
+        if rows is None or not set(rows.entries).issubset(leaves(self.free)):
             return None
         # With no matrix on the other side the product is a pass over the rows, and fuses as it is.
         has_matrix = self.whole.free(self.weights) and self.whole.summed
-        table_rows = product(indexed_shape(rows.gather))
-        return rows if has_matrix and pays(self.holds, count(rows.entries), table_rows) else None
+        after = self.cost * product(indexed_shape(rows.gather))
+        return rows if has_matrix and pays(self.holds, count(rows.entries), after) else None
 
     def _kept(self, side: Side, weights: Side) -> SSAValue:
-        wanted = self.whole.computed
-        return contract(self.build, side, weights, wanted).arranged(self.build, wanted)
+        wanted, side = self.whole.computed, converted(self.build, side, self.whole.op.dtype)
+        return self._contract(side, weights, wanted).arranged(self.build, wanted)
+
+    def _contract(self, data: Side, weights: Side, wanted: list[Atom]) -> Side:
+        lhs, rhs = (converted(self.build, side, self.dtype) for side in (data, weights))
+        return contract(self.build, lhs, rhs, wanted)
 
     def _moved(self, rows: _Rows, weights: Side) -> SSAValue:
         build, gather, entries = self.build, rows.gather, rows.entries
@@ -124,9 +156,18 @@ class _Mover:
         groups = list(rows.side.groups)
         groups[rows.entry_axes] = one_axis_each(segments)
         features = [atom for atom in self.whole.computed if atom not in entries]
-        table = contract(build, Side(_on_table(build, rows), groups), weights, segments + features)
+        source = _on_table(build, rows, self.whole.op.dtype, is_wide=not self.dtype.is_half)
+        table = self._contract(Side(source, groups), weights, segments + features)
         found = build.gather(table.value, gather.indices, 0, gather.wrap, gather.label)
         return Side(found, [entries + features]).arranged(build, self.whole.computed)
+
+
+def _count_moved(atoms: list[Atom], rows: _Rows | None) -> Dim:
+    """With the table's rows in place of the entries, if they move."""
+    if rows is None:
+        return count(atoms)
+    others = [atom for atom in atoms if atom not in rows.entries]
+    return count(others) * product(indexed_shape(rows.gather))
 
 
 def _with_axis(groups: Groups, axis: int, atom: Atom) -> Groups:
@@ -159,8 +200,15 @@ def _rows_of(side: Side) -> _Rows | None:
     return rows if all(entry_axes.issubset(op.axes) for op in broadcasts) else None
 
 
-def _on_table(build: Builder, rows: _Rows) -> SSAValue:
-    """The same expression, for each row of the table."""
+def _on_table(build: Builder, rows: _Rows, dtype: DType, is_wide: bool) -> SSAValue:
+    """The same expression, for each row of the table, and rounded to `dtype`.
+
+    A row's gradient is now a sum over its entries. If it `is_wide`, no half type holds that sum.
+    """
+
+    def held(value: SSAValue, dtype: DType) -> SSAValue:
+        return rounded(build, value, dtype) if is_wide else build.cast(value, dtype)
+
     gather, span = rows.gather, rows.entry_axes
     shape, indexed = shape_of(gather.source), len(gather.indices)
     made: dict[SSAValue, SSAValue] = {}
@@ -168,21 +216,22 @@ def _on_table(build: Builder, rows: _Rows) -> SSAValue:
         op = value.owner
         if isinstance(op, ElementwiseOp):
             inputs = [made[operand] for operand in op.inputs]
-            is_cast = op.function == "cast"
-            new = build.cast(inputs[0], op.dtype) if is_cast else build.apply(op.function, *inputs)
+            new = inputs[0] if op.function == "cast" else build.apply(op.function, *inputs)
+            new = held(new, op.dtype)
         elif isinstance(op, ConstantOp):
-            new = build.constant(op.value, shape, dtype_of(value))
+            new = held(build.constant(op.value, shape, dtype_of(value)), op.dtype)
         elif isinstance(op, BroadcastOp):
             later = [
                 axis - span.stop + span.start + indexed for axis in op.axes if axis >= span.stop
             ]
             earlier = [axis for axis in op.axes if axis < span.start]
             axes = [*earlier, *range(span.start, span.start + indexed), *later]
-            new = build.broadcast(op.source, shape, axes)
+            new = build.broadcast(held(op.source, op.dtype), shape, axes)
         else:
             assert isinstance(op, GatherOp)
-            new = op.source
+            new = held(op.source, op.dtype)
         # The root keeps unread rows out of the product, and the leaves out of the gradients.
         is_edge = value is rows.side.value or isinstance(op, GatherOp | BroadcastOp)
         made[value] = where_used(build, gather, new, gather.axis) if is_edge else new
-    return made[rows.side.value]
+    root = made[rows.side.value]
+    return root if dtype_of(rows.side.value) == dtype else held(root, dtype)

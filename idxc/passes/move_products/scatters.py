@@ -1,6 +1,6 @@
 """The scatter-add of `m @ w` becomes the scatter-add of `m`, times `w`.
 
-On its way to the scatter the product may be added to, scaled, or used as each entry's own matrix.
+On its way to the scatter the product may be cast, added to, scaled, or used as each entry's matrix.
 What it is multiplied by joins `m`, and what is added to it gets a scatter of its own.
 """
 
@@ -13,11 +13,12 @@ from xdsl.ir import SSAValue
 
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder
-from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
+from idxc.dialects.dtypes import DType
+from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import ScatterAddOp
 from idxc.dialects.sizes import Dim, product
-from idxc.dialects.types import shape_of
+from idxc.dialects.types import shape_of, tensor_type
 from idxc.passes.gemm_views import Atom, Groups, Side, flatten, replace, sizes
 from idxc.passes.move_products.factors import (
     SizeTest,
@@ -31,6 +32,7 @@ from idxc.passes.move_products.factors import (
     pays,
     where_used,
 )
+from idxc.passes.move_products.precision import cast_source, converted, moved_type, widening_cost
 
 MAX_PATH = 16  # ops between the product and the scatter
 # What one element of a scatter costs, in a GEMM's multiply-adds.
@@ -41,6 +43,7 @@ SCATTERED_ELEMENT = 4
 class _Term:
     """The part of the updates that is the product of `weights` and all of `factors`."""
 
+    product: BmmOp
     weights: Side
     factors: list[Side]  # these vary with the entry
     path: list[tuple[IdxOp, int]]  # up from the product, each op with the operand that leads to it
@@ -49,7 +52,7 @@ class _Term:
 
 def move_after_scatter(op: ScatterAddOp, holds: SizeTest) -> list[ScatterAddOp] | None:
     """Returns the scatter of what is left of the updates, if any, or None if nothing moves."""
-    if op.parent is None or op.dtype.is_half or not op.dtype.is_float:
+    if op.parent is None or not op.dtype.is_float:
         return None
     groups = [[Atom(size)] if size != 1 else [] for size in shape_of(op.updates)]
     span = slice(op.axis, op.axis + len(shape_of(op.indices[0])))
@@ -63,9 +66,13 @@ def move_after_scatter(op: ScatterAddOp, holds: SizeTest) -> list[ScatterAddOp] 
         kept = [atom for atom in varying if atom in weights or atom in features]
         before: Dim = sum((count(flatten([atoms])) for atoms in term.work), start=0)
         before += SCATTERED_ELEMENT * count(entries + features)
+        # Only a sum that is rounded anyway may come from a product that rounds.
+        dtype = moved_type(term.product) if op.dtype == term.product.dtype else op.dtype.computed
+        layer = count(kept), count(atom for atom in weights if atom not in kept)
         after = product(indexed_shape(op)) * count(kept + weights)
+        after *= widening_cost(term.product.dtype, dtype, *layer)
         if pays(holds, before, after + SCATTERED_ELEMENT * count([*entries, *varying])):
-            return _rewrite(op, term, groups, span, kept)
+            return _rewrite(op, term, groups, span, kept, dtype)
     return None
 
 
@@ -81,6 +88,8 @@ def _terms(side: Side, entry_groups: Groups, depth: int) -> Iterator[_Term]:
     scales, work = False, list[list[Atom]]()
     if source.step_to_source():
         operands = [] if source.repeats else [source]
+    elif uncast := cast_source(side.value):
+        operands = [Side(uncast, side.groups)]
     elif isinstance(op, ElementwiseOp) and op.function in ("add", "mul"):
         operands, scales = [Side(value, side.groups) for value in op.inputs], op.function == "mul"
     elif isinstance(op, BmmOp) and is_movable(op):
@@ -90,7 +99,7 @@ def _terms(side: Side, entry_groups: Groups, depth: int) -> Iterator[_Term]:
             behind = behind_views(weights.value, weights.groups)
             if varies(data) and not varies(behind) and set(behind.atoms) - set(side.atoms):
                 if set(flatten([behind.repeats])) <= set(flatten(entry_groups)):
-                    yield _Term(behind, [data], [], work)
+                    yield _Term(op, behind, [data], [], work)
                 return
     else:
         return
@@ -109,38 +118,47 @@ def _factor(side: Side, is_summed: bool) -> Side:
 
 
 def _rewrite(
-    op: ScatterAddOp, term: _Term, groups: Groups, span: slice, kept: list[Atom]
+    op: ScatterAddOp, term: _Term, groups: Groups, span: slice, kept: list[Atom], dtype: DType
 ) -> list[ScatterAddOp]:
-    build, entries = Builder.before(op), flatten(groups[span])
-    data, *others = term.factors
+    """The product is done in `dtype`, and all else in the scatter's computed type."""
+    build, entries, wide = Builder.before(op), flatten(groups[span]), op.dtype.computed
+    data, *others = (converted(build, factor, wide) for factor in term.factors)
     for number, factor in enumerate(others):
         later = [atom for other in others[number + 1 :] for atom in other.atoms]
         data = contract(build, data, factor, entries + kept + later)
     updates = data.arranged(build, entries + kept)
     updates = build.reshape(updates, [*shape_of(op.indices[0]), *sizes(kept)])
     segments = [Atom(size) for size in indexed_shape(op)]
-    zeros = build.constant(0, sizes(segments + kept), op.dtype)
+    zeros = build.constant(0, sizes(segments + kept), wide)
     sums = build.scatter("add", zeros, op.indices, updates, 0, op.wrap, op.label)
 
     wanted = [*flatten(groups[: span.start]), *segments, *flatten(groups[span.stop :])]
-    table = contract(build, Side(sums, one_axis_each(segments + kept)), term.weights, wanted)
+    lhs = Side(build.cast(sums, dtype), one_axis_each(segments + kept))
+    table = contract(build, lhs, converted(build, term.weights, dtype), wanted)
     total = where_used(build, op, build.reshape(table.arranged(build, wanted), op.shape), op.axis)
-    base, left = op.base, []
-    if (rest := _without_product(build, term)) is not None:
+    total, base, left = build.cast(total, wide), build.cast(op.base, wide), []
+    is_zero = isinstance(op.base.owner, ConstantOp) and op.base.owner.value == 0
+    if (rest := _without_product(build, term, wide)) is not None:
         base = build.scatter("add", base, op.indices, rest, op.axis, op.wrap, op.origin)
         assert isinstance(base.owner, ScatterAddOp)
-        left = [base.owner]
-    is_zero = isinstance(base.owner, ConstantOp) and base.owner.value == 0
-    replace(op.result, total if is_zero else build.apply("add", base, total))
+        left, is_zero = [base.owner], False
+    replace(op.result, build.cast(total if is_zero else build.apply("add", base, total), op.dtype))
     return left
 
 
-def _without_product(build: Builder, term: _Term) -> SSAValue | None:
+def _without_product(build: Builder, term: _Term, wide: DType) -> SSAValue | None:
     """The updates without the product. None stands for zeros, which must not be multiplied."""
     rest = None
     for op, number in term.path:
-        if rest is not None:
-            rest = build.insert(op.clone({op.operands[number]: rest}))
-        elif isinstance(op, ElementwiseOp) and op.function == "add":
-            rest = op.inputs[1 - number]
+        if rest is None:
+            is_sum = isinstance(op, ElementwiseOp) and op.function == "add"
+            rest = build.cast(op.operands[1 - number], wide) if is_sum else None
+        elif not isinstance(op, CastOp):
+            operands = [
+                rest if k == number else build.cast(v, wide) for k, v in enumerate(op.operands)
+            ]
+            types, properties = [tensor_type(op.shape, wide)], dict(op.properties)
+            rest = build.insert(
+                op.create(operands=operands, result_types=types, properties=properties)
+            )
     return rest

@@ -59,7 +59,8 @@ def _cut_operands(op: Operation) -> list[tuple[int, int]]:
             return [(0, last)]
         case GatherOp() if op.axis + len(op.indices) <= last:
             return [(0, last)]
-        case BmmOp() if is_movable(op) and op.shape:
+        # In a half type, each window's share of the input's gradient would be rounded.
+        case BmmOp() if is_movable(op) and op.shape and not op.dtype.is_half:
             *letters, result = op.letters
             return [
                 (n, own.index(result[-1])) for n, own in enumerate(letters) if result[-1] in own

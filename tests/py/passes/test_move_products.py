@@ -148,3 +148,110 @@ def test_a_calls_own_sizes_decide(pure, moves):
         x, w, i = *floats((nodes, K), (K, K)), torch.randint(nodes, (edges,))
         torch.testing.assert_close(compiled(x, i, w), x[i] @ w)
         assert moves[-1] is is_moved
+
+
+def errors(function, given, dtype, is_autocast, wrap=lambda function: function):
+    """Of the result and of each gradient, against float64 on the same numbers."""
+
+    def run(*args):
+        with torch.autocast("cpu", dtype, enabled=is_autocast):
+            return wrap(function)(*args)
+
+    def converted(dtype):
+        return [
+            t.detach().to(dtype).requires_grad_() if t.is_floating_point() else t for t in given
+        ]
+
+    def outcome(function, args):
+        result = function(*args)
+        seed = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
+        sources = [t for t in args if t.requires_grad]
+        return result, *torch.autograd.grad(result, sources, seed.to(result), allow_unused=True)
+
+    given = converted(torch.float32 if is_autocast else dtype)
+    pairs = zip(outcome(run, given), outcome(function, converted(torch.float64)), strict=True)
+    return [(found - exact).norm().item() for found, exact in pairs if exact is not None]
+
+
+HALF_CASES = {
+    **{
+        name: CASES[name]
+        for name in (
+            *("gather: plain", "gather: index of rank 2", "gather: two layers"),
+            *("scatter: plain", "scatter: scaled", "scatter: own matrix"),
+        )
+    },
+    "joined": lambda x, e, w, b, i, j: F.linear(
+        torch.cat([x[i], x[j], e[:, :2]], 1), torch.cat([w, w.t(), w[:, :2]], 1), b
+    ),
+    "two products": lambda x, e, w, b, i, j: add(i, F.linear(e, w, b) + e.flip(1) @ w),
+    "scattered in f32": lambda x, e, w, b, i, j: x.index_add(0, i, (e @ w).to(x.dtype)),
+}
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("name", HALF_CASES)
+@pytest.mark.parametrize(
+    ("dtype", "is_autocast"),
+    [
+        (torch.bfloat16, True),
+        (torch.float16, False),
+        pytest.param(torch.bfloat16, False, marks=pytest.mark.ci),
+        pytest.param(torch.float16, True, marks=pytest.mark.ci),
+    ],
+    ids=str,
+)
+def test_half_types_are_as_accurate_as_eager(name, dtype, is_autocast, moves):
+    setting = HALF_CASES[name], arguments(), dtype, is_autocast
+    for ours, eagers in zip(errors(*setting, idxc.compile), errors(*setting), strict=True):
+        assert ours <= 2 * eagers  # a bias has only 16 numbers, so its error is noisy
+    assert any(moves)
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_pieces_that_cancel_are_rounded_once(dtype, moves):
+    def function(x, w, i, j):
+        return torch.cat([x[i], x[j]], 1) @ torch.cat([w, -w])
+
+    x, _, w, _, i, j = arguments()
+    setting = function, (x + 30, w, i, j), dtype, False
+    assert errors(*setting, idxc.compile)[0] <= 1.1 * errors(*setting)[0]
+    assert any(moves)
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.parametrize(
+    ("function", "row", "weight", "seed"),
+    [
+        (lambda x, e, w, i: add(i, e @ w), 3e4, 1e-3, 1e-4),
+        (lambda x, e, w, i: torch.cat([x[i], x[i]], 1) @ torch.cat([w, -w]), 3e4, 1, 0),
+        (lambda x, e, w, i: (x[i].half() * 0.01) @ w, 0.01, 0.1, 3e4),
+    ],
+    ids=["sum", "piece", "gradient"],
+)
+def test_f16_overflows_no_sooner(function, row, weight, seed, is_autocast, moves):
+    def outcome(function):
+        with torch.autocast("cpu", torch.float16, enabled=is_autocast):
+            result = function(x, e, w, arguments()[-1])
+        seeds = torch.full_like(result, seed)
+        return result, *torch.autograd.grad(result, (x, e, w), seeds, materialize_grads=True)
+
+    kind = {"dtype": torch.float32 if is_autocast else torch.float16, "requires_grad": True}
+    x, e = (torch.full((rows, K), row, **kind) for rows in (N, E))
+    w = torch.full((K, K), weight, **kind)
+    wanted = outcome(function)
+    assert all(tensor.isfinite().all() for tensor in wanted)
+    torch.testing.assert_close(outcome(idxc.compile(function)), wanted, rtol=1e-2, atol=1e-4)
+    assert any(moves)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["joined", "two products"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_in_real_kernels(name, dtype, moves):
+    setting = HALF_CASES[name], arguments(), dtype, True
+    found = errors(*setting, lambda function: torch.compile(function, backend="idxc"))
+    assert all(ours <= 2 * eagers for ours, eagers in zip(found, errors(*setting), strict=True))
+    assert any(moves)
