@@ -17,6 +17,12 @@ class Architecture:
     atomic_adds: frozenset[DType]
     atomic_bytes: int = 4  # of f32, that one instruction adds
     parameter_bytes: int = 4096  # that one launch can pass
+    cache_bytes: int = 0  # of the L2 cache, in which atomics do their adding
+
+    @property
+    def pays_for_launches(self) -> bool:
+        """Whether a launch costs as much as a small kernel, so that fewer are worth some memory."""
+        return self.wave_width > 1
 
 
 VECTOR_BYTES = 16  # that one instruction of a GPU's thread moves
@@ -26,11 +32,11 @@ HOST = Architecture("host", "cpu", 1, frozenset())
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Architecture("sm_80", "nvidia", 32, _INTEGERS | {F32, F64}, 4, 32764),
-        Architecture("sm_90", "nvidia", 32, _INTEGERS | {F32, F64}, 16, 32764),
-        Architecture("gfx90a", "amd", 64, _INTEGERS),
-        Architecture("gfx942", "amd", 64, _INTEGERS | {F32, F64}),
-        Architecture("gfx1100", "amd", 32, _INTEGERS),
+        Architecture("sm_80", "nvidia", 32, _INTEGERS | {F32, F64}, 4, 32764, 40 << 20),
+        Architecture("sm_90", "nvidia", 32, _INTEGERS | {F32, F64}, 16, 32764, 50 << 20),
+        Architecture("gfx90a", "amd", 64, _INTEGERS, cache_bytes=8 << 20),
+        Architecture("gfx942", "amd", 64, _INTEGERS | {F32, F64}, cache_bytes=32 << 20),
+        Architecture("gfx1100", "amd", 32, _INTEGERS, cache_bytes=6 << 20),
     )
 }
 DEFAULT_ARCHITECTURES = {"cpu": HOST, "triton": GPUS["sm_90"], "hip": GPUS["gfx942"]}

@@ -115,14 +115,14 @@ class Batcher:
         b, axis, place = self.b, op.axis, self._place(op.shape)
         indices = [self._move(self.with_axis(i), self._place(shape_of(i)), 0) for i in op.indices]
         if isinstance(op, GatherOp) and op.source not in self.batched:
-            gathered = b.gather(self.copies[op.source], indices, axis, op.wrap, op.origin)
+            gathered = b.gather(self.copies[op.source], indices, axis, *op.manner)
             return self._move(gathered, axis, place)
         indices.insert(0, b.iota(shape_of(indices[0]), 0))
         moved = [self._move(self.with_axis(v), self._place(shape_of(v)), axis) for v in data]
         if isinstance(op, GatherOp):
-            result = b.gather(moved[0], indices, axis, op.wrap, op.origin)
+            result = b.gather(moved[0], indices, axis, *op.manner)
         else:
-            result = b.scatter(op.kind, moved[0], indices, moved[1], axis, op.wrap, op.origin)
+            result = b.scatter(op.kind, moved[0], indices, moved[1], axis, *op.manner)
         return self._move(result, axis, place)
 
     def _batch_bmm(self, op: BmmOp) -> SSAValue:

@@ -63,7 +63,7 @@ class Reduction:
         axis = op.axis if axis is None else axis
         if isinstance(op, SegmentReduceOp):
             return b.segment_reduce(kind, base[0], op.plan, updates, axis)
-        return b.scatter(kind, base[0], op.indices, updates, axis, op.wrap, op.origin)
+        return b.scatter(kind, base[0], op.indices, updates, axis, *op.manner)
 
     def spread(self, value: SSAValue, axis: int | None = None) -> list[SSAValue]:
         """For each candidate, the element of `value` that it is reduced into."""
@@ -72,17 +72,17 @@ class Reduction:
             return [b.broadcast(value, shape_of(op.source), op.axes)]
         axis = op.axis if axis is None else axis
         if isinstance(op, ScatterOp):
-            return [value, b.gather(value, op.indices, axis, op.wrap, op.origin)]
+            return [value, b.gather(value, op.indices, axis, *op.manner)]
         plan = op.plan.owner
         if op.index is not None:  # its plan has checked it
-            return [value, b.gather(value, [op.index], axis, wrap=True)]
+            return [value, b.gather(value, [op.index], axis, wrap=True, ordered=True)]
         if not isinstance(plan, PlanOp):
             raise UnsupportedError(
                 "cannot differentiate an idx.segment_reduce whose plan is an argument: "
                 "name the plan's index with `of`"
             )
         index = b.reshape(plan.index, op.entry_shape)
-        return [value, b.gather(value, [index], axis, plan.wrap, plan.origin)]
+        return [value, b.gather(value, [index], axis, plan.wrap, plan.origin, ordered=True)]
 
     def as_cofactors(
         self, values: Sequence[SSAValue], factors: Sequence[SSAValue]

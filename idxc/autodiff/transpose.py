@@ -87,7 +87,8 @@ def _add_lookups(
             updates.append(b.reshape(g, row))
         indices = [b.concat(column, 0) for column in zip(*columns, strict=True)]
         zeros, wrap = b.full_like(first.source, 0), any(op.wrap for op, _ in members)
-        total = b.scatter("add", zeros, indices, b.concat(updates, axis), axis, wrap, first.origin)
+        manner = wrap, first.origin, any(op.ordered for op, _ in members)
+        total = b.scatter("add", zeros, indices, b.concat(updates, axis), axis, *manner)
         accumulate(b, cotangents, first.source, total)
 
 
@@ -175,7 +176,7 @@ def _transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValu
             return b.slice(g, op.axis, op.start, shape[op.axis], op.step)
         case GatherOp():
             zeros = b.full_like(operand, 0)
-            return b.scatter("add", zeros, op.indices, g, op.axis, op.wrap, op.origin)
+            return b.scatter("add", zeros, op.indices, g, op.axis, *op.manner)
         case ScatterOp(kind="add") | SegmentReduceOp(kind="add"):
             return Reduction(b, op).spread(g)[1] if position else g
         case ScatterOp(kind="last") | SegmentReduceOp(kind="last"):

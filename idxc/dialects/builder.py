@@ -143,9 +143,11 @@ class Builder:
         axis: int,
         wrap: bool = False,
         origin: str = "",
+        ordered: bool = False,
     ) -> SSAValue:
         shape = replaced(shape_of(source), axis, *shape_of(indices[0]), count=len(indices))
         fields = {"indices": indices, "axis": axis, "wrap": wrap, "origin": origin}
+        fields["ordered"] = ordered
         return self._make(indexing.GatherOp, shape, dtype_of(source), source=source, **fields)
 
     def scatter(
@@ -157,9 +159,11 @@ class Builder:
         axis: int,
         wrap: bool = False,
         origin: str = "",
+        ordered: bool = False,
     ) -> SSAValue:
         """`kind` is add, mul, max, min or last."""
         fields = {"indices": indices, "axis": axis, "wrap": wrap, "origin": origin}
+        fields["ordered"] = ordered
         op = indexing.SCATTERS[kind]
         return self.insert(op.make(base.type, base=base, updates=updates, **fields))
 

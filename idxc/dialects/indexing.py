@@ -54,11 +54,19 @@ class CheckedOp(PureOp):
 class IndexedOp(CheckedOp):
     """The base of gather and scatter: `indices` select from as many axes, starting at `axis`.
 
+    Under `ordered` neither its sums nor those of its derivatives may change from run to run.
+
     C1: there is an index. C2: indices are integers. C3: of one shape. C4: the axes exist.
     """
 
     axis = Int()
     wrap = Flag()
+    ordered = Flag()
+
+    @property
+    def manner(self) -> tuple[bool, str, bool]:
+        """What an op that is made from this one inherits, as the builder takes it."""
+        return self.wrap, self.origin, self.ordered
 
     @property
     def indices(self) -> Sequence[SSAValue]:
@@ -85,7 +93,7 @@ class GatherOp(IndexedOp):
     """
 
     name = "idx.gather"
-    SYNTAX: ClassVar[str] = "$source [ $indices ] axis $axis ?wrap ?origin ?joined"
+    SYNTAX: ClassVar[str] = "$source [ $indices ] axis $axis ?wrap ?ordered ?origin ?joined"
     source = operand_def()
     indices = var_operand_def()
     joined = Flag()
@@ -103,7 +111,7 @@ class ScatterOp(IndexedOp):
     only `scatter_set` allows to be i1.
     """
 
-    SYNTAX: ClassVar[str] = "$base [ $indices ] , $updates axis $axis ?wrap ?origin"
+    SYNTAX: ClassVar[str] = "$base [ $indices ] , $updates axis $axis ?wrap ?ordered ?origin"
     base = operand_def()
     updates = operand_def()
     indices = var_operand_def()

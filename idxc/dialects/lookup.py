@@ -35,6 +35,6 @@ def with_gathers(function: FuncOp) -> FuncOp:
     """A copy that the passes can take, and whose gradients would be dense."""
     function = function.clone()
     for op in lookups_in(function):
-        rows = Builder.before(op).gather(op.table, [op.ids], 0, origin=op.origin)
+        rows = Builder.before(op).gather(op.table, [op.ids], 0, origin=op.origin, ordered=True)
         Rewriter.replace_op(op, [], [rows])
     return function

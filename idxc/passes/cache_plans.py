@@ -26,12 +26,12 @@ class CachePlans(IdxPass):
 
 
 def _share_plans(block: Block) -> None:
-    contents = _number_contents(block)
+    contents = number_contents(block)
     plans: dict[Hashable, PlanOp] = {}
     for op in block.ops:
         if not isinstance(op, PlanOp):
             continue
-        op.operands[0] = _narrowest(op.index)
+        op.operands[0] = narrowest_index(op.index)
         first = plans.setdefault((contents[op.index], op.result.type), op)
         first.properties["cached"] = UnitAttr()
         if first is not op:
@@ -42,7 +42,7 @@ def _share_plans(block: Block) -> None:
     erase_dead_ops(block)
 
 
-def _narrowest(index: SSAValue) -> SSAValue:
+def narrowest_index(index: SSAValue) -> SSAValue:
     """The same entries in the same order, before any reshape or widening."""
     while isinstance(op := index.owner, ReshapeOp | CastOp):
         source, wide = dtype_of(op.operands[0]), op.dtype
@@ -54,7 +54,7 @@ def _narrowest(index: SSAValue) -> SSAValue:
     return index
 
 
-def _number_contents(block: Block) -> dict[SSAValue, int]:
+def number_contents(block: Block) -> dict[SSAValue, int]:
     """Equal numbers for values that are computed alike, as the keys of two scatters may be."""
     numbers: dict[SSAValue, int] = {argument: argument.index for argument in block.args}
     seen: dict[object, int] = {}

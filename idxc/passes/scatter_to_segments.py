@@ -1,24 +1,24 @@
-"""Turn each scatter that the target cannot do with atomics into a sort and a segmented reduce."""
+"""Give each scatter its schedule: a sort and a segmented reduce, or else atomics.
+
+Where the target has atomics, a scatter is still sorted if that costs no sort of its own, or if the
+sort is repaid: see `_is_better_sorted`.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-    op_type_rewrite_pattern,
-)
+from xdsl.ir import Block, BlockArgument, SSAValue
+from xdsl.rewriter import Rewriter
 
-from idxc.dialects.builder import Builder
-from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
-from idxc.dialects.shapes import replaced
-from idxc.dialects.sizes import product
-from idxc.dialects.types import shape_of
+from idxc.dialects.builder import Builder, functions
+from idxc.dialects.indexing import PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
+from idxc.dialects.shapes import ViewOp, replaced
+from idxc.dialects.sizes import Dim, product
+from idxc.dialects.types import plan_type_of, shape_of
 from idxc.passes.base import IdxPass
+from idxc.passes.cache_plans import narrowest_index, number_contents
 from idxc.targets import Target
 
 MAX_KEYED_BYTES = 32  # of one segment's sums: wider ones repay a sort
@@ -29,25 +29,66 @@ class ScatterToSegments(IdxPass):
     name = "scatter-to-segments"
 
     def run(self, module: ModuleOp, target: Target) -> None:
-        PatternRewriteWalker(_SortScatter(target), apply_recursively=False).rewrite_module(module)
+        for function in functions(module):
+            for op in _to_sort(function.body.block, target):
+                Rewriter.replace_op(op, [], [_by_segments(op)])
 
 
-@dataclass
-class _SortScatter(RewritePattern):
-    target: Target
+def _to_sort(block: Block, target: Target) -> list[ScatterOp]:
+    scatters = [op for op in block.ops if isinstance(op, ScatterOp)]
+    atomic = {op for op in scatters if is_atomic(op, target) and not _is_better_sorted(op, target)}
+    sorts = {op for op in scatters if op not in atomic and not _needs_neither(op, target)}
+    if atomic:
+        contents = number_contents(block)
 
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: ScatterOp, rewriter: PatternRewriter) -> None:
-        if needs_plan(op, self.target):
-            rewriter.replace(op, [], [_by_segments(op)])
+        def plan_of(op: ScatterOp | PlanOp) -> Hashable:
+            if isinstance(op, PlanOp):
+                return contents[narrowest_index(op.index)], plan_type_of(op.result).segments
+            return *(contents[narrowest_index(index)] for index in op.indices), _segments(op)
+
+        planned = {plan_of(op) for op in (*sorts, *block.ops) if op in sorts or type(op) is PlanOp}
+        sorts |= {op for op in atomic if plan_of(op) in planned}
+    return [op for op in scatters if op in sorts]
+
+
+def _segments(op: ScatterOp) -> Dim:
+    return product(op.shape[op.axis : op.axis + len(op.indices)])
+
+
+def _is_better_sorted(op: ScatterOp, target: Target) -> bool:
+    """Ids that come from offsets are sorted already. Beyond the cache, each atomic add is a trip to
+    memory and back, which a plan saves once it is kept: that takes an index that recurs.
+    """
+    if len(op.indices) == 1 and isinstance(narrowest_index(op.indices[0]).owner, SegmentIdsOp):
+        return True
+    size, entries = product(op.shape) * op.dtype.computed.itemsize, product(shape_of(op.indices[0]))
+    if not (isinstance(size, int) and isinstance(entries, int)):
+        return False  # a count that changes comes with a new index
+    # With fewer entries than rows, as in a minibatch of lookups, the atomics are the lesser work.
+    segments = _segments(op)
+    is_dense = isinstance(segments, int) and entries >= segments
+    is_given = len(op.indices) == 1 and _is_argument(op.indices[0])
+    return size > target.architecture.cache_bytes and is_dense and is_given
+
+
+def _is_argument(index: SSAValue) -> bool:
+    while isinstance((index := narrowest_index(index)).owner, ViewOp):
+        index = index.owner.source
+    return isinstance(index, BlockArgument)
+
+
+def _needs_neither(op: ScatterOp, target: Target) -> bool:
+    return op.has_one_entry or is_keyed(op, target)
 
 
 def needs_plan(op: ScatterOp, target: Target) -> bool:
-    return not (op.has_one_entry or is_atomic(op, target) or is_keyed(op, target))
+    return not (is_atomic(op, target) or _needs_neither(op, target))
 
 
 def is_atomic(op: ScatterOp, target: Target) -> bool:
-    return not op.has_one_entry and op.kind == "add" and target.can_add_atomically(op.dtype)
+    """Whether it may be. Integers add up alike in any order."""
+    may_reorder = op.kind == "add" and not (op.ordered and op.dtype.is_float)
+    return may_reorder and not op.has_one_entry and target.can_add_atomically(op.dtype)
 
 
 def is_keyed(op: ScatterOp, target: Target) -> bool:

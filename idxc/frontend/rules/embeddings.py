@@ -22,7 +22,7 @@ _SUM, _MEAN, _MAX = range(3)
 
 def _rows(call: Call, table: Shape, indices: Term) -> Selection:
     check(len(table) == 2, f"the weight must have rank 2, but has rank {len(table)}")
-    return Selection.along(table, 0, check_index_type(indices), call.origin)
+    return Selection.along(table, 0, check_index_type(indices), call.origin).in_order()
 
 
 def _column(x: Term) -> Term:
@@ -108,13 +108,16 @@ class _Bags:
         if self.width is not None:
             return rows.reshape((self.count, self.width, *rows.shape[1:])).reduce(kind, [1])
         base = self.call.full(rows.dtype.identity(kind), (self.count, *rows.shape[1:]), rows.dtype)
-        return Selection.along(base.shape, 0, self.ids, self.call.origin).scatter(kind, base, rows)
+        return self._selection(base).scatter(kind, base, rows)
 
     def spread(self, values: Term) -> Term:
         if self.width is not None:
             repeated = values.unsqueeze(1).expand((self.count, self.width, *values.shape[1:]))
             return repeated.reshape((self.count * self.width, *values.shape[1:]))
-        return Selection.along(values.shape, 0, self.ids, self.call.origin).gather(values)
+        return self._selection(values).gather(values)
+
+    def _selection(self, table: Term) -> Selection:
+        return Selection.along(table.shape, 0, self.ids, self.call.origin).in_order()
 
     def sizes(self, indices: Term, padding: Dim) -> Term:
         return (

@@ -141,7 +141,7 @@ def _advanced(call: Call, x: Term, indices: Sequence[Term | None]) -> Selection:
     if any(map(_is_mask, indices)):
         raise UnsupportedError(MASK_COMPLAINT)
     checked = [index and check_index_type(index) for index in indices]
-    return Selection.advanced(x.shape, checked, call.origin, wrap=True)
+    return Selection.advanced(x.shape, checked, call.origin, wrap=True).in_order()
 
 
 @rule("index.Tensor _unsafe_index.Tensor", INDEXING)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from idxc.dialects.dtypes import BOOL, I64, U8
 from idxc.dialects.shapes import replaced
@@ -25,6 +25,11 @@ class Selection:
     carried: Mapping[int, int]
     origin: str
     wrap: bool = False
+    ordered: bool = False
+
+    def in_order(self) -> Selection:
+        """For an op whose sums eager makes reproducibly on a GPU too, as it sorts."""
+        return replace(self, ordered=True)
 
     @staticmethod
     def along(table: Shape, axis: int, index: Term, origin: str, wrap: bool = False) -> Selection:
@@ -82,6 +87,7 @@ class Selection:
             table_axes.index(min(self.indices)),
             self.wrap,
             self.origin,
+            self.ordered,
         )
         return Term.placed(builder, value, frame_axes, self.frame)
 
@@ -104,6 +110,7 @@ class Selection:
             table_axes.index(min(self.indices)),
             self.wrap,
             self.origin,
+            self.ordered,
         )
         return _put_back(base, Term.placed(builder, value, table_axes, window.shape))
 

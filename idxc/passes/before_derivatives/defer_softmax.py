@@ -74,7 +74,7 @@ def _defer(op: ScatterAddOp) -> bool:
     divisor = build.reshape(Side(divisor, axes).arranged(build, wanted), op.shape)
     replace(shares.value, weights)
     zeros = build.full_like(op.base, 0)
-    sums = build.scatter("add", zeros, op.indices, op.updates, op.axis, op.wrap, op.origin)
+    sums = build.scatter("add", zeros, op.indices, op.updates, op.axis, *op.manner)
     mean = build.apply("div", sums, divisor)
     replace(op.result, mean if _constant(op.base) == 0 else build.apply("add", op.base, mean))
     return True

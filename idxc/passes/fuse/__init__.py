@@ -9,15 +9,17 @@ from __future__ import annotations
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from idxc.dialects.builder import erase_dead_ops, functions
+from idxc.dialects.builder import erase_dead_ops, functions, returned
 from idxc.dialects.cofactors import drop_cofactors
 from idxc.dialects.rewiring import Rewiring
 from idxc.passes.base import IdxPass
-from idxc.passes.fuse.clusters import form_clusters
+from idxc.passes.fuse.clusters import Cluster, form_clusters
 from idxc.passes.fuse.lowering import lower
 from idxc.passes.fuse.materialise import choose_what_to_store
 from idxc.passes.fuse.prepare import prepare
 from idxc.targets import Target
+
+DELAY = 8  # launches, for which a GPU's kernel may wait for a value that reads the same data
 
 
 class Fuse(IdxPass):
@@ -29,11 +31,18 @@ class Fuse(IdxPass):
             drop_cofactors(block)
             erase_dead_ops(block)
             storage = choose_what_to_store(block, prepare(block, target), target)
+            end = returned(function)
             replacements: list[tuple[SSAValue, SSAValue]] = []
-            for cluster in form_clusters(block, storage):
-                kernel = lower(cluster, storage)
-                block.insert_op_before(kernel, cluster.place)
-                replacements += zip(cluster.stored, kernel.results, strict=True)
+            reach = DELAY if target.architecture.pays_for_launches else 0
+            for step in form_clusters(block, storage, reach):
+                if isinstance(step, Cluster):
+                    op = lower(step, storage)
+                    replacements += zip(step.stored, op.results, strict=True)
+                elif step is not end:
+                    (op := step).detach()
+                else:
+                    continue
+                block.insert_op_before(op, end)
             with Rewiring() as rewiring:
                 for old, new in replacements:
                     rewiring.replace(old, new)

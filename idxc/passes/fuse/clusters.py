@@ -10,9 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import count, islice, takewhile
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp
@@ -73,22 +75,22 @@ class Domain:
         if self.shape != other.shape or self.is_atomic or other.is_atomic:
             return None
         entries = self.entries or other.entries
-        count = self.reduced_features or other.reduced_features
-        if other.entries not in (None, entries) or other.reduced_features not in (0, count):
+        reduced = self.reduced_features or other.reduced_features
+        if other.entries not in (None, entries) or other.reduced_features not in (0, reduced):
             return None
         if entries and self.entries != other.entries:
             # Work for each entry would now go in the plan's order, which only wide rows repay.
             features = self.shape[entries.first_feature :]
             if is_narrow(features) or (entries.plan is None and not self._has_chunks(entries)):
                 return None
-            if count and (count > len(features) or not is_static_width(features)):
+            if reduced and (reduced > len(features) or not is_static_width(features)):
                 return None
-        return Domain(self.shape, entries, count)
+        return Domain(self.shape, entries, reduced)
 
     def _has_chunks(self, entries: Entries) -> bool:
         """Whether a dense sum, such as a bias's gradient, leaves threads enough to share."""
-        count = product([self.shape[axis] for axis in entries.axes])
-        is_long = not isinstance(count, int) or count >= MIN_DENSE_ENTRIES
+        length = product([self.shape[axis] for axis in entries.axes])
+        is_long = not isinstance(length, int) or length >= MIN_DENSE_ENTRIES
         return entries.key is None and is_long
 
 
@@ -111,7 +113,6 @@ class Unit:
 @dataclass(eq=False)
 class Cluster:
     domain: Domain
-    place: Operation  # the kernel goes before it
     levels: dict[SSAValue, Level] = field(default_factory=dict)
     wanted: set[SSAValue] = field(default_factory=set)  # by anything outside
     ops: int = 0
@@ -144,57 +145,87 @@ class Cluster:
         }
 
 
-def form_clusters(block: Block, storage: Storage) -> list[Cluster]:
-    position = {op: number for number, op in enumerate(block.ops)}
-    clusters: list[Cluster] = []
-    home: dict[SSAValue, Cluster] = {}
-    readers: dict[SSAValue, list[Cluster]] = defaultdict(list)
+Step = Cluster | Operation  # a kernel, or an op that outlives the pass
 
-    def ready_at(value: SSAValue) -> int:
-        op = home[value].place if value in home else value.owner
-        return position[op] if isinstance(op, Operation) else -1
 
-    def want(values: Iterable[SSAValue], reader: Cluster | None) -> None:
-        for value in values:
-            if value in home and home[value] is not reader:
-                home[value].wanted.add(value)
+def form_clusters(block: Block, storage: Storage, reach: int) -> list[Step]:
+    """The kernels and the kept ops, in the order in which they run.
 
-    def join(unit: Unit, op: Operation, inputs: list[SSAValue]) -> Cluster | None:
-        producers = sorted((v for v in inputs if v in home), key=ready_at, reverse=True)
+    A kernel waits for a later value that can join it. If its results have been read by then, their
+    readers wait too, but only for `reach` launches, since what they all read stays in memory.
+    """
+    steps = _Steps(reach)
+    for op in block.ops:
+        if op in storage.kept:
+            steps.add(op, inputs_of(op), op.results)
+        elif op.results and op.results[0] in storage.roots:
+            steps.place(_unit_of(op, storage), is_urgent=op.results[0] in storage.urgent)
+    return [step for step in steps.times if not isinstance(step, Cluster) or step.wanted]
+
+
+class _Steps:
+    def __init__(self, reach: int) -> None:
+        self.reach, self.clock = reach, count()
+        self.times: dict[Step, int] = {}  # in order
+        self.makers: dict[SSAValue, Step] = {}
+        self.followers: dict[Step, list[Step]] = defaultdict(list)
+        self.readers: dict[SSAValue, list[Cluster]] = defaultdict(list)
+
+    def add(self, step: Step, inputs: Iterable[SSAValue], results: Iterable[SSAValue]) -> None:
+        self.times.setdefault(step, next(self.clock))
+        for value in inputs:
+            if (maker := self.makers.get(value, step)) is not step:
+                self.followers[maker].append(step)
+                if isinstance(maker, Cluster):
+                    maker.wanted.add(value)
+        self.makers.update(dict.fromkeys(results, step))
+
+    def place(self, unit: Unit, is_urgent: bool) -> None:
+        plan = unit.domain.entries and unit.domain.entries.plan
+        inputs = [*([plan] if plan else []), *unit.reads, *unit.row_reads]
+        cluster = self._join(unit, inputs) or Cluster(unit.domain, {unit.value: unit.level})
+        cluster.ops += unit.ops
+        self.add(cluster, inputs, [unit.value])
+        if is_urgent:
+            cluster.wanted.add(unit.value)
+        for value in inputs:
+            self.readers[value].append(cluster)
+
+    def _join(self, unit: Unit, inputs: list[SSAValue]) -> Cluster | None:
+        makers = [self.makers[value] for value in inputs if value in self.makers]
+        producers = (maker for maker in makers if isinstance(maker, Cluster))
         # Sharing only an index saves wide rows nothing, and would keep their results for longer.
         shared = filter(_has_rows, inputs) if _is_wide(unit.domain.shape) else inputs
-        siblings = [cluster for value in shared for cluster in readers[value][-RECENT_READERS:]]
-        for cluster in dict.fromkeys([*(home[value] for value in producers), *siblings]):
+        siblings = [other for value in shared for other in self.readers[value][-RECENT_READERS:]]
+        latest_first = sorted(producers, key=self.times.__getitem__, reverse=True)
+        for cluster in dict.fromkeys([*latest_first, *siblings]):
             admitted = cluster.admit(unit)
             if admitted is None:
                 continue
-            outside = (value for value in inputs if value not in cluster.levels)
-            if any(ready_at(value) >= position[cluster.place] for value in outside):
-                if cluster.wanted:
-                    continue
-                cluster.place = op  # nothing has read it yet, so it can wait for this unit
+            others = [maker for maker in makers if maker is not cluster]
+            is_early = any(self.times[maker] > self.times[cluster] for maker in others)
+            if is_early and not self._delay(cluster, others):
+                continue
             cluster.domain, cluster.levels[unit.value] = admitted
             return cluster
         return None
 
-    for op in block.ops:
-        if op in storage.kept:
-            want(inputs_of(op), None)
-        elif op.results and op.results[0] in storage.roots:
-            unit = _unit_of(op, storage)
-            plan = unit.domain.entries and unit.domain.entries.plan
-            inputs = [*([plan] if plan else []), *unit.reads, *unit.row_reads]
-            cluster = join(unit, op, inputs)
-            if cluster is None:
-                cluster = Cluster(unit.domain, op, {unit.value: unit.level})
-                clusters.append(cluster)
-            cluster.ops += unit.ops
-            home[unit.value] = cluster
-            want(inputs, cluster)
-            want(storage.urgent & {unit.value}, None)
-            for value in inputs:
-                readers[value].append(cluster)
-    return [cluster for cluster in clusters if cluster.wanted]
+    def _delay(self, cluster: Cluster, awaited: list[Step]) -> bool:
+        """Moves it to the end, with all that follows from it, unless that holds what it awaits."""
+        delayed: list[Step] = [cluster]
+        if cluster.wanted:
+            later = takewhile(lambda step: step is not cluster, reversed(self.times))
+            launches = (step for step in later if isinstance(step, Cluster | BmmOp))
+            if not self.reach or len(list(islice(launches, self.reach + 1))) > self.reach:
+                return False
+            for step in delayed:
+                delayed += set(self.followers[step]).difference(delayed)
+            if not set(delayed).isdisjoint(awaited):
+                return False
+        for step in sorted(delayed, key=self.times.__getitem__):
+            del self.times[step]
+            self.times[step] = next(self.clock)
+        return True
 
 
 def _is_wide(shape: tuple[Dim, ...]) -> bool:

@@ -50,7 +50,7 @@ def scatter_by_components(op: ScatterAddOp, holds: SizeTest) -> bool:
 
     def scattered(updates: SSAValue) -> SSAValue:
         zeros = build.constant(0, (rows, shape_of(updates)[1]), op.dtype)
-        return build.scatter("add", zeros, op.indices, updates, 0, op.wrap, op.label)
+        return build.scatter("add", zeros, op.indices, updates, 0, op.wrap, op.label, op.ordered)
 
     components, totals = _Components(build, holds), []
     for piece, whole in zip(pieces, concat.pieces, strict=True):
@@ -126,7 +126,7 @@ class _Components:
         if len(op.shape) == 2:
             table = build.reshape(build.slice(table, 1, start, row[0] * row[1]), (rows, *row))
         apart = build.apply("stored", self._at(table, 2, k))
-        return build.gather(apart, op.indices, 0, op.wrap, op.origin)
+        return build.gather(apart, op.indices, 0, *op.manner)
 
     def _product(self, value: SSAValue, k: int | None, depth: int) -> SSAValue | None:
         """Components times a tiny matrix, or with no `k` a tiny vector, for each entry."""

@@ -158,7 +158,7 @@ class _Mover:
         features = [atom for atom in self.whole.computed if atom not in entries]
         source = _on_table(build, rows, self.whole.op.dtype, is_wide=not self.dtype.is_half)
         table = self._contract(Side(source, groups), weights, segments + features)
-        found = build.gather(table.value, gather.indices, 0, gather.wrap, gather.label)
+        found = build.gather(table.value, gather.indices, 0, *gather.manner)
         return Side(found, [entries + features]).arranged(build, self.whole.computed)
 
 

@@ -130,7 +130,7 @@ def _rewrite(
     updates = build.reshape(updates, [*shape_of(op.indices[0]), *sizes(kept)])
     segments = [Atom(size) for size in indexed_shape(op)]
     zeros = build.constant(0, sizes(segments + kept), wide)
-    sums = build.scatter("add", zeros, op.indices, updates, 0, op.wrap, op.label)
+    sums = build.scatter("add", zeros, op.indices, updates, 0, op.wrap, op.label, op.ordered)
 
     wanted = [*flatten(groups[: span.start]), *segments, *flatten(groups[span.stop :])]
     lhs = Side(build.cast(sums, dtype), one_axis_each(segments + kept))
@@ -139,7 +139,7 @@ def _rewrite(
     total, base, left = build.cast(total, wide), build.cast(op.base, wide), []
     is_zero = isinstance(op.base.owner, ConstantOp) and op.base.owner.value == 0
     if (rest := _without_product(build, term, wide)) is not None:
-        base = build.scatter("add", base, op.indices, rest, op.axis, op.wrap, op.origin)
+        base = build.scatter("add", base, op.indices, rest, op.axis, *op.manner)
         assert isinstance(base.owner, ScatterAddOp)
         left, is_zero = [base.owner], False
     replace(op.result, build.cast(total if is_zero else build.apply("add", base, total), op.dtype))

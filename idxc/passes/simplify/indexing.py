@@ -20,7 +20,7 @@ from idxc.passes.simplify.sweep import REACH, Rule, Sweep
 def _gather(
     b: Sweep, op: IndexedOp, source: SSAValue, indices: Sequence[SSAValue], axis: int
 ) -> SSAValue:
-    return b.gather(source, indices, axis, op.wrap, op.origin)
+    return b.gather(source, indices, axis, *op.manner)
 
 
 def _scatter(
@@ -31,7 +31,7 @@ def _scatter(
     updates: SSAValue,
     axis: int,
 ) -> SSAValue:
-    return b.scatter(op.kind, base, indices, updates, axis, op.wrap, op.origin)
+    return b.scatter(op.kind, base, indices, updates, axis, *op.manner)
 
 
 def _no_entries(b: Sweep, op: IndexedOp) -> SSAValue | None:

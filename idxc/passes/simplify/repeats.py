@@ -87,7 +87,7 @@ def _elementwise(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
 def _check_index(b: Sweep, op: CheckIndexOp) -> SSAValue | None:
     if op.guard is not None or not (axes := repeated_entry_axes([op.index])):
         return None
-    checked = b.check_index(core(b, op.index, axes), op.bound, op.wrap, op.origin)
+    checked = b.check_index(core(b, op.index, axes), op.bound, *op.manner)
     return b.broadcast(checked, op.shape, sorted(axes))
 
 
@@ -210,7 +210,7 @@ def _gather(b: Sweep, op: GatherOp) -> SSAValue | None:
     if not (axes := _table_axes(op, repeated_axes(op.source))):
         return None
     axis = renumbered(op.axis, axes)
-    small = b.gather(core(b, op.source, axes), op.indices, axis, op.wrap, op.origin)
+    small = b.gather(core(b, op.source, axes), op.indices, axis, *op.manner)
     return b.broadcast(small, op.shape, list(axes.values()))
 
 
@@ -221,7 +221,7 @@ def _scatter(b: Sweep, op: ScatterOp) -> SSAValue | None:
         return None
     base, updates = core(b, op.base, axes), core(b, op.updates, axes.values())
     axis = renumbered(op.axis, axes)
-    small = b.scatter(op.kind, base, op.indices, updates, axis, op.wrap, op.origin)
+    small = b.scatter(op.kind, base, op.indices, updates, axis, *op.manner)
     return b.broadcast(small, op.shape, list(axes))
 
 
