@@ -258,8 +258,8 @@ class FusedOp(RegionOp):
     add to them. Others overwrite some of their elements, in the tensors' own memory.
 
     C1: axes come in that order, with a segment axis exactly when there is one key, or else a plan,
-    whose sizes it and the entry axis have. C2: one store for each result. C3: reductions do not
-    nest, and their results never meet what varies along the reduced axes. C4: `into` has the
+    whose sizes it and the entry axis have. C2: one store for each result. C3: a reduction over the
+    entries is not reduced again, and never meets what varies along them. C4: `into` has the
     results' types. C5: half types are only loaded, stored and cast.
     """
 
@@ -375,7 +375,7 @@ class FusedOp(RegionOp):
             self.require(not clashes, 3, f"{op.name} uses a reduction inside the reduced axes")
             if isinstance(op, ReduceOp):
                 self.require(not gone, 3, "reductions cannot nest")
-                gone = frozenset(a.index for a in op.axes if isinstance(a, BlockArgument))
+                gone = frozenset(e.index for e in self.positions("entry") if e in op.axes)
             reduced.update(dict.fromkeys(op.results, gone))
             if not isinstance(op, LoadOp | StoreOp | CheckIndexOp) and op.name != "idx.cast":
                 on_half = any(dtype_of(value).is_half for value in (*op.operands, *op.results))

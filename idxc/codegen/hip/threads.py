@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from idxc.codegen import c_family
 from idxc.codegen.c_family import C_TYPES
@@ -255,7 +255,7 @@ class ThreadPrinter(PackPrinter):
                 self.values[array] = total
             if lanes:
                 self.fold(self.values[array], kind, dtype, lanes)
-        if lanes:
+        if lanes and not _has_another_pass(op):
             self.out.line(f"if ({lane}) return;")
 
     def print_for(self, op: sched.ForOp) -> None:
@@ -348,3 +348,11 @@ class ThreadPrinter(PackPrinter):
                         None if lanes == HIP_THREADS else lanes,
                     )
         out.line("if (strand) return;")
+
+
+def _has_another_pass(fold: Operation) -> bool:
+    """Whether the team's lanes go along the row again, each with the total."""
+    op = fold.next_op
+    while op is not None and not (isinstance(op, sched.ForOp) and "lanes" in op.hints):
+        op = op.next_op
+    return op is not None

@@ -19,8 +19,6 @@ from idxc.passes.fuse.materialise import choose_what_to_store
 from idxc.passes.fuse.prepare import prepare
 from idxc.targets import Target
 
-DELAY = 8  # launches, for which a GPU's kernel may wait for a value that reads the same data
-
 
 class Fuse(IdxPass):
     name = "fuse"
@@ -33,8 +31,7 @@ class Fuse(IdxPass):
             storage = choose_what_to_store(block, prepare(block, target), target)
             end = returned(function)
             replacements: list[tuple[SSAValue, SSAValue]] = []
-            reach = DELAY if target.architecture.pays_for_launches else 0
-            for step in form_clusters(block, storage, reach):
+            for step in form_clusters(block, storage, target.architecture):
                 if isinstance(step, Cluster):
                     op = lower(step, storage)
                     replacements += zip(step.stored, op.results, strict=True)

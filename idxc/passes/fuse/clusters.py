@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count, islice, takewhile
+from math import gcd
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
-from idxc.dialects.shapes import DenseReduceOp
+from idxc.dialects.shapes import BroadcastOp, DenseReduceOp
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
 from idxc.passes.fuse.materialise import (
@@ -29,10 +30,13 @@ from idxc.passes.fuse.materialise import (
     squeezed,
 )
 from idxc.passes.fuse.prepare import trailing_axes
+from idxc.targets import Architecture
 
 MAX_MEMBERS = 8
 MIN_DENSE_ENTRIES = 1024
 MAX_OPS = 2 * MAX_INLINED_OPS
+MAX_DELAY = 8  # launches, for which all that the waiting ones read stays in memory
+WAVE_LANES, LANE_ELEMENTS = 32, 8
 RECENT_READERS = 4  # how many earlier readers of a tensor a value may join
 
 
@@ -69,6 +73,7 @@ class Domain:
     entries: Entries | None = None
     reduced_features: int = 0
     is_atomic: bool = False
+    revisits_rows: bool = False  # a reduction of features is used along those features
 
     def joined(self, other: Domain) -> Domain | None:
         """One domain that serves both, if there is one and it makes neither slower."""
@@ -85,7 +90,10 @@ class Domain:
                 return None
             if reduced and (reduced > len(features) or not is_static_width(features)):
                 return None
-        return Domain(self.shape, entries, reduced)
+        revisits = self.revisits_rows or other.revisits_rows
+        if entries and revisits and not _fits_a_wave(self.shape[-reduced:]):
+            return None
+        return Domain(self.shape, entries, reduced, revisits_rows=revisits)
 
     def _has_chunks(self, entries: Entries) -> bool:
         """Whether a dense sum, such as a bias's gradient, leaves threads enough to share."""
@@ -94,7 +102,9 @@ class Domain:
         return entries.key is None and is_long
 
 
-Reads = dict[SSAValue, bool]  # each value in memory, and whether it is read only pointwise
+# Each value in memory, with the count of last axes along which it is repeated: 0 if it is read
+# pointwise, and None if it is read in any other way.
+Reads = dict[SSAValue, int | None]
 
 
 @dataclass
@@ -121,8 +131,9 @@ class Cluster:
     def stored(self) -> list[SSAValue]:
         return [value for value in self.levels if value in self.wanted]
 
-    def admit(self, unit: Unit) -> tuple[Domain, Level] | None:
-        if len(self.levels) >= MAX_MEMBERS or self.ops + unit.ops > MAX_OPS:
+    def admit(self, unit: Unit, holds_rows: bool) -> tuple[Domain, Level] | None:
+        """Threads that hold a whole row can go along it again, with the row's own sum in hand."""
+        if len(self.levels) >= MAX_MEMBERS << holds_rows or self.ops + unit.ops > MAX_OPS:
             return None
         read, row_read = self._levels_in(unit.reads), self._levels_in(unit.row_reads)
         is_map = unit.level == Level.POINT and not unit.domain.is_atomic
@@ -132,29 +143,32 @@ class Cluster:
                 features = self.domain.shape[entries.first_feature :] if entries else ()
                 is_scalar = level == Level.HEAD or not features
                 return None if is_scalar and unit.needs_lanes else (self.domain, level)
-        domain = self.domain.joined(unit.domain)
+        asked = unit.domain
+        if holds_rows and self._revisits(unit.reads):
+            read, asked = read - {None}, replace(asked, revisits_rows=True)
+        domain = self.domain.joined(asked)
         if domain and read <= {Level.POINT} and row_read <= {Level.ROW}:
             return domain, unit.level
         return None
 
     def _levels_in(self, reads: Reads) -> set[Level | None]:
-        return {
-            self.levels[value] if pointwise else None
-            for value, pointwise in reads.items()
-            if value in self.levels
-        }
+        return {self.levels[v] if k == 0 else None for v, k in reads.items() if v in self.levels}
+
+    def _revisits(self, reads: Reads) -> bool:
+        """Whether all that is not read pointwise is a row's own sum, or comes from that."""
+        spread = {(self.levels[v], k) for v, k in reads.items() if v in self.levels and k != 0}
+        return spread == {(Level.HEAD, self.domain.reduced_features)}
 
 
 Step = Cluster | Operation  # a kernel, or an op that outlives the pass
 
 
-def form_clusters(block: Block, storage: Storage, reach: int) -> list[Step]:
+def form_clusters(block: Block, storage: Storage, machine: Architecture) -> list[Step]:
     """The kernels and the kept ops, in the order in which they run.
 
-    A kernel waits for a later value that can join it. If its results have been read by then, their
-    readers wait too, but only for `reach` launches, since what they all read stays in memory.
+    A kernel waits for a later value that can join it. On a GPU the readers of its results wait too.
     """
-    steps = _Steps(reach)
+    steps = _Steps(machine)
     for op in block.ops:
         if op in storage.kept:
             steps.add(op, inputs_of(op), op.results)
@@ -164,8 +178,8 @@ def form_clusters(block: Block, storage: Storage, reach: int) -> list[Step]:
 
 
 class _Steps:
-    def __init__(self, reach: int) -> None:
-        self.reach, self.clock = reach, count()
+    def __init__(self, machine: Architecture) -> None:
+        self.machine, self.clock = machine, count()
         self.times: dict[Step, int] = {}  # in order
         self.makers: dict[SSAValue, Step] = {}
         self.followers: dict[Step, list[Step]] = defaultdict(list)
@@ -199,7 +213,7 @@ class _Steps:
         siblings = [other for value in shared for other in self.readers[value][-RECENT_READERS:]]
         latest_first = sorted(producers, key=self.times.__getitem__, reverse=True)
         for cluster in dict.fromkeys([*latest_first, *siblings]):
-            admitted = cluster.admit(unit)
+            admitted = cluster.admit(unit, holds_rows=self.machine.wave_width > 1)
             if admitted is None:
                 continue
             others = [maker for maker in makers if maker is not cluster]
@@ -216,7 +230,7 @@ class _Steps:
         if cluster.wanted:
             later = takewhile(lambda step: step is not cluster, reversed(self.times))
             launches = (step for step in later if isinstance(step, Cluster | BmmOp))
-            if not self.reach or len(list(islice(launches, self.reach + 1))) > self.reach:
+            if not self.machine.pays_for_launches or any(islice(launches, MAX_DELAY, None)):
                 return False
             for step in delayed:
                 delayed += set(self.followers[step]).difference(delayed)
@@ -226,6 +240,13 @@ class _Steps:
             del self.times[step]
             self.times[step] = next(self.clock)
         return True
+
+
+def _fits_a_wave(row: tuple[Dim, ...]) -> bool:
+    """Whether each lane needs only one vector of it, so that it can also sum over the entries."""
+    width, last = product(row), row[-1]
+    assert isinstance(width, int) and isinstance(last, int)
+    return width <= WAVE_LANES * gcd(last, LANE_ELEMENTS)
 
 
 def _is_wide(shape: tuple[Dim, ...]) -> bool:
@@ -273,17 +294,27 @@ def _unit_of(op: Operation, storage: Storage) -> Unit:
 
 def _reads(values: Iterable[SSAValue], pointwise: bool, storage: Storage) -> Reads:
     found: Reads = {}
-    pending = [(value, pointwise) for value in values]
+    pending = [(value, 0 if pointwise else None) for value in values]
     seen = set(pending)
     while pending:
-        value, pointwise = pending.pop()
+        value, repeats = pending.pop()
         if value in storage.in_memory:
-            found[value] = pointwise and found.get(value, True)
+            found[value] = repeats if found.get(value, repeats) == repeats else None
             continue
         op = value.owner
         assert isinstance(op, Operation)
         for operand in op.operands:
-            if (item := (operand, pointwise and is_pointwise(op))) not in seen:
+            if (item := (operand, _repeats_after(op, repeats))) not in seen:
                 seen.add(item)
                 pending.append(item)
     return found
+
+
+def _repeats_after(op: Operation, repeats: int | None) -> int | None:
+    """As in `Reads`, for the operands of an op whose result is read so."""
+    if repeats is None or is_pointwise(op):
+        return repeats
+    if not isinstance(op, BroadcastOp):
+        return None
+    is_new = [axis in op.axes for axis, dim in enumerate(op.shape) if dim != 1]
+    return repeats + sum(is_new) if any(is_new) and is_new == sorted(is_new) else None

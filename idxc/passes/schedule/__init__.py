@@ -90,6 +90,11 @@ class _Outliner:
     def _scheduler(self, members: Sequence[Fused]) -> tuple[Callable[[Fused, str], Operation], int]:
         """With what else its kernels depend on."""
         if self.target.name == "cpu":
+            if any(member.revisits_rows for member in members):
+                raise UnsupportedError(
+                    "only a GPU's kernel can use a reduction of features along those features: "
+                    "compile before fusion"
+                )
             return cpu.schedule, 0
         if any(member.key is not None for member in members):
             raise UnsupportedError("only the cpu target has idx.key: compile before fusion")

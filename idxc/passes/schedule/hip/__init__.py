@@ -81,17 +81,29 @@ def _write_map(threads: _Threads) -> None:
     hints = {"lanes": team.lanes} if team else {}
     with threads.stage(), threads.scope(sched.ParallelOp, axes=axes, hints=hints):
         inside = [store for store in part.stores if team and not store.axes.isdisjoint(team.axes)]
-        if team:
-            terms = [n for reduction in team.reductions for n in fused.terms_of(reduction)]
-            threads.need([*terms, *roots_of(inside)], except_along=team.axes)
-            totals = {n: threads.accumulator(n, fused.nodes[n].axes) for n in team.reductions}
-            with threads.loop(*team.axes, lanes=team.lanes):
-                for n, total in totals.items():
-                    threads.add_term(n, total)
-                threads.write_stores(inside)
-            threads.totals(sched.FoldOp, totals.values())
-            threads.arrays.update(totals)
+        passes = [fused.passes[n] for store in part.stores for n in store.roots]
+        for done in range(max(passes) + 1) if team else ():
+            stores = [s for s in inside if max(fused.passes[n] for n in s.roots) == done]
+            _write_pass(threads, done, stores)
         threads.write_stores([store for store in part.stores if store not in inside])
+
+
+def _write_pass(threads: _Threads, done: int, stores: Sequence[Store]) -> None:
+    """A team's loop along a row, once so many have ended. A later one finds the row in cache."""
+    fused, team = threads.fused, threads.part.team
+    assert team
+    reductions = [n for n in team.reductions if fused.passes[n] == done + 1]
+    if not (reductions or stores):
+        return
+    terms = [n for reduction in reductions for n in fused.terms_of(reduction)]
+    threads.need([*terms, *roots_of(stores)], except_along=team.axes)
+    totals = {n: threads.accumulator(n, fused.nodes[n].axes) for n in reductions}
+    with threads.loop(*team.axes, lanes=team.lanes):
+        for n, total in totals.items():
+            threads.add_term(n, total)
+        threads.write_stores(stores)
+    threads.totals(sched.FoldOp, totals.values())
+    threads.arrays.update(totals)
 
 
 class _Reduction(ChunkedReduction):
@@ -122,26 +134,25 @@ class _Reduction(ChunkedReduction):
     def start(self, is_fix_up: bool) -> dict[int, SSAValue]:
         return {n: self.nest.accumulator(n, self.fused.nodes[n].axes) for n in self.runs.reductions}
 
-    def _early_loads(self) -> list[int]:
-        """The loads of the entries' stores that wait for no reduction."""
-        fused, reductions = self.fused, set(self.fused.reductions)
-        loads = (
-            n for n in fused.dependencies(roots_of(self.per_entry)) if fused.nodes[n].op == "load"
-        )
-        return [n for n in loads if reductions.isdisjoint(fused.dependencies([n]))]
+    def _early_loads(self, terms: Sequence[int]) -> list[int]:
+        """The loads in the loop that wait for no reduction."""
+        fused = self.fused
+        needed = fused.dependencies([*roots_of(self.per_entry), *terms])
+        return [n for n in needed if fused.nodes[n].op == "load" and not fused.passes[n]]
 
     def add_entries(self, totals: dict[int, SSAValue]) -> None:
         threads, in_team = self.threads, self.team.reductions if self.team else ()
-        needed = [n for reduction in (*totals, *in_team) for n in self.fused.terms_of(reduction)]
-        needed += self._early_loads()
+        terms = [n for reduction in (*totals, *in_team) for n in self.fused.terms_of(reduction)]
+        needed = [*(n for n in terms if not self.fused.passes[n]), *self._early_loads(terms)]
         with threads.scope(sched.IfOp, condition="filled"):
             threads.need(needed, except_along=[self.entry])
             with threads.loop(self.entry, batch=self.runs.batch, strands=self.runs.has_strands):
                 threads.need(needed)
-                for n, total in totals.items():
-                    threads.accumulate(n, total)
                 for n in in_team:
+                    threads.need(self.fused.terms_of(n))
                     threads.values[n] = threads.across(n, self.fused.terms_of(n))
+                for n, total in totals.items():
+                    threads.add_term(n, total)
                 threads.write_stores(self.per_entry)
         threads.totals(sched.FoldOp, totals.values())
 

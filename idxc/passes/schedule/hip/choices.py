@@ -80,8 +80,9 @@ def choose_parts(fused: Fused, target: Target) -> list[Part]:
             if part.team is not None and part.team.steps > 1:
                 # The row's accumulators would not fit in the registers of one team.
                 apart = [s for s in per_entry if _reductions(fused, [s], over_entries=False)]
-                part = _reducing_part(fused, per_row, [s for s in per_entry if s not in apart])
-                parts.append(_mapping_part(fused, apart, target))
+                per_entry = [store for store in per_entry if store not in apart]
+                part = _reducing_part(fused, per_row, per_entry, has_team=False)
+                parts += [_mapping_part(fused, apart, target)] if apart else []
             parts.append(part)
         else:
             parts += [_mapping_part(fused, some, target) for some in (per_entry, per_row) if some]
@@ -89,14 +90,15 @@ def choose_parts(fused: Fused, target: Target) -> list[Part]:
 
 
 def _reductions(fused: Fused, stores: Iterable[Store], over_entries: bool) -> tuple[int, ...]:
-    needed = fused.dependencies(roots_of(store for store in stores if not store.atomic))
+    roots = roots_of(store for store in stores if not store.atomic)
+    needed = fused.dependencies(roots, through_reductions=True)
     return tuple(
         n for n in needed if n in fused.reductions and fused.is_over_entries(n) == over_entries
     )
 
 
 def _mapping_part(fused: Fused, stores: Sequence[Store], target: Target) -> Part:
-    reductions, span = _team_work(fused, stores)
+    reductions, span = _team_work(fused, _reductions(fused, stores, over_entries=False))
     axes = tuple(sorted({*span, *(axis for store in stores for axis in store.axes)}))
     is_planned = bool(axes) and fused.has_plan and fused.roles[axes[-1]] in ("segment", "entry")
     axis = axes[-1] if axes and not is_planned else None
@@ -112,11 +114,15 @@ def _mapping_part(fused: Fused, stores: Sequence[Store], target: Target) -> Part
     return replace(part, team=Team(reductions, span, vectors, min(lanes, MAX_LANES)))
 
 
-def _reducing_part(fused: Fused, per_row: Sequence[Store], per_entry: Sequence[Store]) -> Part:
+def _reducing_part(
+    fused: Fused, per_row: Sequence[Store], per_entry: Sequence[Store], has_team: bool = True
+) -> Part:
     stores = (*per_entry, *per_row)
     [entry] = fused.axes_of("entry")
     sums = _reductions(fused, per_row, over_entries=True)
-    reductions, span = _team_work(fused, per_entry)
+    in_loop = fused.dependencies([*roots_of(per_entry), *sums], through_reductions=True)
+    of_features = [n for n in in_loop if n in fused.reductions and n not in sums]
+    reductions, span = _team_work(fused, of_features if has_team else ())
     axes = tuple(sorted({*span, *(axis for store in stores for axis in store.axes)} - {entry}))
     features = [axis for axis in axes if fused.roles[axis] == "feature"]
     is_static = all(fused.widths[axis] for axis in features)
@@ -157,9 +163,8 @@ def _reducing_part(fused: Fused, per_row: Sequence[Store], per_entry: Sequence[S
     return Part(stores, axes, axis, vector, team, runs)
 
 
-def _team_work(fused: Fused, stores: Sequence[Store]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _team_work(fused: Fused, found: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The feature reductions for a team, and their axes. A thread does any others by itself."""
-    found = _reductions(fused, stores, over_entries=False)
     if not found:
         return (), ()
     first = min(fused.nodes[n].number for n in found)

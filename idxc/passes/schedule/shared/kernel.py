@@ -121,6 +121,24 @@ class Fused:
     def is_over_entries(self, reduction: int) -> bool:
         return self.roles[self.nodes[reduction].number] == "entry"
 
+    @cached_property
+    def passes(self) -> tuple[int, ...]:
+        """For each node, how many passes along the features must have ended before it is known."""
+        found: list[int] = []
+        for n, node in enumerate(self.nodes):
+            is_pass = node.op == "reduce" and not self.is_over_entries(n)
+            found.append(max(map(found.__getitem__, node.inputs), default=0) + is_pass)
+        return tuple(found)
+
+    @property
+    def revisits_rows(self) -> bool:
+        """Whether a reduction of features is used along those features, or reduced again."""
+        sums = [n for n in self.reductions if not self.is_over_entries(n)]
+        terms = (self.nodes[n].arguments[0] for n in self.reductions)
+        uses = (n for n, node in enumerate(self.nodes) if len(self.roles) - 1 in node.axes)
+        stored = (n for s in self.stores if len(self.roles) - 1 in s.axes for n in s.roots)
+        return bool(sums) and any(self.passes[n] for n in (*terms, *uses, *stored))
+
     def dependencies(self, roots: Iterable[int], through_reductions: bool = False) -> list[int]:
         """The nodes that `roots` are computed from, and `roots` too, in order."""
         found, pending = set[int](), list(roots)
