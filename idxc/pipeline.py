@@ -28,6 +28,7 @@ from idxc.passes.fold_permutes import FoldPermutes
 from idxc.passes.fuse import Fuse
 from idxc.passes.group import Group
 from idxc.passes.index_gemm import IndexGemm
+from idxc.passes.merge_products import MergeProducts
 from idxc.passes.move_products import MoveProducts
 from idxc.passes.name_sizes import NameSizes
 from idxc.passes.plan_buffers import PlanBuffers
@@ -57,11 +58,12 @@ TENSOR_PASSES = _phase(
     IndexGemm,
     FoldPermutes,
     UnrollProducts,
+    MergeProducts,
     ScatterToSegments,
     CachePlans,
     SplitGradient,
 )
-KERNEL_PASSES = _phase(Fuse, Group)
+KERNEL_PASSES = _phase(MergeProducts, Fuse, Group)
 SCHEDULE_PASSES = _phase(Schedule, PlanBuffers)
 LOWERING = (*TENSOR_PASSES, *KERNEL_PASSES, *SCHEDULE_PASSES)
 

@@ -1,0 +1,237 @@
+"""Make several GEMMs one, where launches are costly.
+
+Siblings `x @ a` and `x @ b` become slices of `x @ [a b]`, and `a @ u + b @ v` becomes
+`[a b] @ [u; v]`. A kernel writes its piece of a concatenation in place, and any other piece is
+copied, so products merge only where that moves no more memory than it saves.
+
+In a gradient's function it leaves the backward part alone, since a cotangent may turn out to be
+absent. So it runs again on the halves.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from idxc.autodiff.functions import body_of, live_ops, results_of
+from idxc.autodiff.links import positions_of, primal_of
+from idxc.dialects.builder import Builder, erase_dead_ops, functions
+from idxc.dialects.elementwise import ElementwiseOp
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.kernels import RegionOp, inputs_of
+from idxc.dialects.shapes import ViewOp
+from idxc.dialects.sizes import Dim, estimate, product
+from idxc.dialects.types import shape_of
+from idxc.passes.base import IdxPass
+from idxc.targets import Target
+
+MAX_MERGED = 4  # all their operands and results are in memory at once
+FREE_ELEMENTS = 1 << 15  # that take far less time to copy than a launch does
+
+
+class MergeProducts(IdxPass):
+    name = "merge-products"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module) if target.architecture.pays_for_launches else ():
+            merger = _Merger()
+            for op in reversed(_open_ops(function)):
+                if _is_sum(op.results) and not _is_inner_sum(op.results[0]):
+                    merger.merge_terms(op.results[0])
+            erase_dead_ops(function.body.block)
+            for siblings in _siblings(_open_ops(function)):
+                merger.merge_siblings(siblings)
+
+
+def _open_ops(function: FuncOp) -> list[Operation]:
+    if not primal_of(function, "vjp"):
+        return body_of(function)
+    results = results_of(function)
+    return live_ops(function, results[: len(results) - len(positions_of(function, "inputs"))])
+
+
+def _is_plain(op: object) -> bool:
+    return isinstance(op, BmmOp) and op.plan is None and not op.unrolled
+
+
+def _is_sum(values: Sequence[SSAValue]) -> bool:
+    return any(isinstance(v.owner, ElementwiseOp) and v.owner.function == "add" for v in values)
+
+
+def _is_inner_sum(value: SSAValue) -> bool:
+    user = value.get_user_of_unique_use()
+    return _is_sum([value]) and user is not None and _is_sum(user.results)
+
+
+def _elements(value: SSAValue) -> int:
+    return estimate(product(shape_of(value)))
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A GEMM, and the letter along which it would be joined to others."""
+
+    op: BmmOp
+    letter: str
+
+    @property
+    def axes(self) -> list[int]:
+        """Where each of its three tensors has the letter, or -1."""
+        return [letters.find(self.letter) for letters in self.op.letters]
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for those that differ only in their letters' names, and in that one's size."""
+        names, sizes = list(dict.fromkeys(self.op.layout)), self.op.extents()
+        others = tuple(size for letter, size in sizes.items() if letter != self.letter)
+        return tuple(map(names.index, self.op.layout)), *self.axes, others, self.op.dtype
+
+
+def _alike(members: Iterator[tuple[Hashable, _Member]]) -> Iterator[list[_Member]]:
+    found: dict[Hashable, list[_Member]] = defaultdict(list)
+    for key, member in members:
+        found[key, member.form].append(member)
+    for group in found.values():
+        starts = range(0, len(group) - 1, MAX_MERGED)
+        yield from (group[start : start + MAX_MERGED] for start in starts)
+
+
+def _siblings(ops: Sequence[Operation]) -> Iterator[list[_Member]]:
+    def members(op: BmmOp) -> Iterator[tuple[Hashable, _Member]]:
+        *letters, result = op.letters
+        for shared, own in zip(op.operands, letters, strict=True):
+            for letter in [letter for letter in result if letter not in own][:1]:
+                yield shared, _Member(op, letter)
+
+    gemms = (op for op in ops if isinstance(op, BmmOp) and _is_plain(op))
+    return _alike(pair for op in gemms for pair in members(op))
+
+
+class _Merger:
+    def __init__(self) -> None:
+        self.joined: dict[tuple[Sequence[SSAValue], int], SSAValue] = {}
+
+    def merge_terms(self, total: SSAValue) -> None:
+        terms = list(_terms_of(total))
+        gemms = (v.owner for v in terms if isinstance(v.owner, BmmOp) and v.has_one_use())
+        candidates = (_Member(op, k) for op in gemms if _is_plain(op) for k in [*op.summed()][:1])
+        assert isinstance(total, OpResult)
+        build, count = Builder.before(total.op), len(terms)
+        for members in _alike((None, member) for member in candidates):
+            # Each product less is a result that is neither written nor read.
+            if self._copied(members) <= 2 * (len(members) - 1) * _elements(total) + FREE_ELEMENTS:
+                merged = {member.op.result for member in members}
+                terms = [*(v for v in terms if v not in merged), self._product(build, members)]
+        if len(terms) < count:
+            value, *rest = terms
+            for term in rest:
+                value = build.apply("add", value, term)
+            total.replace_all_uses_with(value)
+
+    def merge_siblings(self, members: list[_Member]) -> None:
+        ops = [member.op for member in members]
+        if any(op.parent is None for op in ops):
+            return  # by its other operand, it has joined others
+        shared = ops[0].operands[members[0].axes.index(-1)]
+        # A function's results are whole buffers, so such a slice is copied.
+        copied = self._copied(members) + 2 * sum(_elements(op.result) for op in ops if _is_returned(op))
+        if copied > (len(members) - 1) * _elements(shared) + FREE_ELEMENTS:
+            return
+        if not _hoist(ops, filter(None, map(self.joined.get, self._pieces(members)))):
+            return
+        build, axis = Builder.before(ops[0]), members[0].axes[2]
+        merged = self._product(build, members)
+        start: Dim = 0
+        windows = []
+        for op in ops:
+            windows.append(build.slice(merged, axis, start, op.shape[axis]))
+            start += op.shape[axis]
+        for op, window in zip(ops, windows, strict=True):
+            Rewriter.replace_op(op, [], [window])
+
+    def _pieces(self, members: Sequence[_Member]) -> Iterator[tuple[Sequence[SSAValue], int]]:
+        for side, axis in enumerate(members[0].axes[:2]):
+            yield tuple(member.op.operands[side] for member in members), axis
+
+    def _copied(self, members: Sequence[_Member]) -> int:
+        """The elements that are moved to concatenate the operands."""
+        new = (key for key in self._pieces(members) if key[1] >= 0 and key not in self.joined)
+        return sum(_elements(piece) * _trips(piece) for pieces, _ in new for piece in pieces)
+
+    def _product(self, build: Builder, members: Sequence[_Member]) -> SSAValue:
+        operands = []
+        for pieces, axis in self._pieces(members):
+            if axis < 0:
+                operands.append(pieces[0])
+                continue
+            # Just after its last piece, it comes before whatever else would use it.
+            joined = self.joined.get((pieces, axis))
+            if joined is None:
+                place = Builder(_after(pieces, members[0].op), build.location)
+                joined = self.joined[pieces, axis] = place.concat(pieces, axis)
+            operands.append(joined)
+        return build.bmm(operands[0], operands[1], members[0].op.layout)
+
+
+def _terms_of(total: SSAValue) -> Iterator[SSAValue]:
+    pending = [total]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, OpResult) and (value is total or _is_inner_sum(value)):
+            pending += reversed(value.op.operands)
+        else:
+            yield value
+
+
+def _trips(piece: SSAValue) -> int:
+    """What is in memory already is read and written. What others use too is written once more."""
+    source = piece
+    while isinstance(source.owner, ViewOp):
+        source = source.owner.source
+    is_computed = isinstance(source, OpResult) and not isinstance(source.op, BmmOp | RegionOp)
+    return int(not (piece.has_one_use() and source.has_one_use())) if is_computed else 2
+
+
+def _is_returned(op: BmmOp) -> bool:
+    pending = [op.result]
+    while pending:
+        users = [use.operation for use in pending.pop().uses]
+        if any(isinstance(user, ReturnOp) for user in users):
+            return True
+        pending += [user.result for user in users if isinstance(user, ViewOp)]
+    return False
+
+
+def _after(values: Sequence[SSAValue], op: Operation) -> InsertPoint:
+    assert op.parent is not None
+    owners = {value.owner for value in values}
+    last = next((other for other in reversed(op.parent.ops) if other in owners), None)
+    return InsertPoint.at_start(op.parent) if last is None else InsertPoint.after(last)
+
+
+def _hoist(ops: Sequence[BmmOp], joined: Iterable[SSAValue]) -> bool:
+    """Computes all their operands before the first of them, unless that takes another GEMM."""
+    needed = {value.owner for value in (*joined, *(v for op in ops for v in op.operands))}
+    moved, remaining = list[Operation](), set[Operation](ops)
+    assert ops[0].parent is not None
+    for op in reversed(ops[0].parent.ops):
+        if op in needed:
+            if _is_plain(op):
+                return False
+            moved.append(op)
+            needed.update(value.owner for value in inputs_of(op))
+        remaining.discard(op)
+        if not remaining:
+            if op is not ops[0]:
+                return False  # an earlier merge has changed their order
+            break
+    for op in reversed(moved):
+        op.detach()
+        Rewriter.insert_op(op, InsertPoint.before(ops[0]))
+    return True
