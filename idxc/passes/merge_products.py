@@ -24,7 +24,7 @@ from idxc.autodiff.links import positions_of, primal_of
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
-from idxc.dialects.kernels import RegionOp, inputs_of
+from idxc.dialects.kernels import inputs_of
 from idxc.dialects.shapes import ViewOp
 from idxc.dialects.sizes import Dim, estimate, product
 from idxc.dialects.types import shape_of
@@ -140,7 +140,7 @@ class _Merger:
             return  # by its other operand, it has joined others
         shared = ops[0].operands[members[0].axes.index(-1)]
         # A function's results are whole buffers, so such a slice is copied.
-        copied = self._copied(members) + 2 * sum(_elements(op.result) for op in ops if _is_returned(op))
+        copied = self._copied(members) + 2 * sum(_elements(op.result) for op in ops if _is_returned(op.result))
         if copied > (len(members) - 1) * _elements(shared) + FREE_ELEMENTS:
             return
         if not _hoist(ops, filter(None, map(self.joined.get, self._pieces(members)))):
@@ -190,16 +190,18 @@ def _terms_of(total: SSAValue) -> Iterator[SSAValue]:
 
 
 def _trips(piece: SSAValue) -> int:
-    """What is in memory already is read and written. What others use too is written once more."""
+    """An argument is read and written. What is written anyway can be written in its place."""
     source = piece
     while isinstance(source.owner, ViewOp):
         source = source.owner.source
-    is_computed = isinstance(source, OpResult) and not isinstance(source.op, BmmOp | RegionOp)
-    return int(not (piece.has_one_use() and source.has_one_use())) if is_computed else 2
+    if not isinstance(source, OpResult) or _is_returned(source):
+        return 2
+    is_inlined = source.has_one_use() and not isinstance(source.op, BmmOp)
+    return 0 if source is piece or is_inlined else 2
 
 
-def _is_returned(op: BmmOp) -> bool:
-    pending = [op.result]
+def _is_returned(value: SSAValue) -> bool:
+    pending = [value]
     while pending:
         users = [use.operation for use in pending.pop().uses]
         if any(isinstance(user, ReturnOp) for user in users):

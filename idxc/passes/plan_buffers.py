@@ -97,13 +97,17 @@ class _Planner:
         if value in self.places:
             return self.places[value]
         user = value.get_user_of_unique_use()
-        if isinstance(user, ConcatOp):
-            whole = self._place(user.result)
+        concats = [use.operation for use in value.uses if isinstance(use.operation, ConcatOp)]
+        if isinstance(user, LaunchOp) and user.adds and value in user.into:
+            self.places[value] = self._place(user.results[user.into.index(value)])
+        elif len(concats) == 1 and (user or value not in self.returned):
+            [concat] = concats
+            whole = self._place(concat.result)
             start: Dim = 0
-            for piece in user.pieces:
-                window = SliceOp.make(piece.type, source=whole, axis=user.axis, start=start)
+            for piece in concat.pieces:
+                window = SliceOp.make(piece.type, source=whole, axis=concat.axis, start=start)
                 self.places[piece] = self.builder.insert(window)
-                start += shape_of(piece)[user.axis]
+                start += shape_of(piece)[concat.axis]
         else:
             alloc = AllocOp.make(value.type, reusing=next(self._spares(value), None))
             self.places[value] = self.builder.insert(alloc)

@@ -31,7 +31,7 @@ from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
 from idxc.dialects.kernels import RegionOp, inputs_of
-from idxc.dialects.shapes import DenseReduceOp
+from idxc.dialects.shapes import ConcatOp, DenseReduceOp
 from idxc.dialects.types import SizeType, dtype_of
 from idxc.errors import InvalidModuleError
 from idxc.passes.base import IdxPass
@@ -48,7 +48,8 @@ class SplitGradient(IdxPass):
         for joint in functions(module):
             if primal := primal_of(joint, "vjp"):
                 names = [fresh_name(module, f"{primal}_{half}") for half in ("forward", "backward")]
-                module.body.block.insert_ops_before(_split(joint, primal, *names), joint)
+                halves = _split(joint, primal, *names, target.architecture.pays_for_launches)
+                module.body.block.insert_ops_before(halves, joint)
                 module.body.block.erase_op(joint)
 
 
@@ -109,6 +110,11 @@ def _gemm_operands(ops: list[Operation]) -> set[SSAValue]:
     return {value for op in gemms for value in op.operands}
 
 
+def _computed_operands(ops: list[Operation]) -> set[SSAValue]:
+    """Those of GEMMs that a kernel writes. Eager saves them all, so that takes no more memory."""
+    return {v for v in _gemm_operands(ops) if isinstance(v.owner, ElementwiseOp | ConcatOp)}
+
+
 def _recomputed_late(ops: list[Operation], cotangents: Sequence[SSAValue]) -> list[Operation]:
     """What needs no cotangent waits for its first user, or every layer's would be live at once."""
     linear, places = set(cotangents), dict[Operation, int]()
@@ -124,7 +130,9 @@ def _recomputed_late(ops: list[Operation], cotangents: Sequence[SSAValue]) -> li
     return sorted(ops, key=places.__getitem__)
 
 
-def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) -> list[FuncOp]:
+def _split(
+    joint: FuncOp, primal: str, forward_name: str, backward_name: str, saves_operands: bool
+) -> list[FuncOp]:
     inputs, outputs = positions_of(joint, "inputs"), positions_of(joint, "outputs")
     argument_count = len(joint.args) - len(outputs)
     result_count = len(results_of(joint)) - len(inputs)
@@ -140,7 +148,7 @@ def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) ->
 
     def is_saved(value: SSAValue) -> bool:
         assert isinstance(value, OpResult)
-        is_at_hand = isinstance(value.op, ElementwiseOp) and (value in at_hand or value in chosen)
+        is_at_hand = value in chosen or (isinstance(value.op, ElementwiseOp) and value in at_hand)
         is_unrolled = isinstance(value.op, BmmOp) and value.op.unrolled
         is_costly = isinstance(value.op, _SAVED) and not is_unrolled
         return value.op in computed and (is_at_hand or is_costly)
@@ -148,7 +156,10 @@ def _split(joint: FuncOp, primal: str, forward_name: str, backward_name: str) ->
     needed, sources = ancestors(gradients, is_saved)
     hidden = sources - at_hand - set(joint.args)
     chosen = _better_to_save(forward_ops, needed, hidden, gradients)
-    if chosen := chosen | _recurrent_states(forward_ops, needed):
+    chosen |= _recurrent_states(forward_ops, needed)
+    if saves_operands:
+        chosen |= _computed_operands(forward_ops) & _gemm_operands(list(needed))
+    if chosen:
         needed, sources = ancestors(gradients, is_saved)
     backward_ops = _recomputed_late([op for op in body_of(joint) if op in needed], cotangents)
     extra = [v for op in forward_ops for v in op.results if v in sources and v not in at_hand]

@@ -168,7 +168,33 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
             storage.store(op.result)
         else:
             storage.keep(op)
+    if target.architecture.pays_for_launches:
+        _spare_copies(block, storage)
     return storage
+
+
+def _spare_copies(block: Block, storage: Storage) -> None:
+    """A piece of a concatenation that is stored anyway is stored there, for its other users too."""
+    placed = set[SSAValue]()
+    for concat in (op for op in block.ops if isinstance(op, ConcatOp) and op in storage.kept):
+        pieces = list(concat.pieces)
+        for number, copy in enumerate(pieces):
+            if not isinstance(copy.owner, ElementwiseOp):
+                continue  # it was fused before
+            [piece] = copy.owner.inputs
+            is_gemm = isinstance(piece.owner, BmmOp) and piece.owner in storage.kept
+            is_made = is_gemm or piece in storage.roots
+            if is_made and piece not in placed and _may_be_strided(piece, storage):
+                placed.add(piece)
+                pieces[number] = piece
+                storage.roots.remove(copy)
+        concat.operands = pieces
+
+
+def _may_be_strided(value: SSAValue, storage: Storage) -> bool:
+    """A result must be a whole buffer, and a reshape of a window may be a copy."""
+    users = (use.operation for use in value.uses if use.operation in storage.kept)
+    return all(isinstance(user, BmmOp) for user in users)
 
 
 def _store_expensive_scalars(
