@@ -140,7 +140,9 @@ class _Merger:
             return  # by its other operand, it has joined others
         shared = ops[0].operands[members[0].axes.index(-1)]
         # A function's results are whole buffers, so such a slice is copied.
-        copied = self._copied(members) + 2 * sum(_elements(op.result) for op in ops if _is_returned(op.result))
+        copied = self._copied(members) + 2 * sum(
+            _elements(op.result) for op in ops if _is_returned(op.result)
+        )
         if copied > (len(members) - 1) * _elements(shared) + FREE_ELEMENTS:
             return
         if not _hoist(ops, filter(None, map(self.joined.get, self._pieces(members)))):

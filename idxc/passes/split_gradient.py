@@ -48,7 +48,7 @@ class SplitGradient(IdxPass):
         for joint in functions(module):
             if primal := primal_of(joint, "vjp"):
                 names = [fresh_name(module, f"{primal}_{half}") for half in ("forward", "backward")]
-                halves = _split(joint, primal, *names, target.architecture.pays_for_launches)
+                halves = _split(joint, primal, target.architecture.pays_for_launches, *names)
                 module.body.block.insert_ops_before(halves, joint)
                 module.body.block.erase_op(joint)
 
@@ -131,7 +131,7 @@ def _recomputed_late(ops: list[Operation], cotangents: Sequence[SSAValue]) -> li
 
 
 def _split(
-    joint: FuncOp, primal: str, forward_name: str, backward_name: str, saves_operands: bool
+    joint: FuncOp, primal: str, saves_operands: bool, forward_name: str, backward_name: str
 ) -> list[FuncOp]:
     inputs, outputs = positions_of(joint, "inputs"), positions_of(joint, "outputs")
     argument_count = len(joint.args) - len(outputs)

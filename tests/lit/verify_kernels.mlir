@@ -44,9 +44,9 @@ func.func @f(%x: tensor<4x3xf32>) {
 // -----
 // CHECK: error: idx.fused: idx.div uses a reduction inside the reduced axes (C3)
 func.func @f(%x: tensor<4x3xf32>) {
-  %y = idx.fused (%n: outer 4, %f: feature 3) -> tensor<4x3xf32> {
+  %y = idx.fused (%n: entry 4, %f: feature 3) -> tensor<4x3xf32> {
     %v = idx.load %x[%n, %f] : f32
-    %s = idx.reduce add %v over %f : f32
+    %s = idx.reduce add %v over %n : f32
     %d = idx.div %v, %s : f32
     idx.store %d to 0[%n, %f]
   }
@@ -58,8 +58,8 @@ func.func @f(%x: tensor<4x3xf32>) {
 func.func @f(%x: tensor<4x3xf32>) {
   %y = idx.fused (%n: entry 4, %f: feature 3) -> tensor<f32> {
     %v = idx.load %x[%n, %f] : f32
-    %s = idx.reduce add %v over %f : f32
-    %t = idx.reduce add %s over %n : f32
+    %s = idx.reduce add %v over %n : f32
+    %t = idx.reduce add %s over %f : f32
     idx.store %t to 0[]
   }
   func.return

@@ -33,13 +33,11 @@ class Fuse(IdxPass):
             replacements: list[tuple[SSAValue, SSAValue]] = []
             for step in form_clusters(block, storage, target.architecture):
                 if isinstance(step, Cluster):
-                    op = lower(step, storage)
-                    replacements += zip(step.stored, op.results, strict=True)
+                    block.insert_op_before(kernel := lower(step, storage), end)
+                    replacements += zip(step.stored, kernel.results, strict=True)
                 elif step is not end:
-                    (op := step).detach()
-                else:
-                    continue
-                block.insert_op_before(op, end)
+                    step.detach()
+                    block.insert_op_before(step, end)
             with Rewiring() as rewiring:
                 for old, new in replacements:
                     rewiring.replace(old, new)

@@ -23,6 +23,7 @@ GROWTH = 1.2
 SPARE_BYTES = 1 << 24
 
 _LAUNCHES = FusedOp | GroupOp | BmmOp
+_RANKS: dict[type[Operation], int] = {RequireOp: 0, SegmentIdsOp: 2, PlanOp: 3}
 
 
 def along_critical_path(block: Block, most: int) -> Iterator[list[Operation]]:
@@ -60,9 +61,8 @@ class _Graph:
     def free_steps(self) -> list[list[Operation]]:
         """Tests of sizes come first. Plans wait for views, so that all of them are adjacent."""
         ops = self.in_order(op for op in self.ready if not isinstance(op, _LAUNCHES))
-        ranks = {RequireOp: 0, SegmentIdsOp: 2, PlanOp: 3}
-        first = min((ranks.get(type(op), 1) for op in ops), default=0)
-        return [[op] for op in ops if ranks.get(type(op), 1) == first]
+        first = min((_RANKS.get(type(op), 1) for op in ops), default=0)
+        return [[op] for op in ops if _RANKS.get(type(op), 1) == first]
 
     def finish(self, step: list[Operation]) -> None:
         self.ready.difference_update(step)

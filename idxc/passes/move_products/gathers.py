@@ -192,7 +192,10 @@ def _rows_of(side: Side) -> _Rows | None:
     if not visit(side.value, 0):
         return None
     gathers = [value.owner for value in values if isinstance(value.owner, GatherOp)]
-    if len({(op.indices, op.axis, op.wrap, shape_of(op.source)) for op in gathers}) != 1:
+    if (
+        len({(op.indices, op.axis, op.wrap, op.ordered, shape_of(op.source)) for op in gathers})
+        != 1
+    ):
         return None
     rows = _Rows(side, gathers[0], list(values))
     entry_axes = set(range(len(side.groups))[rows.entry_axes])

@@ -87,7 +87,7 @@ def _elementwise(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
 def _check_index(b: Sweep, op: CheckIndexOp) -> SSAValue | None:
     if op.guard is not None or not (axes := repeated_entry_axes([op.index])):
         return None
-    checked = b.check_index(core(b, op.index, axes), op.bound, *op.manner)
+    checked = b.check_index(core(b, op.index, axes), op.bound, op.wrap, op.origin)
     return b.broadcast(checked, op.shape, sorted(axes))
 
 

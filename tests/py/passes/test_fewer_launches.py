@@ -1,4 +1,4 @@
-"""What only a GPU's passes do: norms in one kernel, merged products, and pieces written in place."""
+"""What only a GPU's passes do: norms in one kernel, merged products, and pieces in place."""
 
 import pytest
 import torch
