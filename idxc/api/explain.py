@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from idxc.dialects.builder import functions
+from idxc.dialects.sizes import format_shape, names_in, substitute
+from idxc.errors import ArgumentError
+from idxc.program.artifact import TensorSlot, bound_sizes, dims_of, entry_among
+from idxc.report.cost import summed
 from idxc.report.explanation import Explanation, Graph
 from idxc.report.lowered import describe_module
+from idxc.report.work import Work, steady_costs
 from idxc.source import read_module
 from idxc.targets import Target, find_target
 
@@ -23,19 +30,63 @@ def explain(
 ) -> Explanation:
     """What `torch.compile(fn, backend="idxc", options=options)` does with these arguments.
 
-    `fn` runs once, eagerly, and no kernel is built. It may also be the path of a module.
+    `fn` runs once, eagerly, and no kernel is built. It may also be the path of a module, whose
+    arguments then only give the sizes for its `cost`.
     """
     if isinstance(fn, str | PathLike):
         given = options or {}
         target = find_target(given.get("target") or "cpu", atomics=given.get("atomics", True))
-        return explain_module(read_module(fn), target)
+        return explain_module(read_module(fn), target, arguments=args)
     from idxc.api.explain_call import explain_call
 
     return explain_call(fn, args, kwargs, options or {}, fullgraph)
 
 
 def explain_module(
-    module: ModuleOp, target: Target, grad: bool = False, jvp: bool = False
+    module: ModuleOp,
+    target: Target,
+    grad: bool = False,
+    jvp: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    arguments: Sequence[Any] = (),
 ) -> Explanation:
-    """What `idxc compile` does with a module, which is left as it is."""
-    return Explanation((Graph(describe_module(module, target, grad, jvp)),))
+    """What `idxc compile` does with a module, which is left as it is.
+
+    The cost is that of its entry function, or of the derivatives of that if any are asked for.
+    """
+    described = describe_module(module, target, grad, jvp)
+    works = {f.work.function.name: f.work for f in described if f.work}
+    entry = works[entry_among([function.sym_name.data for function in functions(module)])]
+    known, strides = _sizes_for(entry, sizes or {}, arguments)
+    derived = [work for work in works.values() if work.derived_from == entry.function.name]
+    if not all(work.knows(known) for work in (entry, *derived)):
+        return Explanation((Graph(described),))
+    recurring = range(len(entry.function.arguments))
+    costs = steady_costs([entry, *derived], known, strides, recurring)
+    found: dict[Work | None, Any] = dict(zip([entry, *derived], costs, strict=True))
+    described = tuple(replace(function, cost=found.get(function.work)) for function in described)
+    return Explanation((Graph(described),), cost=summed(costs[1:] or costs))
+
+
+def _sizes_for(
+    entry: Work, sizes: Mapping[str, int], arguments: Sequence[Any]
+) -> tuple[dict[str, int], dict[int, Sequence[int]]]:
+    """The value of each name, and the strides of each tensor that was given."""
+    name, slots = entry.function.name, entry.function.arguments
+    names = names_in(*(dim for slot in slots for dim in dims_of(slot)))
+    if unknown := [size for size in sizes if size not in names]:
+        known = ", ".join(names) or "none"
+        raise ArgumentError(f"{name} has no size named {unknown[0]}: it has {known}")
+    if arguments and len(arguments) != len(slots):
+        raise ArgumentError(f"{name} takes {len(slots)} arguments, but got {len(arguments)}")
+    dims = [tuple(getattr(argument, "shape", (argument,))) for argument in arguments]
+    bound = bound_sizes(zip(slots, dims, strict=False)) | dict(sizes)
+    strides = {}
+    for position, (slot, given) in enumerate(zip(slots, dims, strict=False)):
+        is_whole = all(isinstance(size, int) for size in given)
+        if not is_whole or given != tuple(substitute(dim, bound) for dim in dims_of(slot)):
+            wanted = format_shape(dims_of(slot))
+            raise ArgumentError(f"argument {position} of {name} must have the sizes {wanted}")
+        if isinstance(slot, TensorSlot) and hasattr(arguments[position], "stride"):
+            strides[position] = arguments[position].stride()
+    return bound, strides

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc import torch_private as private
+from idxc.api.explain_cost import Meter
 from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
 from idxc.dialects.locations import set_name
 from idxc.frontend.dynamo.carve import Carved
@@ -43,9 +44,14 @@ def explain_call(
     graphs: list[Graph] = []
     outside: list[LeftOp] = []
     graph_numbers, region_numbers = itertools.count(1), itertools.count(1)
+    if isinstance(fn, CompiledFunction):
+        parsed = fn.options
+    meter = Meter(parsed.target)
 
     def describe(carved: Carved, number: int, rest: str) -> None:
         described = [_describe(r, region_numbers) for r in carved.regions]
+        for region, halves in zip(carved.regions, described, strict=True):
+            meter.works[region] = [half.work for half in halves if half.work]
         others = _op_names([step for step in carved.steps if isinstance(step, Node)])
         graphs.append(Graph(tuple(d[0] for d in described), number, "forward", (), rest, others))
         if backward := tuple(half for halves in reversed(described) for half in halves[1:]):
@@ -60,25 +66,34 @@ def explain_call(
         if len(graphs) == first:
             graphs.append(Graph((), number, rest="eager torch"))
         graphs[first] = replace(graphs[first], left=tuple(left_in(parts)))
-        return Builder(lambda stretch, within: None, outside.append).build(parts)
+        return Builder(lambda stretch, within: meter.metered(stretch), outside.append).build(parts)
+
+    def with_costs(graph: Graph) -> Graph:
+        functions = (
+            replace(f, cost=meter.cost_of(f.work) if f.work else None) for f in graph.functions
+        )
+        return replace(graph, functions=tuple(functions))
 
     if isinstance(fn, PureFunction) and fn.is_recordable:
         trace = fn.record(tuple(args), dict(kwargs))
         describe(trace.carved, 1, "eager torch")
         left = [LeftOp(str(n.target), why, source_line(n)) for n, why in trace.carved.left.items()]
-        return Explanation((replace(graphs[0], left=tuple(left)), *graphs[1:]))
+        graphs[0] = replace(graphs[0], left=tuple(left))
+        meter.add(trace.carved, {})
+        return Explanation(tuple(map(with_costs, graphs)), cost=meter.total())
     if isinstance(fn, CompiledFunction):
-        parsed, fn = fn.options, fn.definition[0]
+        fn = fn.definition[0]
     earlier = len(private.graph_break_reasons)
     # Each explanation is a new backend to Dynamo, and must not find its allowance used up.
     limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
     compiled = torch.compile(
         private.original_of(fn), backend=backend, fullgraph=fullgraph, dynamic=False
     )
-    with private.dynamo_config.patch(limits), Watch(outside.append):
+    with private.dynamo_config.patch(limits), meter, Watch(outside.append):
         compiled(*args, **kwargs)
     breaks = dict.fromkeys(map(_describe_break, private.graph_break_reasons[earlier:]))
-    return Explanation(tuple(graphs), tuple(breaks), tuple(dict.fromkeys(outside)))
+    seen = tuple(dict.fromkeys(outside))
+    return Explanation(tuple(map(with_costs, graphs)), tuple(breaks), seen, meter.total())
 
 
 def _describe(region: Region, numbers: Iterator[int]) -> list[Function]:

@@ -119,12 +119,14 @@ def make_parser() -> argparse.ArgumentParser:
         "explain",
         "say which kernels a module becomes, and why",
         "examples/gcn.mlir --grad",
+        "examples/gcn.mlir --grad --target triton --size N=20000 --size E=100000",
         "examples/gcn.mlir --grad --html > gcn.html",
         "examples/gcn.mlir --dot | dot -Tsvg > gcn.svg",
     )
     add.add_argument("input", help=_MODULE)
     _add_target(add)
     _add_derivatives(add)
+    _add_sizes(add, "for the cost")
     form = add.add_mutually_exclusive_group()
     form.add_argument("--dot", action="store_true", help="print the graph, in Graphviz's language")
     form.add_argument("--html", action="store_true", help="print a page that draws the graph")
@@ -136,14 +138,7 @@ def make_parser() -> argparse.ArgumentParser:
         "examples/gcn.mlir --grad --size N=20000 --size E=100000",
     )
     add.add_argument("input", help="a module")
-    add.add_argument(
-        "--size",
-        action="append",
-        default=[],
-        type=_size,
-        metavar="NAME=N",
-        help="the value of a dynamic size in the random inputs; may be repeated",
-    )
+    _add_sizes(add, "in the random inputs")
     add.add_argument("--inputs", metavar="NPZ", help="use arg0, arg1, ... from this file")
     add.add_argument("--seconds", type=_seconds, default=2.0, help="how long to time (default: 2)")
     _add_target(add)
@@ -170,6 +165,17 @@ def _add_derivatives(parser: argparse.ArgumentParser) -> None:
 
 def target_of(options: argparse.Namespace) -> Target:
     return find_target(options.target or "cpu", options.arch, not options.no_atomics)
+
+
+def _add_sizes(parser: argparse.ArgumentParser, use: str) -> None:
+    parser.add_argument(
+        "--size",
+        action="append",
+        default=[],
+        type=_size,
+        metavar="NAME=N",
+        help=f"the value of a dynamic size {use}; may be repeated",
+    )
 
 
 def _size(text: str) -> tuple[str, int]:

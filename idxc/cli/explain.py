@@ -12,7 +12,7 @@ from idxc.source import read_module
 
 def main(options: Namespace) -> int:
     module, target = read_module(options.input), target_of(options)
-    explanation = explain_module(module, target, grad=options.grad, jvp=options.jvp)
+    explanation = explain_module(module, target, options.grad, options.jvp, dict(options.size))
     if options.html:
         print(printable(explanation.html()))
     else:

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from idxc.dialects.sizes import Dim, total
+from idxc.report.cost import Cost
+
+if TYPE_CHECKING:
+    from idxc.report.work import Work
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Function:
     unfused_bytes: Dim  # of the intermediate tensors, were the ops run one by one
     allocated_bytes: Dim  # of those that remain
     source_ops: tuple[str, ...] = ()  # the ATen ops that it came from
+    cost: Cost | None = None  # of all its calls, if their sizes are known
+    work: Work | None = field(default=None, compare=False, repr=False)  # which gives that
 
     @property
     def bytes_not_materialised(self) -> Dim:
@@ -87,6 +94,7 @@ class Explanation:
     graphs: tuple[Graph, ...]
     breaks: tuple[LeftOp, ...] = ()  # what Dynamo could not trace, and so runs eagerly
     outside: tuple[LeftOp, ...] = ()  # what torch was seen to run, other than the graphs' `left`
+    cost: Cost | None = None  # of the call and its backward pass, if its sizes are known
 
     @property
     def functions(self) -> list[Function]:
@@ -124,7 +132,7 @@ class Explanation:
     @property
     def summary(self) -> str:
         return (
-            f"{_count(len(self.kernels), 'kernel launch', 'es')}; "
+            f"{_count(len(self.kernels), 'kernel')}; "
             f"{format_bytes(self.bytes_not_materialised)} not materialised; "
             f"{_count(len(self.left), 'indexing op')} left to torch"
         )
@@ -143,6 +151,8 @@ class Explanation:
         if self.breaks:
             yield "graph breaks, at which torch runs an op eagerly:"
             yield from (f"  {place}" for place in self.breaks)
+        if self.cost is not None:
+            yield f"cost: {format_cost(self.cost)}"
         yield self.summary
 
     def _plans_across_functions(self) -> list[str]:
@@ -202,6 +212,8 @@ def _function_lines(function: Function) -> Iterator[str]:
             yield f"      schedule: {loop.schedule}"
     kept = format_bytes(function.allocated_bytes)
     yield f"  not materialised: {format_bytes(function.bytes_not_materialised)}; temporary: {kept}"
+    if function.cost is not None:
+        yield f"  cost: {format_cost(function.cost)}"
 
 
 def tally(names: Iterable[str]) -> str:
@@ -209,10 +221,20 @@ def tally(names: Iterable[str]) -> str:
 
 
 def format_bytes(count: Dim) -> str:
-    if not isinstance(count, int) or count < 1000:
-        return f"{count} bytes"
-    scale, unit = next(u for u in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= u[0])
-    return f"{count / scale:.1f} {unit}"
+    return _scaled(count, "B") if isinstance(count, int) and count >= 1000 else f"{count} bytes"
+
+
+def format_cost(cost: Cost) -> str:
+    flops = _scaled(cost.flops, "FLOP") if cost.flops >= 1000 else _count(cost.flops, "FLOP")
+    return (
+        f"{_count(cost.launches, 'launch', 'es')}, {format_bytes(cost.bytes)} moved, "
+        f"{flops} in GEMMs, {_count(cost.waits, 'wait')}"
+    )
+
+
+def _scaled(count: int, unit: str) -> str:
+    scale, prefix = next(u for u in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if count >= u[0])
+    return f"{count / scale:.1f} {prefix}{unit}"
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

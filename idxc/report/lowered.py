@@ -18,9 +18,10 @@ from idxc.dialects.locations import line_of
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
-from idxc.pipeline import compile_kernels, compile_schedules, compile_tensors, differentiate
+from idxc.pipeline import compile_kernels, compile_tensors, differentiate
 from idxc.program import artifact
 from idxc.report.explanation import Function, Kernel, Loop, Plan, Value
+from idxc.report.work import Work, works_of
 from idxc.targets import Target
 
 
@@ -39,10 +40,9 @@ def describe_module(
     later = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
     unfused = later if grad or jvp else later | unfused
     compile_kernels(module, target)
-    program = compile_schedules(module.clone(), target)
     return tuple(
-        _Describer(function, has_names).describe(compiled, target, unfused[compiled.name])
-        for function, compiled in zip(functions(module), program.functions, strict=True)
+        _Describer(function, has_names).describe(work, unfused[work.function.name])
+        for function, work in zip(functions(module), works_of(module, target), strict=True)
     )
 
 
@@ -92,8 +92,8 @@ class _Describer:
             a: a.name_hint for a in function.args if has_names and a.name_hint
         }
 
-    def describe(self, compiled: artifact.Function, target: Target, unfused: Dim) -> Function:
-        block = self.function.body.block
+    def describe(self, work: Work, unfused: Dim) -> Function:
+        block, compiled = self.function.body.block, work.function
         arguments = tuple(map(self._value, block.args))
         launches = [step for step in compiled.steps if isinstance(step, artifact.Launch)]
         launched = [op for op in block.ops if isinstance(op, FusedOp | GroupOp | BmmOp)]
@@ -104,8 +104,10 @@ class _Describer:
         )
         results = tuple(map(self._name, returned(self.function).operands))
         allocated = _allocated_bytes(compiled)
-        name = f"@{compiled.name}"
-        return Function(name, target.name, arguments, results, plans, kernels, unfused, allocated)
+        name, target = f"@{compiled.name}", work.target.name
+        return Function(
+            name, target, arguments, results, plans, kernels, unfused, allocated, work=work
+        )
 
     def _name(self, value: SSAValue) -> str:
         value = _whole(_base(value))

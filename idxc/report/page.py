@@ -10,7 +10,15 @@ from xml.etree import ElementTree
 from pygraphviz import AGraph
 
 from idxc.report.dot import draw_function
-from idxc.report.explanation import Explanation, Function, Graph, LeftOp, format_bytes, tally
+from idxc.report.explanation import (
+    Explanation,
+    Function,
+    Graph,
+    LeftOp,
+    format_bytes,
+    format_cost,
+    tally,
+)
 
 _SVG, _LINK = "{http://www.w3.org/2000/svg}", "{http://www.w3.org/1999/xlink}"
 _SMALLEST = 0.7
@@ -29,6 +37,8 @@ def whole_page(explanation: Explanation) -> str:
 
 def fragment(explanation: Explanation) -> str:
     parts = [f"<p><b>{escape(explanation.summary)}</b></p>"]
+    if explanation.cost is not None:
+        parts.append(_NOTE.format(f"Cost: {format_cost(explanation.cost)}."))
     parts += _table("Left to torch", explanation.left)
     parts += _table("Graph breaks, at which torch runs an op eagerly", explanation.breaks)
     shown = [graph for graph in explanation.graphs if graph.functions or graph.rest_ops]

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "idxc"
 LAYERS = [
     *("errors", "limits", "files", "torch_private"),
     *("dialects", "targets", "program", "reference", "autodiff", "passes", "codegen"),
-    *("source", "pipeline", "report", "runtime", "frontend", "api", "library", "scatter"),
+    *("source", "pipeline", "runtime", "report", "frontend", "api", "library", "scatter"),
     *("optim", "distributed", "standalone", "bench", "cli", "__main__"),
 ]
 

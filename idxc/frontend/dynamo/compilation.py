@@ -199,7 +199,7 @@ def uses_inductor(stretch: Stretch, parts: Split, options: Options) -> bool:
     return is_allowed and has_use and bool(carved.recording.results)
 
 
-def _as_written(stretch: Stretch) -> Run:
+def as_written(stretch: Stretch) -> Run:
     graph = Graph()
     copies = {node: graph.placeholder(node.name) for node in stretch.inputs}
     for node in stretch.nodes:
@@ -215,7 +215,7 @@ def compile_stretch(
     has_inductor = uses_inductor(stretch, parts, options)
     if not (carved.regions or has_inductor):
         return None
-    code, original = Code(), _as_written(stretch)
+    code, original = Code(), as_written(stretch)
     parameters = ", ".join(f"a{number}" for number in range(len(stretch.inputs)))
     inputs = {node: code.hold(tensor) for node, tensor in stretch.constants.items()}
     owners = _name_inputs(code, stretch, inputs)

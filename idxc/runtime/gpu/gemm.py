@@ -16,7 +16,7 @@ import torch
 
 from idxc.dialects.dtypes import F32
 from idxc.program.artifact import Kernel
-from idxc.runtime.blas import blas_call, blas_products
+from idxc.runtime.blas import BlasCall, blas_call, blas_products
 from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout, Role, Signature, extent
 from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.gpu.launcher import Address, Call, Product, Step
@@ -89,6 +89,13 @@ def _fitting(size: int, smallest: int, largest: int) -> int:
     return smallest
 
 
+def worth_blas(layout: Layout) -> BlasCall | None:
+    blas = blas_call(layout)
+    if blas is None or blas.work < _BLAS_MATRIX:
+        return None
+    return blas if blas.count == 1 or blas.work * blas.batch.size >= _BLAS_LAUNCH else None
+
+
 def _is_innermost(role: Role, tensor: int) -> bool:
     return role[-1].strides[tensor] == 1
 
@@ -145,9 +152,7 @@ class GemmSteps:
         layout = self._signature.layout(call.members[0].numbers)
         if layout.is_empty:
             return
-        blas = blas_call(layout)
-        suits = blas and blas.work >= _BLAS_MATRIX
-        if blas and suits and (blas.count == 1 or blas.work * blas.batch.size >= _BLAS_LAUNCH):
+        if blas := worth_blas(layout):
             multiply, products = blas_products(layout, blas)
             yield from (Product(multiply, views) for views in products)
         else:

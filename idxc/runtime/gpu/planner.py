@@ -81,10 +81,8 @@ class GpuPlanner:
     ) -> Iterator[tuple[_Job, Plan, Tensor]]:
         batches: dict[object, list[_Job]] = {}
         for job in jobs:
-            count = job.index.numel()
-            is_alone = job.request.is_sorted or not count or max(count, job.segments) > _SMALL
-            size = (count.bit_length(), job.segments.bit_length())
-            batches.setdefault(job.place if is_alone else size, []).append(job)
+            size = shared_sort(job.index.numel(), job.segments, job.request.is_sorted)
+            batches.setdefault(size or job.place, []).append(job)
         tables = [(batch, *_key_table(batch, device)) for batch in batches.values()]
         checks = [
             check_slot(job.index, row, job.segments, job.request.wrap, job.sites)
@@ -102,6 +100,12 @@ class GpuPlanner:
                 else:
                     plans = [sort_keys(table, segments[0], batch[0].request.is_sorted)]
             yield from zip(batch, plans, rows, strict=True)
+
+
+def shared_sort(entries: int, segments: int, is_sorted: bool) -> tuple[int, int] | None:
+    """Equal for the indices that share a sort, and None for one that shares none."""
+    is_alone = is_sorted or not entries or max(entries, segments) > _SMALL
+    return None if is_alone else (entries.bit_length(), segments.bit_length())
 
 
 def _key_table(batch: Sequence[_Job], device: torch.device) -> tuple[Tensor, list[Tensor]]:

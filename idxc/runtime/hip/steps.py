@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from idxc.program.artifact import Kernel
 from idxc.runtime.gpu.launcher import Address, Call, Member, Step, all_fit
@@ -22,6 +22,14 @@ class _Task(NamedTuple):
     member: Member
     grids: dict[str, Grid]
     scratch: Address
+
+
+class _Share(NamedTuple):
+    part: Part
+    member: int
+
+
+T = TypeVar("T", _Task, _Share)
 
 
 class HipSteps:
@@ -90,9 +98,10 @@ def _words(call: Call, name: str, tasks: Sequence[_Task]) -> tuple[int, list[Add
     return blocks, [call.errors, call.scratch, blocks, len(tasks), *directory, *words]
 
 
-def _fit(tasks: Sequence[_Task], name: str, capacity: int) -> Iterator[list[_Task]]:
+def _fit(tasks: Sequence[T], name: str, capacity: int) -> Iterator[list[T]]:
     """The tasks of a pass, in as few launches as will hold their words."""
-    batch, used = list[_Task](), _HEADER_WORDS
+    batch: list[T] = []
+    used = _HEADER_WORDS
     for task in (task for task in tasks if name in task.part.words):
         length = 1 + len(task.part.words[name])
         if used + length > capacity:
@@ -102,3 +111,12 @@ def _fit(tasks: Sequence[_Task], name: str, capacity: int) -> Iterator[list[_Tas
         used += length
     if batch:
         yield batch
+
+
+def launches_of(kernel: Kernel) -> Iterator[tuple[bool, list[int]]]:
+    """For each launch that a call may make: whether it is a fix-up, and its members."""
+    parts = [Part(**part) for part in kernel.details["parts"]]
+    shares = [_Share(parts[n], member) for member, n in kernel.details["tasks"]]
+    for name in (MAIN, FIX_UP):
+        for batch in _fit(shares, name, kernel.details["capacities"].get(name, 0)):
+            yield name == FIX_UP, [share.member for share in batch]

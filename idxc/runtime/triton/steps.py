@@ -82,3 +82,8 @@ class TritonSteps:
         variant = Variant(self._kernel.code, name, parameters, threads, spends_registers=True)
         pointers = (address for member in members for address in member.pointers)
         return Step(self._build(variant, call.device), programs, [*pointers, call.errors, *numbers])
+
+
+def launches_of(kernel: Kernel) -> Iterator[tuple[bool, list[int]]]:
+    """For each launch that a call may make: whether it is a fix-up, and its members."""
+    return ((launch["is_fix_up"], launch["members"]) for launch in kernel.details["kernels"])

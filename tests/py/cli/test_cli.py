@@ -145,6 +145,7 @@ def test_a_wrong_module_has_a_caret_and_no_traceback_and_leaves_the_output(succe
     [
         ("opt gcn.mlir -p simplify,fuze", "unknown pass 'fuze': choose from"),
         ("opt gcn.mlir -o no/such/file", "cannot write no/such/file"),
+        ("explain gcn.mlir --size Q=3", "no size named Q: it has N, E"),
         ("opt .", "cannot read it: Is a directory"),
         ("compile gcn.mlir --target hip --arch gfx1", "gfx90a, gfx942"),
         ("compile gcn.mlir -o in.npz", "in.npz: it exists, and is not a folder"),
@@ -382,6 +383,8 @@ def test_import_then_run(succeed):
 
 def test_explain_and_bench(succeed):
     assert "kernel" in succeed("explain gcn.mlir --grad").out
+    assert "cost:" not in succeed("explain gcn.mlir --size N=6").out
+    assert "\ncost: 2 launches" in succeed("explain gcn.mlir --size N=6 --size E=20").out
     assert succeed("explain gcn.mlir --dot").out.startswith("digraph")
     assert "gcn.mlir:" in succeed("explain gcn.mlir --html").out.partition("<svg")[2]
     assert "fused_" in succeed("bench gcn.mlir --size N=6 --size E=20 --seconds 0.01").out
