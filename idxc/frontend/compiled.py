@@ -72,12 +72,18 @@ def load_function(function: FuncOp, target: Target) -> Run:
     """Fuse and build, in place, what `lower_tensors` gave."""
     module = ModuleOp([function])
     compile_kernels(module, target)
+    return load_kernels(module, target)
+
+
+def load_kernels(module: ModuleOp, target: Target) -> Run:
+    """Schedule and build, in place, a module of one function that is already fused."""
     _debug(f"lowered for {target.name}", module)
     program = compile_schedules(module, target)
     for kernel in program.kernels if debug_level() > 1 else ():
         if kernel.kind == "fused":
             print(f"// ----- idxc: {kernel.name}\n{kernel.source}", file=sys.stderr, flush=True)
-    return load_functions(program)[function.sym_name.data]
+    [run] = load_functions(program).values()
+    return run
 
 
 def target_for(device: torch.device, name: str | None, atomics: bool = False) -> Target:

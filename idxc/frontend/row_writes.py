@@ -18,12 +18,11 @@ from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.dtypes import I64
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import tensor_type
-from idxc.frontend.compiled import lower_tensors, target_for
+from idxc.frontend.compiled import load_kernels, lower_tensors, target_for
 from idxc.frontend.rules.symbols import dtype_for
 from idxc.passes.write_rows import Place, write_rows
-from idxc.pipeline import compile_schedules, run_passes
+from idxc.pipeline import run_passes
 from idxc.runtime.autograd import Run
-from idxc.runtime.host import load_functions
 from idxc.runtime.occupied import leaders
 from idxc.targets import Target
 
@@ -41,7 +40,7 @@ def load_row_writer(function: FuncOp, places: Sequence[tuple[int, int]], target:
     }
     left = sorted(wanted.keys() - write_rows(lowered, wanted))
     run_passes(module, ["group"], target)
-    compute = load_functions(compile_schedules(module, target))[lowered.sym_name.data]
+    compute = load_kernels(module, target)
     if not left:
         return compute
     kinds = [(*(v.type for v in wanted[k]), function.function_type.outputs.data[k]) for k in left]
