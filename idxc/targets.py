@@ -47,6 +47,7 @@ class Target:
     name: str  # which emitter and which driver: cpu, triton or hip
     architecture: Architecture
     atomics: bool = True  # whether the user allows them
+    tunes: bool = False  # whether the runtime times a few variants of each kernel on the GPU
 
     def can_add_atomically(self, dtype: DType) -> bool:
         return self.atomics and atomic_accumulator(dtype) in self.architecture.atomic_adds

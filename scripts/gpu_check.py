@@ -47,6 +47,7 @@ class Stage:
     cases: Sequence[Cases] = ()
     timings: Sequence[str] = ()  # families or workloads
     contenders: str = "triton-atomic,hip-atomic,triton-graphs,triton-sorted,hip-sorted"
+    tunes: Sequence[str] = ()  # workloads whose winners under max-autotune are printed
 
 
 _DEVICE = "gpu_device_cases.py"
@@ -54,7 +55,7 @@ _FIRST = "each_kind or a_repair or graph_replays or (is_seen and reads and not r
 _FIRST += " or (pygs and inductor)"
 _SANITIZED = "each_kind or a_repair"
 _RUNTIME = "test_gpu_plans.py test_gpu_training.py test_stored_gpu_folders.py"
-_RUNTIME += " test_triton_runtime.py test_hip_runtime.py"
+_RUNTIME += " test_triton_runtime.py test_hip_runtime.py test_host_program.py"
 _TIMED = "goals", "fused", "index", "gemm", "variety", "large", "models", "forces"
 _UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or every address would look valid
 
@@ -82,6 +83,7 @@ STAGES = {
         ]
     ),
     "scale": Stage([Cases("gpu_scale_cases.py", jobs=1)]),
+    "tuning": Stage([Cases("test_gpu_tuning.py")], tunes=["gcn", "gat", "typed_linear"]),
     **{family: Stage(timings=[family]) for family in _TIMED},
 }
 
@@ -195,6 +197,10 @@ class Check:
             contenders = options.contenders or stage.contenders.split(",")
             chosen = argparse.Namespace(**vars(options) | {"contenders": contenders})
             gpu_timings.run(sample, chosen, started + seconds, self.record)
+        if stage.tunes and not options.no_timings:
+            import gpu_tuning
+
+            gpu_tuning.run(stage.tunes, options.rehearse, started + seconds, self.record)
         print(f"{name} took {time.monotonic() - started:.0f} s", flush=True)
 
     def run_cases(self, cases: Cases, deadline: float) -> None:

@@ -33,7 +33,7 @@ def generate(module: ModuleOp, target: Target) -> artifact.Program:
     compiled = tuple(_Host(function, files).function() for function in functions(module))
     kernels = tuple(files.kernels.values())
     return artifact.Program(
-        target.name, target.architecture.name, target.atomics, compiled, kernels
+        target.name, target.architecture.name, target.atomics, compiled, kernels, tunes=target.tunes
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from operator import or_
 from typing import Any, TypeVar
@@ -120,6 +121,7 @@ class CompiledModule(Differentiable):
         device: torch.device | None = None,
         paths: Influences = (),
         is_derived: bool = False,
+        tunes: bool = False,
     ) -> None:
         if target is not None:
             find_target(target)
@@ -129,6 +131,7 @@ class CompiledModule(Differentiable):
         super().__init__(Interface(function.sym_name.data, kinds, gives, found), device)
         self.function = function
         self.settings: dict[str, Any] = {"target": target, "atomics": atomics, "device": device}
+        self.settings["tunes"] = tunes
         self.can_be_traced = all(gives) and not any(op.regions for op in body_of(function))
         self._made: dict[Hashable, Any] = {}
 
@@ -145,7 +148,8 @@ class CompiledModule(Differentiable):
         return CompiledModule(transform(self.function), **self.settings, is_derived=True)
 
     def target_for(self, device: torch.device) -> Target:
-        return target_for(device, self.settings["target"], self.settings["atomics"])
+        target = target_for(device, self.settings["target"], self.settings["atomics"])
+        return replace(target, tunes=True) if self.settings["tunes"] else target
 
     def load(
         self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()

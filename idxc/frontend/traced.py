@@ -27,10 +27,12 @@ class _Modules(dict[str, CompiledModule]):
     """By handle. A graph may outlive any other reference, and even the process."""
 
     def __missing__(self, handle: str) -> CompiledModule:
-        text, target, atomics, device = json.loads(handle)
+        text, target, atomics, device, *tunes = json.loads(handle)
         (function,) = functions(parse_module(text))
         device = device and torch.device(device)
-        module = CompiledModule(function, target=target, atomics=atomics, device=device)
+        module = CompiledModule(
+            function, target=target, atomics=atomics, device=device, tunes=any(tunes)
+        )
         return self.setdefault(handle, module)
 
 
@@ -68,8 +70,8 @@ def record_call(
     """
 
     def make_handle() -> str:
-        target, atomics, device = module.settings.values()
-        whole = json.dumps([str(module.function), target, atomics, device and str(device)])
+        target, atomics, device, tunes = module.settings.values()
+        whole = json.dumps([str(module.function), target, atomics, device and str(device), tunes])
         return whole if may_be_saved else hashlib.sha256(whole.encode()).hexdigest()[:20]
 
     handle = module.remember(("handle", may_be_saved), make_handle)

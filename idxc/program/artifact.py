@@ -250,3 +250,4 @@ class Program:
     jvps: tuple[Jvp, ...] = ()
     # The module that it was compiled from, by which a later release can compile it again.
     module: str = field(default="", metadata={"optional": True})
+    tunes: bool = field(default=False, metadata={"stored": False})  # as its `Target` says

@@ -56,8 +56,7 @@ def cache_limit() -> int:
 
 def cached_file(key_parts: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Path:
     """The file for this key. If there is none, `build` writes it at the path that it is given."""
-    name = _digest(json.dumps([*key_parts, suffix]).encode())[:_KEY_LENGTH] + suffix
-    directory = cache_directory()
+    name, directory = _name_for(key_parts, suffix), cache_directory()
     try:
         make_private(directory)
         return _find_or_build(directory / name, build)
@@ -71,6 +70,22 @@ def cached_file(key_parts: Sequence[str], suffix: str, build: Callable[[Path], N
         raise ToolchainError(f"{problem}, nor to a temporary one ({cause}): {remedy}") from None
     warnings.warn(f"idxc {problem}, so kernels will not be kept: {remedy}", stacklevel=1)
     return path
+
+
+def found_file(key_parts: Sequence[str], suffix: str) -> Path | None:
+    """The file that `cached_file` would give, if it has been built."""
+    entry = cache_directory() / _name_for(key_parts, suffix)
+    try:
+        make_private(entry.parent)
+    except OSError:
+        return None
+    with suppress(OSError):
+        os.utime(entry)
+    return entry if _is_intact(entry) else None
+
+
+def _name_for(key_parts: Sequence[str], suffix: str) -> str:
+    return _digest(json.dumps([*key_parts, suffix]).encode())[:_KEY_LENGTH] + suffix
 
 
 def make_private(directory: Path) -> None:

@@ -74,6 +74,7 @@ PATHS = {
     "current_gpu": "torch._C:_cuda_getDevice",
     "raw_stream": "torch._C:_cuda_getCurrentRawStream",
     "is_capturing": "torch._C:_cuda_isCurrentStreamCapturing",
+    "spin_gpu": "torch.cuda:_sleep",
     # The profiler
     "is_profiling": "torch._C._autograd:_profiler_enabled",
     "ProfilerEvent": "torch._C._profiler:_RecordFunctionFast",

@@ -158,6 +158,7 @@ def test_tensors():
 def test_what_only_a_gpu_can_call():
     names = private.empty_on_gpu, private.current_gpu, private.raw_stream, private.is_capturing
     assert all(map(inspect.isbuiltin, names))
+    assert list(inspect.signature(private.spin_gpu).parameters) == ["cycles"]
 
 
 def test_ops():

@@ -14,7 +14,10 @@
 #endif
 IDX_INLINE i64 idx_number(i64 value) { return IDX_WIDE_NUMBERS ? value : (uint32_t)value; }
 
+// The host may choose another for `idx_main`, whose teams never pass a wave.
+#ifndef IDX_THREADS
 #define IDX_THREADS 256
+#endif
 IDX_INLINE i64 idx_thread(i64 block) { return idx_number(block * IDX_THREADS + threadIdx.x); }
 
 // The words begin with these. A directory follows, with a word for each task, and then the tasks.

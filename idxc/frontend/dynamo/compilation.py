@@ -49,7 +49,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Run:
-    """The entry point that Dynamo calls. `mode` is one of Inductor's, and applies to the rest."""
+    """The entry point that Dynamo calls. `mode` is one of Inductor's."""
     try:
         return compile_with(graph, Options.parse(options or {}, mode))
     except IdxcError as error:

@@ -25,6 +25,11 @@ class Options:
     leaves_tuned: bool = False  # even then, the few ops that torch runs better
     inductor: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
+    @property
+    def tunes(self) -> bool:
+        """Both of the modes `max-autotune` set this option of Inductor's."""
+        return bool(self.inductor.get("max_autotune"))
+
     @classmethod
     def parse(cls, given: Mapping[str, Any], mode: str | None = None) -> Options:
         others = {str(name).replace("-", "_"): v for name, v in given.items() if name not in _OWN}

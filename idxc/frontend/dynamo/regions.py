@@ -43,6 +43,7 @@ def make_region(
     device = value_of(outputs[0]).device
     settings: dict[str, Any] = {"target": options.target, "atomics": options.atomics}
     settings |= {"device": device, "paths": _paths(nodes, inputs, outputs)}
+    settings["tunes"] = options.tunes
     key = str(imported.function), *settings.values()
     artifact = {"name": "idxc_region", "encoding": "string"}
     private.log_for_trace("artifact", lambda: artifact, payload_fn=lambda: key[0])

@@ -9,7 +9,7 @@ of k leave partial sums, two slots to a window, which a second launch adds in or
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -19,9 +19,10 @@ from idxc.program.artifact import Kernel
 from idxc.runtime.blas import BlasCall, blas_call, blas_products
 from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout, Role, Signature, extent
 from idxc.runtime.gpu.kernels import DeviceKernel
-from idxc.runtime.gpu.launcher import Address, Call, Product, Step
+from idxc.runtime.gpu.launcher import Address, Call, Choice, Product, Step
 
 _BUSY = 256  # programs that fill a GPU
+_LARGEST_TILE = 128
 _SHORTEST_CHUNK = 256
 _PARTIAL_ELEMENTS = 1 << 24
 _BLAS_MATRIX = 32**3  # multiply-adds below which a BLAS's tiles are mostly empty
@@ -56,6 +57,13 @@ class Schedule:
     def partial_elements(self) -> int:
         batch, m, n, _ = map(extent, self.layout.roles)
         return 2 * self.windows * batch * m * n if self.joins else 0
+
+    def with_tile(self, rows: int, columns: int) -> Schedule:
+        """Each sum is cut where it was."""
+        schedule = replace(self, tile=(1, rows, columns))
+        if self.layout.paired != "m":
+            return schedule
+        return replace(schedule, chunk=rows, windows=-(-extent(self.layout.m) // rows))
 
     def numbers(self, rank: int) -> list[int]:
         """A kernel's arguments after its seven addresses. Roles are padded on the inside."""
@@ -125,17 +133,26 @@ def schedule_for(layout: Layout, largest_tile: int) -> Schedule:
     widest = min(largest, largest_tile // 2) if len(layout.k) > 1 else largest
     rows = -(-m // max(segments, 1)) if layout.paired == "m" else m
     tile = (1, _fitting(rows, 16, largest), _fitting(n, 16, widest))
-    if layout.paired == "m":
-        return Schedule(layout, False, tile, tile[1], -(-m // tile[1]))
-
-    whole = Schedule(layout, False, tile, max(k, 1), 0)
-    if k < 2 * _SHORTEST_CHUNK:
+    whole = Schedule(layout, False, tile, max(k, 1), 0).with_tile(*tile[1:])
+    if layout.paired == "m" or k < 2 * _SHORTEST_CHUNK:
         return whole
     chunks = min(_BUSY // whole.tiles, _PARTIAL_ELEMENTS // (2 * batch * m * n))
     if chunks < 2:
         return whole
     chunk = _SHORTEST_CHUNK * -(-k // (chunks * _SHORTEST_CHUNK))
     return Schedule(layout, False, tile, chunk, -(-k // chunk))
+
+
+def _other_tiles(schedule: Schedule, largest: int) -> list[Choice]:
+    if schedule.by_lanes:
+        return []
+    _, m, n = schedule.tile
+    tiles = [(2 * m, n), (m, 2 * n), (m // 2, n), (m, n // 2), (m // 2, n // 2)]
+    return [
+        (("rows", rows), ("columns", columns))
+        for rows, columns in tiles
+        if min(rows, columns) >= 16 and max(rows, columns) <= min(2 * largest, _LARGEST_TILE)
+    ]
 
 
 class GemmSteps:
@@ -156,7 +173,11 @@ class GemmSteps:
             multiply, products = blas_products(layout, blas)
             yield from (Product(multiply, views) for views in products)
         else:
-            yield from self._own_kernels(call, schedule_for(layout, self._largest_tile))
+            schedule = schedule_for(layout, self._largest_tile)
+            call.choices += _other_tiles(schedule, self._largest_tile)
+            if call.choice:
+                schedule = schedule.with_tile(call.choice["rows"], call.choice["columns"])
+            yield from self._own_kernels(call, schedule)
 
     def _own_kernels(self, call: Call, schedule: Schedule) -> Iterator[Step]:
         [member], dtype = call.members, self._signature.dtype

@@ -22,11 +22,11 @@ from idxc.program.artifact import Function, Kernel, PlanSlot, SizeSlot, TensorSl
 from idxc.runtime.arguments import Signature
 from idxc.runtime.driver import Planner, Watch
 from idxc.runtime.events import event as profiled
-from idxc.runtime.gpu.devices import current_stream, require_reproducible
+from idxc.runtime.gpu.devices import current_stream, is_capturing, require_reproducible
 from idxc.runtime.gpu.errors import poll
 from idxc.runtime.gpu.executor import executor
 from idxc.runtime.gpu.kernels import build_together
-from idxc.runtime.gpu.launcher import Steps
+from idxc.runtime.gpu.launcher import Choice, Steps
 from idxc.runtime.gpu.layouts import (
     EVENT,
     KEPT_BYTES,
@@ -38,6 +38,7 @@ from idxc.runtime.gpu.layouts import (
     trace_layout,
 )
 from idxc.runtime.gpu.tape import Op, Register, Tape, Trace, listed, operand
+from idxc.runtime.gpu.tuning import Contest
 from idxc.torch_private import empty_on_cpu, empty_on_gpu, has_function_mode, is_profiling
 
 _LAYOUTS = 64  # that one step remembers
@@ -45,8 +46,10 @@ _LAYOUTS = 64  # that one step remembers
 _Viewer = Callable[[list[Any], Sequence[int]], Tensor]
 
 
-class Target(Protocol):
+class _Driver(Protocol):
     """What a host program asks of its driver."""
+
+    program: artifact.Program
 
     def steps(self, kernel: Kernel) -> Steps: ...
 
@@ -59,7 +62,7 @@ class HostProgram:
     """`names` are those of the sizes and strides that each call passes."""
 
     def __init__(
-        self, signature: Signature, names: Sequence[str], driver: Target, watch: Watch | None
+        self, signature: Signature, names: Sequence[str], driver: _Driver, watch: Watch | None
     ) -> None:
         self.signature, self.names, self.driver, self.watch = signature, names, driver, watch
         self.kernels = {kernel.name: kernel for kernel in signature.kernels}
@@ -111,26 +114,45 @@ class _LaunchStep:
 
     def __init__(self, owner: _FunctionTape, launch: artifact.Launch) -> None:
         self.owner, self.launch, self.steps = owner, launch, owner.program.steps[launch.kernel]
+        self.label = launch.label or owner.program.kernels[launch.kernel].kind
         self.tapes: list[Tape] = []
         self.number = len(owner.launches)
         owner.launches.append(self)
 
-    def trace(self, registers: Sequence[int]) -> Layout:
-        return trace_layout(self.owner.frame, self.launch, self.steps, registers)
+    def candidates(self, registers: Sequence[int]) -> tuple[dict[Choice, Layout], Contest | None]:
+        """The one layout to use, or else those of a contest that is still to be held."""
+        frame = self.owner.frame
+        trace = partial(trace_layout, frame, self.launch, self.steps, registers)
+        usual = trace(())
+        if not (self.owner.program.driver.program.tunes and usual.choices and usual.kernels):
+            return {(): usual}, None
+        contest = Contest(usual, frame.device, self.label)
+        if (winner := contest.winner()) is not None:
+            return {winner: trace(winner) if winner else usual}, None
+        return {(): usual} | {choice: trace(choice) for choice in usual.choices}, contest
 
-    def keep(self, tape: Tape) -> None:
-        if all(tape[0] != code for code, _ in self.tapes):
-            self.tapes[:] = [tape, *self.tapes[: _LAYOUTS - 1]]
+    def keep(self, layout: Layout) -> None:
+        if all(layout.tape[0] != code for code, _ in self.tapes):
+            self.tapes[:] = [layout.tape, *self.tapes[: _LAYOUTS - 1]]
 
     def meet(self, values: list[Any], state: bytes) -> Tape:
         """Called by the executor, for a call that none of the tapes will take."""
-        registers = memoryview(state).cast("q")[: self.owner.registers].tolist()
-        layout = self.trace(registers)
-        if not all(kernel.is_built for kernel in layout.kernels):
-            later = self.owner.foresee(self.number + 1, registers)
-            build_together(kernel for each in (layout, *later) for kernel in each.kernels)
-        self.keep(layout.tape)
-        return layout.tape
+        owner = self.owner
+        registers = memoryview(state).cast("q")[: owner.registers].tolist()
+        layouts, contest = self.candidates(registers)
+        if contest and is_capturing(owner.frame.device):
+            return contest.usual.tape  # which is not kept, so a later call holds the contest
+        if not all(kernel.is_built for each in layouts.values() for kernel in each.kernels):
+            later = owner.foresee(self.number + 1, registers)
+            build_together(k for each in (*layouts.values(), *later) for k in each.kernels)
+        winner = next(iter(layouts))
+        if contest:
+            # A launch writes only what its function has allocated, or been given as `out`.
+            slots = {owner.allocated.get(view.buffer) for view in artifact.views_of(self.launch)}
+            written = [values[slot] for slot in slots if slot is not None]
+            winner = contest.hold(layouts, partial(owner.try_out, values, registers), written)
+        self.keep(layouts[winner])
+        return layouts[winner].tape
 
 
 class _FunctionTape:
@@ -163,6 +185,9 @@ class _FunctionTape:
             scratch, self._temporaries[slot], shape, dtype, device
         )
 
+    def try_out(self, values: list[Any], registers: list[int], layout: Layout) -> None:
+        self.run(layout.tape, values.copy(), tuple(registers), None, partial(self.allocate, None))
+
     def foresee(self, first: int, registers: list[int]) -> list[Layout]:
         """The likely layouts of the later steps, so that their kernels can be built together.
 
@@ -174,11 +199,13 @@ class _FunctionTape:
                 for axis, stride in enumerate(dense_strides(slot.shape)):
                     guess = Trace(registers).size(stride, names)
                     registers[names[str(artifact.stride_of(slot.buffer, axis))]] = int(guess)
-        layouts = []
+        layouts: list[Layout] = []
         for step in self.launches[first:]:
             with suppress(IdxcError):  # the step raises it in its turn
-                layouts.append(layout := step.trace(registers))
-                step.keep(layout.tape)
+                candidates, contest = step.candidates(registers)
+                layouts += candidates.values()
+                if not contest:
+                    step.keep(layouts[-1])
         return layouts
 
     def _require_bound(self, *dims: Dim) -> None:
@@ -234,7 +261,7 @@ class _FunctionTape:
     def _write_steps(self) -> None:
         steps = self.function.steps
         last_use = {name: n for n, step in enumerate(steps) for name in artifact.used_by(step)}
-        self._allocated = {
+        self.allocated = {
             step.tensor.buffer: self._new_slot()
             for step in steps
             if isinstance(step, artifact.Allocate)
@@ -253,7 +280,7 @@ class _FunctionTape:
             buffer = self.frame.buffers[number]
             size = self._size(product(buffer.shape) * buffer.dtype.itemsize)
             with trace.only_if(trace.apply(Op.IS_LESS, size, KEPT_BYTES + 1)):
-                trace.write(Op.MOVE, self._allocated[heirs[number]], slot)
+                trace.write(Op.MOVE, self.allocated[heirs[number]], slot)
         if slot >= self.frame.first:  # an error's message may need the arguments
             trace.write(Op.FREE, slot)
 
@@ -281,7 +308,7 @@ class _FunctionTape:
                 with trace.only_if(trace.apply(Op.IS_LESS, self._size(margin), 0)):
                     trace.call(lambda values: fail(values[:count], message))
             case artifact.Allocate(tensor):
-                buffer = self._add_buffer(tensor, self._allocated[tensor.buffer], is_dense=True)
+                buffer = self._add_buffer(tensor, self.allocated[tensor.buffer], is_dense=True)
                 if _name_of(tensor) not in self._returned:
                     self._temporaries[buffer.slot] = tensor.buffer
                 shape, strides = ([*map(self._size, dims)] for dims in buffer[3:])
@@ -346,8 +373,7 @@ class _FunctionTape:
     def _write_launch(self, launch: artifact.Launch) -> None:
         step, trace = _LaunchStep(self, launch), self._trace
         self._require_bound(*(number for member in launch.members for number in member.numbers))
-        label = launch.label or self.program.kernels[launch.kernel].kind
-        self._begin_event(label, launch)
+        self._begin_event(step.label, launch)
         trace.write(Op.STEP, trace.hold(step.tapes), trace.hold(step.meet))
         self._end_event()
 

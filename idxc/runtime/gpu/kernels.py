@@ -86,6 +86,15 @@ class DeviceKernel(ABC):
         """Equal for kernels that one build makes."""
         return self
 
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """All that its machine code depends on but the GPU, for a key in the kernel cache."""
+
+    def rounds_as(self, other: Any) -> bool:
+        """Whether it combines floats in the order of another variant. Both are loaded."""
+        return True
+
     @abstractmethod
     def builder(self) -> Callable[[], object]:
         """What makes its machine code. That may run on any thread, and never calls the driver."""
@@ -109,6 +118,9 @@ class DeviceKernel(ABC):
             api = self._loads[-1].api
             assert api is not None
             raise api.error(f"launching {self.name}", status)
+        return self.load_now()
+
+    def load_now(self) -> int:
         loaded, record = self.load(), self._record
         if loaded not in self._loads:
             self._loads.append(loaded)

@@ -18,7 +18,7 @@ from idxc.runtime.blas import BlasView
 from idxc.runtime.gpu.kernels import DeviceKernel, cover
 from idxc.targets import VECTOR_BYTES
 
-# A way to run a step other than the usual one, in a form that only its target reads.
+# A way to run a step, as names and numbers that only its target reads. The usual way is ().
 Choice: TypeAlias = tuple[tuple[str, int], ...]
 
 
@@ -67,7 +67,7 @@ class Call:
     choice: dict[str, int]  # empty for the usual way
     members: list[Member] = field(default_factory=list)
     scratch_bytes: int = 0
-    # The target adds those that are worth timing. None may change a bit that must be reproducible.
+    # The target adds those worth timing. They launch as many kernels, and cut no sum elsewhere.
     choices: list[Choice] = field(default_factory=list)
 
     def reserve(self, size: int) -> Address:

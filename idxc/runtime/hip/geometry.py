@@ -43,14 +43,14 @@ class Part:
     fix_up_lanes: int = 0
     partial_bytes: int = 0
 
-    def measure(self, numbers: Sequence[int]) -> tuple[Grid, Grid, int]:
-        """The grids of the main and the fix-up pass, and the bytes of scratch."""
+    def measure(self, numbers: Sequence[int], block: int = HIP_THREADS) -> tuple[Grid, Grid, int]:
+        """The grids of the main and the fix-up pass for such blocks, and the bytes of scratch."""
         threads = self.static_threads
         for size, step in self.axes:
             threads *= cover(numbers[size], step)
 
         def blocks(items: int) -> int:
-            return cover(threads * items, HIP_THREADS)
+            return cover(threads * items, block)
 
         if self.entries is None:
             return Grid(blocks(1)), Grid(), 0

@@ -78,6 +78,10 @@ class Entry(DeviceKernel):
     def image(self) -> Hashable:
         return self._source, self._defines
 
+    @property
+    def identity(self) -> str:
+        return repr((torch.__version__, self.name, self._defines, self._source))
+
     def builder(self) -> Callable[[], object]:
         """It fills the disk cache. The compilers run outside the GIL."""
         platform = find_platform()

@@ -38,9 +38,12 @@ class HipSteps:
         self._parts = [Part(**part) for part in kernel.details["parts"]]
 
     def __call__(self, call: Call) -> Iterator[Step]:
-        tasks = []
+        tasks, threads = [], {MAIN: call.choice.get("threads", HIP_THREADS), FIX_UP: HIP_THREADS}
+        call.choices += [(("threads", other),) for other in (HIP_THREADS // 2, 2 * HIP_THREADS)]
         for m, n in self._kernel.details["tasks"]:
             main, fix_up, scratch = self._parts[n].measure(call.members[m].numbers)
+            if call.choice:
+                main = self._parts[n].measure(call.members[m].numbers, threads[MAIN])[0]
             grids = {MAIN: main, FIX_UP: fix_up}
             tasks.append(_Task(n, self._parts[n], call.members[m], grids, call.reserve(scratch)))
         launches = [
@@ -49,7 +52,7 @@ class HipSteps:
             for batch in _fit(tasks, name, self._kernel.details["capacities"].get(name, 0))
         ]
         numbers = [number for member in call.members for number in member.numbers]
-        numbers += [blocks * HIP_THREADS for _, blocks, _ in launches]
+        numbers += [blocks * threads[name] for name, blocks, _ in launches]
         defines = {
             "IDX_UNPACKED": _unpacked(tasks),
             "IDX_WIDE_NUMBERS": int(not all_fit(numbers, 32)),
@@ -59,7 +62,8 @@ class HipSteps:
         for name, blocks, words in launches:
             if blocks:
                 capacity = self._kernel.details["capacities"][name]
-                kernel = entry(code, name, call.device, HIP_THREADS, capacity, variant)
+                own = (("IDX_THREADS", threads[name]),) * (threads[name] != HIP_THREADS)
+                kernel = entry(code, name, call.device, threads[name], capacity, variant + own)
                 yield Step(kernel, blocks, words)
 
 

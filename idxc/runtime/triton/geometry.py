@@ -174,6 +174,14 @@ class Function:
                 rows *= 2
         return Shape(rows, width)
 
+    def scaled(self, shape: Shape, percent: int) -> Shape:
+        """A block of about that share of the size. It changes along an axis that is not reduced."""
+        if self.outer or self.kind != "map":
+            return Shape(max(shape.rows * percent // 100, 1), shape.width)
+        if self.features and self.widths[-1] is None:
+            return Shape(shape.rows, max(shape.width * percent // 100, self.vector))
+        return shape
+
     def programs(self, work: Work, shape: Shape, is_fix_up: bool) -> int:
         count = cover(work.fix_up_rows if is_fix_up else work.rows, shape.rows)
         for axis, block in zip(self.features, self._blocks(shape.width, is_fix_up), strict=False):

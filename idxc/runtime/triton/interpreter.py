@@ -32,6 +32,9 @@ class Kernel(TritonKernel):
     def builder(self) -> Callable[[], object]:
         return partial(function_of, self.variant)
 
+    def rounds_as(self, other: Kernel) -> bool:
+        return "tl.dot(" not in self.variant.source  # NumPy's order follows the tile's shape
+
     def grid(self, blocks: int) -> tuple[int, int]:
         return blocks, 1
 

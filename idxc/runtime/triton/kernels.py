@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from idxc.runtime.gpu.kernels import DeviceKernel, T
-from idxc.runtime.triton.variants import Variant
+from idxc.runtime.triton.variants import Variant, triton_version
 
 
 class TritonKernel(DeviceKernel):
@@ -17,6 +17,10 @@ class TritonKernel(DeviceKernel):
         super().__init__(variant.function, device)
         self.variant = variant
         self.is_passed = [parameter.type != "constexpr" for parameter in variant.parameters]
+
+    @property
+    def identity(self) -> str:
+        return repr((triton_version(), self.variant))
 
     def passed(self, words: Sequence[T]) -> Sequence[T]:
         """The constants at the end of the parameters need no words."""

@@ -14,6 +14,7 @@ from idxc.errors import ToolchainError, UnsupportedError
 from idxc.runtime.gpu.kernels import Loaded, check_parameters, fold_grid, through_python
 from idxc.runtime.gpu.vendor import vendor_api
 from idxc.runtime.triton.kernels import TritonKernel
+from idxc.runtime.triton.rounding import order_of
 from idxc.runtime.triton.variants import Variant, compile_variant, load_source, triton_version
 
 # In the versions in which it has been tested, a kernel is launched as Triton's own launcher would.
@@ -62,6 +63,10 @@ class Kernel(TritonKernel):
         with self._lock:
             self._loaded = self._loaded or self._load()
         return self._loaded
+
+    def rounds_as(self, other: Kernel) -> bool:
+        own, others = (order_of(kernel._compiled.asm["ttgir"]) for kernel in (self, other))
+        return own is not None and own == others
 
     def _compile(self, target: Any) -> None:
         self._compiled = self._compiled or compile_variant(self.variant, target)

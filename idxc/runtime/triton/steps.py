@@ -10,9 +10,11 @@ import torch
 from idxc.dialects.dtypes import I64
 from idxc.program.artifact import Kernel
 from idxc.runtime.gpu.kernels import DeviceKernel
-from idxc.runtime.gpu.launcher import Address, Call, Member, Step, all_fit
+from idxc.runtime.gpu.launcher import Address, Call, Choice, Member, Step, all_fit
 from idxc.runtime.triton.geometry import Function, Layout, Work
 from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
+
+_FEWEST_THREADS, _MOST_THREADS = 64, 512
 
 
 class _Measured(NamedTuple):
@@ -29,6 +31,20 @@ def _is_near(call: Call, member: Member, extents: Sequence[int]) -> bool:
         return False  # only AMD's compiler asks
     plan_bytes = [8 * extent + 8 for extent in extents] if member.plan else []
     return all_fit([*member.reaches(), *plan_bytes, call.scratch_bytes], 31)
+
+
+def _choices(threads: int, can_halve: bool) -> list[Choice]:
+    """Blocks of twice and half the size, with as many elements to a thread or as many threads."""
+    choices: list[Choice] = [(("block_percent", 200),)]
+    if 2 * threads <= _MOST_THREADS:
+        choices.append((("block_percent", 200), ("threads", 2 * threads)))
+    if can_halve:
+        choices.append((("block_percent", 50),))
+    if can_halve and threads // 2 >= _FEWEST_THREADS:
+        choices.append((("block_percent", 50), ("threads", threads // 2)))
+    if not torch.version.hip:
+        choices.append((("spends_registers", 0),))
+    return choices
 
 
 class TritonSteps:
@@ -62,6 +78,10 @@ class TritonSteps:
             f: f.shape([m.work for m in members if m.function is f], is_fix_up, is_interpreted)
             for f in dict.fromkeys(member.function for member in members)
         }
+        choice = {} if is_fix_up else call.choice
+        shapes = {
+            f: f.scaled(shape, choice.get("block_percent", 100)) for f, shape in shapes.items()
+        }
         programs, numbers = 0, list[int]()
         pointer_types, number_types = list[Parameter](), list[Parameter]()
         for function, work, layout, _, own in members:
@@ -78,8 +98,13 @@ class TritonSteps:
             pointer_types = [each._replace(is_near=True) for each in pointer_types]
         lengths = [length for shape in shapes.values() for length in shape]
         parameters = (*pointer_types, pointer(I64), *number_types, *map(constant, lengths))
-        name, threads = details["name"], details["threads"]
-        variant = Variant(self._kernel.code, name, parameters, threads, spends_registers=True)
+        threads = choice.get("threads", details["threads"])
+        spends_registers = bool(choice.get("spends_registers", True))
+        variant = Variant(
+            self._kernel.code, details["name"], parameters, threads, 1, spends_registers
+        )
+        if not (is_fix_up or call.choices):
+            call.choices += _choices(threads, all(f.scaled(s, 50) != s for f, s in shapes.items()))
         pointers = (address for member in members for address in member.pointers)
         return Step(self._build(variant, call.device), programs, [*pointers, call.errors, *numbers])
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import stand_in
@@ -19,6 +20,7 @@ from cases import CASES
 from gemm_cases import check, gpu_cases
 from harness import Backend, Runner, check_runner, compile_case
 from test_gpu_training import dense, normalised, pool, pool_inputs
+from test_gpu_tuning import contests, tuned  # noqa: F401
 from test_triton_runtime import assert_propagates, graph, propagate
 
 import idxc
@@ -123,6 +125,20 @@ def test_a_capture_may_load_a_kernel_and_open_a_page_of_errors(target, monkeypat
         errors.index_sites([f"{target} {n}" for n in range(20_000)]).on(device)
     recorded.replay()
     assert torch.equal(result, misaligned[index] + 23)
+
+
+@needs_driver
+@pytest.mark.ci
+def test_tuning_waits_for_a_call_that_is_not_captured(target, contests):  # noqa: F811
+    compiled, (x, index) = tuned(lambda x, i: x[i] + 43, target), pool_inputs()
+    with patch("idxc.runtime.gpu.host_program.is_capturing", lambda device: True):
+        compiled(x, index)  # torch cannot compile during a capture
+    with torch.cuda.graph(recorded := torch.cuda.CUDAGraph()):
+        result = compiled(x, index)
+    recorded.replay()
+    assert not contests
+    assert torch.equal(compiled(x, index), result) and torch.equal(result, x[index] + 43)
+    assert len(contests[0].seconds) > 1
 
 
 @needs_gpu

@@ -5,6 +5,7 @@ would wait for the device is an error.
 """
 
 import ctypes
+import time
 from contextlib import contextmanager
 from functools import partial, wraps
 from types import SimpleNamespace
@@ -107,6 +108,7 @@ class Machine:
         cuda.current_device = torch._C._cuda_getDevice = self.current_device
         cuda.device, cuda.synchronize, cuda._sleep = self.switch_to, self.synchronize, self._sleep
         cuda.graph, cuda.CUDAGraph = self._capture, SimpleNamespace
+        cuda.Event = type("Event", (_Event,), {"machine": self})
         cuda.get_device_properties = self._properties
         cuda.get_device_capability = lambda device: divmod(self.driver.capability, 10)
         torch._C._cuda_getCurrentRawStream = self.streams.__getitem__
@@ -148,6 +150,23 @@ class Machine:
         with self.switch_to(self.device):
             self.driver.allocate_host(ctypes.addressof(address), size, MAPPED)
         return torch.frombuffer((ctypes.c_char * size).from_address(address.value), dtype=dtype)
+
+
+class _Event:
+    def __init__(self, enable_timing=False):
+        self.enable_timing, self.time = enable_timing, None
+
+    def record(self):
+        assert not self.machine._is_capturing(), "a captured event holds no time"
+        self.machine.driver.submit(lambda: setattr(self, "time", time.perf_counter()))
+
+    def synchronize(self):
+        self.machine.synchronize()
+
+    def elapsed_time(self, end):
+        if not (self.enable_timing and end.enable_timing and self.time and end.time):
+            raise RuntimeError("both events must be timed, recorded and completed")
+        return 1e3 * (end.time - self.time)
 
 
 class _OnGpu(TorchFunctionMode):
