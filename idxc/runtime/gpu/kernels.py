@@ -21,6 +21,7 @@ from idxc.runtime.gpu.vendor import VendorApi
 
 T = TypeVar("T")
 _LAUNCH = ctypes.CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
+_MOST_BUILDS = 32  # at once, since each may be a process
 _RAISED = -1  # a status that no driver gives
 _raised = threading.local()
 
@@ -148,7 +149,7 @@ def build_together(kernels: Iterable[DeviceKernel]) -> None:
     if len(distinct) < 2:
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = ThreadPoolExecutor(cores, "idxc-build")
+    pool = ThreadPoolExecutor(min(cores or 1, _MOST_BUILDS), "idxc-build")
     try:
         builds = {image: pool.submit(kernel.builder()) for image, kernel in distinct.items()}
         for kernel in missing:

@@ -13,6 +13,7 @@ import torch
 from idxc.errors import ToolchainError, UnsupportedError
 from idxc.runtime.gpu.kernels import Loaded, check_parameters, fold_grid, through_python
 from idxc.runtime.gpu.vendor import vendor_api
+from idxc.runtime.triton import workers
 from idxc.runtime.triton.kernels import TritonKernel
 from idxc.runtime.triton.rounding import order_of
 from idxc.runtime.triton.variants import Variant, compile_variant, load_source, triton_version
@@ -36,14 +37,15 @@ class Kernel(TritonKernel):
         check_parameters(sum(self.is_passed) + 2, device)  # Triton adds two
         threads = max(variant.threads, _WIDEST_WAVE)
         self._widest = AMD_MAX_THREADS // threads if torch.version.hip else _MAX_PROGRAMS
-        self._compiled: Any = None
+        self.compiled: Any = None
         self._loaded: Loaded | None = None
         self._lock = threading.Lock()
 
     def builder(self) -> Callable[[], object]:
         load_source(self.variant.source, False)  # once, for all the threads that share it
         with torch.cuda.device(self.device):
-            return partial(self._compile, active_target())
+            target = active_target()
+        return partial(workers.build, self.variant, target, partial(self._compile, target))
 
     def grid(self, blocks: int) -> tuple[int, int]:
         if blocks <= self._widest:
@@ -65,11 +67,11 @@ class Kernel(TritonKernel):
         return self._loaded
 
     def rounds_as(self, other: Kernel) -> bool:
-        own, others = (order_of(kernel._compiled.asm["ttgir"]) for kernel in (self, other))
+        own, others = (order_of(kernel.compiled.asm["ttgir"]) for kernel in (self, other))
         return own is not None and own == others
 
     def _compile(self, target: Any) -> None:
-        self._compiled = self._compiled or compile_variant(self.variant, target)
+        self.compiled = self.compiled or compile_variant(self.variant, target)
 
     def _load(self) -> Loaded:
         import triton
@@ -78,13 +80,13 @@ class Kernel(TritonKernel):
         try:
             self._compile(target)
             with api.outside_capture():
-                self._compiled[1, 1, 1]  # which loads it onto the current device
+                self.compiled[1, 1, 1]  # which loads it onto the current device
         except Exception as error:
             raise ToolchainError(
                 f"Triton {triton.__version__} could not build {self.name} for "
                 f'{target.backend} {target.arch}: {error}\nThe target "hip" does not use Triton.'
             ) from error
-        kernel, metadata = self._compiled, self._compiled.metadata
+        kernel, metadata = self.compiled, self.compiled.metadata
         # Triton unloads a kernel that is collected, even at exit, but a CUDA graph may hold it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernel))
         has_extras = metadata.num_ctas != 1 or any(getattr(metadata, n, 0) for n in _EXTRAS)
@@ -94,7 +96,7 @@ class Kernel(TritonKernel):
         return Loaded(api.launch, kernel.function, threads, metadata.shared, api)
 
     def _launch_publicly(self, grid: tuple[int, int], stream: int, words: list[int]) -> None:
-        self._compiled[*grid, 1](*self.arguments(words), stream=stream)
+        self.compiled[*grid, 1](*self.arguments(words), stream=stream)
 
 
 def active_target() -> Any:

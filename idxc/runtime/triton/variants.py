@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from idxc.dialects.dtypes import DType
 from idxc.runtime import progress
 from idxc.runtime.cache import cached_file
+from idxc.runtime.triton.worker import compile_function, load_module
 
 _REGISTERS = 1 << 16  # of one multiprocessor
 _ELEMENTS = {"f16": "fp16", "f32": "fp32", "f64": "fp64", "i1": "i8", "ui8": "u8"}
@@ -57,17 +58,17 @@ def triton_version() -> tuple[int, ...]:
     return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
-@cache
-def load_source(source: str, is_interpreted: bool) -> ModuleType:
-    """`triton.jit` reads its function from a file, and picks the interpreter as it decorates."""
-
+def source_path(source: str) -> Path:
     def write(path: Path) -> None:
         path.write_text(source, encoding="utf-8")
 
-    path = cached_file([source], ".py", write)
-    module = ModuleType("idxc_kernels")
-    exec(compile(source, path, "exec"), vars(module))
-    return module
+    return cached_file([source], ".py", write)
+
+
+@cache
+def load_source(source: str, is_interpreted: bool) -> ModuleType:
+    """`triton.jit` reads its function from a file, and picks the interpreter as it decorates."""
+    return load_module(source_path(source))
 
 
 def _promises(parameter: Parameter, is_amd: bool) -> list[list[Any]]:
@@ -85,20 +86,12 @@ def _promises(parameter: Parameter, is_amd: bool) -> list[list[Any]]:
 @progress.stage("building a kernel")
 def compile_variant(variant: Variant, target: Any) -> Any:
     """Triton's `CompiledKernel` for its `GPUTarget`. It needs no GPU."""
-    import triton
-
     function = getattr(load_source(variant.source, False), variant.function)
-    named = list(zip(function.arg_names, variant.parameters, strict=True))
-    source = triton.compiler.ASTSource(
-        function,
-        {name: parameter.type for name, parameter in named},
-        {name: parameter.value for name, parameter in named if parameter.type == "constexpr"},
-        {
-            (position,): promised
-            for position, parameter in enumerate(variant.parameters)
-            if (promised := _promises(parameter, is_amd=target.backend == "hip"))
-        },
-    )
+    return compile_function(function, target, job_for(variant, target))
+
+
+def job_for(variant: Variant, target: Any) -> dict[str, Any]:
+    parameters, is_amd = dict(enumerate(variant.parameters)), target.backend == "hip"
     options = {
         "num_warps": max(variant.threads // target.warp_size, 1),
         "num_stages": variant.stages,
@@ -109,4 +102,9 @@ def compile_variant(variant: Variant, target: Any) -> Any:
     }
     if variant.spends_registers and target.backend == "cuda":
         options["maxnreg"] = min(255, _REGISTERS // variant.threads)
-    return triton.compile(source, target=target, options=options)
+    return {
+        "types": [parameter.type for parameter in variant.parameters],
+        "constants": {n: p.value for n, p in parameters.items() if p.type == "constexpr"},
+        "promises": {n: own for n, p in parameters.items() if (own := _promises(p, is_amd))},
+        "options": options,
+    }

@@ -175,6 +175,30 @@ def test_tf32_is_used_where_triton_has_it(machine, request):
     assert variant.parameters[-3].value == ("tf32" if has_tf32 else "ieee")
 
 
+def test_a_worker_builds_what_this_process_then_finds(machine, tmp_path, monkeypatch):
+    import triton
+
+    from idxc.runtime.triton import workers
+    from idxc.runtime.triton.variants import Variant
+
+    def build(body):
+        source = f"import triton\n\n\n@triton.jit\ndef kernel():\n    {body}\n"
+        with workers._here:  # as when another thread is building
+            native.Kernel(Variant(source, "kernel", ()), machine.device).builder()()
+
+    hits = []
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    listen = lambda cache_hit, **rest: hits.append(cache_hit)  # noqa: E731
+    monkeypatch.setattr(triton.knobs.compilation, "listener", listen)
+    build("pass")
+    assert hits == [True]
+    with pytest.raises(triton.CompilationError, match="no_such_name"):
+        build("no_such_name")
+    monkeypatch.setattr(workers, "_ask", None)
+    build("pass")
+    assert hits == [True, True]
+
+
 def test_a_kernel_that_does_not_compile_is_not_blamed_on_the_c_compiler(machine):
     from idxc.runtime.triton.variants import Variant
 
