@@ -37,6 +37,7 @@ from idxc.passes.scatter_to_segments import ScatterToSegments
 from idxc.passes.schedule import Schedule
 from idxc.passes.simplify import Simplify
 from idxc.passes.split_gradient import SplitGradient
+from idxc.passes.split_sums import SplitSums
 from idxc.passes.unroll_products import UnrollProducts
 from idxc.program.artifact import Program
 from idxc.targets import Target
@@ -63,7 +64,7 @@ TENSOR_PASSES = _phase(
     CachePlans,
     SplitGradient,
 )
-KERNEL_PASSES = _phase(MergeProducts, Fuse, Group)
+KERNEL_PASSES = _phase(MergeProducts, Fuse, SplitSums, Group)
 SCHEDULE_PASSES = _phase(Schedule, PlanBuffers)
 LOWERING = (*TENSOR_PASSES, *KERNEL_PASSES, *SCHEDULE_PASSES)
 

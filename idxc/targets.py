@@ -27,6 +27,7 @@ class Architecture:
 
 VECTOR_BYTES = 16  # that one instruction of a GPU's thread moves
 HIP_THREADS = 256  # in a block of a fused kernel, as IDX_THREADS says
+UNSPLIT_ENTRIES = 64  # that every GPU schedule sums as one chunk, and so with no fix-up
 _INTEGERS = frozenset({I32, I64})
 HOST = Architecture("host", "cpu", 1, frozenset())
 GPUS = {

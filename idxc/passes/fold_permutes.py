@@ -2,7 +2,8 @@
 
 Permutes, broadcasts and reshapes of either operand go, as do permutes, reshapes and a sum of the
 result. What remains are slices and splitting reshapes, which are only other strides. A product
-with no matrix in it becomes `mul` and `sum`, which fuse with their neighbours.
+with no matrix in it becomes `mul` and `sum`, which fuse with their neighbours. On a GPU a large
+product of matrices keeps a layout that the vendor's BLAS takes.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ from idxc.dialects.builder import Builder, erase_dead_ops, functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
 from idxc.passes.base import IdxPass
-from idxc.passes.gemm_views import Product, Side, replace
+from idxc.passes.gemm_views import Atom, Product, Side, estimated_size, replace
 from idxc.targets import Target
+
+MIN_BLAS_SIDE = 128  # from which a GPU's product is bound by its arithmetic, and not by memory
 
 
 class FoldPermutes(IdxPass):
@@ -30,9 +33,12 @@ class FoldPermutes(IdxPass):
             gemms = [op for op in block.ops if isinstance(op, BmmOp) and not op.unrolled]
             for op in reversed(gemms):
                 product, build = Product(op), Builder.before(op)
-                value = (
-                    product.emit(build) if _is_gemm(product) else _multiply_and_sum(product, build)
-                )
+                if not _is_gemm(product):
+                    value = _multiply_and_sum(product, build)
+                elif target.architecture.wave_width > 1 and _needs_blas_layout(product):
+                    value = _in_blas_layout(product, build)
+                else:
+                    value = product.emit(build)
                 replace(product.result.value, product.as_result(build, value))
 
 
@@ -44,6 +50,41 @@ def _is_gemm(product: Product) -> bool:
         return False
     # A matrix times a vector reads each element once, so it is better not to gather it first.
     return len(matrices) == 2 or not isinstance(matrices[0].value.owner, GatherOp)
+
+
+def _roles(product: Product) -> tuple[list[Atom], list[Atom], list[Atom]]:
+    """Its m, n and k. The right operand is mostly a weight, whose order is the one to keep."""
+    summed = [atom for atom in product.rhs.atoms if atom in product.summed]
+    return product.free(product.lhs), product.free(product.rhs), summed
+
+
+def _is_matrix(atoms: list[Atom], rows: list[Atom], columns: list[Atom]) -> bool:
+    return atoms in (rows + columns, columns + rows)
+
+
+def _needs_blas_layout(product: Product) -> bool:
+    """Whether it is one large product of matrices, which the views would keep from the BLAS."""
+    m, n, k = _roles(product)
+    lhs, rhs, result = product.lhs, product.rhs, product.computed
+    if product.plan or lhs.repeats or rhs.repeats or set(lhs.atoms) != {*m, *k}:
+        return False
+    is_large = all(estimated_size(role) >= MIN_BLAS_SIDE for role in (m, n, k))
+    tensors = (lhs.atoms, m, k), (rhs.atoms, n, k), (result, m, n)
+    return is_large and not all(_is_matrix(*tensor) for tensor in tensors)
+
+
+def _in_blas_layout(product: Product, build: Builder) -> SSAValue:
+    """The kernels on either side take the permutes, which costs them nothing."""
+    m, n, k = _roles(product)
+    for operand, free in ((product.lhs, m), (product.rhs, n)):
+        if not _is_matrix(operand.atoms, free, k):
+            operand.value = build.apply("stored", operand.arranged(build, free + k))
+            operand.groups = [[atom] for atom in free + k]
+    wanted, result = product.computed, product.result
+    product.result = Side(result.value, [wanted if _is_matrix(wanted, m, n) else m + n])
+    value = Side(product.emit(build), [product.computed]).arranged(build, wanted)
+    product.result = result
+    return value
 
 
 def _multiply_and_sum(product: Product, build: Builder) -> SSAValue:

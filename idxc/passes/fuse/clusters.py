@@ -75,7 +75,7 @@ class Domain:
     is_atomic: bool = False
     revisits_rows: bool = False  # a reduction of features is used along those features
 
-    def joined(self, other: Domain) -> Domain | None:
+    def joined(self, other: Domain, fewest: int) -> Domain | None:
         """One domain that serves both, if there is one and it makes neither slower."""
         if self.shape != other.shape or self.is_atomic or other.is_atomic:
             return None
@@ -86,7 +86,9 @@ class Domain:
         if entries and self.entries != other.entries:
             # Work for each entry would now go in the plan's order, which only wide rows repay.
             features = self.shape[entries.first_feature :]
-            if is_narrow(features) or (entries.plan is None and not self._has_chunks(entries)):
+            if is_narrow(features) or (
+                entries.plan is None and not self._has_chunks(entries, fewest)
+            ):
                 return None
             if reduced and (reduced > len(features) or not is_static_width(features)):
                 return None
@@ -95,10 +97,10 @@ class Domain:
             return None
         return Domain(self.shape, entries, reduced, revisits_rows=revisits)
 
-    def _has_chunks(self, entries: Entries) -> bool:
+    def _has_chunks(self, entries: Entries, fewest: int) -> bool:
         """Whether a dense sum, such as a bias's gradient, leaves threads enough to share."""
         length = product([self.shape[axis] for axis in entries.axes])
-        is_long = not isinstance(length, int) or length >= MIN_DENSE_ENTRIES
+        is_long = not isinstance(length, int) or length >= fewest
         return entries.key is None and is_long
 
 
@@ -146,7 +148,8 @@ class Cluster:
         asked = unit.domain
         if holds_rows and self._revisits(unit.reads):
             read, asked = read - {None}, replace(asked, revisits_rows=True)
-        domain = self.domain.joined(asked)
+        # So few rows take a GPU less time than the launch does, however they are shared out.
+        domain = self.domain.joined(asked, 0 if holds_rows else MIN_DENSE_ENTRIES)
         if domain and read <= {Level.POINT} and row_read <= {Level.ROW}:
             return domain, unit.level
         return None

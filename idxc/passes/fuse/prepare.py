@@ -9,12 +9,12 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from idxc.dialects.builder import Builder, erase_dead_ops
-from idxc.dialects.elementwise import StoredOp
+from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, StoredOp
 from idxc.dialects.functions import COMBINERS
-from idxc.dialects.indexing import ScatterOp
+from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp, ReshapeOp, ViewOp, WindowOp
-from idxc.dialects.sizes import Dim, is_never_negative
+from idxc.dialects.sizes import Dim, estimate, is_never_negative, product
 from idxc.dialects.types import is_tensor, shape_of
 from idxc.passes.scatter_to_segments import is_atomic, is_keyed, merge_indices
 from idxc.targets import Target, atomic_accumulator
@@ -26,6 +26,9 @@ def prepare(block: Block, target: Target) -> set[SSAValue]:
     """Returns the values that need memory of their own, whatever it costs."""
     private: set[SSAValue] = set()
     required: set[Dim] = set()
+    for op in reversed(list(block.ops)) if target.architecture.pays_for_launches else ():
+        if isinstance(op, ScatterOp | SegmentReduceOp) and _is_better_apart(op):
+            _part_from_base(op)
     for op in list(block.ops):
         if isinstance(op, WindowOp):
             _require_fit(op, required)
@@ -48,6 +51,27 @@ def prepare(block: Block, target: Target) -> set[SSAValue]:
 def copy_before(op: Operation, value: SSAValue) -> SSAValue:
     """The same elements as another value, which can then be stored apart."""
     return Builder.before(op).apply("stop_gradient", value)
+
+
+def _is_better_apart(op: ScatterOp | SegmentReduceOp) -> bool:
+    """Whether its users can add the base, so that it need not wait for that.
+
+    Atomics start from a copy anyway. A sorted sum pays with a trip of the table through memory.
+    """
+    if op.kind != "add" or op.dtype.is_half or isinstance(op.base.owner, ConstantOp | Block):
+        return False
+    if not all(isinstance(use.operation, ElementwiseOp) for use in op.result.uses):
+        return False
+    if isinstance(op, ScatterOp):
+        return not op.has_one_entry
+    return estimate(product(op.entry_shape)) >= 4 * estimate(op.shape[op.axis])
+
+
+def _part_from_base(op: ScatterOp | SegmentReduceOp) -> None:
+    build = Builder.before(op)
+    sums = op.clone()
+    sums.operands[0] = build.full_like(op.base, 0)
+    Rewriter.replace_op(op, [], [build.apply("add", op.base, build.insert(sums))])
 
 
 def _require_fit(op: WindowOp, required: set[Dim]) -> None:

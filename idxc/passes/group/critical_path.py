@@ -17,6 +17,7 @@ from idxc.dialects.kernels import FusedOp, GroupOp, ReduceOp, inputs_of
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import estimate, product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
+from idxc.targets import UNSPLIT_ENTRIES
 
 # The memory that may be in use, as a share of the peak in the program's own order, and beyond that.
 GROWTH = 1.2
@@ -94,6 +95,8 @@ def _launches(graph: _Graph, room: float, most: int) -> list[list[Operation]]:
 
 def _has_fix_up(op: Operation) -> bool:
     if not isinstance(op, FusedOp) or not (entry := op.positions("entry")):
+        return False
+    if op.plan is None and estimate(op.extents[entry[0].index]) <= UNSPLIT_ENTRIES:
         return False
     return any(isinstance(inner, ReduceOp) and inner.axes == entry for inner in op.body.ops)
 

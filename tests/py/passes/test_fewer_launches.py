@@ -15,6 +15,7 @@ from idxc.pipeline import KERNEL_PASSES, LOWERING, TENSOR_PASSES, run_passes
 from idxc.targets import find_target
 
 GPU = find_target("triton")
+EPS = 0.25  # which keeps a row of equal values well conditioned
 
 
 def along_rows(b, kind, x):
@@ -25,7 +26,7 @@ def normalised(b, x, scale):
     width = shape_of(x)[1]
     centred = b.apply("sub", x, b.apply("div", along_rows(b, "add", x), width))
     variance = b.apply("div", along_rows(b, "add", b.apply("mul", centred, centred)), width)
-    rows = b.apply("div", centred, b.apply("sqrt", b.apply("add", variance, 1e-5)))
+    rows = b.apply("div", centred, b.apply("sqrt", b.apply("add", variance, EPS)))
     return b.apply("mul", rows, b.broadcast(scale, shape_of(x), [0]))
 
 
@@ -34,7 +35,7 @@ def norm(width):
         f"norm_{width}",
         f"f64[E,{width}] f64[{width}]",
         lambda b, x, scale: [normalised(b, x, scale)],
-        lambda x, scale: [F.layer_norm(x, [width], scale)],
+        lambda x, scale: [F.layer_norm(x, [width], scale, eps=EPS)],
         sizes=({"E": 70}, {"E": 0}),
     )
 
@@ -55,6 +56,19 @@ def joined(b, x, w, i):
     return [b.bmm(both, both, "nk,nm->km"), b.apply("mul", product, product)]
 
 
+def layers(b, x, w, first, second):
+    for bias in (first, second):
+        x = b.bmm(x, w, "nk,km->nm")
+        x = normalised(b, b.apply("add", x, b.broadcast(bias, shape_of(x), [0])), bias)
+    return [x]
+
+
+def torch_layers(x, w, first, second):
+    for bias in (first, second):
+        x = F.layer_norm(x @ w + bias, [32], bias, eps=EPS)
+    return [x]
+
+
 def torch_joined(x, w, i):
     both = torch.cat([x @ w, torch_sum(i, x[i], len(x))], 1)
     return [both.T @ both, (x @ w).square()]
@@ -69,7 +83,15 @@ NORM, GATE = (
         lambda x, u, v, i: [(x @ u.T)[i] * (x @ v.T)[i].tanh()],
     ),
 )
+LAYERS = Case(
+    "layers",
+    "f64[E,32] f64[32,32] f64[32] f64[32]",
+    layers,
+    torch_layers,
+    sizes=({"E": 37}, {"E": 32}, {"E": 0}),
+)
 CASES = [
+    LAYERS,
     NORM,
     norm(70),  # too wide for a wave to sum its columns too
     Case("softmax", "f32[E,300]", softmax, lambda x: [x.softmax(1)]),
@@ -77,7 +99,7 @@ CASES = [
         "norm_then_scatter",
         "f32[E,32] f32[32] i64[E]<N size[N]",
         lambda b, x, scale, i, n: [into_rows(b, "add", i, normalised(b, x, scale))],
-        lambda x, scale, i, n: [torch_sum(i, F.layer_norm(x, [32], scale), n)],
+        lambda x, scale, i, n: [torch_sum(i, F.layer_norm(x, [32], scale, eps=EPS), n)],
         sizes=({}, {"E": 200, "N": 1}),
     ),
     GATE,
@@ -105,6 +127,13 @@ def test_a_norm_is_one_launch_each_way():
 def test_siblings_and_their_gradients_share_products():
     halves = lowered(GATE)
     assert [count(halves[name], BmmOp) for name in ("main_forward", "main_backward")] == [1, 2]
+
+
+def test_the_biases_of_all_layers_share_their_second_sum():
+    backward = lowered(LAYERS)["main_backward"]
+    long_sums = [op for op in backward.walk() if isinstance(op, FusedOp) and op.roles[0] == "entry"]
+    assert len(long_sums) > 1
+    assert {op.parent_op() for op in long_sums} == {long_sums[0].parent_op()} != {backward}
 
 
 def test_the_cpu_refuses_a_kernel_that_revisits_its_rows():
