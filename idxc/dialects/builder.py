@@ -34,6 +34,14 @@ class Builder:
         return Builder(InsertPoint.before(op), op.location)
 
     @staticmethod
+    def after(value: SSAValue) -> Builder:
+        """As early as the value can be used."""
+        if isinstance(owner := value.owner, Block):
+            assert owner.first_op is not None
+            return Builder(InsertPoint.before(owner.first_op))
+        return Builder(InsertPoint.after(owner), owner.location)
+
+    @staticmethod
     def at_end(block: Block) -> Builder:
         return Builder(InsertPoint.at_end(block))
 

@@ -8,6 +8,8 @@ product of matrices keeps a layout that the vendor's BLAS takes.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
@@ -15,7 +17,7 @@ from idxc.dialects.builder import Builder, erase_dead_ops, functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
 from idxc.passes.base import IdxPass
-from idxc.passes.gemm_views import Atom, Product, Side, estimated_size, replace
+from idxc.passes.gemm_views import Atom, Product, Side, estimated_size, replace, sizes
 from idxc.targets import Target
 
 MIN_BLAS_SIDE = 128  # from which a GPU's product is bound by its arithmetic, and not by memory
@@ -31,12 +33,13 @@ class FoldPermutes(IdxPass):
             # Last first: the views between two products fold into the second, and leave the first
             # free to write its rows as they come.
             gemms = [op for op in block.ops if isinstance(op, BmmOp) and not op.unrolled]
+            copies: dict[Hashable, SSAValue] = {}
             for op in reversed(gemms):
                 product, build = Product(op), Builder.before(op)
                 if not _is_gemm(product):
                     value = _multiply_and_sum(product, build)
                 elif target.architecture.wave_width > 1 and _needs_blas_layout(product):
-                    value = _in_blas_layout(product, build)
+                    value = _in_blas_layout(product, build, copies)
                 else:
                     value = product.emit(build)
                 replace(product.result.value, product.as_result(build, value))
@@ -73,13 +76,19 @@ def _needs_blas_layout(product: Product) -> bool:
     return is_large and not all(_is_matrix(*tensor) for tensor in tensors)
 
 
-def _in_blas_layout(product: Product, build: Builder) -> SSAValue:
+def _in_blas_layout(product: Product, build: Builder, copies: dict[Hashable, SSAValue]) -> SSAValue:
     """The kernels on either side take the permutes, which costs them nothing."""
     m, n, k = _roles(product)
     for operand, free in ((product.lhs, m), (product.rhs, n)):
-        if not _is_matrix(operand.atoms, free, k):
-            operand.value = build.apply("stored", operand.arranged(build, free + k))
-            operand.groups = [[atom] for atom in free + k]
+        if _is_matrix(atoms := operand.atoms, free, k):
+            continue
+        # With the innermost axis kept, both gradients of a layer read the same copy.
+        order = k + free if atoms[-1] in free else free + k
+        key = (operand.value, *sizes(atoms), *map(atoms.index, order))
+        if key not in copies:
+            early = Builder.after(operand.value)
+            copies[key] = early.apply("stored", operand.arranged(early, order))
+        operand.value, operand.groups = copies[key], [[atom] for atom in order]
     wanted, result = product.computed, product.result
     product.result = Side(result.value, [wanted if _is_matrix(wanted, m, n) else m + n])
     value = Side(product.emit(build), [product.computed]).arranged(build, wanted)

@@ -139,6 +139,8 @@ class _Merger:
         if any(op.parent is None for op in ops):
             return  # by its other operand, it has joined others
         shared = ops[0].operands[members[0].axes.index(-1)]
+        if _elements(ops[0].result) > 2 * _elements(shared) + FREE_ELEMENTS:
+            return  # a thin input is little to save, and each wide result would be held for longer
         # A function's results are whole buffers, so such a slice is copied.
         copied = self._copied(members) + 2 * sum(
             _elements(op.result) for op in ops if _is_returned(op.result)
