@@ -24,8 +24,13 @@ class RejectedByTorchError(ArgumentError, RuntimeError):
 class IndexRangeError(IdxcError, IndexError, RuntimeError):
     """An index lies outside the axis that it selects from. Eager torch raises either type."""
 
+    # Starts the origin, which is then the whole message, of an index check that tests a value.
+    VALUE_PREFIX = "a value is out of range in "
+
     @classmethod
     def of(cls, origin: str, value: int, bound: int) -> "IndexRangeError":
+        if origin.startswith(cls.VALUE_PREFIX):
+            return cls(origin)
         return cls(f"{origin}: index {value} is out of range for an axis of size {bound}")
 
 

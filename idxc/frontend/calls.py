@@ -44,6 +44,10 @@ class Calls(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name == "requires_grad_" and args[0].requires_grad and not was_tracked:
             self.recorder.make_leaf(args[0])
+        elif (
+            kwargs.get("requires_grad") and isinstance(result, Tensor) and name != "requires_grad_"
+        ):
+            self.recorder.make_leaf(result)  # a factory's, such as `x.new_zeros`
         return result
 
 

@@ -36,7 +36,7 @@ def around_calls(backend: Any, wrap: Callable[[Callable[..., Any], dict[str, Any
 
 def is_ours(backend: Any) -> bool:
     """Whether it is one of idxc's, in any of Dynamo's wrappers."""
-    while backend is not None and not getattr(backend, "__module__", "").startswith("idxc."):
+    while backend is not None and not str(getattr(backend, "__module__", "")).startswith("idxc."):
         inner = getattr(backend, "_torchdynamo_orig_backend", None)
         backend = getattr(backend, "compiler_fn", None) if inner is None else inner
     return backend is not None

@@ -19,6 +19,7 @@ from idxc.frontend.dynamo.roles import aten, storage_owner, value_of
 from idxc.frontend.in_place import InPlaceModule
 from idxc.frontend.recorder import constant
 from idxc.frontend.recording import Output, parts_of, rebuilder
+from idxc.frontend.sparse_module import SparseModule
 from idxc.frontend.strides import inverse
 from idxc.runtime.arguments import overlap
 from idxc.torch_private import is_traced, is_transformed, tree_leaves
@@ -153,7 +154,9 @@ def _overwriting(region: Region, places: Mapping[Node, Node]) -> Callable[..., A
         for edge in (region.imported.tensors, region.imported.results)
     )
     pairs = {results[r]: arguments[t] for r, t in places.items() if r in results and t in arguments}
-    return InPlaceModule(region.module, pairs).call if pairs else region.module.call
+    if not pairs or isinstance(region.module, SparseModule):  # whose gradients would become dense
+        return region.module.call
+    return InPlaceModule(region.module, pairs).call
 
 
 def _saved_inputs(carved: Carved, changed: Collection[Node]) -> set[Node]:

@@ -147,6 +147,9 @@ def embedding_bag(
     padding: Dim,
 ) -> list[Term]:
     indices = indices.flatten()
+    if call.shape[0] == 0:  # With no bags, eager reads no index.
+        indices = indices.slice(0, 0, 0)
+        sample_weights = sample_weights and sample_weights.flatten().slice(0, 0, 0)
     bags = _Bags.of(call, offsets, call.shape[0], indices.shape[0])
     rows = _look_up(call, weight, indices, by_frequency, padding)
     sizes = bags.sizes(indices, padding)

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from idxc.dialects.dtypes import BOOL, F32, F64, I64, DType
 from idxc.dialects.functions import FUNCTIONS
 from idxc.dialects.sizes import Size, product
-from idxc.errors import UnsupportedError
+from idxc.errors import IndexRangeError, UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.rules.symbols import dtype_for, torch_dtype
 from idxc.frontend.rules.terms import Operand, Term, apply, where, with_gradient_of, with_slopes
@@ -438,8 +438,17 @@ def _cross_entropy(x: Term, target: Term, weight: Term | None) -> Term:
     return loss if weight is None else loss * weight.to(x.dtype)
 
 
+def _checked_probabilities(call: Call, x: Term, target: Term) -> Term:
+    """`x`, once it and the target are known to lie in [0, 1]."""
+    is_bad = ~((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
+    origin = f"{IndexRangeError.VALUE_PREFIX}{call.origin}: inputs and targets must be in [0, 1]"
+    zero = replace(is_bad, core=call.builder.check_index(is_bad.to(I64).core, 1, False, origin))
+    return x - zero.to(x.dtype)
+
+
 def _loss(function: Callable[..., Term], call: Call, x: Term, target: Term, *rest: Any) -> Term:
     option, reduction = rest if function is _cross_entropy else rest[::-1]
+    x = _checked_probabilities(call, x, target) if function is _cross_entropy else x
     losses = function(x.to(call.dtype.computed), target.to(call.dtype.computed), option)
     total = losses.reduce("add", range(losses.rank) if reduction else [])
     return total / product(losses.shape) if reduction == 1 else total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -85,7 +86,13 @@ def _variance(call: Call, x: Term, axes: Sequence[int], correction: Any) -> tupl
     freedom = _count(call, x, axes)
     if correction != 0:
         freedom = apply("maximum", freedom - (1 if correction is None else correction), 0)
-    return (deviation * deviation).reduce("add", axes, keep=True) / freedom, centre
+    squares = (deviation * deviation).reduce("add", axes, keep=True)
+    # The mean was rounded. The deviations' own mean says by how much, in the same pass as their
+    # squares, and has no derivative. Without it equal values would not all be at the centre.
+    error = _mean(call, deviation, axes).detached()
+    error = where(error.is_nan(), 0, error)
+    excess = apply("minimum", error * error * _count(call, x, axes), squares.detached())
+    return (squares - where(excess < math.inf, excess, 0)) / freedom, centre + error
 
 
 @rule("var_mean.correction", REDUCTION)

@@ -348,3 +348,35 @@ def test_a_segments_initial_value_is_never_a_tie(initial):
         return torch.segment_reduce(x, "max", lengths=lengths, initial=initial)
 
     check(peaks, T([1.0, 1.0, -INF]), T([2, 0, 1]))
+
+
+@pytest.mark.parametrize(("x", "target"), [(0.5, -1.0), (1.5, 1.0), (NAN, 0.0)])
+def test_cross_entropy_refuses_what_is_no_probability(x, target):
+    def loss(x, target, keep):
+        return F.binary_cross_entropy(x[keep], target[keep])
+
+    given, compiled = (T([0.3, x, 0.9]), T([1.0, target, 0.0])), idxc.compile(loss, pure=True)
+    keep = T([True, False, True])
+    same(compiled(*given, keep), loss(*given, keep))
+    with pytest.raises(RuntimeError, match=r"binary_cross_entropy.* must be in \[0, 1\]$"):
+        compiled(*given, ~keep)
+
+
+@on_interpreter
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_ids_with_no_offsets_make_no_bags(mode):
+    def bags(table, ids, offsets):
+        return F.embedding_bag(ids, table, offsets, mode=mode)
+
+    table = torch.ones(5, 3, requires_grad=True)
+    found = idxc.compile(bags)(table, T([1, 4, 2]), T([], dtype=torch.int64))
+    assert found.shape == (0, 3)
+    assert not torch.autograd.grad(found.sum(), table)[0].any()
+
+
+def test_equal_values_have_no_variance():
+    def spread(x):
+        return F.layer_norm(x, (768,), eps=1e-12), x.var(1)
+
+    x = T([30.1, 0.1, -7e5, 1e-3, 123.456])[:, None].repeat(1, 768)
+    assert not any(result.any() for result in idxc.compile(spread)(x))

@@ -182,3 +182,13 @@ def test_dense_lookups_in_a_large_table_make_one_scatter():
     torch.testing.assert_close(found, wanted)
     loops = [loop for kernel in idxc.explain(function, w, i, j).kernels for loop in kernel.loops]
     assert sum("scatter add" in loop.fused for loop in loops) == 1
+
+
+def test_the_gradient_stays_sparse_beside_a_write_to_a_buffer():
+    model = torch.nn.Sequential(torch.nn.Embedding(20, 4, sparse=True), torch.nn.BatchNorm1d(4))
+    ids, weight = torch.tensor([1, 7, 7, 3]), model[0].weight
+    found, wanted = (
+        torch.autograd.grad(f(ids).sin().sum(), weight)[0] for f in (compiled(model), model)
+    )
+    assert found.is_sparse
+    torch.testing.assert_close(found.to_dense(), wanted.to_dense())

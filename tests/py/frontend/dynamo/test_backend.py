@@ -328,3 +328,14 @@ def test_special_methods_that_are_called_by_name():
         return x.__getitem__(i).__mul__(i.__ne__(1).__or__(i.__eq__(0))[:, None])
 
     check(compiled(fn), fn, parameter(3, 2), torch.tensor([0, 1, 2, 2]))
+
+
+def test_another_backend_may_have_no_module():
+    def backend(graph, inputs):
+        return graph.forward
+
+    def masked(x):
+        return x[x > 0].sum()
+
+    backend.__module__, x = None, torch.tensor([1.0, -2.0, 3.0])
+    assert compiled(masked, strict=False)(x) == torch.compile(masked, backend=backend)(x) == 4

@@ -318,3 +318,15 @@ def test_a_random_op_that_reads_its_operand_is_a_step_in_eagers_order(rest):
     torch.testing.assert_close(found, derivatives(fn), atol=1e-3, rtol=1e-3)
     parts = [part for part in idxc.explain(fn, x, w, i).graphs if part.direction == "forward"]
     assert (len(parts) == 1) == (rest == "eager")
+
+
+def test_a_factory_makes_a_leaf():
+    def strained(x, i):
+        rows = x[i]
+        strain = x.new_zeros(WIDTH, WIDTH, requires_grad=True)
+        return (rows + rows @ strain).square().sum(), strain
+
+    x, i = parameter(NODES, WIDTH), torch.randint(NODES, (EDGES,))
+    found, wanted = compiled(strained, fullgraph=False)(x, i), strained(x, i)
+    assert found[1].is_leaf
+    torch.testing.assert_close(torch.autograd.grad(*found), torch.autograd.grad(*wanted))
