@@ -85,10 +85,6 @@ def is_cpu_scalar(node: Node) -> bool:
     return isinstance(value, Tensor) and value.is_cpu and value.dim() == 0
 
 
-def is_scalar_work(node: Node) -> bool:
-    return is_cpu_scalar(node) and all(map(is_cpu_scalar, node.all_input_nodes))
-
-
 def has_gpu_tensors(nodes: Iterable[Node]) -> bool:
     return any(tensor.is_cuda for node in nodes for tensor in tensors_of(node))
 
@@ -191,11 +187,14 @@ class Roles:
         return self.can_take(node, FREE)
 
     def stays_on_host(self, node: Node) -> bool:
-        """Arithmetic on a CPU's scalars is too little for a region, and would split a GPU's."""
-        return self.is_on_gpu and is_scalar_work(node) and self.of(node) is not Role.CONSTANT
+        """Torch makes the scalars that a GPU's region may be passed. No region has two devices."""
+        if not self.is_on_gpu or self.of(node) is Role.CONSTANT:
+            return False
+        return any(t.is_cpu and t.dim() == 0 for t in tensors_of(producer_of(node)))
 
     def _obstacle(self, node: Node) -> str | None:
-        return "it works on scalars, on the host" if self.stays_on_host(node) else obstacle(node)
+        reason = obstacle(node)
+        return reason or ("it makes a scalar on the host" if self.stays_on_host(node) else None)
 
     def _base(self, node: Node) -> Node:
         while self.of(node) is Role.VIEW and self.is_free(node):

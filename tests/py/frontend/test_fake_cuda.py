@@ -205,6 +205,7 @@ def test_fused_attention_is_a_step_between_regions(name, rate):
         (lambda rows, s: rows * s.to(rows.device), ()),
         (lambda rows, s: torch.where(rows > s, rows, s), ()),
         (lambda rows, s: rows / (s * s).exp(), ("mul", "exp")),
+        (lambda rows, s: rows * torch.var_mean(s.expand(3))[1], ("var_mean",)),
     ],
 )
 def test_a_cpus_scalar_does_not_split_a_region(scaled, in_torch):
