@@ -16,10 +16,12 @@ from xdsl.ir import SSAValue
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
+from idxc.dialects.sizes import product as size_product
 from idxc.passes.base import IdxPass
 from idxc.passes.gemm_views import Atom, Product, Side, estimated_size, replace, sizes
 from idxc.targets import Target
 
+MAX_TINY_WORK = 1 << 21  # multiply-adds
 MIN_BLAS_SIDE = 128  # from which a GPU's product is bound by its arithmetic, and not by memory
 
 
@@ -27,6 +29,7 @@ class FoldPermutes(IdxPass):
     name = "fold-permutes"
 
     def run(self, module: ModuleOp, target: Target) -> None:
+        machine = target.architecture
         for function in functions(module):
             block = function.body.block
             erase_dead_ops(block)
@@ -37,8 +40,11 @@ class FoldPermutes(IdxPass):
             for op in reversed(gemms):
                 product, build = Product(op), Builder.before(op)
                 if not _is_gemm(product):
-                    value = _multiply_and_sum(product, build)
-                elif target.architecture.wave_width > 1 and _needs_blas_layout(product):
+                    value = _multiply_and_sum(product, build, _read_in_order(product))
+                elif machine.pays_for_launches and _is_tiny_sum_of_rows(product):
+                    *outer, last = product.computed
+                    value = _multiply_and_sum(product, build, [*outer, *product.summed, last])
+                elif machine.wave_width > 1 and _needs_blas_layout(product):
                     value = _in_blas_layout(product, build, copies)
                 else:
                     value = product.emit(build)
@@ -96,12 +102,26 @@ def _in_blas_layout(product: Product, build: Builder, copies: dict[Hashable, SSA
     return value
 
 
-def _multiply_and_sum(product: Product, build: Builder) -> SSAValue:
+def _is_tiny_sum_of_rows(product: Product) -> bool:
+    """Whether it is like a weight's gradient from a few rows. As a kernel it reads whole rows, and
+    takes less time than the launch that it saves by sharing one.
+    """
+    summed, operands = product.summed, (product.lhs, product.rhs)
+    if product.plan or any(side.atoms != summed + product.free(side) for side in operands):
+        return False
+    work = size_product(sizes(summed + product.computed))
+    return isinstance(work, int) and work <= MAX_TINY_WORK
+
+
+def _read_in_order(product: Product) -> list[Atom]:
+    """Those of an operand that has them all, or else the result's and then the summed ones."""
+    atoms = product.computed + product.summed
+    whole = (side.atoms for side in (product.lhs, product.rhs) if len(side.atoms) == len(atoms))
+    return next(whole, atoms)
+
+
+def _multiply_and_sum(product: Product, build: Builder, atoms: list[Atom]) -> SSAValue:
     summed, computed = product.summed, product.computed
-    atoms = computed + summed
-    for operand in (product.rhs, product.lhs):
-        if len(operand.atoms) == len(atoms):
-            atoms = operand.atoms
     dtype = product.op.dtype
     # A half type's products must not be rounded before they are summed.
     wide = dtype.computed if summed else dtype
