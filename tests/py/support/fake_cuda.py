@@ -52,8 +52,8 @@ def card(major=9, hip=None):
     """A GPU of this generation. With `hip`, which is a version, it is AMD's."""
     if not shutil.which("g++"):
         pytest.skip("fake CUDA tensors need g++")
-    if torch.version.cuda or torch.version.hip:
-        pytest.skip("this torch would start its own GPU runtime: fake tensors need a CPU build")
+    if torch.cuda.is_available():
+        pytest.skip("a made-up GPU would hide the real one from torch")
     properties = SimpleNamespace(major=major, minor=0, gcnArchName="gfx942:sramecc+:xnack-")
     with ExitStack() as stack:
         _guard_library().swap_guard()
