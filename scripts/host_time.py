@@ -8,12 +8,16 @@ forward pass, a loss, autograd, the backward pass, plans and their sorts, and ev
 torch's CPU allocator. It leaves out the optimiser, and the time inside the vendor's driver and
 BLAS. Each BLAS call goes through torch's dispatcher, on empty matrices. A launch is a kernel of
 idxc's, a BLAS call, or an op of torch's that computes something.
+
+The second pair of columns is the part of that time in idxc's host functions: checking arguments,
+plans, allocating, launching and BLAS calls. The rest is mostly Dynamo's and autograd's.
 """
 
 from __future__ import annotations
 
 import argparse
 import ctypes
+import logging
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -29,7 +33,7 @@ from torch.utils._pytree import tree_map_only
 from idxc.bench.zoo import forces, graphs
 from idxc.bench.zoo.example import Example
 from idxc.runtime.cpu.toolchain import built_file
-from idxc.runtime.gpu import gemm, host_program
+from idxc.runtime.gpu import GpuDriver, gemm, host_program
 from idxc.runtime.gpu.kernels import Loaded
 from idxc.runtime.hip import driver as hip_driver
 from idxc.runtime.hip import modules
@@ -37,7 +41,8 @@ from idxc.runtime.triton import driver as triton_driver
 from idxc.runtime.triton import geometry, interpreter
 
 DRIVER = "long launches; int launch(void) { return ++launches, 0; }"
-FREE_OPS = ("empty", "detach", "_unsafe_view", "lift_fresh")
+WAYS = ("the same tensors", "new, same sizes", "sizes never seen")
+FREE_OPS = ("_assert_scalar", "empty", "detach", "_unsafe_view", "lift_fresh")
 
 
 def molecules() -> tuple[Example, Callable[[int], Any]]:
@@ -68,6 +73,22 @@ def null_driver() -> ctypes.CDLL:
     return ctypes.CDLL(str(built_file(DRIVER, ("-O2", "-shared", "-fPIC"), ".so")))
 
 
+class Stopwatch:
+    seconds = 0.0
+
+    @staticmethod
+    def supervise(*arguments: Any, real: Any = GpuDriver.supervise) -> Any:
+        run = real(*arguments)
+
+        def timed(*given: Any, **options: Any) -> Any:
+            start = time.process_time()
+            results = run(*given, **options)
+            Stopwatch.seconds += time.process_time() - start
+            return results
+
+        return timed
+
+
 def without_a_device() -> ExitStack:
     empty = torch.empty(0, 0)
     nothing = partial(torch.mm, empty, empty, out=torch.empty(0, 0))
@@ -82,6 +103,7 @@ def without_a_device() -> ExitStack:
         (modules.Entry, "builder", lambda self: int),
         (triton_driver.TritonDriver, "check_device", lambda self, device: None),
         (hip_driver.HipDriver, "check_device", lambda self, device: None),
+        (GpuDriver, "supervise", lambda *arguments: Stopwatch.supervise(*arguments)),
         (geometry, "INTERPRETED_ELEMENTS", 0),
         (gemm, "blas_products", products),
     ):
@@ -109,13 +131,15 @@ def measure(name: str, options: argparse.Namespace) -> str:
     model = torch.compile(example.model, backend="idxc", options=settings)
     parameters = list(example.model.parameters())
 
-    def seconds(batches: Sequence[Any]) -> float:
-        start = time.process_time()
+    def seconds(batches: Sequence[Any]) -> tuple[float, float]:
+        """Of a step, and of its calls of idxc's host functions."""
+        start, inside = time.process_time(), Stopwatch.seconds
         for batch in batches:
             model(*batch).square().mean().backward()
             for parameter in parameters:
                 parameter.grad = None
-        return (time.process_time() - start) / len(batches)
+        whole, own = time.process_time() - start, Stopwatch.seconds - inside
+        return whole / len(batches), own / len(batches)
 
     def copied(batch: Any) -> Any:
         return tree_map_only(
@@ -133,20 +157,23 @@ def measure(name: str, options: argparse.Namespace) -> str:
             seconds([batch])
         return launches.value + ops.count
 
-    kept_count, new_count = count(fixed), count(copied(fixed))
-    kept, repeated, unseen = [], [], []
+    counts = count(fixed), count(copied(fixed))
+    rounds = []
     with patch.object(host_program, "trace_layout", wraps=host_program.trace_layout) as traced:
         for turn in range(options.rounds):
-            kept.append(seconds([fixed] * steps))
-            repeated.append(seconds([copied(fixed) for _ in range(steps)]))
-            unseen.append(seconds([inputs(8 + n * options.rounds + turn) for n in range(steps)]))
+            repeated = [copied(fixed) for _ in range(steps)]
+            unseen = [inputs(8 + n * options.rounds + turn) for n in range(steps)]
+            rounds.append([seconds(batches) for batches in ([fixed] * steps, repeated, unseen)])
     # Means, so that the steps which met a new layout count.
-    kept_us, repeated_us, unseen_us = (1e6 * sum(t) / len(t) for t in (kept, repeated, unseen))
-    return (
-        f"{name:14}{kept_count:9}{kept_us:9.0f}{kept_us / kept_count:8.1f}"
-        f"{new_count:11}{repeated_us:9.0f}{repeated_us / new_count:8.1f}"
-        f"{unseen_us:11.0f}{unseen_us / repeated_us:7.2f}x{traced.call_count:9}"
-    )
+    times = (1e6 * torch.tensor(rounds).mean(0)).tolist()
+    lines = [
+        f"{name:15}{way:18}{launches:9}{whole:9.0f}{whole / launches:6.1f}"
+        f"{own:9.0f}{own / launches:6.1f}"
+        for way, launches, (whole, own) in zip(WAYS, (*counts, counts[1]), times, strict=True)
+    ]
+    whole, own = (new / old for new, old in zip(times[2], times[1], strict=True))
+    ratios = f"{'new over same sizes':27}{whole:8.2f}x{own:14.2f}x"
+    return "\n".join([*lines, f"{name:15}{ratios}  ({traced.call_count} layouts were new)"])
 
 
 def main() -> None:
@@ -164,9 +191,9 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # results are whatever their memory held
     warnings.simplefilter("ignore")
-    print(f"{'':14}{'the same tensors':>26}{'new tensors, same sizes':>28}{'sizes never seen':>28}")
-    columns = f"{'launches':>9}{'us':>9}{'each':>8}"
-    print(f"{'':14}{columns}  {columns}{'us':>11}{'ratio':>8}{'layouts':>9}")
+    logging.disable(logging.WARNING)
+    print(f"{'':42}{'whole step':>15}{'host functions':>15}")
+    print(f"{'':33}{'launches':>9}" + 2 * f"{'us':>9}{'each':>6}")
     with without_a_device():
         for name in options.models:
             print(measure(name, options), flush=True)

@@ -11,11 +11,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, strided
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
@@ -241,7 +242,7 @@ class _Recording:
         self.others = [k for k in kept if not self.is_tensor[k]]
         self.exposed = self.split.reuse.exposed if self.split.reuse else ()
         self.worth_asking = WORTH_ASKING * len(inputs)
-        self.backward_for = cache(self.split.backward)
+        self.backward_for, self.reached = cache(self.split.backward), cache(_reached)
         self.scope: dict[str, Any] = {
             **{f.__name__: f for f in (is_grad_enabled, is_transformed)},
             "has_hidden_axis": has_hidden_axis,
@@ -287,7 +288,7 @@ class _Recording:
         if len(self.inputs) > 1:
             read = [*(f"v{k}" for k in self.tensors), *(f"g{k}" for k in self.outputs)]
             work = f"sum(({''.join(f'{name}.numel(), ' for name in read)}))"
-            guards.append(f"{work} >= {self.worth_asking} and not uses_all_gradients()")
+            guards.append(f"not uses_all_gradients() and {work} >= {self.worth_asking}")
         count = len(self.interface.is_tensor)
         gradients = "".join(f"d{k}, " if k in self.inputs else "None, " for k in range(count))
         given, release = _names("v", self.split.saved) + cotangents, ""
@@ -317,8 +318,12 @@ class _Recording:
         places = (*range(len(self.interface.influences)), *self.exposed)
         seeds = dict(zip(places, cotangents, strict=True))
         present = tuple(k for k in (*self.outputs, *self.exposed) if seeds[k] is not None)
-        given, wanted = [seeds[k].to_dense() for k in present], self.inputs
-        if len(wanted) > 1 and sum(t.numel() for t in (*tensors, *given)) >= self.worth_asking:
+        given = [
+            g if g.layout is strided else g.to_dense() for g in map(seeds.__getitem__, present)
+        ]
+        wanted = self.inputs
+        may_drop = len(wanted) > 1 and not uses_all_gradients()
+        if may_drop and sum(map(Tensor.numel, (*tensors, *given))) >= self.worth_asking:
             wanted = _used_by_engine(ctx, self.interface, wanted)
         reuse = self.split.reuse
         is_merged = reuse is not None and not set(present).isdisjoint(self.exposed)
@@ -327,7 +332,7 @@ class _Recording:
         if not is_plain or (is_grad_enabled() and (is_merged or not reuse)):
             residuals = [*map(values.get, self.residuals.arguments), *others[len(self.others) :]]
             return _pull(function, self.residuals, wanted, present, [*residuals, *given])
-        wanted = tuple(i for i in function.interface.inputs_of(present) if i in wanted)
+        wanted = self.reached(function, present, wanted)
         gradients: tuple[Any, ...] = ()
         if wanted and reuse and is_merged:
             run = reuse.merged(tuple(values), self.residuals, wanted, present)
@@ -352,15 +357,20 @@ def _used_by_engine(ctx: Any, interface: Interface, inputs: Positions) -> Positi
     if uses_all_gradients():
         return inputs
     nodes, unused, refusals = ctx.next_functions, [], 0
+    places = [*accumulate(interface.is_tensor, initial=0)]
     for position in inputs:
         try:
-            node = nodes[sum(interface.is_tensor[:position])][0]
+            node = nodes[places[position]][0]
             unused += [position] * (not private.will_execute(node))
         except RuntimeError:  # the slow way in which torch answers for a leaf that was asked for
             refusals += 1
             if refusals > len(unused) + 1:
                 break
     return tuple(position for position in inputs if position not in unused)
+
+
+def _reached(function: Differentiable, outputs: Positions, wanted: Positions) -> Positions:
+    return tuple(i for i in function.interface.inputs_of(outputs) if i in wanted)
 
 
 def _pull(
@@ -371,7 +381,7 @@ def _pull(
     values: Sequence[Any],
 ) -> tuple[Tensor | None, ...]:
     """A gradient, or None, for each argument, by a call that can itself be differentiated."""
-    inputs = tuple(i for i in function.interface.inputs_of(present) if i in wanted)
+    inputs = _reached(function, present, wanted)
     gradients = _call(function.pullback(residuals, inputs, present), values) if inputs else ()
     return _spread(gradients, inputs, len(function.interface.is_tensor))
 

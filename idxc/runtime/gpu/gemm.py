@@ -183,7 +183,7 @@ class GemmSteps:
         [member], dtype = call.members, self._signature.dtype
         tensors = (B, A, C) if schedule.layout.is_swapped else (A, B, C)
         aligned = tuple(member.misalignment(tensor) == 0 for tensor in tensors)
-        allows_tf32 = dtype == F32 and bool(call.allows_tf32)
+        allows_tf32 = dtype == F32 and not schedule.by_lanes and call.allows_tf32()
         conditions = Conditions(call.device, aligned, call.has_wide_plans, allows_tf32)
         words: list[Address | int] = [member.buffers[tensor] for tensor in tensors]
         words.append(call.reserve(schedule.partial_elements * dtype.computed.itemsize))

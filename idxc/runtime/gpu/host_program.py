@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from idxc import torch_private as private
-from idxc.dialects.dtypes import F32
 from idxc.dialects.sizes import Dim, dense_strides, names_in, product
 from idxc.errors import ArgumentError, ArtifactError, IdxcError
 from idxc.program import artifact
@@ -68,8 +67,6 @@ class HostProgram:
         self.kernels = {kernel.name: kernel for kernel in signature.kernels}
         self.steps = {name: driver.steps(kernel) for name, kernel in self.kernels.items()}
         self._adding = next((name for name, s in self.steps.items() if s.adds_floats), None)
-        gemms = (kernel for kernel in signature.kernels if kernel.kind == "gemm")
-        self._may_use_tf32 = any(kernel.details["dtype"] == F32.name for kernel in gemms)
         self._tapes: dict[torch.device, _FunctionTape] = {}
 
     def __call__(
@@ -95,9 +92,8 @@ class HostProgram:
         for slot, tensor in zip(made.results, out, strict=True) if out else ():
             if tensor is not None:
                 values[slot] = tensor
-        tf32 = self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         has_events = self.watch is not None or is_profiling()
-        state = current_stream(device), has_events, tf32, is_own and not is_grad_enabled(), 0, 0
+        state = current_stream(device), has_events, is_own and not is_grad_enabled(), 0, 0
         try:
             made.run(made.tape, values, state + numbers, quick, slow)
         except OverflowError:

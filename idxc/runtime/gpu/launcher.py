@@ -63,7 +63,7 @@ class Call:
     errors: int
     scratch: Address
     has_wide_plans: bool
-    allows_tf32: int
+    allows_tf32: Callable[[], bool]
     choice: dict[str, int]  # empty for the usual way
     members: list[Member] = field(default_factory=list)
     scratch_bytes: int = 0

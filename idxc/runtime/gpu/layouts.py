@@ -67,7 +67,7 @@ def trace_layout(
     errors, site = index_sites(origins).on(device)
     places = [frame.plans[m.plan] for m in launch.members if m.plan is not None]
     narrow = [place for place in places if not trace.given(place.registers[-1])]
-    scratch, tf32 = Address(trace.given(Register.SCRATCH)), trace.given(Register.ALLOWS_TF32)
+    scratch, tf32 = Address(trace.given(Register.SCRATCH)), partial(_allows_tf32, trace)
     call = Call(device, errors, scratch, len(narrow) < len(places), tf32, dict(choice))
     for member in launch.members:
         numbers = [trace.size(dim, frame.names) for dim in member.numbers]
@@ -119,6 +119,17 @@ def trace_layout(
             trace.call(lambda values: poll(device))
     kernels, blocks = [step.kernel for step in launches], [step.blocks for step in launches]
     return Layout(trace.finish(), kernels, sum(map(value_of, blocks)), call.choices)
+
+
+def _allows_tf32(trace: Trace) -> bool:
+    """Asking costs a microsecond, so only the tapes that depend on it do."""
+
+    def ask(values: object) -> tuple[bool]:
+        return (torch.backends.cuda.matmul.fp32_precision == "tf32",)
+
+    answer = trace.fresh(*ask(None))
+    trace.call(ask, into=[answer.register])
+    return bool(answer)
 
 
 def _reaches(trace: Trace, frame: Frame, views: Sequence[View], sizes: Sequence[int]) -> list[int]:

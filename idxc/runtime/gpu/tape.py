@@ -47,7 +47,6 @@ class Register(IntEnum):
 
     STREAM = 0
     IS_PROFILING = auto()
-    ALLOWS_TF32 = auto()
     IS_PLAIN = auto()  # no gradient is being recorded, and no buffer is the caller's
     SCRATCH = auto()  # its address
     SCRATCH_BYTES = auto()
