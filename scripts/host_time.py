@@ -1,7 +1,8 @@
 """The host's time for a training step on a GPU target, into a driver that returns at once.
 
-It needs no GPU: tensors are on the CPU, and no kernel is built or run. The models have their full
-widths and a few hundred rows, so that the ops left to torch cost little more than their dispatch.
+It needs an idle machine, but no GPU: tensors are on the CPU, and no kernel is built or run. The
+models have their full widths and a few hundred rows, so that the ops left to torch cost little more
+than their dispatch.
 
 The time is that of a whole step through `torch.compile(backend="idxc")`: Dynamo's guards, the
 forward pass, a loss, autograd, the backward pass, plans and their sorts, and every allocation, from
@@ -81,9 +82,9 @@ class Stopwatch:
         run = real(*arguments)
 
         def timed(*given: Any, **options: Any) -> Any:
-            start = time.process_time()
+            start = time.perf_counter()
             results = run(*given, **options)
-            Stopwatch.seconds += time.process_time() - start
+            Stopwatch.seconds += time.perf_counter() - start
             return results
 
         return timed
@@ -133,12 +134,12 @@ def measure(name: str, options: argparse.Namespace) -> str:
 
     def seconds(batches: Sequence[Any]) -> tuple[float, float]:
         """Of a step, and of its calls of idxc's host functions."""
-        start, inside = time.process_time(), Stopwatch.seconds
+        start, inside = time.perf_counter(), Stopwatch.seconds
         for batch in batches:
             model(*batch).square().mean().backward()
             for parameter in parameters:
                 parameter.grad = None
-        whole, own = time.process_time() - start, Stopwatch.seconds - inside
+        whole, own = time.perf_counter() - start, Stopwatch.seconds - inside
         return whole / len(batches), own / len(batches)
 
     def copied(batch: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from idxc.runtime.gpu.tape import largest, smallest
+
 # A large GPU is busy when so many elements are being added up side by side.
 _BUSY_ELEMENTS = 1 << 17
 
@@ -12,5 +14,5 @@ def chunk_length(entries: int, elements: int, least: int, usual: int, most_chunk
     It is shorter than usual where the kernel's `elements` would otherwise leave the GPU idle, and
     longer where the fix-up would have more than `most_chunks` to merge.
     """
-    wanted = max(min(elements // _BUSY_ELEMENTS, usual), -(-entries // most_chunks))
+    wanted = largest(smallest(elements // _BUSY_ELEMENTS, usual), -(-entries // most_chunks))
     return -(-wanted // least) * least

@@ -136,6 +136,27 @@ def value_of(number: Any) -> int:
     return value
 
 
+# These four write no guard. With one for each member, a group would have a layout for each pattern.
+
+
+def exceeds(a: int, b: int) -> int:
+    """1 or 0."""
+    traced: Any = a if isinstance(a, Traced) else b
+    return traced.trace.apply(Op.IS_LESS, b, a) if isinstance(traced, Traced) else int(a > b)
+
+
+def select(condition: int, a: int, b: int) -> int:
+    return b + condition * (a - b)
+
+
+def largest(*numbers: int) -> int:
+    return reduce(lambda a, b: select(exceeds(a, b), a, b), numbers)
+
+
+def smallest(*numbers: int) -> int:
+    return reduce(lambda a, b: select(exceeds(a, b), b, a), numbers)
+
+
 def operand(number: Any) -> int:
     """The lowest bit tells a constant from a register."""
     return number.register << 1 if type(number) is Traced else int(number) << 1 | 1

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from idxc.runtime.gpu.chunks import chunk_length
 from idxc.runtime.gpu.kernels import cover
+from idxc.runtime.gpu.tape import exceeds, largest, select
 from idxc.targets import HIP_THREADS
 
 MAIN, FIX_UP = "idx_main", "idx_fix_up"
 _FEW = 64  # IDX_FEW
-_MAX_STRANDS = 32
+_STRAND_DOUBLINGS = 5  # to at most 32
 _THREAD_ELEMENTS = 4
 
 
@@ -55,20 +56,20 @@ class Part:
         if self.entries is None:
             return Grid(blocks(1)), Grid(), 0
         entries, chunk = numbers[self.entries], self.chunk
-        if self.least_chunk and entries >= 2 * chunk:
+        if self.least_chunk:
             elements = threads * entries * _THREAD_ELEMENTS
-            chunk = chunk_length(entries, elements, self.least_chunk, chunk, self.most_chunks)
-        slots = entries // chunk if entries >= 2 * chunk else 0
+            fitted = chunk_length(entries, elements, self.least_chunk, chunk, self.most_chunks)
+            chunk = select(exceeds(2 * chunk, entries), chunk, fitted)
+        slots = select(exceeds(2 * chunk, entries), 0, entries // chunk)
         scratch = threads * slots * self.partial_bytes
         if self.segments is not None:
             windows, teams = blocks(slots), blocks(slots // _FEW * self.fix_up_lanes)
             main = Grid(windows + blocks(numbers[self.segments]), windows)
             return main, Grid(teams + blocks(slots), teams), scratch
         strands = 1
-        while self.entries_per_strand and strands < _MAX_STRANDS:
-            if strands * self.entries_per_strand >= entries:
-                break
-            strands *= 2
-        main = Grid(blocks(max(1, slots) * strands), 0, strands, chunk, max(1, slots))
-        merging = blocks(self.fix_up_lanes if slots > _FEW else 1) if slots else 0
+        for _ in range(_STRAND_DOUBLINGS if self.entries_per_strand else 0):
+            strands += strands * exceeds(entries, strands * self.entries_per_strand)
+        chunks = largest(slots, 1)
+        main = Grid(blocks(chunks * strands), 0, strands, chunk, chunks)
+        merging = blocks(select(exceeds(slots, _FEW), self.fix_up_lanes, exceeds(slots, 0)))
         return main, main._replace(blocks=merging), scratch

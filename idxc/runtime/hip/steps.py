@@ -70,13 +70,15 @@ class HipSteps:
 def _unpacked(tasks: Sequence[_Task]) -> int:
     """A bit for each access whose strides or alignment rule out a vector."""
     bits = 0
-    for task in (task for task in tasks if task.grids[MAIN].blocks):
-        member = task.member
+    for task in tasks:
+        member, own = task.member, 0
         for bit, buffer, alignment, walked, *others in task.part.packed:
             is_misaligned = member.misalignment(buffer) % (alignment * member.item_sizes[buffer])
             strides = (member.numbers[stride] for stride in others)
             if is_misaligned or member.numbers[walked] != 1 or any(s % alignment for s in strides):
-                bits |= 1 << bit
+                own |= 1 << bit
+        if own and task.grids[MAIN].blocks:
+            bits |= own
     return bits
 
 

@@ -10,6 +10,7 @@ from idxc.dialects.dtypes import DTYPES, I32, I64
 from idxc.runtime.gpu.chunks import chunk_length
 from idxc.runtime.gpu.kernels import cover
 from idxc.runtime.gpu.launcher import Member
+from idxc.runtime.gpu.tape import exceeds, largest, select, smallest
 from idxc.runtime.triton.variants import Parameter, constant, number, pointer
 
 # A dense row is cut into at most this many chunks, so that its fix-up stays short.
@@ -119,28 +120,28 @@ class Function:
 
     def work(self, numbers: Sequence[int]) -> Work:
         extents = numbers[self.first_size : self.first_size + len(self.widths)]
-        rows = prod([extents[axis] or 1 for axis in self.outer])
-        if 0 in extents and not any(
-            all(extents[axis] for axis in axes) for axes in self.details["store_axes"]
-        ):
-            rows = 0
+        # With an empty axis there is work only if some store does not have that axis.
+        spans = (range(len(extents)), *self.details["store_axes"])
+        rows = largest(*(smallest(1, *(extents[axis] for axis in axes)) for axes in spans))
+        rows *= prod([largest(extents[axis], 1) for axis in self.outer])
         if self.kind == "map":
             return Work(extents, rows, 0, 0, ())
         entries, chunk = extents[self.entry[0]], self.details["chunk"]
-        if self.kind != "last" and entries > chunk:
-            width = max(prod([extents[axis] for axis in self.features]), _LEAST_WIDTH)
-            least, most = self.details.get("least_chunk", chunk), entries
+        if self.kind != "last":
+            width = largest(prod([extents[axis] for axis in self.features]), _LEAST_WIDTH)
+            least, most = self.details.get("least_chunk", chunk), largest(entries, 1)
             if self.kind == "dense":
                 most = min(self.details.get("most_chunks", MAX_CHUNKS), MAX_CHUNKS)
-            chunk = chunk_length(entries, rows * entries * width, least, chunk, most)
+            fitted = chunk_length(entries, rows * entries * width, least, chunk, most)
+            chunk = select(exceeds(entries, chunk), fitted, chunk)
         if self.kind == "dense":
-            chunks = cover(entries, chunk) or 1
-            split = rows * (chunks > 1)
+            chunks = largest(cover(entries, chunk), 1)
+            split = rows * exceeds(chunks, 1)
             return Work(extents, rows * chunks, split, split * chunks, (chunk, chunks))
-        segments = extents[self.segment[0]] or 1
+        segments = largest(extents[self.segment[0]], 1)
         if self.kind == "last":
             return Work(extents, rows * segments, 0, 0, ())
-        windows = cover(entries, chunk) if entries > chunk else 0
+        windows = cover(entries, chunk) * exceeds(entries, chunk)
         tasks = rows * (windows + segments)
         numbers = (chunk, windows) if self.takes_chunk else (windows,)
         return Work(extents, tasks, rows * windows, 2 * rows * windows, numbers)
@@ -160,13 +161,13 @@ class Function:
         """One block for all the members that share this code."""
         tile, *wider = self.details["tiles"]
         if wider:
-            widest = max([work.extents[-1] for work in works])
+            widest = largest(*(work.extents[-1] for work in works))
             tile = next((t for t in reversed(wider) if t["least_width"] <= widest), tile)
         rows, width = tile["fix_up_rows" if is_fix_up else "rows"], tile["width"]
         if is_interpreted:
             lanes = self.details["fix_up_lanes" if is_fix_up else "lanes"] or 1
             room = INTERPRETED_ELEMENTS // (lanes * prod(self.details["blocks"]))
-            most = max([work.fix_up_rows if is_fix_up else work.rows for work in works])
+            most = largest(*(work.fix_up_rows if is_fix_up else work.rows for work in works))
             if self.features and self.widths[-1] is None:
                 while width < min(room // rows, max([work.extents[-1] for work in works])):
                     width *= 2
@@ -185,5 +186,5 @@ class Function:
     def programs(self, work: Work, shape: Shape, is_fix_up: bool) -> int:
         count = cover(work.fix_up_rows if is_fix_up else work.rows, shape.rows)
         for axis, block in zip(self.features, self._blocks(shape.width, is_fix_up), strict=False):
-            count *= cover(work.extents[axis], block) or 1
+            count *= largest(cover(work.extents[axis], block), 1)
         return count

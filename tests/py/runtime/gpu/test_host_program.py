@@ -1,23 +1,32 @@
 """The tape that runs a function's steps on a GPU: its arithmetic, its layouts and its memory."""
 
+import itertools
 import operator
 import random
+import shutil
+import subprocess
+import sys
 import threading
 from unittest.mock import Mock
 
 import pytest
 import torch
 from backend_triton import DEVICE
+from cases import into_rows
 from gemm_cases import Case, check, load, strided
+from paths import ROOT
+from test_hip_runtime import compile_function
 from test_triton_runtime import propagate
 
 import idxc
-from idxc.runtime.gpu import host_program
+from idxc.runtime.gpu import host_program, target_for
 from idxc.runtime.gpu.executor import executor
 from idxc.runtime.gpu.kernels import build_together
-from idxc.runtime.gpu.tape import Op, Trace, operand
+from idxc.runtime.gpu.tape import Op, Trace, exceeds, largest, operand, smallest
+from idxc.runtime.host import load_functions
 
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.and_, operator.or_, min, max]
+OPERATORS += [largest, smallest, exceeds]
 OPERATORS += [lambda a, b: a // b if b else a, lambda a, b: a % b if b else b]
 OPERATORS += [lambda a, b: abs(a) if a == b else -b, lambda a, b: (a >> 2) + (b << 3)]
 
@@ -83,6 +92,22 @@ def test_new_sizes_share_their_layouts(target, atomics, traced):
     assert 0 < counts[1] == counts[-1]  # Dynamo's second trace has named the sizes
 
 
+def test_a_group_has_no_layout_for_each_pattern_of_its_members_sizes(target, traced, monkeypatch):
+    def body(b, rows, *pairs):
+        return [into_rows(b, "add", *pairs[n : n + 2]) for n in range(0, len(pairs), 2)]
+
+    monkeypatch.setattr("idxc.runtime.triton.geometry.INTERPRETED_ELEMENTS", 0)
+    signature = "size[N] " + " ".join(f"i64[E{n}]<N f32[E{n},8]" for n in range(3))
+    program = compile_function(signature, body, target_for(torch.device(DEVICE), target, False))
+    run = load_functions(program)["main"]
+    for counts in itertools.permutations([0, 5, 300]):
+        pairs = [(torch.randint(4, (n,)), torch.randint(9, (n, 8)).float()) for n in counts]
+        found = run(4, *(tensor.to(DEVICE) for pair in pairs for tensor in pair))
+        wanted = [torch.zeros(4, 8).index_add(0, *pair) for pair in pairs]
+        torch.testing.assert_close(list(found), wanted, check_device=False)
+    assert traced.call_count == 1
+
+
 @pytest.mark.parametrize(
     ("layout", "pairing"), [("bmk,bkn->bmn", ""), ("mk,skn->mn", "ms"), ("mk,mn->skn", "ms")]
 )
@@ -135,6 +160,7 @@ def test_a_profile_names_each_step(target):
     assert [9, 8] in events["idxc::gather_mul_scatter_add"].input_shapes
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="the wave emulator needs g++")
 def test_a_functions_missing_variants_are_found_together(monkeypatch):
     from emulator import emulate
 
@@ -153,6 +179,13 @@ def test_a_functions_missing_variants_are_found_together(monkeypatch):
     torch.testing.assert_close(found, chain(x, w, index), rtol=1e-3, atol=1e-3)
     [batch] = batches
     assert len({kernel.image for kernel in batch}) >= 2
+
+
+@pytest.mark.ci
+def test_the_benchmark_of_the_hosts_time_runs():
+    command = [sys.executable, ROOT / "scripts/host_time.py", "gat", "--steps=2", "--rounds=1"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert int(next(line for line in lines if "never seen" in line).split()[4]) > 10  # launches
 
 
 def test_builds_run_side_by_side_and_one_may_fail(monkeypatch):
