@@ -108,7 +108,7 @@ def parse_options() -> argparse.Namespace:
         help="add a line here for each result, as it comes (default: build/gpu-check.jsonl)",
     )
     parser.add_argument(
-        "--resume", action="store_true", help="skip the cases that it has as passed"
+        "--resume", action="store_true", help="skip the cases and workloads that it has as passed"
     )
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--no-timings", action="store_true")
@@ -125,7 +125,13 @@ def parse_options() -> argparse.Namespace:
         action="store_true",
         help="with no GPU: a sample of each stage, at tiny sizes and with no limit of time",
     )
-    return parser.parse_args()
+    parser.add_argument(
+        "--every-case", action="store_true", help="rehearse the whole of each stage, not a sample"
+    )
+    options = parser.parse_args()
+    if options.every_case and not options.rehearse:
+        parser.error("--every-case goes with --rehearse: on a GPU every case runs anyway")
+    return options
 
 
 def installed_version(package: str) -> str | None:
@@ -192,8 +198,8 @@ class Check:
         workloads = [] if options.no_timings else gpu_timings.workloads_in(stage.timings)
         for cases in () if options.no_tests else stage.cases:
             self.run_cases(cases, started + seconds * (0.4 if workloads else 1))
-        if workloads:
-            sample = workloads[:1] if options.rehearse and name != "first" else workloads
+        sample = workloads[:1] if self.is_sampled else workloads
+        if sample := [workload for workload in sample if workload not in self.passed_before()]:
             contenders = options.contenders or stage.contenders.split(",")
             chosen = argparse.Namespace(**vars(options) | {"contenders": contenders})
             gpu_timings.run(sample, chosen, started + seconds, self.record)
@@ -202,6 +208,19 @@ class Check:
 
             gpu_tuning.run(stage.tunes, options.rehearse, started + seconds, self.record)
         print(f"{name} took {time.monotonic() - started:.0f} s", flush=True)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.options.rehearse and not self.options.every_case and self.stage != "first"
+
+    def passed_before(self) -> set[str]:
+        """In this stage, on this machine. Only the last result of each counts."""
+        last = {
+            result["name"]: result["outcome"]
+            for result in self.earlier
+            if (result["machine"], result["stage"]) == (self.machine, self.stage)
+        }
+        return {name for name, outcome in last.items() if outcome == "passed"}
 
     def run_cases(self, cases: Cases, deadline: float) -> None:
         from gpu_cases import Run, run_cases
@@ -227,14 +246,8 @@ class Check:
         arguments = [str(next(TESTS.rglob(name))) for name in cases.files.split()]
         # The suite's quick and slow tests are both quick enough on a GPU.
         arguments += ["-k", selection, "-m", "not long"]
-        done = [
-            result["name"].removeprefix(label)
-            for result in self.earlier
-            if (result["machine"], result["stage"]) == (self.machine, self.stage)
-            and result["outcome"] == "passed"
-            and result["name"].startswith(label)
-        ]
-        sample = REHEARSED_CASES if options.rehearse and self.stage != "first" else 0
+        done = [name.removeprefix(label) for name in self.passed_before() if name.startswith(label)]
+        sample = REHEARSED_CASES if self.is_sampled else 0
         run = Run(arguments, environment, cases.jobs or options.jobs, deadline, tool, sample, done)
         run_cases(run, lambda result: self.record(result | {"name": label + result["name"]}))
 
@@ -253,7 +266,7 @@ class Check:
         for name, outcomes in self.outcomes.items():
             verdict = "passed" if set(outcomes) <= set(OK) else "FAILED"
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
-            print(f"{name}: {verdict} ({counts})" if outcomes else f"{name}: nothing was selected")
+            print(f"{name}: {verdict} ({counts})" if outcomes else f"{name}: nothing to run")
         total = sum(self.outcomes.values(), Counter[str]())
         return bool(total or self.earlier) and set(total) <= set(OK)
 

@@ -154,13 +154,11 @@ def measure_together(
     }
     for name, future in prepared.items():
         results[name]["late"] = outcome(name, future, compiled_by)
-        for who in results[name]["late"]:
-            record({"name": f"{name} by {who}", "outcome": "not reached"})
     for name, worker in list(workers.items()):
         if steps := outcome(name, worker.submit(time_steps, seconds)):
             results[name]["steps"] = steps
-            is_right = set(options.contenders) <= {*steps, *results[name]["late"]}
-            record({"name": name, "outcome": "passed" if is_right else "failed", "steps": steps})
+            result = _verdict(options.contenders, steps, results[name]["late"])
+            record({"name": name, **result, "steps": steps})
     started = [worker.submit(start_profiler) for worker in workers.values()]
     wait(started, max(deadline - time.monotonic(), 0))
     for name, worker in list(workers.items()):
@@ -170,6 +168,14 @@ def measure_together(
     for name in list(workers):
         stop(name)
     return results
+
+
+def _verdict(contenders: Sequence[str], steps: Times, late: Sequence[str]) -> dict[str, str]:
+    if wrong := [who for who in contenders if who not in (*steps, *late)]:
+        return {"outcome": "failed", "log": f"  it failed for {', '.join(wrong)}"}
+    if late:
+        return {"outcome": "out of time", "log": f"  no time was left for {', '.join(late)}"}
+    return {"outcome": "passed"}
 
 
 def by_column(times: Times) -> Times:

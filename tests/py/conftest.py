@@ -4,11 +4,14 @@ import atexit
 import os
 import shutil
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 from paths import ROOT
 
-pytest_plugins = ["gpu_targets", "properties"]
+pytest_plugins = ["gpu_targets"]
+if find_spec("hypothesis"):  # which `make gpu-check` does without
+    pytest_plugins.append("properties")
 
 # Set on import, so that xdist's workers and the tests' subprocesses inherit the one cache.
 if not os.environ.get("IDXC_CACHE_DIR"):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from idxc.bench.zoo.example import FRESH_BATCHES, Example, Maker, library
+from idxc.bench.zoo.example import FRESH_BATCHES, Example, Maker, library, mlp
 from idxc.bench.zoo.graphs import Energies
 
 ATOMS, ELEMENTS, CUTOFF, NEIGHBOURS = 21, ("H", "C", "O"), 5.0, 18.0
@@ -76,6 +76,53 @@ def _on_forces(energies: nn.Module, count: int) -> Example:
 
 def pyg_schnet(full: bool) -> Example:
     return _on_forces(Energies(64, 3), 16) if full else _on_forces(Energies(6, 1), 2)
+
+
+class TensorField(nn.Module):
+    """Equivariant convolutions from e3nn's parts: each message is a tensor product."""
+
+    def __init__(self, width: int, degree: int, depth: int) -> None:
+        super().__init__()
+        e3nn = library("e3nn")
+        e3nn.set_optimization_defaults(jit_script_fx=False)  # or no compiler can read its code
+        o3 = library("e3nn.o3")
+        harmonics, features = o3.Irreps.spherical_harmonics(degree), o3.Irreps(f"{width}x0e")
+        self.embedding = nn.Embedding(len(ELEMENTS) + 1, width)
+        self.harmonics = o3.SphericalHarmonics(harmonics, normalize=True)
+        self.centres = nn.Buffer(torch.linspace(0, CUTOFF, 8))
+        self.products, self.radial, self.mixing = (nn.ModuleList() for _ in range(3))
+        for layer in range(depth):
+            kept = [kind for _, kind in (harmonics if layer + 1 < depth else harmonics[:1])]
+            paths = [
+                (i, j, kind)
+                for i, (_, feature) in enumerate(features)
+                for j, (_, harmonic) in enumerate(harmonics)
+                for kind in feature * harmonic
+                if kind in kept
+            ]
+            messages = o3.Irreps([(width, kind) for *_, kind in paths])
+            routes = [(i, j, k, "uvu", True) for k, (i, j, _) in enumerate(paths)]
+            product = o3.TensorProduct(features, harmonics, messages, routes, shared_weights=False)
+            features = o3.Irreps([(width, kind) for kind in kept])
+            self.products.append(product)
+            self.radial.append(mlp(8, 2 * width, product.weight_numel, activation=nn.SiLU))
+            self.mixing.append(o3.Linear(messages, features))
+        self.head = mlp(width, width, 1, activation=nn.SiLU)
+
+    def forward(self, element: Tensor, position: Tensor, pairs: Tensor, cluster: Tensor) -> Tensor:
+        source, target = pairs
+        vector = position[target] - position[source]
+        basis = (-(vector.norm(dim=1, keepdim=True) - self.centres).square()).exp()
+        x, harmonics = self.embedding(element), self.harmonics(vector)
+        for product, radial, mix in zip(self.products, self.radial, self.mixing, strict=True):
+            messages = product(x[source], harmonics, radial(basis))
+            received = messages.new_zeros(len(x), messages.size(1)).index_add(0, target, messages)
+            x = mix(received / NEIGHBOURS**0.5)
+        return x.new_zeros(len(x) // ATOMS, 1).index_add(0, cluster, self.head(x))
+
+
+def tensor_field(full: bool) -> Example:
+    return _on_forces(TensorField(32, 2, 2), 8) if full else _on_forces(TensorField(4, 1, 2), 2)
 
 
 def schnetpack(representation: str, full: bool) -> Example:
@@ -178,4 +225,4 @@ MODELS: dict[str, Maker] = {
     "mace": mace,
 }
 # For `make gpu-check`, on a machine that has none of the force fields' own libraries.
-PORTABLE: dict[str, Maker] = {"pyg_schnet_forces": pyg_schnet}
+PORTABLE: dict[str, Maker] = {"pyg_schnet_forces": pyg_schnet, "e3nn_forces": tensor_field}

@@ -17,6 +17,11 @@ import torch
 from paths import ROOT
 
 
+# What this environment has, and a GPU machine may not.
+ABSENT = ["idxc", "hypothesis", "expecttest", "xdist", "lightning", "accelerate", "filecheck"]
+ABSENT += ["pygraphviz", "matplotlib"]
+
+
 def script(name):
     with patch.object(sys, "path", [str(ROOT / "scripts"), *sys.path]):
         return import_module(name)
@@ -33,7 +38,7 @@ def make(tmp_path):
     (checkout / ".toolchains").symlink_to(ROOT / ".toolchains")
     packages.mkdir()
     for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if "idxc" not in package.name:
+        if not any(name in package.name.lower() for name in ABSENT):
             (packages / package.name).symlink_to(package)
     venv.create(tmp_path / "python", symlinks=True)
     environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
