@@ -112,6 +112,9 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--no-timings", action="store_true")
+    parser.add_argument(
+        "--no-inductor", action="store_true", help="leave out the peers that take long to compile"
+    )
     parser.add_argument("-k", default="", help="which tests, as for pytest")
     parser.add_argument("--seconds", type=float, default=1.0, help="of timing for each workload")
     parser.add_argument(
@@ -211,7 +214,9 @@ class Check:
 
     @property
     def is_sampled(self) -> bool:
-        return self.options.rehearse and not self.options.every_case and self.stage != "first"
+        """Never the first stage, nor workloads that were named one by one."""
+        is_whole = self.options.every_case or self.stage in ("first", "timings")
+        return self.options.rehearse and not is_whole
 
     def passed_before(self) -> set[str]:
         """In this stage, on this machine. Only the last result of each counts."""

@@ -20,7 +20,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, PEERS, Contest, contest_for
+from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, PEERS, Contest, enter_all
 from torch.profiler import ProfilerActivity, profile
 
 from idxc.bench.harness import time_in_turns
@@ -40,21 +40,22 @@ _contest = Contest()
 _emulation = ExitStack()
 
 
-def prepare(name: str, contenders: Sequence[str], rehearse: bool, deadline: float) -> list[str]:
+def prepare(name: str, options: Namespace, deadline: float) -> list[str]:
     """Gives the contenders for which there was no time."""
-    global _contest
     warnings.filterwarnings("ignore", message="Sparse|TensorFloat32")
     torch._inductor.config.compile_threads = 1
     torch._dynamo.config.recompile_limit = 32  # every contender's graphs are in one list
     torch.utils.deterministic.fill_uninitialized_memory = False
-    if rehearse:
+    if options.rehearse:
         from emulator import emulate
 
         os.environ["TRITON_INTERPRET"] = "1"
         _emulation.enter_context(emulate())
     # Only the trip through the host computes on the CPU.
     torch.set_num_threads(torch.get_num_threads() if name == HOST_TRIP else 1)
-    _contest = contest_for(name, "cpu" if rehearse else "cuda", contenders, deadline)
+    _contest.deadline = deadline
+    _contest.left_out = ("inductor", GRAPHS) if options.no_inductor else ()
+    enter_all(_contest, name, "cpu" if options.rehearse else "cuda", options.contenders)
     torch.cuda.empty_cache()
     return _contest.late
 
@@ -149,8 +150,7 @@ def measure_together(
     # One that compiles for too long must leave time to measure the others.
     compiled_by = deadline - len(names) * (seconds + SECONDS_TO_PROFILE)
     prepared = {
-        name: worker.submit(prepare, name, options.contenders, options.rehearse, compiled_by)
-        for name, worker in workers.items()
+        name: worker.submit(prepare, name, options, compiled_by) for name, worker in workers.items()
     }
     for name, future in prepared.items():
         results[name]["late"] = outcome(name, future, compiled_by)
@@ -213,6 +213,8 @@ def print_goals(table: dict[str, Times], contenders: Sequence[str]) -> None:
         print_goal("A cached plan against torch's atomics, the worst scatter", 1, ratios)
     if fused := [name for name in FAMILIES["fused"] if name in table]:
         for peer, title in (("inductor", "Inductor"), (GRAPHS, "Inductor's CUDA graphs")):
+            if not any(peer in table[name] for name in fused):
+                continue
             ratios = {w: statistics.geometric_mean(speedups(fused, peer, w)) for w in contenders}
             print_goal(f"Fused workloads against {title}, the geometric mean", 1.5, ratios)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -97,6 +97,7 @@ class Contest:
     given: tuple[Any, ...] = ()
     fresh_indices: bool = False
     deadline: float = math.inf  # of `time.monotonic`, for compiling
+    left_out: Collection[str] = ()
     longest: float = 0.0  # that a contender has taken to enter
     late: list[str] = field(default_factory=list)
 
@@ -115,6 +116,8 @@ class Contest:
     def enter(self, name: str, who: str, check: Callable[[], object], timed: Any) -> None:
         """One that may not compile in time is left out, so that the earlier ones are timed."""
         started = time.monotonic()
+        if who in self.left_out:
+            return None
         if started + 1.5 * self.longest > self.deadline:
             return self.late.append(who)
         try:
@@ -177,7 +180,7 @@ def compiled_by_all(fn: Any, contenders: Sequence[str], fullgraph: bool) -> dict
     return compiled | {GRAPHS: torch.compile(fn, mode="reduce-overhead")}
 
 
-def function_contest(name: str, device: str, contenders: Sequence[str], deadline: float) -> Contest:
+def enter_function(contest: Contest, name: str, device: str, contenders: Sequence[str]) -> None:
     work = next(named[name] for named in FUNCTIONS.values() if name in named)()
     work = shrink(work) if device == "cpu" else work
     args = converted(work.args, lambda tensor: tensor.to(device))
@@ -200,15 +203,14 @@ def function_contest(name: str, device: str, contenders: Sequence[str], deadline
             error = ((result - wanted).norm() / wanted.norm()).item()
             assert error < TOLERANCES[result.dtype], f"the relative error is {error:.1e}"
 
-    contest = Contest(given=args, fresh_indices=work.fresh_indices, deadline=deadline)
+    contest.given, contest.fresh_indices = args, work.fresh_indices
     for who, fn in functions.items():
         whole = stepping(fn, args, cotangents)
         # A goal's few microseconds leave no room for the wrapper's.
         contest.enter(name, who, partial(check, who, whole), fn if name in GOALS else whole)
-    return contest
 
 
-def model_contest(name: str, device: str, contenders: Sequence[str], deadline: float) -> Contest:
+def enter_model(contest: Contest, name: str, device: str, contenders: Sequence[str]) -> None:
     example = MODELS[name.removeprefix("model_")](device != "cpu")
     model = example.model.to(device)
     drawn = [example.inputs(0) for _ in range(example.batches)]
@@ -226,18 +228,16 @@ def model_contest(name: str, device: str, contenders: Sequence[str], deadline: f
         for _ in batches:
             train()
 
-    contest = Contest(deadline=deadline)
     for who, run in functions.items():
         optim = idxc.optim if example.is_sparse and who in OURS else torch.optim
         train = models.training_step(run, example, batches, optim)
         if who.startswith("inductor"):
             train = torch._dynamo.config.patch(dict(example.inductor_settings))(train)
         contest.enter(name, who, partial(check, who, run, train), train)
-    return contest
 
 
-def contest_for(name: str, device: str, contenders: Sequence[str], deadline: float) -> Contest:
+def enter_all(contest: Contest, name: str, device: str, contenders: Sequence[str]) -> None:
     """A step for each contender that compiles and gives the right answer."""
     torch.manual_seed(0)
-    make = model_contest if name.startswith("model_") else function_contest
-    return make(name, device, contenders, deadline)
+    enter = enter_model if name.startswith("model_") else enter_function
+    enter(contest, name, device, contenders)

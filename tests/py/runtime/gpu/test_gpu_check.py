@@ -16,7 +16,6 @@ import pytest
 import torch
 from paths import ROOT
 
-
 # What this environment has, and a GPU machine may not.
 ABSENT = ["idxc", "hypothesis", "expecttest", "xdist", "lightning", "accelerate", "filecheck"]
 ABSENT += ["pygraphviz", "matplotlib"]
