@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cache
+import gc
+import sys
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,32 +15,41 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from idxc import torch_private as private
 from idxc.api.function import PureFunction
-from idxc.distributed.exchange import ORIGIN, Fetch, find_route
+from idxc.distributed.exchange import ORIGIN, Request, offsets_error
+from idxc.distributed.sharing import NEW_TABLES, Lookup, look_up, mesh_of
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.frontend.compiled import target_for
+from idxc.frontend.dynamo import late
 from idxc.optim.shards import first_row
-from idxc.runtime.occupied import occupied, segments_of
+from idxc.torch_private.dynamo import is_tracing_for_us
 
 Table = TypeVar("Table", nn.Embedding, nn.EmbeddingBag)
 # Each block of rows has a seed of its own, so that a table is the same on any number of ranks.
 _SEEDED_ROWS = 4096
+_is_tracing_for_us = torch.compiler.assume_constant_result(is_tracing_for_us)
 
 
-def shard_rows(table: Table, device_mesh: DeviceMesh) -> Table:
+def shard_rows(table: Table, device_mesh: DeviceMesh, *, share_exchanges: bool = True) -> Table:
     """Gives the table a weight that is a `Shard(0)` DTensor, and returns it. Every rank calls it.
 
     The rows are those of the mesh's first rank. A table on the `meta` device is never whole: each
-    rank draws its own rows.
+    rank draws its own rows. Any table that is tied to this one is sharded with it.
+
+    With `share_exchanges=False`, a lookup never waits to share its exchange with later ones.
     """
     if not isinstance(table, nn.Embedding | nn.EmbeddingBag):
         kind = type(table).__name__
         raise ArgumentError(f"shard_rows takes an nn.Embedding or nn.EmbeddingBag, not a {kind}")
+    if isinstance(table, _Sharded) and mesh_of(table) == device_mesh:  # through a tie
+        table.shares_exchanges = share_exchanges
+        return table
     if isinstance(table.weight, DTensor):
         raise ArgumentError("shard_rows: the table's weight is already a DTensor")
     if not isinstance(device_mesh, DeviceMesh) or device_mesh.ndim != 1:
         raise ArgumentError('shard_rows needs a device_mesh of one dimension, such as mesh["dp"]')
-    if table.scale_grad_by_freq:
+    tables = _tied_tables(table)
+    if any(each.scale_grad_by_freq for each in tables):
         raise UnsupportedError("shard_rows: the option scale_grad_by_freq is not supported")
     whole = table.weight.detach()
     if whole.is_meta:
@@ -47,11 +59,46 @@ def shard_rows(table: Table, device_mesh: DeviceMesh) -> Table:
         )
     else:
         weight = distribute_tensor(whole, device_mesh, [Shard(0)])
-    table.weight = nn.Parameter(weight, table.weight.requires_grad)
-    table.__class__ = _sharded_class(cast(Any, type(table)))
+    parameter = nn.Parameter(weight, table.weight.requires_grad)
+    for each in tables:
+        each.__class__ = _sharded_class(cast(Any, type(each)))
+        each.weight, each.shares_exchanges = parameter, share_exchanges
+        each.enrol()
     if whole.is_meta:
         table.reset_parameters()
     return table
+
+
+def _tied_tables(table: nn.Module) -> list[Any]:
+    """All that have this one's weight. It refuses if anything else would go on with the old one.
+
+    A parameter does not know who holds it, and cannot turn into a DTensor in place.
+    """
+    if sys.getrefcount(table.weight) <= 2:  # the table's and this call's, so no search is needed
+        return [table]
+    gc.collect()
+    weight, tables = table.weight, [table]
+    for holder in gc.get_objects():
+        kind = type(holder)
+        if issubclass(kind, torch.optim.Optimizer):
+            groups = vars(holder).get("param_groups", ())
+            if any(parameter is weight for group in groups for parameter in group["params"]):
+                raise ArgumentError(
+                    f"shard_rows: an optimiser ({kind.__name__}) already holds the table's weight, "
+                    "which sharding replaces: make the optimiser afterwards"
+                )
+        elif issubclass(kind, nn.Module) and holder is not table:
+            own = private.own_parameters(holder)
+            for name in (name for name, parameter in own.items() if parameter is weight):
+                if own is private.own_parameters(table):  # a proxy of the table
+                    continue
+                if name != "weight" or not issubclass(kind, nn.Embedding | nn.EmbeddingBag):
+                    raise UnsupportedError(
+                        f"shard_rows: the table's weight is tied to {kind.__name__}.{name}, "
+                        "which cannot use a sharded one"
+                    )
+                tables.append(holder)
+    return tables
 
 
 def _rows(rows: Tensor, places: Tensor) -> Tensor:
@@ -62,16 +109,25 @@ def _bags(rows: Tensor, places: Tensor, offsets: Tensor | None, **options: Any) 
     return F.embedding_bag(places, rows, offsets, **options)
 
 
-_look_up, _look_up_bags = (PureFunction(function, None, True) for function in (_rows, _bags))
-_renorm = PureFunction(torch.embedding_renorm_, None, True)
+_look_up_rows, _look_up_bags = (PureFunction(function, None, True) for function in (_rows, _bags))
 
 
 class _Sharded(nn.Module):
     weight: Any
+    embedding_dim: int
     padding_idx: int | None
     max_norm: float | None
     norm_type: float
     sparse: bool
+    shares_exchanges = True  # for a table that was pickled without it
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.enrol()
+
+    def enrol(self) -> None:
+        self._key = late.key_for(self)
+        NEW_TABLES.add(self)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -87,32 +143,43 @@ class _Sharded(nn.Module):
         if self.padding_idx is not None and 0 <= self.padding_idx - first < len(shard):
             shard[self.padding_idx - first] = 0
 
-    def _fetch(self, ids: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        """The distinct rows after a spare one, and each id's place there. Padding has the spare."""
-        weight, failure, bad_id = self.weight, None, None
-        device, wanted = weight.device, torch.empty(0, dtype=torch.int64, device=weight.device)
+    def _look_up(self, ids: Tensor, *others: Any) -> Any:
+        """idxc's graphs hold the call. Those of other backends break at it."""
+        if not (torch.compiler.is_dynamo_compiling() and _is_tracing_for_us()):
+            return self.start(ids, *others)
         try:
             self._check(ids, *others)
-        except Exception as error:
-            failure = error
-        else:
-            lowest, highest = map(int, ids.aminmax()) if ids.numel() else (0, -1)
-            bad_id = lowest if lowest < 0 else highest if highest >= len(weight) else None
-        if failure is None and bad_id is None:
-            target = target_for(device, None).name
-            [(wanted, plan)] = occupied(target, [ids.flatten().long()], [len(weight)], ORIGIN)
-        route = find_route(weight, wanted, failure, bad_id)
+        except ArgumentError:
+            return self.start(ids, *others)
+        weight = self.weight
+        learns = any(t is not None and t.requires_grad for t in (weight, *others))
+        kind = {"dtype": weight.dtype, "device": weight.device, "requires_grad": learns}
+        return late.start(self._key, self._shape(ids, *others), kind, ids, *others)
 
-        places, spare = segments_of(target, plan).view(ids.shape) + 1, None
-        if self.padding_idx is not None and len(at := (wanted == self.padding_idx).nonzero()):
-            places, spare = places.masked_fill(ids == self.padding_idx, 0), int(at)
-        if self.max_norm is not None and len(route.ids):
-            with torch.no_grad():
-                _renorm(weight.to_local(), route.ids, self.max_norm, self.norm_type)
-        return Fetch.apply(weight, route, spare, self.padding_idx, self.sparse), places
+    @private.disable_dynamo  # type: ignore[untyped-decorator]
+    def start(self, ids: Tensor, *others: Any) -> Tensor:
+        norm = None if self.max_norm is None else (self.max_norm, self.norm_type)
+        request = partial(Request, self.weight, self.padding_idx, norm, self.sparse)
+        try:
+            self._check(ids, *others)
+        except Exception as error:  # of which the other ranks must hear
+            nothing = torch.empty(0, dtype=torch.int64, device=self.weight.device)
+            lookup = Lookup(request(nothing, failure=error), (), _rows)
+        else:
+            lookup = self._describe(request, _own_copy(ids), *others)
+        return look_up(self, lookup, self.shares_exchanges)
+
+    def _describe(self, request: Callable[..., Request], ids: Tensor, *others: Any) -> Lookup:
+        def finish(rows: Tensor, places: Tensor, _: None) -> Any:
+            return _look_up_rows(rows, places.view(ids.shape))
+
+        return Lookup(request(ids.flatten()), self._shape(ids), finish)
+
+    def _shape(self, ids: Tensor, *others: Any) -> tuple[int, ...]:
+        return (*ids.shape, self.embedding_dim)
 
     def _check(self, ids: Tensor, *others: Any) -> None:
-        """Whatever can fail on one rank must fail before the exchange."""
+        """Whatever can fail on one rank must fail before the exchange, which checks the values."""
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
             raise ArgumentError(f"{ORIGIN}: the ids must be a tensor of int32 or int64")
         for tensor in (ids, *others):
@@ -121,30 +188,45 @@ class _Sharded(nn.Module):
                 raise ArgumentError(f"{ORIGIN}: an input is on {places}")
 
 
+def _own_copy(integers: Tensor) -> Tensor:
+    """The caller may write to its tensor before the exchange."""
+    return integers.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+
+
 class ShardedEmbedding(_Sharded, nn.Embedding):
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Any:
-        return _look_up(*self._fetch(input))
+        return self._look_up(input)
 
 
 class ShardedEmbeddingBag(_Sharded, nn.EmbeddingBag):
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Any:
-        rows, places = self._fetch(input, offsets, per_sample_weights)
-        if not input.numel():  # torch refuses some empty batches, but this rank must take part
-            count = len(input) if offsets is None else len(offsets) - self.include_last_offset
-            return rows[:1].expand(max(count, 0), -1) * 1
-        return _look_up_bags(
-            rows,
-            places,
-            None if offsets is None else offsets.to(places.dtype),
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=None if self.padding_idx is None else 0,
-        )
+        return self._look_up(input, offsets, per_sample_weights)
+
+    def _shape(self, ids: Tensor, *others: Any) -> tuple[int, ...]:
+        count = (ids if others[0] is None else others[0]).shape[0]
+        has_end = self.include_last_offset and others[0] is not None and count > 0
+        return count - 1 if has_end else count, self.embedding_dim
+
+    def _describe(self, request: Callable[..., Request], ids: Tensor, *others: Any) -> Lookup:
+        offsets = None if others[0] is None else _own_copy(others[0])
+        padding, shape = self.padding_idx, self._shape(ids, *others)
+        options = {"mode": self.mode, "include_last_offset": self.include_last_offset}
+
+        def finish(rows: Tensor, places: Tensor, weights: Tensor | None) -> Any:
+            if not ids.numel():  # torch refuses some empty batches, but this rank must take part
+                nothing = rows.sum(0) if weights is None else rows.sum(0) + weights.sum()
+                return nothing.expand(shape).contiguous()
+            places, spare = places.view(ids.shape), None
+            if padding is not None:  # It gets a spare first row, whose place the host knows.
+                rows, spare = F.pad(rows, (0, 0, 1, 0)), 0
+                places = (places + 1).masked_fill_(ids == padding, spare)
+            return _look_up_bags(
+                rows, places, offsets, per_sample_weights=weights, padding_idx=spare, **options
+            )
+
+        return Lookup(request(ids.flatten(), offsets), shape, finish, others[1])
 
     def _check(self, ids: Tensor, *others: Any) -> None:
         super()._check(ids, *others)
@@ -153,10 +235,8 @@ class ShardedEmbeddingBag(_Sharded, nn.EmbeddingBag):
             raise ArgumentError(f"{ORIGIN}: bags are a matrix of ids, or a vector with offsets")
         if offsets is not None:
             is_index = offsets.dim() == 1 and offsets.dtype in (torch.int32, torch.int64)
-            bounds = F.pad(offsets, (0, 1), value=len(ids)) if is_index else None
-            if bounds is None or bounds[0] != 0 or (bounds.diff() < 0).any():
-                complaint = f"start at 0, never decrease, and be at most {len(ids)}"
-                raise ArgumentError(f"{ORIGIN}: the offsets must be integers that {complaint}")
+            if not is_index or (len(ids) and not len(offsets)):
+                raise offsets_error(len(ids))
         wanted = ids.shape, self.weight.dtype, "sum"
         if weights is not None and (weights.shape, weights.dtype, self.mode) != wanted:
             complaint = "need the ids' shape, the table's dtype and the mode \"sum\""

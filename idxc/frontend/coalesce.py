@@ -32,9 +32,13 @@ def merge_duplicates(
 ) -> tuple[Tensor, Tensor]:
     """The distinct ids, and the sum of the values of each, reproducibly and differentiably."""
     [(rows, plan)] = occupied(target.name, [ids], [bound], origin)
-    segments = segments_of(target.name, plan)
+    return rows, sum_by_segment(values, segments_of(target.name, plan), len(rows), target)
+
+
+def sum_by_segment(values: Tensor, segments: Tensor, count: int, target: Target) -> Tensor:
     module = _summing(values.dtype, tuple(values.shape[1:]), segments.dtype, target.name)
-    return rows, module(values, segments, len(rows))
+    sums: Tensor = module(values, segments, count)
+    return sums
 
 
 @cache

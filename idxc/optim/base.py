@@ -92,6 +92,9 @@ class RowOptimizer(Optimizer):
             for number, parameter in enumerate(group["params"], first):
                 if parameter.grad is None:
                     continue
+                if parameter.layout is not torch.strided:  # which has no rows to update in place
+                    rest[-1]["params"].append(parameter)
+                    continue
                 gradient = local_gradient(parameter, parameter.grad)
                 for name in self.DENSE_ONLY if gradient.is_sparse else ():
                     if group[name]:
@@ -121,8 +124,9 @@ class RowOptimizer(Optimizer):
 
     def _densified(self, gradient: Tensor) -> Tensor:
         axes, values = gradient.sparse_dim(), private.coo_arrays(gradient)[1]
-        dense = values.new_zeros(gradient.shape[:axes].numel(), *values.shape[1:])
-        ids, values = self._merged(self._flat_ids(gradient), values, len(dense))
+        height = gradient.shape[:axes].numel()
+        ids, values = self._merged(self._flat_ids(gradient), values, height)
+        dense = values.new_zeros(height, *values.shape[1:])
         return dense.index_copy_(0, ids, values).view(gradient.shape)
 
     def _flat_ids(self, gradient: Tensor) -> Tensor:
@@ -159,6 +163,7 @@ class RowOptimizer(Optimizer):
 
     def _update(self, gradient: Gradient) -> Update:
         parameter = gradient.parameter
+        self._follow_dtype(parameter)
         rule, states, numbers = self._plan(gradient)
         tables = [gradient.as_table(tensor) for tensor in (parameter, *states)]
         update = Update(rule, tables, gradient.ids, gradient.values, numbers)
@@ -169,6 +174,14 @@ class RowOptimizer(Optimizer):
             )
             update.first_row = first_row(parameter)
         return update
+
+    def _follow_dtype(self, parameter: Tensor) -> None:
+        """The model may have been converted since the state was made, by `.double()` say."""
+        self._complete(parameter)
+        state, dtype = self.state.get(parameter, {}), state_dtype(parameter)
+        for name, value in state.items():
+            if isinstance(value, Tensor) and name != "step" and value.dtype != dtype:
+                state[name] = value.to(dtype)
 
     def _complete(self, parameter: Tensor) -> None:
         """Makes whatever state a step would, which a distributed checkpoint can then load into."""

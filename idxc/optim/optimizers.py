@@ -157,6 +157,8 @@ class RowwiseAdagrad(RowOptimizer):
         for parameter in self.param_groups[-1]["params"]:
             if not parameter.is_floating_point():
                 raise ArgumentError(f"RowwiseAdagrad cannot train a tensor of {parameter.dtype}")
+            if parameter.layout is not torch.strided:
+                raise ArgumentError("RowwiseAdagrad cannot train a parameter that is itself sparse")
             column = (
                 parameter.detach().sum([*range(1, parameter.dim())])
                 if parameter.dim() > 1

@@ -44,6 +44,7 @@ PATHS = {
     "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "has_function_mode": "torch._C:_is_torch_function_mode_enabled",
     "without_overrides": "torch._C:DisableTorchFunction",
+    "without_subclasses": "torch._C:DisableTorchFunctionSubclass",
     "has_autocast": "torch._C:_is_any_autocast_enabled",
     "without_autocast": "torch._C:_DisableAutocast",
     "is_deterministic": "torch._C:_get_deterministic_algorithms",
@@ -51,6 +52,7 @@ PATHS = {
     # Autograd
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "backward_pass_id": "torch._C:_current_graph_task_id",
+    "keeps_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",
     "will_execute": "torch._C:_will_engine_execute_node",
     "uses_all_gradients": "torch.autograd:Variable._execution_engine.is_checkpoint_valid",
     "is_forward_mode_allowed": "torch._C:_is_fwd_grad_enabled",
@@ -70,6 +72,7 @@ PATHS = {
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "is_view_tensor": "torch:Tensor._is_view",
     "is_flattenable": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "new_wrapper": "torch:Tensor._make_wrapper_subclass",
     "version_of": "torch:Tensor._version.__get__",
     "current_gpu": "torch._C:_cuda_getDevice",
     "raw_stream": "torch._C:_cuda_getCurrentRawStream",
@@ -256,6 +259,12 @@ def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None
 def mark_dynamic_axes(tensor: torch.Tensor, axes: set[int]) -> None:
     """The next graph that takes this tensor is then compiled for any size along them."""
     vars(tensor)[_DYNAMIC_AXES] = set(axes)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table of them, which one that is still being made may lack."""
+    parameters: dict[str, Any] = vars(module).get("_parameters", {})
+    return parameters
 
 
 def coo_arrays(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -42,6 +42,13 @@ def is_ours(backend: Any) -> bool:
     return backend is not None
 
 
+def is_tracing_for_us() -> bool:
+    """Whether the frame that Dynamo is tracing will go to one of idxc's backends."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return is_ours(InstructionTranslator.current_tx().output.compiler_fn)
+
+
 def _as_dynamos_own(function: Any) -> Any:
     """To honour `disable(recursive=False)`, Dynamo looks past the frames that name this file."""
     name = f"{__file__} (for torch/_dynamo/convert_frame.py)"

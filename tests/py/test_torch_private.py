@@ -95,6 +95,8 @@ def test_autograd():
     assert in_backward(lambda y: private.uses_all_gradients(), whole)
     assert not in_backward(lambda y: private.uses_all_gradients(), named)
     assert in_backward(lambda y: private.will_execute(y.grad_fn), whole)
+    assert not in_backward(lambda y: private.keeps_graph(), whole)
+    assert in_backward(lambda y: private.keeps_graph(), lambda y, x: y.backward(retain_graph=True))
     with private.allow_forward_mode(False):
         assert not private.is_forward_mode_allowed()
     with torch.autograd.graph.saved_tensors_hooks(pytest.fail, pytest.fail):
@@ -434,6 +436,26 @@ def test_no_other_module_uses_a_private_name():
         elif isinstance(node, ast.Constant) and re.match(r"torch\._\w", str(node.value)):
             found.append(f"{path.name}: {node.value}")
     assert found == []
+
+
+def test_wrappers_and_their_overrides():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_: "function")
+        __torch_dispatch__ = classmethod(lambda *_: torch.ones(1))
+
+    wrapper = private.new_wrapper(Wrapper, [2], strides=[1], dtype=torch.int8, device="cpu")
+    assert wrapper.neg() == "function"
+    with private.without_subclasses():
+        assert wrapper.neg().tolist() == [1] and wrapper.dtype is torch.int8
+    layer = torch.nn.Linear(1, 1, bias=False)
+    assert private.own_parameters(layer)["weight"] is layer.weight
+
+
+def test_whose_backend_dynamo_traces_for():
+    is_ours = torch.compiler.assume_constant_result(patches.is_tracing_for_us)
+    for backend in ("idxc", "eager"):
+        found = torch.compile(lambda x: x + is_ours(), backend=backend)(torch.zeros(()))
+        assert found == (backend == "idxc")
 
 
 def test_the_profiler():

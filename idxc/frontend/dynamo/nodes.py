@@ -19,6 +19,7 @@ from idxc.torch_private import STATEFUL_MODULES, HigherOrderOperator, tree_leave
 
 SIZE_DEPENDS = "the size of its result depends on data, as with a boolean mask"
 _AUTOGRAD_NAMES = {"_make_dual", "_unpack_dual", "requires_grad_", "detach_", "_set_data"}
+LEFT = "idxc_left"  # in the `meta` of a node that must run as it is written: the reason
 CHECKPOINT = "tag_activation_checkpoint"
 _QUERIES = {"_are_functorch_transforms_active", "_log_api_usage_once"}
 _OBSERVERS = {"register_hook", "retain_grad", "grad", "_autograd_grad"}
@@ -41,6 +42,8 @@ def is_given(node: Node) -> bool:
 
 def reason_to_leave(node: Node) -> str | None:
     """Why a node cannot be recorded, where that shows without trying."""
+    if LEFT in node.meta:
+        return str(node.meta[LEFT])
     if isinstance(node.target, HigherOrderOperator):
         return f"it is in the body of the higher-order op {name_of(node)}"
     if node.op == "call_module":

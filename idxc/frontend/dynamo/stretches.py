@@ -26,6 +26,7 @@ from idxc.frontend.code import symbols_held
 from idxc.frontend.dynamo import nodes as dynamo
 from idxc.frontend.dynamo.carve import Carved, carve
 from idxc.frontend.dynamo.cuda_graphs import wants_cuda_graphs
+from idxc.frontend.dynamo.late import put_off_arrivals
 from idxc.frontend.dynamo.nodes import example_of, name_of
 from idxc.frontend.dynamo.options import Options
 from idxc.frontend.dynamo.ownership import is_taken_whole
@@ -112,6 +113,7 @@ def split(
     module: GraphModule, options: Options, is_transformed: bool, isolates: bool = False
 ) -> Split:
     """Where Inductor has work to fuse or to capture, it `isolates` the ops that it cannot take."""
+    put_off_arrivals(module.graph)
     splitter = _Splitter(module, options, is_transformed, isolates)
     with apart_from_caller(), ExitStack() as contexts:
         parts = list(splitter.parts(contexts))

@@ -21,6 +21,11 @@ def test_two_ranks_train_and_save_and_three_load_and_go_on(tmp_path):
 
 
 @pytest.mark.ci
+def test_tables_share_their_exchanges_and_ranks_stay_in_step():
+    torchrun(2, Path(__file__).with_name("sharing_worker.py"))
+
+
+@pytest.mark.ci
 def test_the_example_learns_alone_and_on_two_ranks():
     script = [ROOT / "examples/word_vectors.py", "--steps=150"]
     alone = subprocess.run([sys.executable, *script], capture_output=True, text=True, check=True)

@@ -250,6 +250,35 @@ def test_hooks_and_the_closure_run_once():
     assert optimiser.step(closure).requires_grad and calls == ["closure", "hook"]
 
 
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.5, "weight_decay": 0.1}])
+def test_a_parameter_that_is_itself_sparse_is_left_to_torch(options):
+    found = []
+    for library in (torch.optim, idxc.optim):
+        w = nn.Parameter(torch.eye(3).to_sparse())
+        optimiser = library.SGD([w], 0.1, **options)
+        for _ in range(2):
+            torch.sparse.sum(w * w).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        found.append(w.detach().to_dense())
+    assert torch.equal(*found) and not torch.equal(found[0], torch.eye(3))
+    with pytest.raises(ValueError, match="itself sparse"):
+        idxc.optim.RowwiseAdagrad([w])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_state_follows_a_table_that_is_converted(name):
+    converted, always = table(HEIGHT, 4, dtype=torch.float32), table(HEIGHT, 4)
+    optimisers = [getattr(idxc.optim, name)([w], 0.1) for w in (converted, always)]
+    for _ in range(2):
+        for w, optimiser in zip((converted, always), optimisers, strict=True):
+            w.grad = sparse(w, [1, 2], torch.arange(8).view(2, 4))
+            optimiser.step()
+            optimiser.zero_grad()
+        converted.data = converted.data.double()  # as `Module.double` does
+    torch.testing.assert_close(converted, always, rtol=1e-6, atol=1e-6)
+
+
 def test_a_step_is_one_pass_over_the_touched_rows_of_all_tables():
     tables = [table(200_000, 4) for _ in range(4)]
     optimiser = idxc.optim.SparseAdam(tables)
