@@ -153,7 +153,7 @@ def test_large_layers_go_to_the_blas(monkeypatch):
         return F.linear(x[i], w, bias)
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    given = parameter(90, 48), parameter(40, 48), parameter(40), torch.randint(90, (2, 16))
+    given = parameter(600, 128), parameter(96, 128), parameter(96), torch.randint(600, (2, 256))
     ours = compiled(layer, target="triton")
     check(ours, layer, *given)
     assert [event.name for event in profiled(lambda: step(ours, *given))].count("aten::mm") == 3
