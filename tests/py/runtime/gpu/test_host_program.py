@@ -19,6 +19,7 @@ from test_hip_runtime import compile_function
 from test_triton_runtime import propagate
 
 import idxc
+from idxc.dialects.sizes import Size
 from idxc.runtime.gpu import host_program, target_for
 from idxc.runtime.gpu.executor import executor
 from idxc.runtime.gpu.kernels import build_together
@@ -147,6 +148,27 @@ def test_a_buffer_is_freed_or_used_again_after_its_last_use(target, kept_bytes, 
     torch.testing.assert_close(found, layers(x, w, index), rtol=1e-3, atol=1e-3)
     assert max(alive) <= 3
     assert len(made) == (3 if kept_bytes else 13)
+
+
+def test_destinations_scratch_and_reshapes_of_any_strides(target):
+    def body(b, x, w, index):
+        rows = b.gather(b.reshape(x, [Size.named("A") * Size.named("B"), 40]), [index], 0)
+        return [b.bmm(b.apply("sin", b.bmm(rows, w, "mk,kn->mn")), w, "mk,kn->mn"), rows]
+
+    chosen = target_for(torch.device(DEVICE), target)
+    run = load_functions(compile_function("f32[A,B,40] f32[40,40] i64[E]<A", body, chosen))["main"]
+    x, w = torch.randn(6, 5, 40, device=DEVICE), torch.randn(40, 40, device=DEVICE) / 8
+    index, scratch = torch.randint(30, (33,), device=DEVICE), {}
+    for given, shift in itertools.product([x, x.transpose(0, 1)], [0, 1]):
+        out = [
+            torch.empty(33 * 40 + 1, device=DEVICE)[shift:][: 33 * 40].view(33, 40) for _ in "ab"
+        ]
+        rows = given.reshape(30, 40)[index]
+        with torch.no_grad():
+            found = run(given, w, index, out=out, scratch=scratch)
+        assert found[0] is out[0] and found[1] is out[1] and scratch
+        for results in (found, run(given, w, index)):
+            torch.testing.assert_close(results, ((rows @ w).sin() @ w, rows), rtol=1e-3, atol=1e-3)
 
 
 def test_a_profile_names_each_step(target):
