@@ -22,7 +22,7 @@ from idxc.dialects.types import is_tensor
 from idxc.frontend.coalesce import merge_duplicates, sparse_rows
 from idxc.frontend.compiled import CompiledModule, load_function, lower_tensors
 from idxc.runtime.autograd import Positions, Residuals, Run, Split
-from idxc.runtime.occupied import occupied
+from idxc.runtime.occupied import Occupied, last_row, occupied
 from idxc.targets import Target
 from idxc.torch_private import is_transformed
 
@@ -138,6 +138,11 @@ class SparseModule(CompiledModule):
         )
         parts, count = backward.parts, len(backward.parts.sparse)
 
+        def gradient(found: Occupied, sums: Tensor, height: int) -> Tensor:
+            if self.is_padded and last_row(target.name, found) == height:
+                return sparse_rows(found.rows[:-1], sums[:-1], height)
+            return sparse_rows(found.rows, sums, height)
+
         def run(*arguments: Any, donated: list[Any] | None = None) -> tuple[Any, ...]:
             given = donated or [*arguments]
             listed = list_ids(*given)
@@ -145,8 +150,7 @@ class SparseModule(CompiledModule):
             found = occupied(target.name, listed[:count], bounds, _ORIGIN) if count else []
             given += [plan for _, plan in found]
             results = add_up(donated=given)
-            triples = zip(found, results[len(parts.dense) :], heights, strict=True)
-            sparse = [sparse_rows(ids.rows, sums, n, self.is_padded) for ids, sums, n in triples]
+            sparse = [*map(gradient, found, results[len(parts.dense) :], heights)]
             return parts.gradients(wanted, results[: len(parts.dense)], sparse)
 
         return run

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +27,7 @@ from idxc.frontend.rules.terms import Term
 from idxc.optim.rounding import rounded, uniform
 from idxc.passes.group import MAX_MEMBERS
 from idxc.runtime.autograd import Run
+from idxc.runtime.gpu.devices import is_capturing
 from idxc.targets import Target
 
 T = TypeVar("T")
@@ -65,10 +68,18 @@ def apply_updates(updates: Sequence[Update], target: str | None) -> None:
     for (rule, rows, count, device), members in alike.items():
         for batch in _batches(members):
             run = _updater(rule, rows, count, len(batch), target_for(device, target))
-            lists = [[*u.numbers, u.key, u.first_row] for u, _ in batch]
-            numbers = torch.tensor(lists, dtype=torch.float64, device=device)
+            numbers = _table([[*u.numbers, u.key, u.first_row] for u, _ in batch], device)
             run(numbers, *[t for update, tensors in batch for t in (update.ids, *tensors)])
     increment_version([table for update in updates for table in update.tables])
+
+
+def _table(rows: list[list[float]], device: torch.device) -> Tensor:
+    """The driver takes its own copy of memory that is not pinned, so no GPU is waited for.
+
+    A CUDA graph would keep only the address, so there torch is left to refuse.
+    """
+    numbers = torch.frombuffer(array("d", chain(*rows)), dtype=torch.float64).view(len(rows), -1)
+    return numbers.to(device, non_blocking=not is_capturing(device))
 
 
 @cache

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from idxc.program.artifact import Kernel
-from idxc.report.cost import Cost, row_sort, streamed, summed
+from idxc.report.cost import Cost, radix_sort, streamed, summed
 from idxc.report.traffic import PLAN_ITEM, Memory
 from idxc.runtime.gemm_layout import Layout
 from idxc.runtime.gpu.gemm import schedule_for, worth_blas
 from idxc.runtime.gpu.kernels import cover
-from idxc.runtime.gpu.planner import shared_sort
-from idxc.runtime.gpu.slots import CHECK_BLOCK, MAX_REPAIR_SLOTS, MAX_SLOTS
+from idxc.runtime.gpu.offsets import expansions as expansions
+from idxc.runtime.gpu.slots import CHECK, DISTINCT, EXPAND, MERGE, RANK, REPAIR, Routine
+from idxc.runtime.gpu.small_sorts import are_small_together, is_small, sorts_at_once
 from idxc.targets import Target
 
 if TYPE_CHECKING:
     from idxc.report.work import Index
 
 _POSITION = 8  # the bytes of torch's own indices
-# To list a sparse gradient's rows: for their count, to send the tables' bounds, and for its shares.
-OCCUPIED = Cost(waits=3)
 
 
 def fused_launches(
@@ -40,43 +40,77 @@ def gemm_launches(layout: Layout, itemsize: int, target: Target) -> int:
     return 2 if schedule_for(layout, largest).joins else 1
 
 
-def segment_ids(offsets: Memory, count: int) -> Cost:
-    """A check, and a search of the inner offsets for each position."""
-    cost = Cost(launches=1)
-    if offsets.itemsize != _POSITION or (offsets.numel > 1 and offsets.strides != (1,)):
-        cost += streamed(offsets.nbytes + _POSITION * offsets.numel, 1)
-    if count:
-        cost += streamed(_POSITION * (offsets.numel - 2 + 3 * count), 2)
-    return cost
+def _slot_launches(kinds: Iterable[Hashable], routine: Routine) -> int:
+    """Indices of one kind share launches."""
+    return sum(cover(count, routine.most) for count in Counter(kinds).values())
 
 
-def plans(kept: Sequence[Index], fresh: Sequence[Index]) -> Cost:
+def segment_ids(batch: Sequence[tuple[Memory, int, int | None]]) -> Cost:
+    """Of offsets, each with the count of its ids, and the segments of a plan that is made too."""
+    moved = sum(offsets.nbytes + _POSITION * count for offsets, count, _ in batch)
+    moved += sum(_plan_bytes(count, bound) for _, count, bound in batch if bound is not None)
+    return streamed(moved, _slot_launches((offsets.itemsize for offsets, _, _ in batch), EXPAND))
+
+
+def _plan_bytes(entries: int, segments: int) -> int:
+    return PLAN_ITEM * (2 * entries + segments + 1)
+
+
+def _size(index: Index) -> tuple[int, int]:
+    return index.memory.numel, index.segments
+
+
+def plans(indices: Sequence[Index], cached: Collection[Index]) -> Cost:
     """A kept plan is checked against its index, and then has a repair that returns at once."""
-    batches: dict[Hashable, list[Index]] = defaultdict(list)
-    for place, index in enumerate(fresh):
-        size = shared_sort(index.memory.numel, index.segments, index.is_sorted)
-        batches[size or place].append(index)
-    repairs = Cost(launches=cover(len(set(kept)), MAX_REPAIR_SLOTS))
-    return _checks(kept) + repairs + _checks(fresh) + summed(map(_sort, batches.values()))
+    kept = [index for index in indices if index in cached]
+    fresh = [index for index in indices if index not in kept]
+    # At a larger size, plans would be kept, and torch would make the others.
+    far = _checks(kept) + _checks(fresh) + summed(map(_sort, fresh))
+    if sorts_at_once(map(_size, indices)):
+        kept, fresh = [], [*indices]
+    small = [index for index in fresh if is_small(*_size(index))]
+    large = [index for index in fresh if index not in small]
+    cost = _checks(kept) + Cost(launches=cover(len(set(kept)), REPAIR.most))
+    cost += _small_sorts([(index.memory.itemsize, *_size(index)) for index in small])
+    cost += _checks(large) + summed(map(_sort, large))
+    return replace(cost, far_bytes=far.far_bytes)
 
 
 def _checks(indices: Sequence[Index]) -> Cost:
     memories = [index.memory for index in indices if index.memory.numel]
-    alike = Counter(memory.itemsize for memory in memories)
-    entries = CHECK_BLOCK * sum(cover(memory.numel, CHECK_BLOCK) for memory in memories)
-    launches = sum(cover(count, MAX_SLOTS) for count in alike.values())
-    return streamed(entries * (_POSITION + PLAN_ITEM), launches)
+    moved = sum(memory.nbytes + PLAN_ITEM * memory.numel for memory in memories)
+    return streamed(moved, _slot_launches((memory.itemsize for memory in memories), CHECK))
 
 
-def _sort(batch: Sequence[Index]) -> Cost:
-    rows, length = len(batch), max(index.memory.numel for index in batch)
-    keys, offsets = rows * length, PLAN_ITEM * (1 + max(index.segments for index in batch))
+def _small_sorts(sizes: Sequence[tuple[int, int, int]]) -> Cost:
+    """Each index has an item size, entries, and segments, which are -1 if it needs no offsets."""
+    moved = sum(itemsize * n + _plan_bytes(n, segments) for itemsize, n, segments in sizes)
+    busy = [itemsize for itemsize, n, segments in sizes if n + segments + 1]
+    if sorts_at_once(size[1:] for size in sizes):
+        return streamed(moved, _slot_launches(busy, RANK))
+    moved += sum(4 * PLAN_ITEM * n for _, n, _ in sizes)  # the runs, written and read
+    ranks = _slot_launches((itemsize for itemsize, n, _ in sizes if n), RANK)
+    return streamed(moved, ranks + cover(len(busy), MERGE.most))
+
+
+def _sort(index: Index) -> Cost:
+    keys, offsets = index.memory.numel, PLAN_ITEM * (1 + index.segments)
     # The numbers of the segments, and the search for each among the keys.
-    cost = streamed(offsets, 1) + streamed(PLAN_ITEM * keys + 2 * rows * offsets, 1)
-    if rows > 1:  # the padding of the keys, and a copy of those numbers for each row
-        cost += streamed(PLAN_ITEM * keys, 1) + streamed((1 + rows) * offsets, 1)
+    cost = streamed(offsets, 1) + streamed(PLAN_ITEM * keys + 2 * offsets, 1)
     if not keys:
         return cost
-    if batch[0].is_sorted:
+    if index.is_sorted:
         return cost + streamed(PLAN_ITEM * keys, 1)
-    return cost + row_sort(rows, length, PLAN_ITEM) + streamed((_POSITION + PLAN_ITEM) * keys, 1)
+    return cost + radix_sort(keys, PLAN_ITEM) + streamed((_POSITION + PLAN_ITEM) * keys, 1)
+
+
+def occupied(counts: Sequence[int]) -> Cost:
+    """Listing the distinct ids of indices with so many entries, into tables of under 2^31 rows."""
+    total, checks = sum(counts), cover(sum(map(bool, counts)), CHECK.most)
+    sort = streamed(total * (_POSITION + PLAN_ITEM), checks) + radix_sort(total, PLAN_ITEM)
+    if are_small_together(counts):
+        small = _small_sorts([(_POSITION, count, -1) for count in counts])
+        sort = replace(small, far_bytes=sort.far_bytes)
+    changes = streamed(5 * PLAN_ITEM * total, 3 if total > 1 else 0)  # a comparison, and a scan
+    listing = streamed((6 * PLAN_ITEM + _POSITION) * total, cover(len(counts), DISTINCT.most))
+    return sort + changes + listing + Cost(waits=1)

@@ -123,7 +123,7 @@ def steady_costs(
         }
         found = work.cost({**occupied, **sizes}, own, lambda index: index.buffer in kept)
         gpu = _gpu_steps(work.target)
-        return found + gpu.OCCUPIED if occupied and gpu else found
+        return found + gpu.occupied([*occupied.values()]) if occupied and gpu else found
 
     return [*map(cost, works)]
 
@@ -152,6 +152,8 @@ class _Call:
     ) -> None:
         self.work, self.sizes, self.is_kept = work, dict(sizes), is_kept
         self.gpu = _gpu_steps(work.target)
+        self.expansions = self.gpu.expansions(work.function) if self.gpu else {}
+        self.made: set[int] = set()  # the plans that came with their ids
         self.buffers: dict[int, Memory] = {}
         self.homes: dict[int, tuple[int, int]] = {}  # a reshaped view's buffer and offset
         for position, slot in enumerate(work.function.arguments):
@@ -160,14 +162,14 @@ class _Call:
 
     def cost(self) -> Cost:
         cost, launched = Cost(), iter(self.work.launched)
-        for step in self.work.function.steps:
+        for number, step in enumerate(self.work.function.steps):
             match step:
                 case artifact.Allocate(slot):
                     self._add(slot)
                 case artifact.Reshape():
                     cost += self._reshape(step)
                 case artifact.SegmentIds():
-                    cost += self._segment_ids(step)
+                    cost += self._segment_ids(step, number)
                 case artifact.MakePlans(requests):
                     cost += self._plans(requests)
                 case artifact.Launch(members=members):
@@ -205,24 +207,33 @@ class _Call:
         self.homes[step.tensor.buffer] = self._home(step.source)
         return Cost()
 
-    def _segment_ids(self, step: artifact.SegmentIds) -> Cost:
+    def _segment_ids(self, step: artifact.SegmentIds, number: int) -> Cost:
         offsets, ids = self._viewed(step.offsets), self._add(step.tensor)
-        cost: Cost = streamed(offsets.nbytes + ids.nbytes, 1)
-        return self.gpu.segment_ids(offsets, ids.numel) if self.gpu else cost
+        if not self.gpu:
+            return streamed(offsets.nbytes + ids.nbytes, 1)
+        batch = []
+        for own, request in self.expansions.get(number, ()):
+            segments = self._numbers([request.segments])[0] if request else None
+            batch.append((self._viewed(own.offsets), self._add(own.tensor).numel, segments))
+            self.made.update([request.plan] if request else [])
+        cost: Cost = self.gpu.segment_ids(batch)
+        return cost
 
     def _plans(self, requests: Sequence[artifact.PlanRequest]) -> Cost:
-        kept, fresh, cost = list[Index](), list[Index](), Cost()
-        for request in requests:
+        indices, kept, cost = list[Index](), set[Index](), Cost()
+        for request in (request for request in requests if request.plan not in self.made):
             memory, [segments] = self._viewed(request.index), self._numbers([request.segments])
             place = self._home(request.index)
-            index = Index(*place, memory, segments, request.wrap, request.is_sorted)
-            may_keep = request.cached and not request.is_sorted and memory.numel
-            (kept if may_keep and self.is_kept(index) else fresh).append(index)
+            indices.append(
+                index := Index(*place, memory, segments, request.wrap, request.is_sorted)
+            )
+            if request.cached and not request.is_sorted and memory.numel and self.is_kept(index):
+                kept.add(index)
             if self.gpu and _view_strides(memory, (memory.numel,)) is None:
                 cost += streamed(memory.nbytes + memory.numel * memory.itemsize, 1)
         if self.gpu:
-            return summed([cost, self.gpu.plans(kept, fresh)])
-        return streamed(sum(index.memory.nbytes for index in (*kept, *fresh)), 1)
+            return summed([cost, self.gpu.plans(indices, kept)])
+        return streamed(sum(index.memory.nbytes for index in indices), 1)
 
     def _fused(
         self, kernel: artifact.Kernel, records: Sequence[_Member], given: Sequence[artifact.Member]

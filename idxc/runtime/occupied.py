@@ -24,7 +24,13 @@ def occupied(
     target: str, indices: Sequence[Tensor], bounds: Sequence[int], origin: str
 ) -> list[Occupied]:
     """Each index is a vector of int64. On a GPU it waits for the counts of distinct ids."""
-    return [Occupied(*pair) for pair in _sorter(target).occupied(indices, bounds, origin)]
+    return [Occupied(*pair) for pair in _sorter(target).occupied(indices, bounds, origin, target)]
+
+
+def last_row(target: str, found: Occupied) -> int:
+    """The largest id, or a negative number if there is none. It never waits."""
+    row: int = _sorter(target).last_row(*found)
+    return row
 
 
 def segments_of(target: str, plan: Plan) -> Tensor:

@@ -25,14 +25,15 @@ from idxc.dialects.sizes import substitute
 from idxc.dialects.types import dtype_of, is_tensor
 from idxc.frontend.compiled import load_function, load_kernels
 from idxc.program.artifact import PlanSlot, SizeSlot, Slot, TensorSlot, bound_sizes, dims_of
-from idxc.report.cost import streamed
+from idxc.report import gpu_steps
 from idxc.report.work import Index, Work, works_of
 from idxc.runtime.autograd import Run
+from idxc.runtime.gpu import Plan, occupied
+from idxc.runtime.gpu.plans import sort_keys
 from idxc.targets import HOST, Target
 from idxc.torch_private import version_of
 
 _FLOAT = 0.01
-_REPAIR_STATE = streamed(1024, 1)  # which is zeroed when a plan is first used again
 
 
 class _Plan(NamedTuple):
@@ -44,7 +45,6 @@ class _Plan(NamedTuple):
 class _Kept:
     index: Tensor  # so that no other tensor gets its address
     version: int
-    is_reused: bool = False
 
 
 _kept: dict[Hashable, _Kept] = {}
@@ -53,13 +53,14 @@ _kept: dict[Hashable, _Kept] = {}
 def install() -> None:
     _replace(load_kernels, partial(_load_kernels, load_kernels))
     _replace(load_function, partial(_load_function, load_function))
+    _replace(occupied.occupied, _count_occupied)
 
 
 def forget_plans() -> None:
     _kept.clear()
 
 
-def _replace(function: Callable[..., Run], replacement: Callable[..., Run]) -> None:
+def _replace(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
     for name, module in list(sys.modules.items()):
         is_user = name.startswith("idxc.") and name != __name__
         if is_user and vars(module).get(function.__name__) is function:
@@ -111,10 +112,18 @@ def _is_kept(index: Index, tensor: Tensor | None) -> bool:
     if (kept := _kept.get(key)) is None or kept.version != version_of(tensor):
         _kept[key] = _Kept(tensor, version_of(tensor))
         return False
-    if not kept.is_reused:
-        TALLY.add("idxc a plan's first reuse", _REPAIR_STATE)
-    kept.is_reused = True
     return True
+
+
+def _count_occupied(indices: Sequence[Tensor], *_: object) -> list[tuple[Tensor, Plan]]:
+    TALLY.add("idxc distinct ids", gpu_steps.occupied([*map(len, indices)]))
+    found = []
+    with TALLY.seeing(Seen.NONE):
+        for index in indices:
+            rows, segments = index.unique(return_inverse=True)
+            found.append((rows, plan := sort_keys(segments.int(), len(rows))))
+            plan.last_row = int(rows[-1]) if len(rows) else -1
+    return found
 
 
 def _load_function(real: Callable[..., Run], function: FuncOp, target: Target) -> Run:

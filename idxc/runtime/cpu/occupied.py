@@ -58,9 +58,13 @@ def _sort(
 
 
 def occupied(
-    indices: Sequence[Tensor], bounds: Sequence[int], origin: str
+    indices: Sequence[Tensor], bounds: Sequence[int], origin: str, target: str
 ) -> list[tuple[Tensor, Plan]]:
     return [(rows[: plan.segments], plan) for rows, plan in _sort(indices, bounds, origin)]
+
+
+def last_row(rows: Tensor, plan: Plan) -> int:
+    return int(rows[-1]) if plan.segments else -1
 
 
 def segments_of(plan: Plan) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from idxc.errors import ArgumentError, IdxcError, IndexRangeError, ToolchainError
+from idxc.errors import IndexRangeError, ToolchainError
 from idxc.program.artifact import (
     Function,
     Kernel,
@@ -22,42 +22,28 @@ from idxc.program.artifact import (
 )
 from idxc.runtime.arguments import Signature
 from idxc.runtime.driver import AllSteps, HostFunction, Planner, Watch
-from idxc.runtime.gpu.errors import page_addresses, poll, raise_reported, sites_of
+from idxc.runtime.gpu.errors import page_addresses, raise_reported
 from idxc.runtime.gpu.executor import executor
 from idxc.runtime.gpu.host_program import HostProgram
 from idxc.runtime.gpu.launcher import Steps
+from idxc.runtime.gpu.offsets import expand_offsets
 from idxc.runtime.gpu.plan_cache import PLANS
 from idxc.runtime.gpu.planner import GpuPlanner
-from idxc.runtime.gpu.slots import SlotKernel
+from idxc.runtime.gpu.slots import Kernels, Routine, SlotKernel
 
 # AMD's longest sleep is about 8,000 cycles, so this many take about a second.
 GUARD_SLEEPS = 1 << 18
 
 
-def _bad_offsets(origin: str, _: int, count: int) -> IdxcError:
-    return ArgumentError(f"{origin}: offsets must start at 0, never decrease and end at {count}")
-
-
 class GpuDriver(ABC):
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._checker, self._repairer = cache(self.checker), cache(self.repairer)
+        self.slot_kernels: Kernels = cache(self.slot_kernel)
 
     @abstractmethod
-    def checker(
-        self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype
-    ) -> SlotKernel:
-        """The kernel that `slots.CHECK_WORDS` describes."""
-
-    @abstractmethod
-    def repairer(self, device: torch.device, slots: int, keys: torch.dtype) -> SlotKernel:
-        """The kernel that `slots.REPAIR_WORDS` describes."""
-
-    @abstractmethod
-    def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
-        """Launch a kernel that fails the check at `site`, with the bound `count`, unless these
-        contiguous int64 offsets start at 0, never decrease and end at `count`.
-        """
+    def slot_kernel(
+        self, routine: Routine, device: torch.device, slots: int, dtypes: tuple[torch.dtype, ...]
+    ) -> SlotKernel: ...
 
     @abstractmethod
     def guard(self, device: torch.device, errors: int) -> None:
@@ -78,16 +64,10 @@ class GpuDriver(ABC):
         return HostProgram(signature, names, self, watch)
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
-        if offsets.shape[0] < (2 if count else 1):
-            raise _bad_offsets(origin, 0, count)
-        device, offsets = offsets.device, offsets.to(torch.int64).contiguous()
-        self.check_offsets(offsets, count, *sites_of((_bad_offsets, origin)).on(device))
-        poll(device)
-        # Whatever the offsets hold, a search of the inner ones gives sorted ids that are in range.
-        return torch.searchsorted(offsets[1:-1], torch.arange(count, device=device), right=True)
+        return expand_offsets([offsets], [count], [-1], [origin], self.slot_kernels)[0][0]
 
     def planner(self, requests: Sequence[PlanRequest]) -> Planner:
-        return GpuPlanner(requests, self._checker, self._repairer)
+        return GpuPlanner(requests, self.slot_kernels)
 
     def supervise(self, function: Function, run: HostFunction) -> HostFunction:
         needs_guard = self._needs_guard(function)

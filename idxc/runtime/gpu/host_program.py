@@ -36,6 +36,8 @@ from idxc.runtime.gpu.layouts import (
     PlanPlace,
     trace_layout,
 )
+from idxc.runtime.gpu.offsets import Expansion, expand_offsets, expansions
+from idxc.runtime.gpu.slots import Kernels
 from idxc.runtime.gpu.tape import Op, Register, Tape, Trace, listed, operand
 from idxc.runtime.gpu.tuning import Contest
 from idxc.torch_private import empty_on_cpu, empty_on_gpu, has_function_mode, is_profiling
@@ -49,12 +51,11 @@ class _Driver(Protocol):
     """What a host program asks of its driver."""
 
     program: artifact.Program
+    slot_kernels: Kernels
 
     def steps(self, kernel: Kernel) -> Steps: ...
 
     def planner(self, requests: Sequence[artifact.PlanRequest]) -> Planner: ...
-
-    def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor: ...
 
 
 class HostProgram:
@@ -263,7 +264,10 @@ class _FunctionTape:
             if isinstance(step, artifact.Allocate)
         }
         heirs = _heirs(self.function, last_use, self._returned)
+        batches = expansions(self.function)
         for number, step in enumerate(steps):
+            if number in batches:
+                self._write_expansions(batches[number])
             self._write_step(step)
             for name in dict.fromkeys(artifact.used_by(step)):
                 if last_use[name] == number and name not in self._returned:
@@ -313,8 +317,6 @@ class _FunctionTape:
                 trace.write(Op.ADDRESS, buffer.register, buffer.slot)
             case artifact.Reshape():
                 self._write_reshape(step)
-            case artifact.SegmentIds():
-                self._write_segment_ids(step)
             case artifact.MakePlans():
                 self._write_plans(step)
             case artifact.Launch():
@@ -334,22 +336,40 @@ class _FunctionTape:
 
         self._trace.call(reshape, numbers, [buffer.register, *strides.values()])
 
-    def _write_segment_ids(self, step: artifact.SegmentIds) -> None:
-        shape = step.tensor.shape
-        numbers = [*map(self._size, (product(shape), *shape))]
-        offsets, find = self._viewer(step.offsets, numbers), self.program.driver.segment_ids
-        buffer = self._add_buffer(step.tensor, self._new_slot(), is_dense=True)
+    def _write_expansions(self, batch: Sequence[Expansion]) -> None:
+        n, origins = len(batch), [step.origin for step, _ in batch]
+        numbers = [self._size(product(step.tensor.shape)) for step, _ in batch]
+        numbers += [self._size(request.segments) if request else -1 for _, request in batch]
+        viewers = [self._viewer(step.offsets, numbers) for step, _ in batch]
+        places, registers = [], []
+        for step, _ in batch:
+            buffer = self._add_buffer(step.tensor, self._new_slot(), is_dense=True)
+            places.append((buffer.slot, slice(len(numbers), len(numbers) + len(buffer.shape))))
+            numbers += map(self._size, buffer.shape)
+            registers.append(buffer.register)
+        first = self._slots
+        for _, request in batch:
+            registers += self._add_plan(request.plan, self._new_slot()) if request else ()
+        end, kernels = self._slots, self.program.driver.slot_kernels
 
-        def segment_ids(values: list[Any], *given: int) -> tuple[int]:
-            ids = find(offsets(values, given), given[0], step.origin)
-            ids = Signature.deliver(ids, given[1 : 1 + len(shape)], values[buffer.slot])
-            values[buffer.slot] = ids
-            return (ids.data_ptr(),)
+        def expand(values: list[Any], *given: int) -> tuple[int, ...]:
+            offsets = [viewer(values, given) for viewer in viewers]
+            found, plans = expand_offsets(offsets, given[:n], given[n : 2 * n], origins, kernels)
+            values[first:end] = plans
+            for ids, (slot, shape) in zip(found, places, strict=True):
+                if values[slot] is None and ids.shape == given[shape]:
+                    values[slot] = ids
+                else:
+                    values[slot] = Signature.deliver(ids, given[shape], values[slot])
+            return (*[values[slot].data_ptr() for slot, _ in places], *_words_of(plans))
 
-        self._trace.call(segment_ids, numbers, [buffer.register])
+        self._trace.call(expand, numbers, registers)
 
     def _write_plans(self, step: artifact.MakePlans) -> None:
-        requests = step.requests
+        # Those of ids that come from offsets are made with the ids.
+        requests = [request for request in step.requests if request.plan not in self.frame.plans]
+        if not requests:
+            return
         numbers = [self._size(request.segments) for request in requests]
         viewers = [self._viewer(request.index, numbers) for request in requests]
         slots = [self._new_slot() for _ in requests]

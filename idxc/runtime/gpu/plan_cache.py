@@ -33,8 +33,8 @@ from idxc.torch_private import version_of
 _SHARE_OF_MEMORY = 8  # by default plans take up to an eighth of a GPU's memory
 _FULL = 0.9  # of that memory
 _SMALL_CACHE = 1 << 30
-# The allocator rounds each of a plan's five tensors up to 512 bytes.
-_LEAST_BYTES = 3072
+# The allocator rounds each of a plan's four tensors up to 512 bytes.
+_LEAST_BYTES = 2048
 # An index that needs two repairs within this many uses is not cached for the next FIRST_PAUSE
 # uses. Each later pause is twice as long, so repairs stay rare however it behaves.
 RARE_USES = 100
@@ -78,7 +78,7 @@ class _History:
 @dataclass(eq=False, slots=True)
 class Entry:
     plan: Plan
-    keys: Tensor  # in the index's own order
+    record: Tensor  # a repair's state, and then the keys in the index's own order
     version: int
     owner: _Owner
     history: _History
@@ -86,12 +86,12 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return self.plan.nbytes + self.keys.nbytes + _LEAST_BYTES
+        return self.plan.nbytes + self.record.nbytes + _LEAST_BYTES
 
     def prepare_repair(self) -> None:
         number = self.history.number
         notice = self.owner.notices.address + 8 * (number % _NOTICES)
-        self.repair = repair_slot(self.plan, self.keys, notice, number)
+        self.repair = repair_slot(self.plan, self.record.data_ptr(), notice, number)
 
     def take_notice(self) -> bool:
         """Whether the device has repaired the plan since this was last asked."""
@@ -181,15 +181,13 @@ class PlanCache:
                 self._drop(key, device)
                 return None
             if entry.repair is None:
-                if is_in_graph_pool(device):
-                    return None
                 entry.prepare_repair()
             entry.history.uses += 1
             entries.move_to_end(key)
             return entry
 
-    def keep(self, key: Key, index: Tensor, plan: Plan, keys: Tensor) -> None:
-        device, version = keys.device, _version_of(index)
+    def keep(self, key: Key, index: Tensor, plan: Plan, record: Tensor) -> None:
+        device, version = record.device, _version_of(index)
         if is_in_graph_pool(device):
             return
         with self._lock:
@@ -199,7 +197,7 @@ class PlanCache:
             if history.is_paused:
                 return
             self._drop(key, device)
-            entry, entries = Entry(plan, keys, version, owner, history), self._entries[device]
+            entry, entries = Entry(plan, record, version, owner, history), self._entries[device]
             limit = limit_in_bytes(device, self._nbytes[device], entry.nbytes)
             warns = history.evicted_version == version and limit > 0 and not self._has_warned
             self._has_warned |= warns

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from idxc.runtime.gpu.devices import allocate
+
 # On a GPU, torch refuses to sort 2^31 elements or more at once.
 LONGEST_SORT = 2**31 - 1
+
+Addresses: TypeAlias = tuple[int, int, int]
 
 
 class Plan:
@@ -19,18 +24,70 @@ class Plan:
     the key `segments`, and so belongs to no segment.
     """
 
-    __slots__ = ("addresses", "entries", "is_wide", "keys", "offsets", "order", "segments", "words")
+    __slots__ = (
+        "_holders",
+        "addresses",
+        "dtype",
+        "entries",
+        "is_wide",
+        "last_row",
+        "segments",
+        "words",
+    )
+    last_row: int  # only in a plan of the occupied segments, and negative if it has none
 
     def __init__(self, order: Tensor, keys: Tensor, offsets: Tensor) -> None:
-        self.order, self.keys, self.offsets = order, keys, offsets
-        self.entries, self.segments = order.shape[0], offsets.shape[0] - 1
-        self.is_wide = order.dtype == torch.int64
-        self.addresses = (order.data_ptr(), keys.data_ptr(), offsets.data_ptr())
-        self.words = (*self.addresses, self.is_wide)  # as a tape holds it
+        addresses = order.data_ptr(), keys.data_ptr(), offsets.data_ptr()
+        self._place((order, keys, offsets), addresses, order.shape[0], offsets.shape[0] - 1)
+
+    @classmethod
+    def within(cls, vector: Tensor, addresses: Addresses, entries: int, segments: int) -> Plan:
+        """One whose arrays are parts of a vector. Kernels need no views, which are slow to make."""
+        plan = cls.__new__(cls)
+        plan._place((vector,) * 3, addresses, entries, segments)
+        return plan
+
+    def _place(
+        self, holders: tuple[Tensor, ...], addresses: Addresses, entries: int, segments: int
+    ) -> None:
+        self._holders, self.addresses, self.dtype = holders, addresses, holders[0].dtype
+        self.entries, self.segments, self.is_wide = entries, segments, self.dtype == torch.int64
+        self.words = (*addresses, self.is_wide)  # as a tape holds it
+
+    def _array(self, number: int, count: int) -> Tensor:
+        holder = self._holders[number]
+        start = (self.addresses[number] - holder.data_ptr()) // self.dtype.itemsize
+        return holder[start : start + count]
+
+    @property
+    def order(self) -> Tensor:
+        return self._array(0, self.entries)
+
+    @property
+    def keys(self) -> Tensor:
+        return self._array(1, self.entries)
+
+    @property
+    def offsets(self) -> Tensor:
+        return self._array(2, self.segments + 1)
 
     @property
     def nbytes(self) -> int:
-        return self.order.nbytes + self.keys.nbytes + self.offsets.nbytes
+        return (2 * self.entries + self.segments + 1) * self.dtype.itemsize
+
+
+def empty_plans(
+    sizes: Sequence[tuple[int, int]], dtype: torch.dtype, device: torch.device
+) -> list[Plan]:
+    """For these entries and segments, from one allocation. Each array is aligned to 16 bytes."""
+    padded = [((entries + 3) & -4, (segments + 4) & -4) for entries, segments in sizes]
+    vector = allocate(sum([2 * entries + bounds for entries, bounds in padded]), dtype, device)
+    plans, order, itemsize = [], vector.data_ptr(), dtype.itemsize
+    for size, (entries, bounds) in zip(sizes, padded, strict=True):
+        keys, offsets = order + entries * itemsize, order + 2 * entries * itemsize
+        plans.append(Plan.within(vector, (order, keys, offsets), *size))
+        order = offsets + bounds * itemsize
+    return plans
 
 
 def key_type(entries: int, segments: int) -> torch.dtype:
@@ -67,23 +124,6 @@ def _sort_in_pieces(keys: Tensor, segments: int) -> Plan:
     return Plan(order, sorted_keys, offsets.to(keys.dtype))
 
 
-def sort_key_rows(keys: Tensor, entries: Sequence[int], segments: Sequence[int]) -> list[Plan]:
-    """A plan for each row, from one sort. Short rows are padded with a key above all others."""
-    keys, order = torch.sort(keys, dim=1, stable=True)
-    offsets = _find_offsets(keys, max(segments))
-    rows = zip(order.to(keys.dtype).unbind(), keys.unbind(), offsets.unbind(), strict=True)
-    return [
-        Plan(*map(first_items, row, (count, count, bound + 1)))
-        for row, count, bound in zip(rows, entries, segments, strict=True)
-    ]
-
-
-def first_items(vector: Tensor, count: int) -> Tensor:
-    return vector if vector.shape[0] == count else vector[:count]
-
-
 def _find_offsets(keys: Tensor, segments: int) -> Tensor:
     wanted = torch.arange(segments + 1, dtype=keys.dtype, device=keys.device)
-    if keys.dim() == 2:
-        wanted = wanted.expand(keys.shape[0], -1).contiguous()
     return torch.searchsorted(keys, wanted, out_int32=keys.dtype == torch.int32)

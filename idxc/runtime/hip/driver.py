@@ -5,27 +5,32 @@ from __future__ import annotations
 from importlib.resources import files
 
 import torch
-from torch import Tensor
 
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.program.artifact import Kernel
-from idxc.runtime.gpu import GpuDriver
+from idxc.runtime.gpu import GpuDriver, slots
 from idxc.runtime.gpu.driver import GUARD_SLEEPS
 from idxc.runtime.gpu.kernels import check_parameters
 from idxc.runtime.gpu.launcher import Steps
-from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, MAX_SLOTS, REPAIR_WORDS, SlotKernel
+from idxc.runtime.gpu.slots import MAX_DTYPES, MAX_SLOTS, Routine, SlotKernel
 from idxc.runtime.hip import gemm, modules
 from idxc.runtime.hip.modules import entry
 from idxc.runtime.hip.steps import HipSteps
 from idxc.targets import HIP_THREADS
 
+# The items of one block.
+_BLOCKS = {slots.CHECK: 4 * HIP_THREADS, slots.REPAIR: 1, slots.RANK: HIP_THREADS // 4}
+_BLOCKS |= dict.fromkeys((slots.MERGE, slots.EXPAND, slots.DISTINCT), HIP_THREADS)
+
 
 def _checks_source() -> str:
     """The kernels of `checks.h`, after the headers that they share with generated kernels."""
-    constants = {"MAX_SLOTS": MAX_SLOTS, "CHECK_BLOCK": CHECK_BLOCK}
-    for prefix, words in (("CHECK", CHECK_WORDS), ("REPAIR", REPAIR_WORDS)):
+    names = ("MAX_SLOTS", "MAX_DTYPES", "RUN_BITS", "MERGE_WAYS", "RANK_COLUMNS")
+    constants = {name: getattr(slots, name) for name in names}
+    for routine, block in _BLOCKS.items():
+        prefix, words = routine.name.partition("_")[0].upper(), routine.words
         constants |= {f"{prefix}_{word.upper()}": place for place, word in enumerate(words)}
-        constants[f"{prefix}_WORDS"] = len(words)
+        constants |= {f"{prefix}_WORDS": len(words), f"{prefix}_BLOCK": block}
     paths = [f"codegen/hip/{name}.h" for name in ("platform", "device", "report")]
     *headers, kernels = (
         files("idxc").joinpath(path).read_text(encoding="utf-8")
@@ -36,11 +41,6 @@ def _checks_source() -> str:
 
 
 CHECKS = _checks_source()
-
-
-def _slot_kernel(name: str, device: torch.device, head: list[int], slot_words: int) -> SlotKernel:
-    kernel = entry(CHECKS, name, device, HIP_THREADS, len(head) + slot_words * MAX_SLOTS)
-    return lambda blocks, words: kernel(blocks, head + words)
 
 
 class HipDriver(GpuDriver):
@@ -63,20 +63,14 @@ class HipDriver(GpuDriver):
     def steps(self, kernel: Kernel) -> Steps:
         return gemm.gemm_steps(kernel) if kernel.kind == "gemm" else HipSteps(kernel)
 
-    def checker(
-        self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype
+    def slot_kernel(
+        self, routine: Routine, device: torch.device, slots: int, dtypes: tuple[torch.dtype, ...]
     ) -> SlotKernel:
-        head = [0 if index is torch.uint8 else index.itemsize, keys.itemsize, verify]
-        return _slot_kernel("idx_check_keys", device, head, len(CHECK_WORDS))
-
-    def repairer(self, device: torch.device, slots: int, keys: torch.dtype) -> SlotKernel:
-        return _slot_kernel("idx_repair", device, [keys.itemsize], len(REPAIR_WORDS))
+        head = [0 if dtype is torch.uint8 else dtype.itemsize for dtype in dtypes]
+        head += [0] * (MAX_DTYPES - len(head))
+        capacity = MAX_DTYPES + MAX_SLOTS * len(routine.words)
+        kernel = entry(CHECKS, f"idx_{routine.name}", device, HIP_THREADS, capacity)
+        return SlotKernel(lambda blocks, words: kernel(blocks, head + words), _BLOCKS[routine])
 
     def guard(self, device: torch.device, errors: int) -> None:
         entry(CHECKS, "idx_guard", device, 1, 2)(1, (errors, GUARD_SLEEPS))
-
-    def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
-        length = offsets.shape[0]
-        words = (errors, site, length, count, offsets.data_ptr())
-        kernel = entry(CHECKS, "idx_check_offsets", offsets.device, HIP_THREADS, len(words))
-        kernel(-(-length // HIP_THREADS), words)

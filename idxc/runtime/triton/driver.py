@@ -9,7 +9,6 @@ from importlib.resources import files
 from itertools import chain, pairwise
 
 import torch
-from torch import Tensor
 
 from idxc.dialects.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
@@ -17,13 +16,34 @@ from idxc.program.artifact import Kernel, Program
 from idxc.runtime.gpu.driver import GUARD_SLEEPS, GpuDriver
 from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.gpu.launcher import Steps
-from idxc.runtime.gpu.slots import CHECK_BLOCK, CHECK_WORDS, REPAIR_WORDS, SlotKernel
+from idxc.runtime.gpu.slots import (
+    CHECK,
+    DISTINCT,
+    EXPAND,
+    MERGE,
+    MERGE_WAYS,
+    RANK,
+    RANK_COLUMNS,
+    REPAIR,
+    RUN_BITS,
+    STATE_WORDS,
+    Routine,
+    SlotKernel,
+)
 from idxc.runtime.triton import gemm
 from idxc.runtime.triton.steps import TritonSteps
-from idxc.runtime.triton.variants import Variant, constant, number, pointer, triton_version
+from idxc.runtime.triton.variants import Variant, number, pointer, triton_version
 
 _OLDEST = (3, 6)
-_BLOCK = 1024
+# Each routine's block on a GPU, its block under the interpreter, and its other constants.
+_CONSTANTS = {
+    CHECK: (1024, 1024, STATE_WORDS),
+    REPAIR: (1024, 1024),
+    RANK: (16, 512, RANK_COLUMNS, STATE_WORDS),
+    MERGE: (256, 8192, RUN_BITS, MERGE_WAYS),
+    EXPAND: (256, 4096),
+    DISTINCT: (1024, 4096),
+}
 _DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
 
@@ -48,12 +68,12 @@ def _with_slots(function: str, words: Sequence[str], slots: int, *constants: int
     """The plan kernels, and an entry point that gives each program its slot's words."""
     names = [[f"{word}{slot}" for word in words] for slot in range(slots)]
     lines = [f"@triton.jit\ndef idxc_{function}({', '.join(chain(*names))}):"]
-    lines += ["program = program_number()", "start = tl.full([], 0, tl.int64)"]
+    lines += ["program = program_number()", "skipped = tl.full([], 0, tl.int64)"]
     lines += [f"{word} = {word}0" for word in words[:-1]]
     for (*_, end), (*later, _) in pairwise(names):
-        for word, value in zip(("start", *words), (end, *later), strict=False):
+        for word, value in zip(("skipped", *words), (end, *later), strict=False):
             lines.append(f"{word} = tl.where(program >= {end}, {value}, {word})")
-    arguments = ", ".join(["program - start", *words[:-1], *map(str, constants)])
+    arguments = ", ".join(["program - skipped", *words[:-1], *map(str, constants)])
     lines += [f"if program < {names[-1][-1]}:", f"    {function}({arguments})"]
     return _plan_kernels() + "\n\n" + "\n    ".join(lines) + "\n"
 
@@ -96,27 +116,20 @@ class TritonDriver(GpuDriver):
     def steps(self, kernel: Kernel) -> Steps:
         return (gemm.gemm_steps if kernel.kind == "gemm" else TritonSteps)(self.build, kernel)
 
-    def checker(
-        self, device: torch.device, verify: bool, slots: int, index: torch.dtype, keys: torch.dtype
+    def slot_kernel(
+        self, routine: Routine, device: torch.device, slots: int, dtypes: tuple[torch.dtype, ...]
     ) -> SlotKernel:
-        slot = [pointer(_DTYPES[index]), pointer(_DTYPES[keys]), pointer(I64), pointer(I64)]
-        slot += [number()] * (len(CHECK_WORDS) - len(slot))
-        source = _with_slots("check_keys", CHECK_WORDS, slots, verify, CHECK_BLOCK)
-        return self.build(Variant(source, "idxc_check_keys", slot * slots, threads=256), device)
-
-    def repairer(self, device: torch.device, slots: int, keys: torch.dtype) -> SlotKernel:
-        slot = [*[pointer(_DTYPES[keys])] * 4, pointer(I64), pointer(I64)]
-        slot += [number()] * (len(REPAIR_WORDS) - len(slot))
-        source = _with_slots("repair", REPAIR_WORDS, slots, _BLOCK)
-        variant = Variant(source, "idxc_repair", slot * slots, threads=512, spends_registers=True)
-        return self.build(variant, device)
+        kinds = (dtypes[k] if isinstance(k, int) else k for k in routine.arrays.values())
+        slot = [pointer(_DTYPES[kind]) for kind in kinds] + [number()] * (len(routine.numbers) + 1)
+        block, interpreted, *constants = _CONSTANTS[routine]
+        block = interpreted if device.type == "cpu" else block
+        source = _with_slots(routine.name, routine.words, slots, block, *constants)
+        variant = Variant(
+            source, f"idxc_{routine.name}", slot * slots, threads=256, spends_registers=True
+        )
+        if routine is REPAIR:  # whose items are its programs
+            variant, block = variant._replace(threads=512), 1
+        return SlotKernel(self.build(variant, device), block)
 
     def guard(self, device: torch.device, errors: int) -> None:
         _guard(device)(1, (errors, GUARD_SLEEPS))
-
-    def check_offsets(self, offsets: Tensor, count: int, errors: int, site: int) -> None:
-        parameters = [*[pointer(I64)] * 2, *[number()] * 3, constant(_BLOCK)]
-        variant = Variant(_plan_kernels(), "idxc_check_offsets", parameters, threads=256)
-        length = offsets.shape[0]
-        arguments = (offsets.data_ptr(), errors, site, length, count)
-        self.build(variant, offsets.device)(-(-length // _BLOCK), arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import (
+    InterpretedFunction,
+    InterpreterBuilder,
+    TensorHandle,
+    interpreter_builder,
+)
 from triton.runtime.jit import JITFunction
 
 from idxc.dialects.functions import FUNCTIONS
@@ -89,6 +95,8 @@ _REPAIRS = (
     (InterpretedFunction, "__call__", _call),
     # The original gives a comparison of scalars the type of its operands.
     (InterpreterBuilder, "create_splat", _splat),
+    # As in a build. The original repeats all integer arithmetic in 64 bits, and ignores the result.
+    (interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)),
 )
 
 

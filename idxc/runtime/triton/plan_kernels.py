@@ -10,32 +10,136 @@ import triton.language as tl
 
 
 @triton.jit
+def load_keys(index, stride, entry, live, segments, lowest):
+    """The keys, the values that they come from, and which of those are out of range."""
+    value = tl.load(index + entry * stride, mask=live, other=0).to(tl.int64)
+    is_bad = (value < lowest) | (value >= segments)
+    key = tl.where(is_bad, segments, tl.where(value < 0, value + segments, value))
+    return key, value, live & is_bad
+
+
+@triton.jit
+def clear_state(program, state, clears, WORDS: tl.constexpr):
+    word = tl.arange(0, WORDS)
+    tl.store(state + word, 0, mask=(word < clears) & (program == 0))
+
+
+@triton.jit
 def check_keys(
     program,
     index,
     keys,
-    errors,
     state,
+    errors,
     site,
     stride,
     count,
     segments,
     lowest,
     ticket,
-    VERIFY: tl.constexpr,
+    clears,
+    base,
     BLOCK: tl.constexpr,
+    WORDS: tl.constexpr,
 ):
     entry = program * BLOCK + tl.arange(0, BLOCK)
     live = entry < count
-    value = tl.load(index + entry * stride, mask=live, other=0).to(tl.int64)
-    is_bad = (value < lowest) | (value >= segments)
-    key = tl.where(is_bad, segments, tl.where(value < 0, value + segments, value))
-    is_new = live
-    if VERIFY:
-        is_new = live & (tl.load(keys + entry, mask=live) != key)
-        tl.store(tl.broadcast_to(state, is_new.shape), ticket, mask=is_new)
-    tl.store(keys + entry, key.to(keys.dtype.element_ty), mask=is_new)
-    report(errors, site, value, segments, live & is_bad)
+    key, value, is_bad = load_keys(index, stride, entry, live, segments, lowest)
+    is_new = live & (tl.load(keys + entry, mask=live & (ticket != 0), other=-1) != key)
+    tl.store(tl.broadcast_to(state, is_new.shape), ticket, mask=is_new & (ticket != 0))
+    tl.store(keys + entry, (key + base).to(keys.dtype.element_ty), mask=is_new)
+    clear_state(program, state, clears, WORDS)
+    report(errors, site, value, segments, is_bad & (site != 0))
+
+
+@triton.jit
+def as_rows(vector):
+    return tl.expand_dims(vector.to(tl.int32), dim(1))
+
+
+@triton.jit
+def as_columns(vector):
+    return tl.expand_dims(vector.to(tl.int32), dim(0))
+
+
+@triton.jit
+def rank(
+    program,
+    index,
+    order,
+    sorted_keys,
+    offsets,
+    state,
+    errors,
+    site,
+    stride,
+    count,
+    segments,
+    lowest,
+    run,
+    items,
+    clears,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WORDS: tl.constexpr,
+):
+    item = program * ROWS + tl.arange(0, ROWS)
+    is_entry = item < count
+    key, value, is_bad = load_keys(index, stride, item, is_entry, segments, lowest)
+    key = tl.where(is_entry, key, item - count).to(tl.int32)
+    row_key, row_entry = as_rows(key), as_rows(tl.where(is_entry, item, 0))
+    first = program * ROWS & -run
+    last = tl.minimum(first + run, count)
+    before = tl.zeros(block(ROWS, COLUMNS), tl.int32)
+    for start in range(first, last, COLUMNS):
+        entry = start + tl.arange(0, COLUMNS)
+        other = load_keys(index, stride, entry, entry < last, segments, lowest)[0]
+        other = tl.where(entry < last, other, segments)
+        is_earlier = (as_columns(entry) < row_entry).to(tl.int32)
+        before += (as_columns(other) < row_key + is_earlier).to(tl.int32)
+    place = first.to(tl.int32) + tl.sum(before, dim(1))
+    tl.store(order + place, item.to(tl.int32), mask=is_entry)
+    tl.store(sorted_keys + place, key, mask=is_entry)
+    tl.store(offsets + key, place, mask=(item >= count) & (item < items))
+    keys = (state + clears).to(sorted_keys.dtype)
+    tl.store(keys + item, key, mask=is_entry & (clears != 0))
+    clear_state(program, state, clears, WORDS)
+    report(errors, site, value, segments, is_bad & (site != 0))
+
+
+@triton.jit
+def merge(
+    program,
+    run_order,
+    run_keys,
+    order,
+    sorted_keys,
+    offsets,
+    count,
+    items,
+    BLOCK: tl.constexpr,
+    BITS: tl.constexpr,
+    WAYS: tl.constexpr,
+):
+    item = program * BLOCK + tl.arange(0, BLOCK)
+    is_entry = item < count
+    key = tl.where(is_entry, tl.load(run_keys + item, mask=is_entry), item - count).to(tl.int32)
+    row_key, row_position = as_rows(key), as_rows(tl.where(is_entry, item, 0))
+    before = tl.zeros(block(BLOCK, WAYS), tl.int32)
+    for start in range(0, count, WAYS << BITS):
+        starts = start + (tl.arange(0, WAYS) << BITS)
+        first, last = as_columns(starts), as_columns(tl.minimum(starts + (1 << BITS), count))
+        end = first + tl.zeros_like(before)
+        for bit in tl.static_range(BITS, -1, -1):
+            probe = end + ((1 << bit) - 1)
+            other = tl.load(run_keys + probe, mask=probe < last, other=0)
+            is_before = (probe < last) & (other < row_key + (probe < row_position).to(tl.int32))
+            end = tl.where(is_before, probe + 1, end)
+        before += end - first
+    place = tl.sum(before, dim(1))
+    tl.store(order + place, tl.load(run_order + item, mask=is_entry), mask=is_entry)
+    tl.store(sorted_keys + place, key, mask=is_entry)
+    tl.store(offsets + key, place, mask=(item >= count) & (item < items))
 
 
 @triton.jit
@@ -119,15 +223,91 @@ def repair(
 
 
 @triton.jit
-def idxc_check_offsets(offsets, errors, site, length, count, BLOCK: tl.constexpr):
-    at = program_number() * BLOCK + tl.arange(0, BLOCK)
-    live = at < length
-    offset = tl.load(offsets + at, mask=live, other=0)
-    before = tl.load(offsets + at - 1, mask=live & (at > 0), other=0)
-    is_bad = (
-        (offset < before) | ((at == 0) & (offset != 0)) | ((at == length - 1) & (offset != count))
-    )
-    report(errors, site, offset, count, live & is_bad)
+def offset_at(given, stride, at, live):
+    return tl.load(given + at * stride, mask=live, other=0).to(tl.int64)
+
+
+@triton.jit
+def expand_offsets(
+    program,
+    given,
+    ids,
+    order,
+    keys,
+    offsets,
+    errors,
+    site,
+    stride,
+    length,
+    count,
+    bounds,
+    BLOCK: tl.constexpr,
+):
+    """Each item is an entry, which looks for its segment, and a segment, which narrows down the
+    entries that would come its way.
+    """
+    at = program * BLOCK + tl.arange(0, BLOCK)
+    zero = tl.zeros((BLOCK,), tl.int64)
+    segment, above = zero, zero + length - 2
+    low, high, begin, end = zero, above, zero, zero + count
+    longest = length - 2
+    while longest > 0:
+        middle, is_open = (segment + above + 1) >> 1, (segment < above) & (at < count)
+        is_after = offset_at(given, stride, middle, is_open) <= at
+        segment = tl.where(is_open & is_after, middle, segment)
+        above = tl.where(is_open & ~is_after, middle - 1, above)
+        middle, is_open = (low + high + 1) >> 1, (low < high) & (at < bounds)
+        split = tl.minimum(tl.maximum(offset_at(given, stride, middle, is_open), begin), end)
+        is_right, is_left = is_open & (at >= middle), is_open & (at < middle)
+        low, begin = tl.where(is_right, middle, low), tl.where(is_right, split, begin)
+        high, end = tl.where(is_left, middle - 1, high), tl.where(is_left, split, end)
+        longest = longest >> 1
+    tl.store(ids + at, segment, mask=at < count)
+    tl.store(order + at, at.to(order.dtype.element_ty), mask=(at < count) & (bounds != 0))
+    tl.store(keys + at, segment.to(keys.dtype.element_ty), mask=(at < count) & (bounds != 0))
+    begin = tl.where(at < length - 1, begin, count)
+    tl.store(offsets + at, begin.to(offsets.dtype.element_ty), mask=at < bounds)
+
+    offset = offset_at(given, stride, at, at < length)
+    is_bad = offset < offset_at(given, stride, at - 1, (at < length) & (at > 0))
+    is_bad |= ((at == 0) & (offset != 0)) | ((at == length - 1) & (offset != count))
+    report(errors, site, offset, count, (at < length) & is_bad)
+
+
+@triton.jit
+def list_distinct(
+    program,
+    sorted_keys,
+    sorted_order,
+    changes,
+    order,
+    keys,
+    offsets,
+    rows,
+    found,
+    start,
+    count,
+    base,
+    first,
+    BLOCK: tl.constexpr,
+):
+    """There is one more item than entries, which ends the last segment."""
+    at = program * BLOCK + tl.arange(0, BLOCK)
+    live, follows = at < count, (at > 0) & (at <= count)
+    key = tl.load(sorted_keys + start + at, mask=live, other=-1) - base
+    previous = tl.load(sorted_keys + start + at - 1, mask=follows, other=-2) - base
+    is_head = (at <= count) & (key != previous)
+    earlier = tl.load(changes + start - 1, mask=(start > 0) & (count > 0), other=0)
+    passed = tl.load(changes + start + at - 2, mask=follows & (start + at > 1), other=0)
+    segment = tl.where(at > 0, passed - earlier + is_head.to(passed.dtype), 0)
+    entry = tl.load(sorted_order + start + at, mask=live, other=0) - first
+    tl.store(order + at, entry.to(order.dtype.element_ty), mask=live)
+    tl.store(keys + at, segment, mask=live)
+    tl.store(offsets + segment, at.to(offsets.dtype.element_ty), mask=is_head)
+    tl.store(rows + segment, key, mask=is_head & live)
+    found = tl.broadcast_to(found, at.shape)
+    tl.store(found, segment.to(tl.int64), mask=at == count)
+    tl.store(found + 1, previous, mask=at == count)
 
 
 @triton.jit

@@ -14,6 +14,8 @@ import idxc
 from idxc.bench.counts.aten import cost_of
 from idxc.bench.counts.eager import counting_ops
 from idxc.bench.counts.tally import TALLY
+from idxc.report import gpu_steps
+from idxc.report.cost import summed
 from idxc.report.traffic import Memory
 from idxc.report.work import _view_strides
 from idxc.runtime.gpu.occupied import occupied
@@ -52,10 +54,16 @@ def many_tables(ids, *tables):
 
 PROGRAMS = {
     "long segments": lambda: (propagate, graph()),
+    "kept plans": lambda: (propagate, graph(edges=6000)),
+    "plans in runs": lambda: (with_computed_indices, graph(edges=6000)),
     "no fix-up": lambda: (propagate, graph(edges=7)),
     "no edges": lambda: (propagate, graph(edges=0)),
     "computed indices": lambda: (with_computed_indices, graph()),
     "bags": lambda: (bags, (*graph()[:2], torch.arange(0, EDGES, 10))),
+    "three bags": lambda: (
+        lambda table, ids, *offsets: [bags(table, ids, own) for own in offsets],
+        (*graph(90)[:2], *(torch.arange(0, 90, step) for step in (2, 3, 5))),
+    ),
     "blas": lambda: (
         lambda x, w, i: (x @ w)[i],
         (parameter(90, 64), parameter(64, 64), graph()[1]),
@@ -174,12 +182,20 @@ def test_a_size_that_is_read_from_data_is_a_wait(target, waits):
     assert idxc.explain(propagate, *graph(), options={"target": target}).cost.waits == 0
 
 
-def test_the_waits_of_a_sparse_gradient_are_those_of_listing_its_rows():
+@pytest.mark.parametrize("counts", [(EDGES,), (9,) * 8, (5000, 0, 5000), (110_000, 3)])
+def test_listing_a_sparse_gradients_rows_takes_the_launches_and_the_wait_that_are_counted(counts):
+    indices = [torch.randint(NODES, [count]) for count in counts]
+    with emulate(64) as emulator, TALLY.counting() as costs, counting_ops():
+        before = emulator.launches
+        occupied(indices, [NODES] * len(counts), "a test", "hip")
+    found, cost = summed(costs.values()), gpu_steps.occupied(counts)
+    assert (cost.launches, cost.waits) == (found.launches + emulator.launches - before, found.waits)
+    assert cost.launches <= 13
+
+
+def test_a_sparse_gradient_waits_once():
     table, ids = torch.nn.Embedding(NODES, WIDTH, sparse=True), graph()[1]
-    with TALLY.counting() as costs, counting_ops():
-        occupied([ids], [NODES], "a test")
-    waits = sum(cost.waits for cost in costs.values())
-    assert idxc.explain(table, ids, options=TRITON).cost.waits == waits > 0
+    assert idxc.explain(table, ids, options=TRITON).cost.waits == 1
 
 
 def test_a_module_takes_its_sizes_from_arguments():

@@ -9,6 +9,7 @@ import emulator
 import pytest
 import stand_in
 
+from idxc.runtime.gpu import small_sorts
 from idxc.runtime.hip import modules
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
@@ -31,3 +32,15 @@ def target(request):
         pytest.skip("the wave emulator needs g++")
     with session:
         yield request.param
+
+
+@pytest.fixture
+def kept_plans(monkeypatch):
+    """Tiny indices get what larger ones do: a sort in runs, and a place in the cache."""
+    monkeypatch.setattr(small_sorts, "AT_ONCE", -1)
+
+
+@pytest.fixture
+def torch_sorts(kept_plans, monkeypatch):
+    """Tiny indices get what the largest do."""
+    monkeypatch.setattr(small_sorts, "SMALL", -1)

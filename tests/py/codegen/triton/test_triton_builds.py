@@ -20,7 +20,7 @@ from idxc.dialects.sizes import Size
 from idxc.dialects.types import tensor_type
 from idxc.errors import IdxcError
 from idxc.pipeline import compile_module
-from idxc.runtime.gpu.slots import MAX_REPAIR_SLOTS, MAX_SLOTS
+from idxc.runtime.gpu.slots import MAX_DTYPES, ROUTINES
 from idxc.runtime.triton import driver
 from idxc.runtime.triton.variants import Variant
 from idxc.targets import GPUS, Architecture, Target
@@ -155,9 +155,9 @@ def test_the_runtimes_own_kernels_build(tmp_path):
     cpu = torch.device("cpu")
     with recording() as variants:
         runtime = driver.TritonDriver(None)
-        for slots, keys in ((1, torch.int32), (MAX_SLOTS, torch.int64)):
-            runtime.checker(cpu, True, slots, torch.int64, keys)
-            runtime.repairer(cpu, min(slots, MAX_REPAIR_SLOTS), keys)
+        for routine in ROUTINES:
+            for slots, keys in ((1, torch.int32), (routine.most, torch.int64)):
+                runtime.slot_kernel(routine, torch.device("cuda"), slots, (keys,) * MAX_DTYPES)
         driver._guard.__wrapped__(cpu)
     builds = [Build("runtime", variant) for variant in variants]
     check_builds(list(itertools.product(builds, GPUS)), tmp_path)

@@ -78,7 +78,7 @@ def test_kernels_stay_loaded(target, atomics):
         gc.collect()
 
 
-def test_a_repair(target):
+def test_a_repair(target, kept_plans):
     compiled, (x, index) = idxc.compile(pool, target=target), pool_inputs()
     for _ in range(3):
         index.data.random_(5)

@@ -19,7 +19,7 @@ def scaled(count, gigabytes):
     return count
 
 
-def test_120_million_edges_are_sorted_once_each_way(target, monkeypatch):
+def test_120_million_edges_are_sorted_once_each_way(target, torch_sorts, monkeypatch):
     edges, sorts, sort = scaled(120_000_000, 70), [], torch.sort
     monkeypatch.setattr(torch, "sort", lambda *a, **k: sorts.append(1) or sort(*a, **k))
     x = torch.ones(edges // 50, 4, device=DEVICE, requires_grad=True)

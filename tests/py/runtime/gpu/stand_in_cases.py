@@ -243,7 +243,7 @@ def test_every_launch_is_in_what_inductor_would_capture(machine, function, monke
     assert forward + backward == len(machine.driver.launches)
 
 
-def test_the_warm_up_run_of_a_cuda_graph_keeps_no_plan(machine, target, monkeypatch):
+def test_the_warm_up_run_of_a_cuda_graph_keeps_no_plan(machine, target, kept_plans, monkeypatch):
     from torch._inductor import cudagraph_trees as trees
 
     compiled, (x, index) = idxc.compile(pool, target=target), pool_inputs()

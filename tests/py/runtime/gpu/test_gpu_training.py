@@ -60,7 +60,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_changed_index_gives_the_bits_of_a_new_one(target, write):
+def test_a_changed_index_gives_the_bits_of_a_new_one(target, kept_plans, write):
     compiled, (x, index) = idxc.compile(pool, target=target, atomics=False), pool_inputs()
     for _ in range(5):  # a sort, two repairs, and then sorts again
         new = torch.randint_like(index, 5)
@@ -70,7 +70,7 @@ def test_a_changed_index_gives_the_bits_of_a_new_one(target, write):
         torch.testing.assert_close(result, pool(x, new))
 
 
-def test_an_alias_with_a_version_of_its_own(target):
+def test_an_alias_with_a_version_of_its_own(target, kept_plans):
     compiled, (x, index) = idxc.compile(pool, target=target), pool_inputs()
     for _ in range(3):
         index.random_(5)
@@ -78,7 +78,7 @@ def test_an_alias_with_a_version_of_its_own(target):
 
 
 @pytest.mark.parametrize("way", ["idxc.compile", pytest.param("backend", marks=pytest.mark.ci)])
-def test_a_program_that_changes_its_own_index(target, way):
+def test_a_program_that_changes_its_own_index(target, kept_plans, way):
     def add(x, index):
         return x.new_zeros(5, 4).index_add(0, index, smoothed(x).softmax(-1))
 
@@ -123,7 +123,7 @@ def test_no_kernel_writes_over_what_it_reads(target, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:idxc is sorting")
-def test_running_out_of_memory_drops_plans_and_tries_again(target, monkeypatch):
+def test_running_out_of_memory_drops_plans_and_tries_again(target, torch_sorts, monkeypatch):
     def sort(*arguments, **options):
         if PLANS.nbytes > room:
             raise torch.OutOfMemoryError("out of memory")

@@ -171,7 +171,7 @@ def test_destinations_scratch_and_reshapes_of_any_strides(target):
             torch.testing.assert_close(results, ((rows @ w).sin() @ w, rows), rtol=1e-3, atol=1e-3)
 
 
-def test_a_profile_names_each_step(target):
+def test_a_profile_names_each_step(target, kept_plans):
     x, index = torch.randn(9, 8, device=DEVICE), torch.randint(9, (2, 40), device=DEVICE)
     compiled = idxc.compile(propagate, target=target, atomics=False)
     compiled(x, *index, x.new_ones(40))
