@@ -26,6 +26,7 @@ from idxc.passes.cache_plans import CachePlans
 from idxc.passes.differentiate import Differentiate, Jvp
 from idxc.passes.fold_permutes import FoldPermutes
 from idxc.passes.fuse import Fuse
+from idxc.passes.fuse.split_sums import SplitSums
 from idxc.passes.group import Group
 from idxc.passes.index_gemm import IndexGemm
 from idxc.passes.merge_products import MergeProducts
@@ -37,7 +38,6 @@ from idxc.passes.scatter_to_segments import ScatterToSegments
 from idxc.passes.schedule import Schedule
 from idxc.passes.simplify import Simplify
 from idxc.passes.split_gradient import SplitGradient
-from idxc.passes.split_sums import SplitSums
 from idxc.passes.unroll_products import UnrollProducts
 from idxc.program.artifact import Program
 from idxc.targets import Target

@@ -108,7 +108,7 @@ class _Half:
         last = scalars.constant(op.extents[0] - 1, I64)
         is_inside = scalars.apply("le", place, last)
         self.copies[op.body.args[0]] = scalars.apply("minimum", place, last)
-        stores, types = [], []
+        stores, types = list[StoreOp](), list[Attribute]()
         for inner in op.body.ops:
             if isinstance(inner, ReduceOp) and inner in self.sums:
                 nothing = scalars.constant(inner.dtype.identity(inner.kind), inner.dtype)
