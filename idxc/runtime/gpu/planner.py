@@ -50,17 +50,15 @@ class GpuPlanner:
 
     def __call__(self, tensors: tuple[Tensor, ...], segments: tuple[int, ...]) -> list[Plan | None]:
         device = tensors[0].device
-        indices = [
-            Index(tensor, bound, request.wrap, sites.on(device))
-            for (request, sites), tensor, bound in zip(
-                self._requests, tensors, segments, strict=False
-            )
-        ]
+        indices, sizes = [], []
+        for (request, sites), tensor, bound in zip(self._requests, tensors, segments, strict=False):
+            indices.append(index := Index(tensor, bound, request.wrap, sites.on(device)))
+            sizes.append((index.count, bound))
         # A kept plan costs two launches, which is more than some sorts do. A CUDA graph holds its
         # own sort: it outlives plans, and the host could not stop its repairs if the index changed
         # before every replay.
-        sizes = [(index.count, index.segments) for index in indices]
         may_cache = not (sorts_at_once(sizes) or is_capturing(device))
+        stream = current_stream(device) if may_cache else 0
         plans: list[Plan | None] = []
         jobs, checks = [], []
         repairs: dict[Key, Slot] = {}  # one for each plan, even if two requests share it
@@ -68,7 +66,7 @@ class GpuPlanner:
             key = None
             # An index that is sorted by construction has no sort to save.
             if may_cache and request.cached and not request.is_sorted and index.count:
-                key = key_of(tensor, index.segments, request.wrap, current_stream(device))
+                key = key_of(tensor, index.segments, request.wrap, stream)
                 if (found := PLANS.find(key, tensor, device)) is not None:
                     assert found.repair is not None
                     repairs[key] = found.repair
@@ -81,16 +79,19 @@ class GpuPlanner:
             launch_slots(CHECK, checks, self._kernels, device)
             launch_slots(REPAIR, [*repairs.values()], self._kernels, device)
             poll(device)
-        small: list[_Job] = []
-        large: list[_Job] = []
-        for job in jobs:
-            (small if is_small(*sizes[job.place]) else large).append(job)
-        for batch, sort in ((small, self._sort_small), (large, self._sort_large)):
-            for job, plan in zip(batch, sort(batch, device), strict=True) if batch else ():
-                plans[job.place] = plan
-                if job.key is not None and job.record is not None:
-                    PLANS.keep(job.key, tensors[job.place], plan, job.record)
+        for job, plan in self._make_plans(jobs, device) if jobs else ():
+            plans[job.place] = plan
+            if job.key is not None and job.record is not None:
+                PLANS.keep(job.key, tensors[job.place], plan, job.record)
         return plans
+
+    def _make_plans(self, jobs: Sequence[_Job], device: torch.device) -> list[tuple[_Job, Plan]]:
+        small, large = list[_Job](), list[_Job]()
+        for job in jobs:
+            (small if is_small(job.index.count, job.index.segments) else large).append(job)
+        plans = self._sort_small(small, device) if small else []
+        plans += self._sort_large(large, device) if large else []
+        return [*zip(small + large, plans, strict=True)]
 
     def _sort_small(self, jobs: Sequence[_Job], device: torch.device) -> list[Plan]:
         indices = [job.index for job in jobs]

@@ -162,6 +162,11 @@ def repair_slot(plan: Plan, state: int, notice: int, number: int) -> Slot:
 def launch_slots(
     routine: Routine, slots: Sequence[Slot], kernels: Kernels, device: torch.device
 ) -> None:
+    if len(slots) == 1:
+        [(dtypes, items, words)] = slots
+        launch, block = kernels(routine, device, 1, dtypes)
+        programs = -(-items // block)
+        return launch(programs, [*words, programs])
     alike: dict[tuple[torch.dtype, ...], list[Slot]] = {}
     for slot in slots:
         if slot.items:

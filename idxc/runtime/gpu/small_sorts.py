@@ -51,7 +51,9 @@ def are_small_together(counts: Iterable[int]) -> bool:
 
 def sorts_at_once(sizes: Iterable[tuple[int, int]]) -> bool:
     """Whether indices with these entries and segments take a single launch."""
-    pairs = sum([(n + segments + 1) * max(n, RANK_COLUMNS) for n, segments in sizes])
+    pairs = 0
+    for entries, segments in sizes:
+        pairs += (entries + segments + 1) * (entries if entries > RANK_COLUMNS else RANK_COLUMNS)
     return _COMPARISON * pairs <= AT_ONCE
 
 
@@ -82,4 +84,5 @@ def sort_small(
         words = (index.address, *target, state, *index.words, run, items, state and STATE_WORDS)
         ranks.append(Slot((index.dtype,), items, words))
     launch_slots(RANK, ranks, kernels, device)
-    launch_slots(MERGE, merges, kernels, device)
+    if merges:
+        launch_slots(MERGE, merges, kernels, device)

@@ -128,6 +128,19 @@ def test_the_launches_are_those_of_hips_runtime(name):
         assert cost.launches == launched(compiled, arguments, lambda: emulator.launches) > 0
 
 
+def test_eight_bags_share_every_launch():
+    def eight(*arguments):
+        return [bags(*arguments[k : k + 3]) for k in range(0, 24, 3)]
+
+    arguments, seen = [], []
+    for table, ids, _ in (graph() for _ in range(8)):
+        arguments += [table.detach(), ids, torch.arange(0, EDGES, 10)]
+    with recording(seen):
+        idxc.compile(eight, target="triton", pure=True)(*arguments)
+    names = [variant.function for variant, _, _ in seen]
+    assert names == ["idxc_fused", "idxc_expand_offsets", "idxc_fused", "idxc_fix_up"]
+
+
 def test_bytes_count_each_tensor_once_and_an_atomic_add_twice():
     x, source, target = graph()
     table, index, rows = 4 * NODES * WIDTH, 8 * EDGES, 4 * EDGES * WIDTH

@@ -160,7 +160,9 @@ def test_the_runtimes_own_kernels_build(tmp_path):
                 runtime.slot_kernel(routine, torch.device("cuda"), slots, (keys,) * MAX_DTYPES)
         driver._guard.__wrapped__(cpu)
     builds = [Build("runtime", variant) for variant in variants]
-    check_builds(list(itertools.product(builds, GPUS)), tmp_path)
+    # Those with the most slots are slow to build, so they get the GPUs that spill soonest.
+    jobs = [*itertools.product(builds[::2], GPUS)]
+    check_builds([*jobs, *itertools.product(builds[1::2], ["sm_80", "gfx1100"])], tmp_path)
 
 
 def test_what_stops_the_device_survives_the_compiler(tmp_path):

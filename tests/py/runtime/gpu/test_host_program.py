@@ -20,6 +20,7 @@ from test_triton_runtime import propagate
 
 import idxc
 from idxc.dialects.sizes import Size
+from idxc.dialects.types import dtype_of
 from idxc.runtime.gpu import host_program, target_for
 from idxc.runtime.gpu.executor import executor
 from idxc.runtime.gpu.kernels import build_together
@@ -220,3 +221,20 @@ def test_builds_run_side_by_side_and_one_may_fail(monkeypatch):
     kernels = [Mock(is_built=False, **{"builder.return_value": job}) for job in jobs]
     build_together(kernels)
     assert [kernel.is_built for kernel in kernels] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("extra", [2, 0, -1])
+def test_ids_from_offsets_into_a_table_of_other_rows(target, extra):
+    """Only with too few rows might an id be out of range, so that the plan needs a check."""
+
+    def body(b, x, offsets):
+        ids = b.segment_ids(offsets, 6)
+        return [b.scatter("add", b.constant(0, [4 + extra, 2], dtype_of(x)), [ids], x, 0), ids]
+
+    chosen = target_for(torch.device(DEVICE), target)
+    run = load_functions(compile_function("f32[6,2] i32[5]<7", body, chosen))["main"]
+    x, ids = torch.randn(6, 2, device=DEVICE), torch.tensor([0, 0, 2, 2, 2, 2], device=DEVICE)
+    offsets, out = torch.tensor([0, 2, 2, 6, 6], device=DEVICE).int(), torch.empty_like(ids)
+    wanted = x.new_zeros(4 + extra, 2).index_add(0, ids, x), ids
+    torch.testing.assert_close(run(x, offsets), wanted)
+    torch.testing.assert_close((run(x, offsets, out=[None, out])[0], out), wanted)
