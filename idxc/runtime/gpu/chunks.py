@@ -5,7 +5,7 @@ from __future__ import annotations
 from idxc.runtime.gpu.tape import largest, smallest
 
 # A large GPU is busy when so many elements are being added up side by side.
-_BUSY_ELEMENTS = 1 << 17
+_BUSY_ELEMENTS = 1 << 18
 
 
 def chunk_length(entries: int, elements: int, least: int, usual: int, most_chunks: int) -> int:

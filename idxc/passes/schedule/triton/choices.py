@@ -118,10 +118,25 @@ def _static_blocks(fused: Fused, budget: int, reduced: Sequence[int]) -> list[in
     return blocks
 
 
-def _elements_per_thread(fused: Fused, nodes: Iterable[int], stores: Iterable[Store]) -> int:
+def _temporary_words(fused: Fused, nodes: Sequence[int]) -> int:
+    """The most registers that an element's computed values take at once."""
+    last_use = {m: n for n in nodes for m in fused.nodes[n].inputs}
+    live: dict[int, int] = {}
+    most = 0
+    for n in nodes:
+        node = fused.nodes[n]
+        if n in last_use and node.op != "load" and len(fused.roles) - 1 in node.axes:
+            live[n] = max(node.dtype.itemsize // 4, 1)
+        most = max(most, sum(live.values()))
+        live = {m: words for m, words in live.items() if last_use[m] > n}
+    return most
+
+
+def _elements_per_thread(
+    fused: Fused, nodes: Iterable[int], stores: Iterable[Store], words: int = 0
+) -> int:
     """How many fit in a thread's registers, by a rough count of what each one keeps live."""
     last = len(fused.roles) - 1
-    words = 0
     for node in (fused.nodes[n] for n in nodes):
         if last in node.axes:
             is_long = node.op in FUNCTIONS and FUNCTIONS[node.op].cost > 1
@@ -143,7 +158,11 @@ def choose(fused: Fused, threads: int) -> Schedule:
     kind, vector = _kind(fused, phases), vector_length(fused)
     has_lanes, has_rows = kind in ("sorted", "dense"), kind != "map" or "outer" in fused.roles
     # The elements of one lane that fill the program's threads.
-    room = max(_elements_per_thread(fused, phases.epilogue, phases.final_stores), 2)
+    if kind == "map":  # which may be long, and whose registers all in its launch must then have
+        temporaries = _temporary_words(fused, phases.epilogue)
+        room = _elements_per_thread(fused, phases.epilogue, phases.final_stores, temporaries)
+    else:
+        room = max(_elements_per_thread(fused, phases.epilogue, phases.final_stores), 2)
     budget = threads * min(vector if has_lanes else max(2 * vector, 4), room)
     if not features or fused.widths[-1] is not None:
         reduced, widest = _reduced_axes(fused), budget
@@ -193,10 +212,10 @@ def _with_lanes(schedule: Schedule, fused: Fused, phases: Phases) -> Schedule:
 
 
 def _with_chunks(schedule: Schedule, fused: Fused) -> Schedule:
-    """The shortest chunk takes two steps of the loop, or is a quarter of the usual one."""
+    """The shortest chunk takes two steps of the loop, and is never a tiny share of the usual."""
     if schedule.kind == "sorted" and not fused.may_regroup:
         return replace(schedule, least_chunk=schedule.chunk)
-    lanes, least = schedule.lanes, schedule.chunk // 4
+    lanes, least = schedule.lanes, schedule.chunk // (4 if schedule.kind == "sorted" else 8)
     if _sums_columns(fused, schedule.kind):
         lanes, schedule = lanes * schedule.tiles[0].rows, schedule.with_rows(lambda _: 1)
     least = max(least, 2 * lanes)
