@@ -23,7 +23,7 @@ import torch
 from gpu_workloads import FAMILIES, GOALS, GRAPHS, HOST_TRIP, PEERS, Contest, enter_all
 from torch.profiler import ProfilerActivity, profile
 
-from idxc.bench.harness import time_in_turns
+from idxc.bench.harness import MIN_TURNS, time_in_turns
 from idxc.bench.zoo.example import MissingLibraryError
 
 NAMES = {*FAMILIES, *(name for names in FAMILIES.values() for name in names)}
@@ -65,8 +65,8 @@ def wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
-def time_steps(seconds: float) -> Times:
-    times = time_in_turns(_contest.steps, seconds, _contest.arguments, wait_for_gpu)
+def time_steps(seconds: float, turns: int) -> Times:
+    times = time_in_turns(_contest.steps, seconds, _contest.arguments, wait_for_gpu, turns)
     torch.cuda.empty_cache()
     return times
 
@@ -90,12 +90,12 @@ def mark() -> None:
         torch.cuda._sleep(1)
 
 
-def time_kernels() -> dict[str, list[tuple[str, float]]]:
+def time_kernels(repeats: int) -> dict[str, list[tuple[str, float]]]:
     """For each contender, the name and the seconds of all that a step runs on the GPU."""
     with profiling() as profiler:
         time.sleep(CLOCK_SKEW)
         for who, run in _contest.steps.items():
-            for _ in range(PROFILED_STEPS):
+            for _ in range(repeats):
                 arguments = _contest.arguments(who)
                 mark()
                 run(*arguments)
@@ -111,7 +111,7 @@ def time_kernels() -> dict[str, list[tuple[str, float]]]:
     return {
         who: [
             (same[0].name(), statistics.median(event.duration_ns() for event in same) / 1e9)
-            for same in zip(*steps[n * PROFILED_STEPS : (n + 1) * PROFILED_STEPS], strict=False)
+            for same in zip(*steps[n * repeats : (n + 1) * repeats], strict=False)
         ]
         for n, who in enumerate(_contest.steps)
     }
@@ -146,7 +146,9 @@ def measure_together(
         stop(name)
         return {}
 
-    seconds = 0 if options.rehearse else options.seconds
+    seconds, turns, repeats = options.seconds, MIN_TURNS, PROFILED_STEPS
+    if options.rehearse:  # where an interpreted step takes seconds
+        seconds, turns, repeats = 0, 1, 1
     # One that compiles for too long must leave time to measure the others.
     compiled_by = deadline - len(names) * (seconds + SECONDS_TO_PROFILE)
     prepared = {
@@ -155,14 +157,14 @@ def measure_together(
     for name, future in prepared.items():
         results[name]["late"] = outcome(name, future, compiled_by)
     for name, worker in list(workers.items()):
-        if steps := outcome(name, worker.submit(time_steps, seconds)):
+        if steps := outcome(name, worker.submit(time_steps, seconds, turns)):
             results[name]["steps"] = steps
             result = _verdict(options.contenders, steps, results[name]["late"])
             record({"name": name, **result, "steps": steps})
     started = [worker.submit(start_profiler) for worker in workers.values()]
     wait(started, max(deadline - time.monotonic(), 0))
     for name, worker in list(workers.items()):
-        if kernels := outcome(name, worker.submit(time_kernels)):
+        if kernels := outcome(name, worker.submit(time_kernels, repeats)):
             results[name]["kernels"] = kernels
             record({"name": f"{name}'s kernels", "outcome": "passed", "kernels": kernels})
     for name in list(workers):

@@ -213,7 +213,8 @@ def enter_function(contest: Contest, name: str, device: str, contenders: Sequenc
 def enter_model(contest: Contest, name: str, device: str, contenders: Sequence[str]) -> None:
     example = MODELS[name.removeprefix("model_")](device != "cpu")
     model = example.model.to(device)
-    drawn = [example.inputs(0) for _ in range(example.batches)]
+    count = min(example.batches, 2) if device == "cpu" else example.batches
+    drawn = [example.inputs(0) for _ in range(count)]
     batches = converted(drawn, lambda tensor: tensor.to(device))
     functions = {"eager": model, REPRODUCIBLE: model}
     if example.is_pure:

@@ -84,6 +84,7 @@ def time_in_turns(
     seconds: float = 1.0,
     arguments: Callable[[str], tuple[Any, ...]] = lambda name: (),
     wait: Callable[[], object] = lambda: None,
+    least_turns: int = MIN_TURNS,
 ) -> dict[str, float]:
     """Each contender's median seconds for a call. They take turns, so that drift in the machine's
     speed falls on all alike. `arguments(name)` is called, untimed, before each call.
@@ -92,7 +93,7 @@ def time_in_turns(
         contender(*arguments(name))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, turns = time.perf_counter() + seconds, 0
-    while turns < MIN_TURNS or time.perf_counter() < deadline:
+    while turns < least_turns or time.perf_counter() < deadline:
         turns += 1
         for name, contender in contenders.items():
             for repeat in range(3):  # the first of a turn refills the caches and is dropped

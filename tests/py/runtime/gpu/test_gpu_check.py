@@ -53,8 +53,11 @@ def make(tmp_path):
 
 @pytest.mark.ci
 def test_the_rehearsal_from_a_bare_checkout(make, tmp_path):
-    done = make("gpu-check-rehearsal", "GPU_CHECK_FLAGS=all --contenders triton-graphs,hip-sorted")
-    assert done.returncode == 0, done.stdout + done.stderr
+    # Inductor's C++ is slow to build, so it is a peer in only one workload.
+    for chosen in ("all --no-inductor", "gcn"):
+        flags = f"GPU_CHECK_FLAGS={chosen} --contenders triton-graphs,hip-sorted"
+        done = make("gpu-check-rehearsal", flags)
+        assert done.returncode == 0, done.stdout + done.stderr
     assert "against Inductor's CUDA graphs" in done.stdout
     lines = (tmp_path / "checkout/build/gpu-check.jsonl").read_text().splitlines()
     passed = [result for result in map(json.loads, lines) if result["outcome"] == "passed"]
