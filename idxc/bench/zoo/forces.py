@@ -118,7 +118,8 @@ class TensorField(nn.Module):
             messages = product(x[source], harmonics, radial(basis))
             received = messages.new_zeros(len(x), messages.size(1)).index_add(0, target, messages)
             x = mix(received / NEIGHBOURS**0.5)
-        return x.new_zeros(len(x) // ATOMS, 1).index_add(0, cluster, self.head(x))
+        energy: Tensor = self.head(x)
+        return energy.new_zeros(len(x) // ATOMS, 1).index_add(0, cluster, energy)
 
 
 def tensor_field(full: bool) -> Example:
