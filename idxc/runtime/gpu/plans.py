@@ -38,16 +38,16 @@ class Plan:
 
     def __init__(self, order: Tensor, keys: Tensor, offsets: Tensor) -> None:
         addresses = order.data_ptr(), keys.data_ptr(), offsets.data_ptr()
-        self._place((order, keys, offsets), addresses, order.shape[0], offsets.shape[0] - 1)
+        self.hold((order, keys, offsets), addresses, order.shape[0], offsets.shape[0] - 1)
 
     @classmethod
     def within(cls, vector: Tensor, addresses: Addresses, entries: int, segments: int) -> Plan:
         """One whose arrays are parts of a vector. Kernels need no views, which are slow to make."""
         plan = cls.__new__(cls)
-        plan._place((vector,) * 3, addresses, entries, segments)
+        plan.hold((vector,) * 3, addresses, entries, segments)
         return plan
 
-    def _place(
+    def hold(
         self, holders: tuple[Tensor, ...], addresses: Addresses, entries: int, segments: int
     ) -> None:
         self._holders, self.addresses, self.dtype = holders, addresses, holders[0].dtype

@@ -145,7 +145,7 @@ def test_rows_move_16_bytes_at_a_time_on_every_architecture(tmp_path):
 def test_only_tensors_under_2_gib_are_promised_to_be_near():
     types = [tensor_type([Size.named("N"), 8], F32)]
     for rows, is_near in ((2, True), (2**26, False)):
-        x = torch.empty(rows, 8)[:2]  # whose pages are never touched
+        x = torch.empty(rows, 8)[:: rows - 1]  # whose pages are never touched
         variant = _only_variant(lambda b, x: [b.apply("neg", x)], types, [x])
         assert variant.parameters[0].is_near is is_near
 
