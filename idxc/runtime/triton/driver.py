@@ -30,7 +30,7 @@ from idxc.runtime.gpu.slots import (
     Routine,
     SlotKernel,
 )
-from idxc.runtime.triton import gemm
+from idxc.runtime.triton import gemm, geometry
 from idxc.runtime.triton.steps import TritonSteps
 from idxc.runtime.triton.variants import Variant, number, pointer, triton_version
 
@@ -122,7 +122,7 @@ class TritonDriver(GpuDriver):
         kinds = (dtypes[k] if isinstance(k, int) else k for k in routine.arrays.values())
         slot = [pointer(_DTYPES[kind]) for kind in kinds] + [number()] * (len(routine.numbers) + 1)
         block, interpreted, *constants = _CONSTANTS[routine]
-        block = interpreted if device.type == "cpu" else block
+        block = interpreted if device.type == "cpu" and geometry.INTERPRETED_ELEMENTS else block
         source = _with_slots(routine.name, routine.words, slots, block, *constants)
         variant = Variant(
             source, f"idxc_{routine.name}", slot * slots, threads=256, spends_registers=True
