@@ -67,6 +67,18 @@ def _check_outputs(source: Path, output: Path) -> None:
         raise ArgumentError(f"{output}: that name is needed for the parameters' values")
     check_output(output, [source])
     check_output(values, [source], lambda file: _is_own(file, output))
+    for other in values.parent.iterdir() if values.is_file() else ():
+        is_sibling = other.stem == values.stem and other.name not in (output.name, values.name)
+        if is_sibling and other.is_file() and _is_imported(other):
+            raise ArgumentError(
+                f"{values} holds the weights of {other}, and would be replaced: "
+                "choose an output with another name before its last dot"
+            )
+
+
+def _is_imported(module: Path) -> bool:
+    with module.open("rb") as file:
+        return file.read(len(_HEADER) - 1) == _HEADER.rstrip().encode()
 
 
 def _is_own(values: Path, module: Path) -> bool:

@@ -170,7 +170,8 @@ class Planner:
                             CACHE.retire(site.latest)
                         return self.plan(tensors, counts)
                     CACHE.note_use(key)
-                    site.misses = 0
+                    if key != site.latest:  # which equal layers find again in every minibatch
+                        site.misses = 0
                     plans.append(plan)
                     continue
                 site.make_room(key)

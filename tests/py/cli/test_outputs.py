@@ -125,6 +125,13 @@ def test_import_replaces_its_own_values_until_they_change(refuse):
     refuse(IMPORT, "cora.npz is not idxc's")
 
 
+def test_import_keeps_the_weights_of_another_module(refuse):
+    succeed("import m.py:make -o net.v1")
+    refuse("import m.py:make -o net.v2", "net.npz holds the weights of net.v1")
+    succeed("import m.py:make -o net.v1")
+    succeed("import m.py:make -o net.v2.mlir")
+
+
 def test_import_knows_the_values_of_an_earlier_release(refuse, capsys):
     succeed("import m.py:make")
     Path("cora.mlir").write_text(capsys.readouterr().out)

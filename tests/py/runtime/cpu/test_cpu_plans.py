@@ -189,3 +189,14 @@ def test_wide_plans_give_the_same_bits(gcn, graph, monkeypatch, least_payload):
     monkeypatch.setattr(plans, "MAX_NARROW", 100)
     assert make_plans([graph[2]], NODES)[0].memory.dtype == torch.int64
     assert torch.equal(gcn(*graph), narrow)
+
+
+def test_a_stream_of_indices_that_are_each_used_twice_keeps_few_plans(gcn, graph):
+    x, src, _, weight = graph
+    sizes = []
+    for _ in range(20):
+        dst = torch.randint(NODES, (EDGES,))
+        for _ in range(2):
+            check(gcn, x, src, dst, weight)
+        sizes.append(CACHE.nbytes)
+    assert 0 < sizes[-1] == sizes[9]
