@@ -46,7 +46,8 @@ def _to_sort(block: Block, target: Target) -> list[ScatterOp]:
                 return contents[narrowest_index(op.index)], plan_type_of(op.result).segments
             return *(contents[narrowest_index(index)] for index in op.indices), _segments(op)
 
-        planned = {plan_of(op) for op in (*sorts, *block.ops) if op in sorts or type(op) is PlanOp}
+        plans = (op for op in block.ops if isinstance(op, PlanOp))
+        planned = {*map(plan_of, sorts), *map(plan_of, plans)}
         sorts |= {op for op in atomic if plan_of(op) in planned}
     return [op for op in scatters if op in sorts]
 

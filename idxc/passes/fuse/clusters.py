@@ -33,6 +33,7 @@ from idxc.passes.fuse.prepare import trailing_axes
 from idxc.targets import Architecture
 
 MAX_MEMBERS = 8
+MAX_MEMBERS_WITH_ROWS = 16  # a norm's gradient has several sums along its rows, and down them
 MIN_DENSE_ENTRIES = 1024
 MAX_OPS = 2 * MAX_INLINED_OPS
 MAX_DELAY = 8  # launches, for which all that the waiting ones read stays in memory
@@ -135,7 +136,8 @@ class Cluster:
 
     def admit(self, unit: Unit, holds_rows: bool) -> tuple[Domain, Level] | None:
         """Threads that hold a whole row can go along it again, with the row's own sum in hand."""
-        if len(self.levels) >= MAX_MEMBERS << holds_rows or self.ops + unit.ops > MAX_OPS:
+        most = MAX_MEMBERS_WITH_ROWS if holds_rows else MAX_MEMBERS
+        if len(self.levels) >= most or self.ops + unit.ops > MAX_OPS:
             return None
         read, row_read = self._levels_in(unit.reads), self._levels_in(unit.row_reads)
         is_map = unit.level == Level.POINT and not unit.domain.is_atomic
