@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from idxc.api.explain import explain
     from idxc.api.function import compile
     from idxc.api.jacobian import jacobian
-    from idxc.frontend.export import import_fx
+    from idxc.frontend.importer.export import import_fx
     from idxc.library.group_select import group_index_select
     from idxc.runtime.gpu import synchronize
     from idxc.runtime.load import load
@@ -55,7 +55,7 @@ _HOMES = {
     "compile": "idxc.api.function",
     "explain": "idxc.api.explain",
     "group_index_select": "idxc.library.group_select",
-    "import_fx": "idxc.frontend.export",
+    "import_fx": "idxc.frontend.importer.export",
     "jacobian": "idxc.api.jacobian",
     "load": "idxc.runtime.load",
     "synchronize": "idxc.runtime.gpu",

@@ -16,19 +16,19 @@ from idxc import torch_private as private
 from idxc.api.explain_cost import Meter
 from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
 from idxc.dialects.locations import set_name
-from idxc.frontend.dynamo.carve import Carved
-from idxc.frontend.dynamo.compilation import (
+from idxc.frontend.dynamo.backend import (
     Builder,
     left_in,
     split_graph,
     stretches_in,
     uses_inductor,
 )
-from idxc.frontend.dynamo.options import Options
-from idxc.frontend.dynamo.regions import Region
-from idxc.frontend.dynamo.roles import Role, is_view, producer_of, role_of, tensors_of, value_of
 from idxc.frontend.dynamo.watch import Watch
 from idxc.frontend.locations import source_line
+from idxc.frontend.options import Options
+from idxc.frontend.partition.carve import Carved
+from idxc.frontend.partition.regions import Region
+from idxc.frontend.partition.roles import Role, is_view, producer_of, role_of, tensors_of, value_of
 from idxc.report.explanation import Explanation, Function, Graph, LeftOp
 from idxc.report.lowered import describe_module
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from idxc import torch_private as private
-from idxc.frontend.dynamo.carve import Carved
-from idxc.frontend.dynamo.compilation import as_written
-from idxc.frontend.dynamo.regions import Region
-from idxc.frontend.dynamo.roles import storage_owner, tensors_of, value_of
-from idxc.frontend.dynamo.stretches import Stretch
+from idxc.frontend.dynamo.backend import as_written
+from idxc.frontend.partition.carve import Carved
+from idxc.frontend.partition.regions import Region
+from idxc.frontend.partition.roles import storage_owner, tensors_of, value_of
 from idxc.frontend.rules.symbols import SYMBOLIC
+from idxc.frontend.split.stretches import Stretch
 from idxc.program.artifact import bound_sizes
 from idxc.report.cost import Cost, summed
 from idxc.report.waits import is_wait

@@ -18,8 +18,8 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc import torch_private as private
 from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError
-from idxc.frontend.compiled import CompiledModule
 from idxc.frontend.locations import user_name
+from idxc.jit.compiled import CompiledModule
 from idxc.passes.before_derivatives import rewritten
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
@@ -30,7 +30,7 @@ from idxc.torch_private import dynamo as patches
 
 if TYPE_CHECKING:
     from idxc.api.pure import Trace
-    from idxc.frontend.dynamo.options import Options
+    from idxc.frontend.options import Options
 
 # Each call tries the traces in turn. Past this many, a pure function forgets its oldest, and Dynamo
 # runs the others eagerly.
@@ -111,7 +111,7 @@ class CompiledFunction:
 
     @property
     def options(self) -> Options:
-        from idxc.frontend.dynamo.options import Options
+        from idxc.frontend.options import Options
 
         _, target, atomics = self.definition
         return Options(rest="eager", target=target, atomics=atomics, takes_all=True)
@@ -125,7 +125,7 @@ class CompiledFunction:
         return self._guarded(*args, **kwargs)
 
     def _compile(self, module: GraphModule, options: Options) -> Any:
-        from idxc.frontend.dynamo.compilation import compile_with
+        from idxc.frontend.dynamo.backend import compile_with
 
         for node in module.graph.find_nodes(op="placeholder"):
             node.meta["name"] = user_name(node.name, self.definition[0])

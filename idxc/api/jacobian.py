@@ -16,7 +16,7 @@ from idxc.autodiff.functions import dims_of, is_float, results_of
 from idxc.dialects.sizes import format_shape, substitute
 from idxc.dialects.types import dtype_of
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.frontend.compiled import CompiledModule
+from idxc.jit.compiled import CompiledModule
 from idxc.runtime.arguments import overlap
 from idxc.runtime.autograd import Differentiable, is_traced, is_transformed, outside_dynamo
 from idxc.runtime.load import Functions

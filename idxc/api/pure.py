@@ -17,19 +17,19 @@ from torch import Tensor, nn
 from idxc import torch_private as private
 from idxc.api.function import MISS, UNFIT
 from idxc.errors import UnsupportedError
-from idxc.frontend.code import Code
-from idxc.frontend.dynamo import steps
-from idxc.frontend.dynamo.carve import Carved, carve
-from idxc.frontend.dynamo.options import Options
-from idxc.frontend.dynamo.regions import Region
+from idxc.frontend.execute import steps
+from idxc.frontend.execute.code import Code
 from idxc.frontend.locations import user_name
-from idxc.frontend.recorder import Recorder
-from idxc.frontend.recording import MAX_INLINE_RUNS, finish, is_random, parts_of
+from idxc.frontend.options import Options
+from idxc.frontend.partition.carve import Carved, carve
+from idxc.frontend.partition.regions import Region
+from idxc.frontend.record.effects import MAX_INLINE_RUNS, finish, is_random, parts_of, plain_tensors
+from idxc.frontend.record.recorder import Recorder
+from idxc.frontend.record.standins import Policy, StandIn, StandIns, row_policy, static_policy
+from idxc.frontend.record.table_ops import StepRecorder
+from idxc.frontend.record.trace import modules_behind, record, with_static_fallback
 from idxc.frontend.rules.symbols import SYMBOLIC
-from idxc.frontend.standins import Policy, StandIn, StandIns, row_policy, static_policy
-from idxc.frontend.step_recorder import StepRecorder
 from idxc.frontend.strides import repeated_axes
-from idxc.frontend.tracing import modules_behind, record, with_static_fallback
 from idxc.runtime.arguments import PLAIN
 from idxc.torch_private import first_symbol, is_transformed, tree_leaves
 
@@ -227,7 +227,7 @@ class _Tracer:
         for leaf in tree_leaves(given_out):
             if not isinstance(leaf, (Tensor, *SYMBOLIC, *_CONSTANTS)):
                 raise UnsupportedError(f"it returns a {type(leaf).__name__}")
-        carved = carve(finish(self.recorder, steps.plain_tensors(given_out)), options)
+        carved = carve(finish(self.recorder, plain_tensors(given_out)), options)
         inputs = {stand_in.node: self._guard_tensor(stand_in) for stand_in in stand_ins.all}
 
         # Forward mode passes through `no_grad`, and `vmap` has its own rules for random numbers.

@@ -15,11 +15,11 @@ from idxc import torch_private as private
 from idxc.api.function import MAX_TRACES, with_own_code
 from idxc.autodiff.functions import restrict, results_of
 from idxc.errors import UnsupportedError
-from idxc.frontend.compiled import CompiledModule
-from idxc.frontend.dynamo.compilation import Builder, compile_stretch, fail
-from idxc.frontend.dynamo.options import Options
-from idxc.frontend.dynamo.regions import Region
-from idxc.frontend.dynamo.stretches import Stretch, split
+from idxc.frontend.dynamo.backend import Builder, compile_stretch, fail
+from idxc.frontend.options import Options
+from idxc.frontend.partition.regions import Region
+from idxc.frontend.split.stretches import Stretch, split
+from idxc.jit.compiled import CompiledModule
 from idxc.runtime.autograd import IN_GRAPH, in_graph
 from idxc.torch_private import dynamo as patches
 from idxc.torch_private import tree_leaves, tree_map_only

@@ -43,7 +43,7 @@ def run(source: str, output: Path | None) -> None:
     if output is not None:
         _check_outputs(path, output)
 
-    from idxc.frontend.export import export
+    from idxc.frontend.importer.export import export
     from idxc.program.arrays import save_arrays
 
     try:

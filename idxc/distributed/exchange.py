@@ -20,8 +20,8 @@ from torch.distributed.tensor import DTensor
 
 from idxc.api.function import PureFunction
 from idxc.errors import ArgumentError, IndexRangeError
-from idxc.frontend.coalesce import sparse_rows, sum_by_segment
-from idxc.frontend.compiled import target_for
+from idxc.jit.coalesce import sparse_rows, sum_by_segment
+from idxc.jit.compiled import target_for
 from idxc.library.group_select import group_index_select
 from idxc.optim.shards import allow_foreign_rows, first_row, rows_per_rank
 

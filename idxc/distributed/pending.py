@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from idxc import torch_private as private
-from idxc.frontend.dynamo.late import arrive
+from idxc.frontend.split.late import arrive
 
 _PROPERTIES = "shape ndim dtype device layout is_cuda requires_grad is_leaf grad_fn"
 _METHODS = "size dim numel stride __len__ is_floating_point is_contiguous"

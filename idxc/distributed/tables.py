@@ -20,7 +20,7 @@ from idxc.api.function import PureFunction
 from idxc.distributed.exchange import ORIGIN, Request, offsets_error
 from idxc.distributed.sharing import NEW_TABLES, Lookup, look_up, mesh_of
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.frontend.dynamo import late
+from idxc.frontend.split import late
 from idxc.optim.shards import first_row
 from idxc.torch_private.dynamo import is_tracing_for_us
 

@@ -11,14 +11,14 @@ from xdsl.dialects.func import FuncOp
 
 from idxc.dialects.dtypes import DTYPES, DType
 from idxc.errors import ArgumentError
-from idxc.frontend.compiled import CompiledModule
+from idxc.jit.compiled import CompiledModule
+from idxc.runtime.dtypes import FROM_TORCH
 
 Signature = TypeVar("Signature", bound=Hashable)
 Widths = TypeVar("Widths", bound=Hashable)
 
 # After this many different widths, a signature gets one kernel that reads its width at run time.
 MAX_SPECIALISATIONS = 8
-_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
 
 class Specialisations(Generic[Signature, Widths]):
@@ -41,7 +41,7 @@ class Specialisations(Generic[Signature, Widths]):
 
 
 def element_type(label: str, dtype: torch.dtype, is_index: bool = False) -> DType:
-    found = _DTYPES.get(dtype)
+    found = FROM_TORCH.get(dtype)
     if found is None or (is_index and not found.is_integer):
         known = [d.torch_name for d in DTYPES.values() if d.is_integer or not is_index]
         raise ArgumentError(f"{label} has dtype {dtype}, but must be one of {', '.join(known)}")

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from idxc import torch_private as private
 from idxc.errors import IndexRangeError, RejectedByTorchError
-from idxc.frontend.coalesce import merge_duplicates
-from idxc.frontend.compiled import target_for
+from idxc.jit.coalesce import merge_duplicates
+from idxc.jit.compiled import target_for
 from idxc.optim.kernels import Rule, Update, apply_updates, are_coalesced
 from idxc.optim.rounding import key_of
 from idxc.optim.shards import first_row, local, local_gradient

@@ -20,13 +20,13 @@ from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.dtypes import F64, I32, I64
 from idxc.dialects.sizes import Size, product
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
-from idxc.frontend.compiled import load_function, lower_tensors, target_for
-from idxc.frontend.row_writes import load_row_writer, squeezed
-from idxc.frontend.rules.symbols import dtype_for
 from idxc.frontend.rules.terms import Term
+from idxc.jit.compiled import load_function, lower_tensors, target_for
+from idxc.jit.put_rows import load_row_writer, squeezed
 from idxc.optim.rounding import rounded, uniform
 from idxc.passes.group import MAX_MEMBERS
 from idxc.runtime.autograd import Run
+from idxc.runtime.dtypes import dtype_for
 from idxc.runtime.gpu.devices import is_capturing
 from idxc.targets import Target
 

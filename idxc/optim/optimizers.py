@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from idxc import torch_private as private
 from idxc.errors import ArgumentError
-from idxc.frontend.coalesce import sparse_rows
+from idxc.jit.coalesce import sparse_rows
 from idxc.optim import rules
 from idxc.optim.base import HALVES, Gradient, Group, RowOptimizer, state_dtype
 from idxc.optim.kernels import Rule

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from idxc.errors import ArgumentError
-from idxc.frontend import traced  # noqa: F401 (its op is what a saved graph may call)
+from idxc.jit import torch_op  # noqa: F401 (its op is what a saved graph may call)
 from idxc.scatter import calls
 from idxc.scatter.lengths import length_for
 from idxc.torch_private import is_transformed

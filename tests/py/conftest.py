@@ -42,7 +42,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def built(monkeypatch):
     """The name of each function that is compiled."""
-    from idxc.frontend import compiled as api
+    from idxc.jit import compiled as api
 
     names, load = [], api.load_function
 
@@ -51,5 +51,5 @@ def built(monkeypatch):
         return load(function, target)
 
     monkeypatch.setattr(api, "load_function", counting)
-    monkeypatch.setattr("idxc.frontend.dynamo.regions._remembered", {})
+    monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
     return names

@@ -11,8 +11,8 @@ PACKAGE = ROOT / "idxc"
 LAYERS = [
     *("errors", "limits", "files", "torch_private"),
     *("dialects", "targets", "program", "reference", "autodiff", "passes", "codegen"),
-    *("source", "pipeline", "runtime", "report", "frontend", "api", "library", "scatter"),
-    *("optim", "distributed", "standalone", "bench", "cli", "__main__"),
+    *("source", "pipeline", "runtime", "report", "jit", "frontend", "api", "library"),
+    *("scatter", "optim", "distributed", "standalone", "bench", "cli", "__main__"),
 ]
 
 

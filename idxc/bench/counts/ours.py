@@ -23,7 +23,7 @@ from idxc.autodiff.functions import restrict, results_of
 from idxc.bench.counts.tally import TALLY, Seen
 from idxc.dialects.sizes import substitute
 from idxc.dialects.types import dtype_of, is_tensor
-from idxc.frontend.compiled import load_function, load_kernels
+from idxc.jit.compiled import load_function, load_kernels
 from idxc.program.artifact import PlanSlot, SizeSlot, Slot, TensorSlot, bound_sizes, dims_of
 from idxc.report import gpu_steps
 from idxc.report.work import Index, Work, works_of

@@ -12,7 +12,7 @@ import torch
 
 from idxc import torch_private as private
 from idxc.errors import UnsupportedError
-from idxc.frontend.importer import classify
+from idxc.frontend.importer.subgraph import classify
 from idxc.frontend.locations import spell
 from idxc.frontend.rules.registry import OpClass
 from idxc.report.explanation import LeftOp

@@ -19,8 +19,8 @@ from idxc.dialects.functions import FUNCTIONS
 from idxc.dialects.sizes import Size, product
 from idxc.errors import IndexRangeError, UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
-from idxc.frontend.rules.symbols import dtype_for, torch_dtype
 from idxc.frontend.rules.terms import Operand, Term, apply, where, with_gradient_of, with_slopes
+from idxc.runtime.dtypes import dtype_for, torch_dtype
 
 ELEMENTWISE = OpClass.ELEMENTWISE
 INFINITY = float("inf")

@@ -1,4 +1,4 @@
-"""Turns torch's dtypes and symbolic numbers into the dialect's."""
+"""Turns torch's symbolic numbers into the dialect's."""
 
 from __future__ import annotations
 
@@ -11,15 +11,14 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from idxc.dialects.builder import Builder
-from idxc.dialects.dtypes import BOOL, DTYPES, F64, I64, DType
+from idxc.dialects.dtypes import BOOL, F64, I64
 from idxc.dialects.sizes import Dim, Shape, Size, is_never_negative, product, render, total
 from idxc.dialects.types import tensor_type
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.terms import Operand, Term, apply
-from idxc.torch_private import PythonPrinter
+from idxc.torch_private import PythonPrinter, first_symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
 _FOLDS = {
     "Add": "add",
@@ -36,22 +35,27 @@ _FOLDS = {
 }
 
 
-def dtype_for(dtype: torch.dtype) -> DType:
-    if dtype not in _DTYPES:
-        raise UnsupportedError(f"tensors of {dtype} are not supported")
-    return _DTYPES[dtype]
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.torch_name)
-    return found
-
-
 def python_source(expr: sympy.Basic, spell: Callable[[sympy.Symbol], str]) -> str:
     """A Python expression, which may use `math` and `torch`."""
     printer = PythonPrinter()
     printer._print_Symbol = spell
     return str(printer.doprint(expr))
+
+
+def symbols_held(value: Any) -> dict[sympy.Symbol, str]:
+    """The symbols that a number is, or that a tensor's layout has, and how to read each from it."""
+    numbers = [(value, "")]
+    if isinstance(value, torch.Tensor):
+        numbers = [(size, f".shape[{axis}]") for axis, size in enumerate(value.shape)]
+        if value.layout is torch.strided and not value.is_nested:
+            numbers += [(step, f".stride({axis})") for axis, step in enumerate(value.stride())]
+    return {
+        symbol: access
+        for number, access in reversed(numbers)
+        if isinstance(number, SYMBOLIC)
+        for symbol in (number.node.expr, first_symbol(number))
+        if symbol.is_Symbol
+    }
 
 
 class Symbols:

@@ -10,9 +10,10 @@ from itertools import chain, pairwise
 
 import torch
 
-from idxc.dialects.dtypes import DTYPES, I64
+from idxc.dialects.dtypes import I64
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.program.artifact import Kernel, Program
+from idxc.runtime.dtypes import FROM_TORCH
 from idxc.runtime.gpu.driver import GUARD_SLEEPS, GpuDriver
 from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.gpu.launcher import Steps
@@ -44,7 +45,6 @@ _CONSTANTS = {
     EXPAND: (256, 4096),
     DISTINCT: (1024, 4096),
 }
-_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
 
 def _require_triton() -> None:
@@ -120,7 +120,9 @@ class TritonDriver(GpuDriver):
         self, routine: Routine, device: torch.device, slots: int, dtypes: tuple[torch.dtype, ...]
     ) -> SlotKernel:
         kinds = (dtypes[k] if isinstance(k, int) else k for k in routine.arrays.values())
-        slot = [pointer(_DTYPES[kind]) for kind in kinds] + [number()] * (len(routine.numbers) + 1)
+        slot = [pointer(FROM_TORCH[kind]) for kind in kinds] + [number()] * (
+            len(routine.numbers) + 1
+        )
         block, interpreted, *constants = _CONSTANTS[routine]
         block = interpreted if device.type == "cpu" and geometry.INTERPRETED_ELEMENTS else block
         source = _with_slots(routine.name, routine.words, slots, block, *constants)

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import idxc
-from idxc.frontend import compiled as api
+from idxc.jit import compiled as api
 from idxc.pipeline import compile_module
 from idxc.program.folder import write_program
 from idxc.source import parse_module

@@ -91,7 +91,7 @@ class AtenLaunches(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def own_regions(monkeypatch):
     """A recorded kernel does nothing, so no other test may find it."""
-    monkeypatch.setattr("idxc.frontend.dynamo.regions._remembered", {})
+    monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
 
 
 def launched(compiled, arguments, count):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from idxc.dialects.builder import functions
 from idxc.dialects.dtypes import F64
-from idxc.frontend.compiled import CompiledModule
+from idxc.jit.compiled import CompiledModule
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 IN_FLOAT64 = programs(type_sets=[(F64,)], max_steps=12)

@@ -9,7 +9,7 @@ from backend_triton import DEVICE, session
 from derivative_cases import interpreted  # noqa: F401
 
 import idxc
-from idxc.frontend import compiled as api
+from idxc.jit import compiled as api
 
 
 def spread(i):

@@ -47,7 +47,7 @@ def launches_of(target, monkeypatch):
 
     monkeypatch.setattr(kind, "__call__", call)
     monkeypatch.setattr(steps, "entry", Idle)
-    monkeypatch.setattr("idxc.frontend.dynamo.regions._remembered", {})
+    monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
     with emulate() if target == "hip" else recording():
         yield found
 

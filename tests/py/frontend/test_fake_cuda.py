@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import idxc
 from idxc.bench.zoo import MODELS
-from idxc.frontend.dynamo import steps
-from idxc.frontend.dynamo.nodes import SIZE_DEPENDS
+from idxc.frontend.execute import steps
+from idxc.frontend.split.nodes import SIZE_DEPENDS
 
 aten = torch.ops.aten
 NODES, EDGES, WIDTH = 7, 40, 8

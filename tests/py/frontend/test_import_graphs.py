@@ -10,7 +10,7 @@ from importing import Interpreted, assert_same_as_eager, whole_trace
 from paths import ROOT
 
 import idxc
-from idxc.frontend.dynamo import carve
+from idxc.frontend.partition import carve
 from idxc.frontend.rules.registry import RULES, OpClass
 
 IDS = torch.tensor([3, 0, 3, 1, 1, 4, 0])
@@ -42,7 +42,7 @@ def test_each_op_imports_alone(fn, monkeypatch):
 
     monkeypatch.setattr(carve._Carver, "_enqueue", one_at_a_time)
     monkeypatch.setattr(carve._Carver, "_enqueue_ready_consumers", lambda self: None)
-    monkeypatch.setattr("idxc.frontend.dynamo.ownership.MAX_RECOMPUTED_DEPTH", 0)
+    monkeypatch.setattr("idxc.frontend.partition.ownership.MAX_RECOMPUTED_DEPTH", 0)
     traced = Interpreted(fn)
     assert_same_as_eager(fn, floats(5, 6), IDS, compiled=traced)
     assert len(traced.traces[0].carved.regions) > ("mean" not in fn.__code__.co_consts)

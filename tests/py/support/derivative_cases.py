@@ -12,7 +12,7 @@ from harness import call_interpreter
 from idxc.dialects.builder import build_function
 from idxc.dialects.dtypes import DTYPES
 from idxc.dialects.types import shape_of, tensor_type
-from idxc.frontend import compiled as api
+from idxc.jit import compiled as api
 
 _DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
@@ -34,7 +34,7 @@ def interpreted(monkeypatch):
         )
 
     monkeypatch.setattr(api, "load_function", load)
-    monkeypatch.setattr("idxc.frontend.dynamo.regions._remembered", {})
+    monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
 
 
 @dataclass(frozen=True, repr=False)

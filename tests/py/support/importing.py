@@ -11,10 +11,11 @@ from idxc.api.pure import trace
 from idxc.autodiff.derive import vjp_function
 from idxc.autodiff.functions import float_positions, results_of
 from idxc.errors import UnsupportedError
-from idxc.frontend.compiled import CompiledModule
-from idxc.frontend.dynamo import regions, steps
-from idxc.frontend.dynamo.options import Options
-from idxc.frontend.dynamo.roles import Roles
+from idxc.frontend.execute import steps
+from idxc.frontend.options import Options
+from idxc.frontend.partition import regions
+from idxc.frontend.partition.roles import Roles
+from idxc.jit.compiled import CompiledModule
 
 
 class _Interpreted(torch.autograd.Function):

@@ -4,7 +4,7 @@ import runpy
 import sys
 from unittest.mock import patch
 
-from idxc.frontend.dynamo import regions
+from idxc.frontend.partition import regions
 from idxc.runtime.cpu import driver
 
 with patch.object(driver, "thread_count", wraps=driver.thread_count) as launches:

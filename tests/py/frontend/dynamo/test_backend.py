@@ -21,7 +21,7 @@ from paths import EXAMPLES
 
 import idxc
 from idxc.errors import UnsupportedError
-from idxc.frontend.dynamo import carve
+from idxc.frontend.partition import carve
 
 NODES, EDGES, WIDTH = 7, 23, 4
 
@@ -141,7 +141,7 @@ def test_a_long_chain_is_not_recomputed_without_end(monkeypatch):
             x = x.index_add(0, i, messages).cummax(0).values
         return x
 
-    monkeypatch.setattr("idxc.frontend.dynamo.ownership.MAX_RECOMPUTED_DEPTH", 3)
+    monkeypatch.setattr("idxc.frontend.partition.ownership.MAX_RECOMPUTED_DEPTH", 3)
     args = torch.randn(NODES, WIDTH), edges()[0]
     regions = idxc.explain(fn, *args).functions
     assert len(regions) == 12
@@ -284,7 +284,7 @@ def test_a_bad_index_is_named_and_the_next_call_works():
 
 def test_debug_prints_each_region_before_and_after(monkeypatch, capfd):
     monkeypatch.setenv("IDXC_DEBUG", "1")
-    monkeypatch.setattr("idxc.frontend.dynamo.regions._remembered", {})
+    monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
     compiled(rows)(torch.randn(NODES, WIDTH), edges()[0])
     before, after = capfd.readouterr().err.split("lowered for cpu")
     assert "idx.gather" in before

@@ -34,7 +34,8 @@ def contests(monkeypatch, tmp_path):
 
 def tuned(function, target, mode="max-autotune-no-cudagraphs", **options):
     """As a new process would compile it."""
-    from idxc.frontend.dynamo import compile_graph, regions
+    from idxc.frontend.dynamo import compile_graph
+    from idxc.frontend.partition import regions
 
     torch._dynamo.reset()
     regions._remembered.clear()

@@ -142,7 +142,7 @@ def test_a_buffer_is_freed_or_used_again_after_its_last_use(target, kept_bytes, 
     monkeypatch.setattr(host_program, "KEPT_BYTES", kept_bytes)
     monkeypatch.setattr(host_program, "has_function_mode", lambda: True)
     monkeypatch.setattr(host_program._FunctionTape, "allocate", allocate)
-    monkeypatch.setattr("idxc.frontend.dynamo.regions._remembered", {})
+    monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
     x, w = torch.randn(2, 40, 40, device=DEVICE) / 4
     index = torch.randperm(40, device=DEVICE)
     found = idxc.compile(layers, target=target)(x, w, index)

@@ -1,0 +1,275 @@
+"""From Dynamo's graph to a callable: split it into stretches, and write the Python for each."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial, wraps
+from operator import getitem
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from idxc import torch_private as private
+from idxc.errors import IdxcError, UnsupportedError
+from idxc.frontend.dynamo.watch import Watch, refuse, unwatched
+from idxc.frontend.execute import inductor, steps
+from idxc.frontend.execute.code import Code
+from idxc.frontend.locations import source_line
+from idxc.frontend.options import Options
+from idxc.frontend.partition.roles import ANCHORS, producer_of, role_of, value_of
+from idxc.frontend.record.effects import parts_of, plain_tensors
+from idxc.frontend.rules.symbols import SYMBOLIC
+from idxc.frontend.split import hoist_masks, sparse_products
+from idxc.frontend.split.cuda_graphs import wants_cuda_graphs
+from idxc.frontend.split.nodes import (
+    CHECKPOINT,
+    SIZE_DEPENDS,
+    calling,
+    example_of,
+    name_of,
+    run_node,
+)
+from idxc.frontend.split.stretches import Between, Split, Stretch, split
+from idxc.report.explanation import LeftOp
+from idxc.runtime import progress
+from idxc.torch_private import dispatch_mode_count, is_traced
+from idxc.torch_private import dynamo as patches
+
+Run = Callable[..., Any]
+
+
+def compile_graph(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Run:
+    """The entry point that Dynamo calls. `mode` is one of Inductor's."""
+    try:
+        return compile_with(graph, Options.parse(options or {}, mode))
+    except IdxcError as error:
+        # Raised now, Dynamo would wrap it in an error of its own, or suppress it.
+        return partial(fail, type(error), str(error))
+
+
+def fail(kind: type[Exception], message: str, *arguments: object) -> NoReturn:
+    raise kind(message)
+
+
+def _watch_if_strict(compiled: Run, keywords: dict[str, Any]) -> Run:
+    @wraps(compiled)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if torch.compiler.is_dynamo_compiling() else Watch():
+            return compiled(*args, **kwargs)
+
+    return watched if keywords.get("options", {}).get("strict") is True else compiled
+
+
+patches.around_calls(compile_graph, _watch_if_strict)
+patches.keep_custom_functions()
+patches.try_masks_in_graphs()
+patches.ignore_others_skips()
+patches.keep_attribute_writes()
+sparse_products.trace_products()
+
+
+def split_graph(graph: GraphModule, options: Options) -> Split:
+    """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
+    if not hoist_masks.has_unknown_size(graph.graph.nodes):
+        return split(graph, options, private.is_transformed())
+    if patches.is_trying_masks() and hoist_masks.assumes_sizes(graph.graph):
+        raise patches.BreakAtMasks
+    hoist_masks.apply_masks_first(graph.graph)
+    parts = split(graph, options, private.is_transformed())
+    for part in parts.parts if patches.is_trying_masks() else ():
+        if isinstance(part, Between):
+            is_lost = not (part.reason == SIZE_DEPENDS or name_of(part.node).startswith("_assert"))
+            nodes = [part.node] if is_lost else []
+        else:
+            is_lost = bool(part.carved.left) or uses_inductor(part, parts, options)
+            nodes = part.nodes if is_lost or hoist_masks.repeats_along_mask(part.recording) else []
+        if hoist_masks.has_unknown_size(nodes):
+            raise patches.BreakAtMasks
+    return parts
+
+
+@progress.stage("reading a graph")
+def compile_with(graph: GraphModule, options: Options) -> Run:
+    parts = split_graph(graph, options)
+    if options.strict and (left := list(left_in(parts))):
+        refuse(*left)
+    builder = Builder(partial(compile_stretch, options), refuse if options.strict else None)
+    return builder.build(parts)
+
+
+def stretches_in(parts: Split) -> Iterator[tuple[Stretch, Split]]:
+    for part in parts.parts:
+        if isinstance(part, Stretch):
+            yield part, parts
+        elif part.is_compiled:
+            for body in part.bodies:
+                yield from stretches_in(body)
+
+
+def left_in(parts: Split, reason: str | None = None) -> Iterator[LeftOp]:
+    """What is known to be left to torch before anything runs. With `reason`, everything is."""
+    for part in parts.parts:
+        if isinstance(part, Between):
+            inner = reason or (None if part.is_compiled else part.reason)
+            for body in part.bodies:
+                yield from left_in(body, inner)
+            continue
+        nodes = part.carved.recording.graph.nodes
+        anchors = [n for n in nodes if reason and role_of(n) in ANCHORS and n is producer_of(n)]
+        for node, why in (dict.fromkeys(anchors, reason or "") or part.carved.left).items():
+            yield LeftOp(str(node.target), why, source_line(node))
+
+
+@dataclass
+class Builder:
+    """Makes Dynamo's graph again, with a call in place of each stretch that `compile` gives one."""
+
+    compile: Callable[[Stretch, Split], Run | None]
+    report: Callable[..., None] | None  # gets the indexing that torch runs between stretches
+
+    def build(self, parts: Split) -> Run:
+        graph, copies = Graph(), dict[Node, Node]()
+        for node in parts.given:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        for node in parts.given:
+            # Torch 2.14 passes a number from `random` in another type than it has traced.
+            if node.name.startswith("random_value") and isinstance(example_of(node), Tensor):
+                copies[node] = graph.call_method("to", (copies[node], example_of(node).dtype))
+        for part in parts.parts:
+            if isinstance(part, Between):
+                copies[part.node] = self._between(graph, part, copies)
+            elif run := self.compile(part, parts):
+                call = graph.call_function(run, tuple(copies[node] for node in part.inputs))
+                for number, node in enumerate(part.outputs):
+                    copies[node] = graph.call_function(getitem, (call, number))
+            else:
+                for node in part.nodes:
+                    copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.node_copy(parts.module.graph.output_node(), copies.__getitem__)
+        forward = GraphModule(parts.module, graph).forward
+        return unwatched(forward) if self.report else forward
+
+    def _between(self, graph: Graph, part: Between, copies: dict[Node, Node]) -> Node:
+        node, report = part.node, self.report
+        made = graph.node_copy(node, copies.__getitem__)
+        if part.is_compiled:
+            bodies = [self.build(body) for body in part.bodies]
+            if name_of(node) == CHECKPOINT:
+                call = partial(checkpoint, *bodies, use_reentrant=False)
+            else:
+                counts = [len(b.module.graph.find_nodes(op="placeholder")) for b in part.bodies]
+                call = partial(cast(Run, node.target), *map(calling, bodies, counts))
+            made.target = lambda *args, **kwargs: call(*args, **kwargs)  # FX wants a name
+            made.args = made.args[len(bodies) :]
+        elif name_of(node) == "register_hook" and part.bodies:
+            made.target = _register_hook
+        elif report and not part.bodies and node.op in ("call_function", "call_method"):
+            line = source_line(node)
+
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                with Watch(report, part.reason, line):
+                    return run_node(node, args, kwargs)
+
+            # A mode that is entered under the watch would be left with it.
+            if any(isinstance(example_of(n), Tensor) for n in node.all_input_nodes):
+                made.op, made.target = "call_function", watched
+        return made
+
+
+def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
+    """A region has several results, and autograd gives None to the hook of one that is unused."""
+    tensor.register_hook(lambda gradient: None if gradient is None else body(gradient, *captured))
+    return tensor
+
+
+def uses_inductor(stretch: Stretch, parts: Split, options: Options) -> bool:
+    carved = stretch.carved
+    has_use = carved.leaves_work or wants_cuda_graphs(carved.recording.results, options)
+    is_allowed = options.rest == "inductor" and not (parts.has_transform or stretch.is_eager)
+    return is_allowed and has_use and bool(carved.recording.results)
+
+
+def as_written(stretch: Stretch) -> Run:
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in stretch.inputs}
+    for node in stretch.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in stretch.outputs))
+    return GraphModule({}, graph).forward
+
+
+def compile_stretch(
+    options: Options, stretch: Stretch, parts: Split, call_of: Any = steps.call_of
+) -> Run | None:
+    carved, recording = stretch.carved, stretch.recording
+    has_inductor = uses_inductor(stretch, parts, options)
+    if not (carved.regions or has_inductor):
+        return None
+    code, original = Code(), as_written(stretch)
+    parameters = ", ".join(f"a{number}" for number in range(len(stretch.inputs)))
+    inputs = {node: code.hold(tensor) for node, tensor in stretch.constants.items()}
+    owners = _name_inputs(code, stretch, inputs)
+
+    def fall_back(reason: object, *arguments: Any) -> Any:
+        line = source_line(stretch.nodes[0])
+        if options.strict:
+            refuse(LeftOp("the ops that start", str(reason), line))
+        warnings.warn(f"idxc leaves the ops that start at {line} to torch: {reason}", stacklevel=2)
+        return original(*arguments)
+
+    # DDP runs what it has compiled on fakes.
+    is_fake = f"{code.hold(dispatch_mode_count)}() and {code.hold(is_traced)}()"
+    code.lines.append(f"if {is_fake}: return {code.hold(original)}({parameters})")
+    if shares := steps.aliasing_test(code, carved, inputs):
+        reason = code.hold("they write to a tensor that shares memory with another")
+        code.lines.append(f"if {shares}: return {code.hold(fall_back)}({reason}, {parameters})")
+    names = steps.write_draws(code, carved, inputs)
+    with code.block("try:"), steps.without_autocast(code, stretch.has_autocast):
+        if has_inductor:
+            inductor.write_call(code, stretch, names, owners, options.inductor)
+        else:
+            later = [node for node, owner in owners.items() if owner in stretch.changed_later]
+            steps.write_eager_steps(code, carved, names, later, call_of)
+    with code.block(f"except {code.hold(UnsupportedError)} as error:"):
+        retry = f"return {code.hold(fall_back)}(error, {parameters})"
+        code.lines.append("raise" if carved.changed_by_steps else retry)  # or it might write twice
+    known = steps.write_effects(code, carved, inputs, names)
+    outputs = code.build(tuple(stretch.returned), known)
+    for fake in plain_tensors(stretch.returned):
+        axes = {axis for axis, size in enumerate(fake.shape) if isinstance(size, SYMBOLIC)}
+        if axes and recording.outputs[id(fake)].base not in inputs:
+            code.lines.append(code.call(private.mark_dynamic_axes, (fake, axes), {}, known))
+    code.lines.append(f"return {outputs}")
+    return code.define(parameters)
+
+
+def _name_inputs(code: Code, stretch: Stretch, names: steps.Names) -> dict[Node, Node]:
+    """Spells the recording's inputs, and gives the node of Dynamo's that each is part of."""
+    nodes = {id(value_of(node)): node for node in stretch.carved.recording.inputs}
+    owners = {}
+
+    def visit(value: Any, source: str, owner: Node) -> None:
+        code.offer(value, source)
+        if isinstance(value, list | tuple):
+            for number, item in enumerate(value):
+                visit(item, f"{source}[{number}]", owner)
+        elif isinstance(value, Tensor) and id(value) in nodes:
+            names[nodes[id(value)]], owners[nodes[id(value)]] = source, owner
+        elif isinstance(value, Tensor):
+            for name, part in (parts_of(value) or {}).items():
+                visit(part, f"getattr({source}, {code.hold(name)})", owner)
+
+    for number, (owner, value) in enumerate(zip(stretch.inputs, stretch.arguments, strict=True)):
+        visit(value, f"a{number}", owner)
+    return owners

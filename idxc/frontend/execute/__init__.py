@@ -1,0 +1,1 @@
+"""Runs a partitioned graph, as straight-line Python or through Inductor."""

@@ -1,0 +1,1 @@
+"""Writes recorded ATen ops as a function of the idx dialect."""

@@ -1,0 +1,192 @@
+"""Turns a whole model into a module that stands alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from xdsl.dialects.builtin import ModuleOp
+
+from idxc.autodiff.links import set_positions
+from idxc.dialects.locations import set_name
+from idxc.dialects.sizes import Dim, Size, is_never_negative
+from idxc.errors import ArgumentError, UnsupportedError
+from idxc.frontend.importer.graph import describe
+from idxc.frontend.importer.items import ItemImporter
+from idxc.frontend.locations import user_name
+from idxc.frontend.record.effects import is_random
+from idxc.frontend.record.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
+from idxc.frontend.record.standins import Policy, StandIns, row_policy
+from idxc.frontend.record.trace import modules_behind, record, with_static_fallback
+from idxc.frontend.rules.constants import emit_runs, runs_of
+from idxc.torch_private import compile_lock, tree_leaves, tree_leaves_with_path, tree_map_only
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A module, and the value of each argument of its function.
+
+    The arguments are the inputs, the parameters, the buffers, then any other large tensors that
+    the model holds. The results are the model's, then the new value of each argument it writes to.
+    """
+
+    module: ModuleOp
+    arguments: tuple[torch.Tensor, ...]
+
+
+def import_fx(model: Any, example_inputs: Any = None) -> ModuleOp:
+    """A module whose function takes the model's inputs, then its parameters and buffers.
+
+    `model` is an `nn.Module`, a `GraphModule`, an `ExportedProgram` or a function. Row counts are
+    dynamic where the model allows it. `str(module)` is valid input to `idxc compile`.
+    """
+    return export(model, example_inputs).module
+
+
+def export(model: Any, example_inputs: Any = None) -> Exported:
+    kwargs: Mapping[str, Any] = {}
+    if isinstance(model, ExportedProgram):
+        if example_inputs is None and model.example_inputs is not None:
+            example_inputs, kwargs = model.example_inputs
+        state = [
+            model.state_dict.get(name, model.constants.get(name)) for name in _state_names(model)
+        ]
+        model = model.module()
+    else:
+        state = (
+            [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+        )
+    if not callable(model):
+        raise ArgumentError(f"expected a model or a function, but got {type(model).__name__}")
+    if example_inputs is None:
+        raise ArgumentError("example inputs are needed, to give the model's shapes and dtypes")
+    if isinstance(example_inputs, dict):
+        example_inputs, kwargs = (), example_inputs
+    args = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+    attempt = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
+    with compile_lock, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+        return with_static_fallback(attempt, row_policy([]))
+
+
+def _state_names(program: ExportedProgram) -> list[str]:
+    return [*program.graph_signature.parameters, *program.graph_signature.buffers]
+
+
+class _LocatingInterpreter(Interpreter):
+    """Runs a graph so that each op keeps the source line that the graph has for it."""
+
+    def __init__(self, module: GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self.recorder, self.extra_traceback = recorder, False
+
+    def run_node(self, n: Node) -> Any:
+        self.recorder.fixed_trace = n.meta.get("stack_trace")
+        return super().run_node(n)
+
+
+def _runner(model: Any, recorder: Recorder) -> Callable[..., Any]:
+    if not isinstance(model, GraphModule):
+        return model  # type: ignore[no-any-return]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return model(*args, **kwargs)
+        return _LocatingInterpreter(model, recorder).run(*args)
+
+    return run
+
+
+def _export(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], state: Sequence[Any], policy: Policy
+) -> Exported:
+    stand_ins = StandIns(policy, MAX_CONSTANT_RUNS)
+    recorder = stand_ins.recorder
+
+    declare = partial(stand_ins.add, key="", is_argument=True)
+    fake_args, fake_kwargs = tree_map_only(torch.Tensor, declare, (args, kwargs))
+    input_count = len(stand_ins.all)
+    for tensor in state:
+        declare(tensor, is_argument=False)
+    declared = len(stand_ins.all)
+
+    def call() -> list[Node]:
+        results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
+        tensors = [result for result in results if torch.is_tensor(result)]
+        return [recorder.node_of(stand_ins.fake_of(tensor)) for tensor in tensors]
+
+    modules = [module for root in modules_behind(model) for module in root.modules()]
+    outputs, _ = record(stand_ins, call, model, modules)
+    outputs += [value.node for value in recorder.inputs.values() if value.is_written]
+    if not outputs:
+        raise ArgumentError("the model returns no tensor")
+    for node in filter(is_random, recorder.graph.nodes):
+        hint = "it draws random numbers (for dropout, call model.eval() first)"
+        raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
+
+    importer, arguments = ItemImporter(), []
+    for number, stand_in in enumerate(stand_ins.all):
+        fake = stand_in.fake
+        is_written = recorder.inputs[stand_in.node].is_written
+        is_constant = number >= declared and not (is_written or fake.requires_grad)
+        runs = runs_of(stand_in.real, MAX_CONSTANT_RUNS) if is_constant else None
+        if runs is None:
+            importer.add_argument(stand_in.node)
+            arguments.append(stand_in.real)
+        else:
+            importer.values[stand_in.node] = importer.apply(emit_runs, [runs], [], fake, "")
+    for node in recorder.graph.nodes:
+        if node.target is new_leaf:
+            importer.values[node] = importer.values[node.all_input_nodes[0]]
+        elif node.op == "call_function":
+            importer.emit(node)
+    results = [importer.result(node).dense() for node in outputs]
+    for guard in dict.fromkeys(guard.expr for guard in stand_ins.shape_env.guards):
+        _require(importer, guard.xreplace(stand_ins.shape_env.replacements))
+    function, sizes = importer.finish("main", results)
+    if sizes:
+        raise UnsupportedError(f"no input has the size {importer.size_named(sizes[0])}")
+    paths = (
+        p for p, v in tree_leaves_with_path(dict(args=args, kwargs=kwargs)) if torch.is_tensor(v)
+    )
+    if (
+        len(names := [user_name("".join(map(str, p)).lstrip("['"), model) for p in paths])
+        == input_count
+    ):
+        for argument, name in zip(function.args, names, strict=False):
+            set_name(argument, name)
+    if weights := range(input_count, len(arguments)):
+        set_positions(function, "weights", weights)
+    return Exported(ModuleOp([function]), tuple(arguments))
+
+
+def _require(importer: ItemImporter, guard: Any) -> None:
+    """Has the module test what the model's Python took for granted about sizes."""
+    if guard is sympy.true or free_unbacked_symbols(guard):
+        return
+    if isinstance(guard, sympy.And):
+        for part in guard.args:
+            _require(importer, part)
+        return
+    if not isinstance(guard, sympy.Rel):
+        raise UnsupportedError(f"a module cannot test that {guard}")
+    left, right = (importer.symbols.polynomial(side) for side in guard.args)
+    gap = left - right
+    margins: dict[str, list[Dim]] = {
+        "==": [gap, -gap],
+        "!=": [gap * gap - 1],
+        ">=": [gap],
+        ">": [gap - 1],
+        "<=": [-gap],
+        "<": [-gap - 1],
+    }
+    for margin in margins[guard.rel_op]:
+        if isinstance(margin, Size) and not is_never_negative(margin):
+            importer.builder.require(margin, f"the model needs {left} {guard.rel_op} {right}")

@@ -1,0 +1,1 @@
+"""Chooses the regions of a recorded graph that idxc compiles."""

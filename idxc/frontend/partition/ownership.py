@@ -1,0 +1,179 @@
+"""Which nodes idxc takes.
+
+The rule is the same for every device and target. Of most graphs idxc takes all that it can import.
+Of the others it takes the indexing ops and batched GEMMs, and those of their neighbours whose
+fusion saves a trip through memory. Dense chains then stay with the rest, which fuses them as well.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+
+from idxc.frontend.options import Options
+from idxc.frontend.partition.roles import (
+    ANCHORS,
+    FREE,
+    FUSIBLE,
+    Role,
+    Roles,
+    aten,
+    has_gpu_tensors,
+    packet_of,
+    producer_of,
+    role_of,
+    value_of,
+    widest_operands,
+)
+from idxc.frontend.record.small_writes import size_hint
+
+# A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
+MAX_RECOMPUTED_DEPTH = 32
+# Torch's kernels for these beat what idxc would import: a pass for each of k, or all the scores.
+_TUNED_IN_TORCH = {aten.topk, aten._scaled_dot_product_flash_attention_for_cpu}
+_READ_TABLES = {aten._embedding_bag, aten._embedding_bag_forward_only}
+
+
+@dataclass
+class Ownership:
+    roles: Roles
+    takes_all: bool
+    taken: set[Node] = field(default_factory=set)  # views and constants belong to whoever uses them
+    recomputed: set[Node] = field(default_factory=set)  # by each region that needs them
+    left: dict[Node, str] = field(default_factory=dict)  # indexing ops and GEMMs, with the reason
+
+    def leaves_work(self, nodes: Sequence[Node]) -> bool:
+        """Whether Inductor could do better on the rest than one ATen call for each op."""
+        roles = self.roles
+        rest = {node for node in nodes if node not in self.taken and not roles.stays_on_host(node)}
+        if self.takes_all:
+            return any(torch.Tag.pointwise in getattr(node.target, "tags", ()) for node in rest)
+        fusible = {node for node in rest if roles.of(node) in FUSIBLE}
+        return any(
+            roles.of(node) is Role.FOREIGN or not fusible.isdisjoint(roles.consumers(node))
+            for node in rest
+            if roles.of(node) in (Role.FOREIGN, *FUSIBLE)
+        )
+
+
+def is_taken_whole(nodes: Sequence[Node]) -> bool:
+    """Whether idxc should take all that it can of a graph, and so need no other compiler.
+
+    Only then can it move a product across an index, and keep higher derivatives inside a region.
+    A graph with convolutions stays with Inductor, which chooses their layouts.
+    """
+    has_indexing = any(role_of(node) in (Role.GATHER, Role.SCATTER) for node in nodes)
+    return has_indexing and not any(packet_of(node) is aten.convolution for node in nodes)
+
+
+def choose_ownership(graph: Graph, options: Options) -> Ownership:
+    nodes, roles = list(graph.nodes), Roles(has_gpu_tensors(graph.nodes))
+    ownership = Ownership(roles, options.takes_all)
+    for node in nodes:
+        if roles.of(node) in ANCHORS:
+            if (reason := roles.obstacle(node)) is None:
+                ownership.taken.add(node)
+            elif node is producer_of(node):
+                ownership.left[node] = reason
+    per_entry = _take_consumers(nodes, ownership)
+    producers = _take_producers(nodes, ownership)
+    _choose_recomputed(nodes, ownership, per_entry | producers)
+    if options.takes_all:
+        work = (n for n in nodes if n.op == "call_function" and roles.of(n) not in FREE)
+        work = (n for n in work if not (options.leaves_tuned and packet_of(n) in _TUNED_IN_TORCH))
+        ownership.taken.update(node for node in work if roles.obstacle(node) is None)
+    return ownership
+
+
+def _take_consumers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
+    """Follow values out of gathers and scatters. Returns those that come from a gather."""
+    roles, taken = ownership.roles, ownership.taken
+    per_entry: set[Node] = set()
+    growing: set[Node] = set()
+
+    def can_follow(value: Node, consumer: Node) -> bool:
+        if roles.of(consumer) is Role.REDUCTION and value not in per_entry:
+            return False
+        return roles.can_take(consumer, FUSIBLE)
+
+    for node in nodes:
+        role = roles.of(node)
+        if role in FUSIBLE:
+            operands = [roles.base(operand) for operand in widest_operands(node)]
+            sources = [value for value in operands if value in growing]
+            if not sources:
+                if operands and operands[0] in taken and _is_result_layout(node, roles):
+                    taken.add(node)
+                continue
+            if roles.obstacle(node) is not None:
+                continue
+            taken.add(node)
+            if per_entry.intersection(sources):
+                per_entry.add(node)
+            joins_rest = any(v not in taken and v.op == "call_function" for v in operands)
+            if joins_rest and len(roles.consumers(node)) > 1:
+                continue  # or a residual stream would be followed through the whole model
+        elif node not in taken or role is Role.GEMM:
+            continue
+        elif role is Role.GATHER:
+            per_entry.add(node)
+        # Where the rest must make a pass over a value anyway, it fuses the other uses for free.
+        if all(
+            user in taken or roles.of(user) is Role.INERT or can_follow(node, user)
+            for user in roles.consumers(node)
+        ):
+            growing.add(node)
+    return per_entry
+
+
+def _is_result_layout(node: Node, roles: Roles) -> bool:
+    """Whether the op before it can write this value directly: a copy, or a sum of products."""
+    source = roles.base(node.all_input_nodes[0])
+    is_sum = packet_of(node) is aten.sum and roles.of(source) is Role.GEMM
+    folds = roles.of(node) is Role.COPY or (is_sum and roles.consumers(source) == [node])
+    return folds and roles.obstacle(node) is None
+
+
+def _take_producers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:
+    """Follow updates and indices back to what must be in memory anyway."""
+    roles, taken = ownership.roles, ownership.taken
+    found: set[Node] = set()
+
+    def can_inline(value: Node, consumer: Node) -> bool:
+        reads_repeatedly = roles.of(consumer) in (Role.GATHER, Role.GEMM) or (
+            packet_of(consumer) in _READ_TABLES
+        )
+        is_table = reads_repeatedly and value_of(value).is_floating_point()
+        return consumer in taken and (roles.of(value) is Role.COPY or not is_table)
+
+    for node in reversed(nodes):
+        if node in taken or roles.of(node) not in (Role.COPY, Role.ELEMENTWISE):
+            continue
+        consumers = roles.consumers(node)
+        is_wanted = consumers and all(can_inline(node, consumer) for consumer in consumers)
+        if is_wanted and node is producer_of(node) and roles.obstacle(node) is None:
+            taken.add(node)
+            found.add(node)
+    return found
+
+
+def _trains_larger_table(gather: Node) -> bool:
+    """Each region that repeated such a gather would write a gradient for the whole table."""
+    table, rows = value_of(gather.all_input_nodes[0]), value_of(gather)
+    return table.requires_grad and size_hint(table.numel()) > size_hint(rows.numel())
+
+
+def _choose_recomputed(nodes: Sequence[Node], ownership: Ownership, wide: set[Node]) -> None:
+    roles = ownership.roles
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        if node in wide and roles.of(node) is Role.GATHER and _trains_larger_table(node):
+            continue
+        if node in wide and roles.of(node) is not Role.REDUCTION and node is producer_of(node):
+            depth = 1 + max((depths.get(roles.base(v), 0) for v in node.all_input_nodes), default=0)
+            if depth <= MAX_RECOMPUTED_DEPTH:
+                depths[node] = depth
+    ownership.recomputed.update(depths)

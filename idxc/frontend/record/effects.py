@@ -1,0 +1,187 @@
+"""A recorded function, in three parts: a pure graph, writes to its inputs, and views of results."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+
+from idxc import torch_private as private
+from idxc.frontend.record.recorder import DRAWS, Recorder, Value, new_leaf, with_defaults
+from idxc.frontend.strides import is_dense, repeated_axes
+from idxc.torch_private import FakeTensor, OpOverload
+
+aten = torch.ops.aten
+View = tuple[Callable[..., Any], Sequence[Any], int | None]  # op, arguments, which result
+# Larger constants are arguments, which cost nothing in a kernel.
+MAX_INLINE_RUNS = 4
+
+
+@dataclass(frozen=True)
+class Output:
+    """A tensor that the function gives out: an input or a result, and then views of it."""
+
+    base: Node
+    views: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Write:
+    target: Node
+    result: Node
+    has_history: bool
+
+
+@dataclass(frozen=True)
+class Recording:
+    graph: Graph
+    inputs: list[Node]
+    results: list[Node]
+    writes: list[Write]
+    outputs: dict[int, Output]  # by the identity of the fake
+
+    @property
+    def is_tracked(self) -> bool:
+        return any(node.meta.get("is_tracked") for node in self.graph.nodes)
+
+
+def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
+    """Tensors that share memory in eager are views of one result, and so share it here."""
+    values = {id(fake): recorder.value_of(fake) for fake in given_out}
+    sharing = Counter(_base_of(value) for value in values.values())
+    inputs = {value: node for node, value in recorder.inputs.items()}
+    outputs = {}
+    for key, value in values.items():
+        root = _base_of(value)
+        is_whole = statically_known_true(value.fake.numel() == root.fake.numel())
+        is_untracked_view = value is not root and value.stops and value.fake.requires_grad
+        if root in inputs or root.node.target is new_leaf:
+            outputs[key] = Output(inputs.get(root, root.node), _views(value))
+        elif sharing[root] == 1 and is_whole and is_dense(value.fake) and not is_untracked_view:
+            outputs[key] = Output(recorder.node_of(value.fake), ())
+        else:
+            outputs[key] = Output(recorder.current(root), _views(value))
+    writes = [Write(n, v.node, v.has_history) for n, v in recorder.inputs.items() if v.is_written]
+    bases = [output.base for output in outputs.values() if output.base.op != "placeholder"]
+    results = list(dict.fromkeys([*bases, *(write.result for write in writes)]))
+    _close(recorder.graph, results)
+    return Recording(recorder.graph, list(recorder.inputs), results, writes, outputs)
+
+
+def _close(graph: Graph, results: Sequence[Node]) -> None:
+    """Gives the graph its results, and drops what neither they nor an effect depend on."""
+    graph.output(list(results))
+    for node in reversed(graph.nodes):
+        if node.target is new_leaf and node not in results:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+        has_effect = node.meta.get("val") is None or is_random(node) or binds_size(node)
+        if node.op == "call_function" and not node.users and not has_effect:
+            graph.erase_node(node)
+
+
+def _base_of(value: Value) -> Value:
+    """What it is a view of, to autograd: a write can give a detached tensor its own history."""
+    has_own_history = value.stops and value.has_history and value.fake.grad_fn is not None
+    return value if value.parent is None or has_own_history else _base_of(value.parent)
+
+
+def _views(value: Value) -> tuple[View, ...]:
+    if value is _base_of(value) or value.parent is None or value.view is None:
+        return ()
+    is_stopped = value.stops and value.view[0] is not aten.detach.default
+    return (*_views(value.parent), value.view, *[(_untracked_view, (), None)] * is_stopped)
+
+
+def _untracked_view(tensor: Tensor) -> Tensor:
+    """No gradient passes it, but unlike a detached tensor it keeps `requires_grad`, as in eager."""
+    with torch.no_grad():
+        return tensor.view_as(tensor)
+
+
+def is_random(node: Node) -> bool:
+    op = node.target
+    if isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags:
+        return bool(with_defaults(op, node.args, node.kwargs).get("dropout_p", 1) != 0)
+    return op in DRAWS
+
+
+def unbacked_symbols(node: Node) -> set[Any]:
+    """The numbers that the node has or takes, and that depend on data."""
+    leaves = private.tree_leaves([node.meta.get("val"), [*node.args], {**node.kwargs}])
+    kinds = Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
+    return set(free_unbacked_symbols([leaf for leaf in leaves if isinstance(leaf, kinds)]))
+
+
+def binds_size(node: Node) -> bool:
+    """Whether the node may be the first to know a number that depends on data."""
+    tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+    if tags.isdisjoint(getattr(node.target, "tags", ())):
+        return False
+    known = free_unbacked_symbols([operand.meta["val"] for operand in node.all_input_nodes])
+    return not set(free_unbacked_symbols(node.meta["val"])).issubset(known)
+
+
+def new_fake(like: Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:
+    """Under a fake mode. It is no leaf, so it can be written to: the real one is the judge."""
+    fake = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+    if not like.requires_grad or repeated_axes(fake):
+        return fake.requires_grad_(like.requires_grad)
+    with torch.enable_grad():
+        return fake.fill_(fake.new_empty(()).requires_grad_())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is an array in memory, or a fake or a transform's wrapper of one."""
+    is_array = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_array and (isinstance(tensor, FakeTensor) or not private.has_own_dispatch(tensor))
+
+
+def parts_of(tensor: Tensor) -> dict[str, Tensor] | None:
+    """The plain tensors inside a subclass such as PyG's `EdgeIndex`, if they can stand for it.
+
+    They cannot for floats, since autograd records the subclass and not its parts.
+    """
+    if not private.is_flattenable(tensor) or tensor.is_floating_point() or tensor.is_complex():
+        return None
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
+    return parts if all(isinstance(p, Tensor) and is_plain(p) for p in parts.values()) else None
+
+
+def plain_tensors(value: Any) -> list[Tensor]:
+    """The fakes in a result, with each subclass as its parts."""
+    tensors = [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [part for tensor in tensors for part in (parts_of(tensor) or {"": tensor}).values()]
+
+
+def rebuilder(like: Any) -> Callable[..., Tensor]:
+    """Makes a subclass as `like` is, from its parts, its shape and its strides."""
+    kind, context = type(like), like.__tensor_flatten__()[1]
+    return lambda parts, shape, strides: kind.__tensor_unflatten__(parts, context, shape, strides)
+
+
+@contextmanager
+def apart_from_caller() -> Iterator[None]:
+    """Recording sees none of the caller's modes, transforms or hooks, and leaves nothing cached."""
+    was_suspended, was_cached = private.suspend_saved_hooks(True), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            torch.set_grad_enabled(is_on := torch.is_grad_enabled()),
+            private.without_modes(),
+            private.without_transforms(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(is_on),
+            torch.autograd.set_multithreading_enabled(False),
+            private.allow_forward_mode(True),
+        ):
+            yield
+    finally:
+        private.suspend_saved_hooks(was_suspended)
+        torch.set_autocast_cache_enabled(was_cached)

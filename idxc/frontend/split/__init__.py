@@ -1,0 +1,1 @@
+"""Cuts Dynamo's graph into stretches that can be recorded."""

@@ -1,0 +1,289 @@
+"""A function of a module, callable on tensors. It and its derivatives compile on first use."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from operator import or_
+from typing import Any, TypeVar
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, SSAValue
+
+from idxc.autodiff.batch import batch_function
+from idxc.autodiff.derive import jvp_function, vjp_function
+from idxc.autodiff.functions import (
+    ancestors,
+    body_of,
+    dims_of,
+    influences,
+    restrict,
+    results_of,
+    size_type,
+    unbound_names,
+)
+from idxc.autodiff.links import link, positions_of
+from idxc.autodiff.saved import backward_for, may_reuse, vjp_from_saved, worth_reusing
+from idxc.dialects.builder import functions
+from idxc.dialects.sizes import Size, names_in
+from idxc.dialects.types import is_tensor
+from idxc.pipeline import (
+    TENSOR_PASSES,
+    compile_kernels,
+    compile_schedules,
+    compile_tensors,
+    run_passes,
+)
+from idxc.runtime import progress
+from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Reuse, Run, Split
+from idxc.runtime.host import load_functions
+from idxc.targets import Target, find_target
+
+T = TypeVar("T")
+Influences = tuple[frozenset[int], ...]
+
+
+@progress.stage("rewriting")
+def lower_tensors(
+    function: FuncOp, target: Target, passes: Sequence[str] = TENSOR_PASSES, is_final: bool = True
+) -> list[FuncOp]:
+    """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves.
+
+    Unless it `is_final`, the copy keeps what a further derivative needs.
+    """
+    module = ModuleOp([function.clone()])
+    _debug("before lowering", module)
+    if is_final:
+        compile_tensors(module, target, passes)
+    else:
+        run_passes(module, passes, target, verify=False)
+    lowered = list(functions(module))
+    for half in lowered:
+        half.detach()
+    return lowered
+
+
+@progress.stage("fusing")
+def load_function(function: FuncOp, target: Target) -> Run:
+    """Fuse and build, in place, what `lower_tensors` gave."""
+    module = ModuleOp([function])
+    compile_kernels(module, target)
+    return load_kernels(module, target)
+
+
+def load_kernels(module: ModuleOp, target: Target) -> Run:
+    """Schedule and build, in place, a module of one function that is already fused."""
+    _debug(f"lowered for {target.name}", module)
+    program = compile_schedules(module, target)
+    for kernel in program.kernels if debug_level() > 1 else ():
+        if kernel.kind == "fused":
+            print(f"// ----- idxc: {kernel.name}\n{kernel.source}", file=sys.stderr, flush=True)
+    [run] = load_functions(program).values()
+    return run
+
+
+def target_for(device: torch.device, name: str | None, atomics: bool = False) -> Target:
+    if device.type == "cpu" and name in (None, "cpu"):
+        return find_target("cpu")
+    from idxc.runtime import gpu
+
+    return gpu.target_for(device, name, atomics)
+
+
+def debug_level() -> int:
+    """IDXC_DEBUG=1 prints each function before and after lowering; 2 adds generated source."""
+    setting = os.environ.get("IDXC_DEBUG") or "0"
+    return int(setting) if setting.isdigit() else 1
+
+
+def _debug(title: str, module: ModuleOp) -> None:
+    if debug_level():
+        print(f"// ----- idxc: {title}\n{module!s}", file=sys.stderr, flush=True)
+
+
+class CompiledModule(Differentiable):
+    """`function` is at the tensor level, and is never changed.
+
+    `paths` gives each result more arguments to have a gradient for, which is then zeros.
+    """
+
+    def __init__(
+        self,
+        function: FuncOp,
+        *,
+        target: str | None = None,
+        atomics: bool = True,
+        device: torch.device | None = None,
+        paths: Influences = (),
+        is_derived: bool = False,
+        tunes: bool = False,
+    ) -> None:
+        if target is not None:
+            find_target(target)
+        kinds, gives = (tuple(map(is_tensor, vs)) for vs in (function.args, results_of(function)))
+        found = influences(function, through_masks=is_derived)
+        found = tuple(map(or_, found, paths)) if paths else found
+        super().__init__(Interface(function.sym_name.data, kinds, gives, found), device)
+        self.function = function
+        self.settings: dict[str, Any] = {"target": target, "atomics": atomics, "device": device}
+        self.settings["tunes"] = tunes
+        self.can_be_traced = all(gives) and not any(op.regions for op in body_of(function))
+        self._made: dict[Hashable, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<idxc function @{self.interface.name}: {self.function.function_type}>"
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made.setdefault(key, make())
+        made: T = self._made[key]
+        return made
+
+    def derive(self, transform: Callable[[FuncOp], FuncOp]) -> CompiledModule:
+        return CompiledModule(transform(self.function), **self.settings, is_derived=True)
+
+    def target_for(self, device: torch.device) -> Target:
+        target = target_for(device, self.settings["target"], self.settings["atomics"])
+        return replace(target, tunes=True) if self.settings["tunes"] else target
+
+    def load(
+        self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
+    ) -> tuple[Run, Positions]:
+        """The primal, or the forward for `inputs`, and which results overwrite their arguments."""
+        return load_function(function, target), ()
+
+    def call_traced(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        from idxc.jit.torch_op import call_traced
+
+        return call_traced(self, arguments)
+
+    def sizes_in(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The value that these arguments give each size's name."""
+        return {
+            name: arguments[i].shape[axis] if self.interface.is_tensor[i] else arguments[i]
+            for name, (i, axis) in self._extents.items()
+        }
+
+    def primal(self, device: torch.device) -> Run:
+        target = self.target_for(device)
+
+        def make() -> Run:
+            return self.load(lower_tensors(self.function, target)[0], target)[0]
+
+        return self.remember(("primal", target), make)
+
+    def joint(self, inputs: Positions) -> FuncOp:
+        name, outputs = self.interface.name, self.interface.outputs_of(inputs)
+        return self.remember(
+            ("joint", inputs),
+            lambda: link(
+                vjp_function(self.function, f"{name}_vjp", inputs, outputs),
+                "vjp",
+                name,
+                inputs=inputs,
+                outputs=outputs,
+            ),
+        )
+
+    def described(self, device: torch.device, inputs: Positions) -> list[FuncOp]:
+        """Copies of what a call compiles, if it wants the gradients of `inputs`."""
+        return [self.joint(inputs).clone()]
+
+    def split(self, device: torch.device, inputs: Positions) -> Split:
+        target, joint = self.target_for(device), self.joint(inputs)
+        can_reuse = self.can_be_traced and may_reuse(joint)
+        forward, backward = lower_tensors(joint, target, is_final=not can_reuse)
+        saved = positions_of(backward, "saved")
+
+        def load_backward(wanted: Positions, present: Positions) -> Run:
+            return load_function(backward_for(backward, wanted, present), target)
+
+        kinds = tuple(map(is_tensor, results_of(forward)))
+        reuse, count = None, len(self.interface.influences)
+        if can_reuse and (exposed := worth_reusing(forward, backward, count)):
+            reuse = self._reuse(forward.clone(), backward, target, exposed)
+        run, overwritten = self.load(forward, target, inputs, saved)
+        return Split(run, kinds, saved, load_backward, overwritten, None if overwritten else reuse)
+
+    def _reuse(
+        self, forward: FuncOp, backward: FuncOp, target: Target, exposed: Positions
+    ) -> Reuse:
+        paths = self.interface.influences
+        paths += (frozenset(),) * (len(results_of(forward)) - len(paths))
+
+        def differentiable(wanted: Positions, present: Positions) -> Run:
+            return self.derive(lambda _: backward_for(backward, wanted, present)).call
+
+        def merged(
+            kept: Positions, residuals: Residuals, wanted: Positions, present: Positions
+        ) -> Run:
+            made = vjp_from_saved(forward, kept, self._size_types(residuals), wanted, present)
+            return load_function(lower_tensors(made, target)[0], target)
+
+        whole = CompiledModule(forward, **self.settings, paths=paths)
+        return Reuse(exposed, whole, cache(differentiable), cache(merged))
+
+    def _size_types(self, residuals: Residuals) -> list[Attribute]:
+        dims = [dims_of(self.function.args[i].type)[axis] for i, axis in residuals.extents]
+        return [*map(size_type, names_in(*dims))]
+
+    @cached_property
+    def _extents(self) -> dict[str, tuple[int, int]]:
+        """For each size's name, an argument and an axis that have it."""
+        return {
+            dim.name: (argument.index, axis)
+            for argument in self.function.args
+            for axis, dim in enumerate(dims_of(argument.type))
+            if isinstance(dim, Size) and dim.name
+        }
+
+    def residuals(self, inputs: Positions) -> Residuals:
+        def make() -> Residuals:
+            joint = self.joint(inputs)
+            _, sources = ancestors(results_of(joint)[-len(inputs) :])
+            arguments = joint.args[: len(self.function.args)]
+            kept = [a for a in arguments if a in sources or not is_tensor(a)]
+            names = unbound_names(kept, (), arguments)
+            return Residuals(tuple(a.index for a in kept), tuple(self._extents[n] for n in names))
+
+        return self.remember(("residuals", inputs), make)
+
+    def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
+        def transform(function: FuncOp) -> FuncOp:
+            joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs)
+            arguments: list[SSAValue | Attribute] = [
+                *(joint.args[i] for i in residuals.arguments),
+                *self._size_types(residuals),
+                *joint.args[len(function.args) :],
+            ]
+            return restrict(joint, arguments, results_of(joint)[-len(inputs) :])
+
+        key = ("pullback", residuals, inputs, outputs)
+        return self.remember(key, lambda: self.derive(transform)).call
+
+    def pushforward(self, inputs: Positions, outputs: Positions) -> Run:
+        def transform(function: FuncOp) -> FuncOp:
+            joint = jvp_function(function, f"{self.interface.name}_jvp", inputs, outputs)
+            return restrict(joint, joint.args, results_of(joint)[-len(outputs) :])
+
+        return self.remember(("pushforward", inputs, outputs), lambda: self.derive(transform)).call
+
+    def batched(self, mapped: Positions, innermost: bool) -> tuple[Run, tuple[bool, ...]]:
+        def make() -> tuple[Run, tuple[bool, ...]]:
+            size = self.fresh_size("_batch")
+            _, has_axis = batch_function(self.function, mapped, size, innermost)
+            module = self.derive(lambda f: batch_function(f, mapped, size, innermost)[0])
+            return module.call, has_axis
+
+        return self.remember(("batched", mapped, innermost), make)
+
+    def fresh_size(self, name: str) -> Size:
+        taken = unbound_names((), (), self.function.args)
+        while name in taken:
+            name += "_"
+        return Size.named(name)
