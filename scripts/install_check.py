@@ -42,7 +42,7 @@ torch.testing.assert_close(torch.from_numpy(np.load("out.npz")["grad0"]), wanted
 
 compiled = torch.compile(gcn, backend="idxc", options={"strict": True, "rest": "eager"})
 torch.testing.assert_close(torch.autograd.grad(compiled(*inputs), x, cotangent)[0], wanted)
-assert "<svg" in idxc.explain("gcn.mlir").html()
+assert "idxc[draw]" in idxc.explain("gcn.mlir")._repr_html_()  # which is not installed
 
 idxc.scatter.install()
 import torch_scatter

@@ -57,6 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _add_target(add)
     _add_derivatives(add)
+    _add_work(add)
 
     add = command(
         "opt",
@@ -69,7 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
         "-p", "--passes", action="append", default=[], help="passes, with commas between them"
     )
     add.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
-    add.add_argument("--list-passes", action="store_true", help="print the passes' names, in order")
+    add.add_argument("--list-passes", action="store_true", help="say what each pass does, in order")
     add.add_argument(
         "--generic", "--print-op-generic", action="store_true", help="print MLIR's generic form"
     )
@@ -79,6 +80,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="treat each part between lines of `// -----` as a module of its own",
     )
     _add_target(add)
+    _add_work(add)
 
     add = command(
         "run",
@@ -161,6 +163,13 @@ def _add_derivatives(parser: argparse.ArgumentParser) -> None:
         "--grad", action="store_true", help="add the gradient for every float argument"
     )
     parser.add_argument("--jvp", action="store_true", help="add the forward-mode derivative")
+
+
+def _add_work(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the compiler's work, on standard error").add_argument
+    add("--print-ir-after-all", action="store_true", help="print the module after each pass")
+    add("--remarks", action="store_true", help="say why each rewrite fired, or did not")
+    add("--timing", action="store_true", help="say how long each pass took")
 
 
 def target_of(options: argparse.Namespace) -> Target:

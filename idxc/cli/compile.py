@@ -8,6 +8,7 @@ from pathlib import Path
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc.cli.arguments import target_of
+from idxc.cli.show_work import showing_work
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.pipeline import compile_module
 from idxc.program.artifact import Program
@@ -39,7 +40,8 @@ def main(options: Namespace) -> int:
         from idxc.cli.library import prepare
 
         write_library = prepare(options, module.clone(), stem, folder)
-    program = compile_input(options, module)
+    with showing_work(options):
+        program = compile_input(options, module)
     write_program(program, folder, [options.input])
     count = len(program.kernels)
     print(f"wrote {count} {program.target} kernel{'s' * (count != 1)} and a manifest to {folder}")

@@ -10,19 +10,10 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from xdsl.dialects.builtin import TensorType
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
-
-from idxc.dialects.dtypes import BF16, F32
-from idxc.dialects.types import dtype_of, shape_of
 from idxc.errors import ArgumentError, IdxcError
 from idxc.files import check_output, is_replaceable, write_atomically
-from idxc.source import parse_module, read_text
 
-# It also tells this module from one whose values were saved with no mark.
 _HEADER = "// Written by `idxc import`, with an .npz of the arguments' values.\n"
-_COPY_SECONDS = 2  # copying two files, or checking them out, may swap the order of their times
 
 
 def main(options: Namespace) -> int:
@@ -66,7 +57,7 @@ def _check_outputs(source: Path, output: Path) -> None:
     if os.path.realpath(output) == os.path.realpath(values):
         raise ArgumentError(f"{output}: that name is needed for the parameters' values")
     check_output(output, [source])
-    check_output(values, [source], lambda file: _is_own(file, output))
+    check_output(values, [source], _is_own)
     for other in values.parent.iterdir() if values.is_file() else ():
         is_sibling = other.stem == values.stem and other.name not in (output.name, values.name)
         if is_sibling and other.is_file() and _is_imported(other):
@@ -81,42 +72,10 @@ def _is_imported(module: Path) -> bool:
         return file.read(len(_HEADER) - 1) == _HEADER.rstrip().encode()
 
 
-def _is_own(values: Path, module: Path) -> bool:
+def _is_own(values: Path) -> bool:
     from idxc.program.arrays import is_marked
 
-    return is_marked(values) or _is_from_earlier_release(values, module)
-
-
-def _is_from_earlier_release(values: Path, module: Path) -> bool:
-    """Those saved the arguments with no mark, and then the module with no header."""
-    from idxc.program.arrays import plain_headers
-
-    try:
-        if values.stat().st_mtime > module.stat().st_mtime + _COPY_SECONDS:
-            return False
-        text = read_text(module.absolute())
-        if not text.startswith("builtin.module"):
-            return False
-        functions = list(parse_module(text).ops)
-    except (OSError, IdxcError):
-        return False
-    if len(functions) != 1 or not isinstance(functions[0], FuncOp):
-        return False
-    arguments = {f"arg{k}": argument for k, argument in enumerate(functions[0].args)}
-    headers = plain_headers(values)
-    if headers is None or headers.keys() != arguments.keys():
-        return False
-    return all(_fits(arguments[name], *header) for name, header in headers.items())
-
-
-def _fits(argument: SSAValue, shape: tuple[int, ...], dtype: str) -> bool:
-    if not isinstance(argument.type, TensorType):
-        return False
-    saved_as = F32 if dtype_of(argument) == BF16 else dtype_of(argument)
-    dims = shape_of(argument)
-    if dtype != saved_as.torch_name or len(dims) != len(shape):
-        return False
-    return all(dim == size for dim, size in zip(dims, shape, strict=True) if isinstance(dim, int))
+    return is_marked(values)
 
 
 def _load(path: Path) -> tuple[Any, None]:

@@ -11,6 +11,7 @@ from xdsl.printer import Printer
 
 from idxc.cli import describe
 from idxc.cli.arguments import target_of
+from idxc.cli.show_work import showing_work
 from idxc.cli.terminal import report
 from idxc.errors import IdxcError
 from idxc.files import check_output, write_atomically
@@ -23,7 +24,8 @@ def main(options: Namespace) -> int:
     if options.list_passes:
         from idxc.pipeline import PASSES
 
-        print("\n".join(PASSES))
+        width = max(map(len, PASSES))
+        print("\n".join(f"{name:{width}}  {each.summary}" for name, each in PASSES.items()))
         return 0
     if options.output not in (None, "-"):
         check_output(options.output, [options.input])
@@ -51,7 +53,8 @@ def _transform(text: str, options: Namespace) -> str:
     if passes := ",".join(options.passes).replace(",", " ").split():
         from idxc.pipeline import run_passes
 
-        run_passes(module, passes, target)
+        with showing_work(options):
+            run_passes(module, passes, target)
     stream = StringIO()
     Printer(stream, print_generic_format=options.generic).print_op(module)
     return stream.getvalue().rstrip("\n") + "\n"

@@ -14,6 +14,7 @@ from xdsl.rewriter import Rewriter
 
 from idxc.dialects.inference import name_sizes
 from idxc.errors import UnsupportedError
+from idxc.passes.instrumentation import running
 from idxc.targets import Target, find_target
 
 SCHEDULED_FOR = "idx.scheduled_for"
@@ -27,6 +28,7 @@ class IdxPass(ModulePass):
     arch: str | None = None
     atomics: bool = True
 
+    summary: ClassVar[str] = ""  # its line in `idxc opt --list-passes`
     # What it does with a module that is already scheduled: "skips", "refuses" or "runs".
     once_scheduled: ClassVar[str] = "skips"
 
@@ -37,15 +39,16 @@ class IdxPass(ModulePass):
     def apply_for(self, module: ModuleOp, target: Target) -> None:
         """For a verified module whose sizes have names."""
         scheduled = module.attributes.get(SCHEDULED_FOR)
-        if scheduled is None:
-            self.run(module, target)
-        elif self.once_scheduled == "refuses":
-            raise UnsupportedError(f"{self.name} must come before the module is scheduled")
-        elif scheduled != describe(target):
-            wanted = describe(target)
-            raise UnsupportedError(f"the module was scheduled for {scheduled}, not for {wanted}")
-        elif self.once_scheduled == "runs":
-            self.run(module, target)
+        if scheduled is not None:
+            if self.once_scheduled == "refuses":
+                raise UnsupportedError(f"{self.name} must come before the module is scheduled")
+            if scheduled != (wanted := describe(target)):
+                raise UnsupportedError(
+                    f"the module was scheduled for {scheduled}, not for {wanted}"
+                )
+        if scheduled is None or self.once_scheduled == "runs":
+            with running(self.name, module):
+                self.run(module, target)
 
     @abstractmethod
     def run(self, module: ModuleOp, target: Target) -> None: ...

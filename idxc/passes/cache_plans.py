@@ -14,11 +14,13 @@ from idxc.dialects.indexing import PlanOp
 from idxc.dialects.shapes import ReshapeOp
 from idxc.dialects.types import dtype_of
 from idxc.passes.base import IdxPass
+from idxc.passes.instrumentation import applied
 from idxc.targets import Target
 
 
 class CachePlans(IdxPass):
     name = "cache-plans"
+    summary = "Leave one plan for each index, and keep it across calls"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
@@ -35,6 +37,7 @@ def _share_plans(block: Block) -> None:
         first = plans.setdefault((contents[op.index], op.result.type), op)
         first.properties["cached"] = UnitAttr()
         if first is not op:
+            applied(op, "it shares the plan of an earlier op on the same index")
             op.result.replace_all_uses_with(first.result)
             if first.wrap and not op.wrap:
                 # A negative index must still fail, and in the name of the op that forbids it.

@@ -29,6 +29,7 @@ def add_derivatives(module: ModuleOp, role: str) -> None:
 
 class Differentiate(IdxPass):
     name = "differentiate"
+    summary = "Add a function for the results and the gradients"
     once_scheduled = "refuses"
 
     def run(self, module: ModuleOp, target: Target) -> None:
@@ -37,6 +38,7 @@ class Differentiate(IdxPass):
 
 class Jvp(IdxPass):
     name = "jvp"
+    summary = "Add the forward-mode function"
     once_scheduled = "refuses"
 
     def run(self, module: ModuleOp, target: Target) -> None:

@@ -16,9 +16,11 @@ from xdsl.ir import SSAValue
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
+from idxc.dialects.shapes import BroadcastOp, PermuteOp
 from idxc.dialects.sizes import product as size_product
 from idxc.passes.base import IdxPass
 from idxc.passes.gemm_views import Atom, Product, Side, estimated_size, replace, sizes
+from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
 
 MAX_TINY_WORK = 1 << 21  # multiply-adds
@@ -27,6 +29,7 @@ MIN_BLAS_SIDE = 128  # from which a GPU's product is bound by its arithmetic, an
 
 class FoldPermutes(IdxPass):
     name = "fold-permutes"
+    summary = "Fold permutes, broadcasts and reshapes into a GEMM's strides"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         machine = target.architecture
@@ -40,13 +43,18 @@ class FoldPermutes(IdxPass):
             for op in reversed(gemms):
                 product, build = Product(op), Builder.before(op)
                 if not _is_gemm(product):
+                    applied(op, "with no matrix to reuse, the product is fused as a sum")
                     value = _multiply_and_sum(product, build, _read_in_order(product))
                 elif machine.pays_for_launches and _is_tiny_sum_of_rows(product):
+                    applied(op, "the product is so small that it shares a kernel's launch")
                     *outer, last = product.computed
                     value = _multiply_and_sum(product, build, [*outer, *product.summed, last])
                 elif machine.wave_width > 1 and _needs_blas_layout(product):
+                    missed(op, "the product is large, and the BLAS does not take its strides")
                     value = _in_blas_layout(product, build, copies)
                 else:
+                    if any(isinstance(v.owner, PermuteOp | BroadcastOp) for v in op.operands):
+                        applied(op, "an operand's permute or broadcast is passed as strides")
                     value = product.emit(build)
                 replace(product.result.value, product.as_result(build, value))
 

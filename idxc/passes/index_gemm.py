@@ -31,6 +31,7 @@ from idxc.passes.gemm_views import (
     replace,
     sizes,
 )
+from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
 
 
@@ -62,6 +63,7 @@ class Selection:
 
 class IndexGemm(IdxPass):
     name = "index-gemm"
+    summary = "Make a GEMM on gathered weights one GEMM for each segment"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
@@ -72,8 +74,12 @@ class IndexGemm(IdxPass):
                     continue
                 product = Product(op)
                 # A product has one plan, so it goes to the largest tensor that it can save.
-                if found := [s for s in _selections(product) if _holds_matrices(product, s)]:
+                selections = _selections(product)
+                if found := [s for s in selections if _holds_matrices(product, s)]:
+                    applied(op, "each entry picks a matrix, so this is a GEMM for each segment")
                     _pair(product, max(found, key=lambda s: estimated_size(s.side.atoms)))
+                elif selections:
+                    missed(op, "its index picks rows or columns, and not whole matrices")
 
 
 def _selections(product: Product) -> list[Selection]:

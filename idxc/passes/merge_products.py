@@ -29,14 +29,17 @@ from idxc.dialects.shapes import ViewOp
 from idxc.dialects.sizes import Dim, estimate, product
 from idxc.dialects.types import shape_of
 from idxc.passes.base import IdxPass
+from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
 
 MAX_MERGED = 4  # all their operands and results are in memory at once
 FREE_ELEMENTS = 1 << 15  # that take far less time to copy than a launch does
+_COPIES_TOO_MUCH = "joining these products' operands would copy more than it saves"
 
 
 class MergeProducts(IdxPass):
     name = "merge-products"
+    summary = "Make one GEMM of several, where launches are costly"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module) if target.architecture.pays_for_launches else ():
@@ -126,8 +129,11 @@ class _Merger:
         for members in _alike((None, member) for member in candidates):
             # Each product less is a result that is neither written nor read.
             if self._copied(members) <= 2 * (len(members) - 1) * _elements(total) + FREE_ELEMENTS:
+                applied(members[0].op, f"a sum of {len(members)} products is one product")
                 merged = {member.op.result for member in members}
                 terms = [*(v for v in terms if v not in merged), self._product(build, members)]
+            else:
+                missed(members[0].op, _COPIES_TOO_MUCH)
         if len(terms) < count:
             value, *rest = terms
             for term in rest:
@@ -140,15 +146,19 @@ class _Merger:
             return  # by its other operand, it has joined others
         shared = ops[0].operands[members[0].axes.index(-1)]
         if _elements(ops[0].result) > 2 * _elements(shared) + FREE_ELEMENTS:
-            return  # a thin input is little to save, and each wide result would be held for longer
+            missed(ops[0], "a thin input is little to save, and wide results would be held longer")
+            return
         # A function's results are whole buffers, so such a slice is copied.
         copied = self._copied(members) + 2 * sum(
             _elements(op.result) for op in ops if _is_returned(op.result)
         )
         if copied > (len(members) - 1) * _elements(shared) + FREE_ELEMENTS:
+            missed(ops[0], _COPIES_TOO_MUCH)
             return
         if not _hoist(ops, filter(None, map(self.joined.get, self._pieces(members)))):
+            missed(ops[0], "a sibling layer's operand waits for another product")
             return
+        applied(ops[0], f"{len(ops)} layers on one input share a product")
         build, axis = Builder.before(ops[0]), members[0].axes[2]
         merged = self._product(build, members)
         start: Dim = 0

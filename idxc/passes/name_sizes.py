@@ -11,6 +11,7 @@ from idxc.targets import Target
 
 class NameSizes(IdxPass):
     name = "name-sizes"
+    summary = "Name each bare ?, and find which sizes are equal"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         name_sizes(module)

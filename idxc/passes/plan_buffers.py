@@ -26,6 +26,7 @@ from idxc.targets import Target
 
 class PlanBuffers(IdxPass):
     name = "plan-buffers"
+    summary = "Give each launch its memory"
     once_scheduled = "runs"
 
     def run(self, module: ModuleOp, target: Target) -> None:

@@ -25,6 +25,7 @@ from idxc.targets import Target
 
 class RequireSizes(IdxPass):
     name = "require-sizes"
+    summary = "Make a call fail clearly where a size would be negative or overflow"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):

@@ -19,6 +19,7 @@ from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import plan_type_of, shape_of
 from idxc.passes.base import IdxPass
 from idxc.passes.cache_plans import narrowest_index, number_contents
+from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
 
 MAX_KEYED_BYTES = 32  # of one segment's sums: wider ones repay a sort
@@ -27,6 +28,7 @@ MIN_KEYED_ROWS = 8  # fewer are too few to share among threads
 
 class ScatterToSegments(IdxPass):
     name = "scatter-to-segments"
+    summary = "Turn a scatter into a sort and a segmented reduce, unless atomics suit it"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
@@ -49,7 +51,30 @@ def _to_sort(block: Block, target: Target) -> list[ScatterOp]:
         plans = (op for op in block.ops if isinstance(op, PlanOp))
         planned = {*map(plan_of, sorts), *map(plan_of, plans)}
         sorts |= {op for op in atomic if plan_of(op) in planned}
+    for op in scatters:
+        if op in sorts:
+            applied(op, f"sorted, as {_why_sorted(op, target)}")
+        else:
+            missed(op, f"not sorted, as {_why_unsorted(op, target)}")
     return [op for op in scatters if op in sorts]
+
+
+def _why_sorted(op: ScatterOp, target: Target) -> str:
+    if not target.can_add_atomically(op.dtype):
+        return f"there are no atomic adds of {op.dtype} here"
+    if not is_atomic(op, target):
+        return "its bits must not vary" if op.kind == "add" else f"{op.kind} has no atomic form"
+    if _is_better_sorted(op, target):
+        return "its ids are in order already, or recur and lead to more rows than the cache holds"
+    return "another op needs the plan of its index anyway"
+
+
+def _why_unsorted(op: ScatterOp, target: Target) -> str:
+    if op.has_one_entry:
+        return "each row has one entry, so none can collide"
+    if is_keyed(op, target):
+        return "each thread owns whole rows"
+    return "atomic adds cost less than a sort that nothing else needs"
 
 
 def _segments(op: ScatterOp) -> Dim:

@@ -43,6 +43,7 @@ _SAVED = (PlanOp, SegmentIdsOp, DenseReduceOp, ScatterOp, SegmentReduceOp, BmmOp
 
 class SplitGradient(IdxPass):
     name = "split-gradient"
+    summary = "Cut the gradient's function into a forward and a backward half"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for joint in functions(module):

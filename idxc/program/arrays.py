@@ -54,24 +54,6 @@ def is_marked(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def plain_headers(path: str | os.PathLike[str]) -> dict[str, tuple[tuple[int, ...], str]] | None:
-    """Each array's shape and dtype, or None if the file is not as an unmarked one is saved."""
-    headers = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.comment:
-                return None
-            for member in archive.infolist():
-                if member.compress_type != zipfile.ZIP_STORED:
-                    return None
-                with archive.open(member) as stream:
-                    shape, dtype = _read_header(stream)
-                headers[member.filename.removesuffix(".npy")] = shape, dtype.name
-    except _UNREADABLE:
-        return None
-    return headers
-
-
 def to_numpy(value: Tensor | int) -> np.ndarray:
     tensor = torch.as_tensor(value)
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -125,9 +125,9 @@ class Explanation:
         return whole_page(self)
 
     def _repr_html_(self) -> str:
-        from idxc.report.page import fragment
+        from idxc.report.page import for_notebook
 
-        return fragment(self)
+        return for_notebook(self)
 
     @property
     def summary(self) -> str:

@@ -7,8 +7,7 @@ from html import escape
 from itertools import groupby
 from xml.etree import ElementTree
 
-from pygraphviz import AGraph
-
+from idxc.errors import UnsupportedError
 from idxc.report.dot import draw_function
 from idxc.report.explanation import (
     Explanation,
@@ -33,6 +32,14 @@ def whole_page(explanation: Explanation) -> str:
         '<meta name="color-scheme" content="light dark"><title>idxc explain</title>\n'
         f'<body style="margin: 1.5em">{fragment(explanation)}</body></html>'
     )
+
+
+def for_notebook(explanation: Explanation) -> str:
+    """A notebook asks for this by itself, so it gets the text where nothing can be drawn."""
+    try:
+        return fragment(explanation)
+    except UnsupportedError as error:
+        return f"<pre>{escape(str(explanation))}</pre>{_NOTE.format(escape(str(error)))}"
 
 
 def fragment(explanation: Explanation) -> str:
@@ -73,6 +80,10 @@ def _graph(graph: Graph) -> Iterator[str]:
 
 def picture(function: Function) -> str:
     """An SVG element. It is written again from its tree, so all text in it is escaped."""
+    try:
+        from pygraphviz import AGraph
+    except ModuleNotFoundError:
+        raise UnsupportedError('drawing needs PyGraphviz: pip install "idxc[draw]"') from None
     root = ElementTree.fromstring(
         AGraph(string=draw_function(function)).draw(format="svg", prog="dot")
     )

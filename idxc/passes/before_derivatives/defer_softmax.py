@@ -21,6 +21,7 @@ from idxc.dialects.shapes import BroadcastOp, ViewOp
 from idxc.dialects.types import shape_of
 from idxc.passes.base import IdxPass, replace_function
 from idxc.passes.gemm_views import Atom, Side, flatten, replace
+from idxc.passes.instrumentation import applied, missed
 from idxc.passes.move_products.factors import indexed_shape, one_axis_each
 from idxc.passes.simplify import simplify
 from idxc.targets import Target
@@ -31,6 +32,7 @@ Indexed = TypeVar("Indexed", bound=IndexedOp)
 
 class DeferSoftmax(IdxPass):
     name = "defer-softmax"
+    summary = "Divide attention by its softmax's total after the weighted sum"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
@@ -54,8 +56,6 @@ def with_deferred_softmax(function: FuncOp) -> FuncOp:
 
 
 def _defer(op: ScatterAddOp) -> bool:
-    if op.dtype.is_half:  # it would round at other places
-        return False
     groups = [[Atom(size)] if size != 1 else [] for size in shape_of(op.updates)]
     span = _entry_axes(op)
     for shares in _factors(Side(op.updates, groups), 0):
@@ -65,7 +65,12 @@ def _defer(op: ScatterAddOp) -> bool:
             if [*map(flatten, zip(shares.groups[own]))] == [*map(flatten, zip(groups[span]))]:
                 break
     else:
+        missed(op, "its updates are no multiple of a softmax by its index that nothing else uses")
         return False
+    if op.dtype.is_half:
+        missed(op, f"in {op.dtype} a later division would round at other places")
+        return False
+    applied(op, "the softmax's total divides each segment's sum, and not each entry")
     build, segments = Builder.before(op), [Atom(size) for size in indexed_shape(op)]
     # An empty segment has no total to divide by.
     divisor = build.apply("select", build.apply("eq", spread.source, 0), 1, spread.source)

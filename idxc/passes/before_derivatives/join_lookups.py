@@ -26,6 +26,7 @@ MIN_TABLE_ELEMENTS = 1 << 16  # a smaller table stays in cache
 
 class JoinLookups(IdxPass):
     name = "join-lookups"
+    summary = "Give several gathers from one large table one scatter for their gradient"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):

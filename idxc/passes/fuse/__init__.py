@@ -22,6 +22,7 @@ from idxc.targets import Target
 
 class Fuse(IdxPass):
     name = "fuse"
+    summary = "Turn all but plans and GEMMs into fused kernels"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):

@@ -31,6 +31,7 @@ from idxc.dialects.shapes import (
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import is_tensor, shape_of
 from idxc.passes.fuse.prepare import copy_before
+from idxc.passes.instrumentation import missed
 from idxc.passes.scatter_to_segments import is_keyed, needs_plan
 from idxc.targets import Target
 
@@ -147,10 +148,12 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
         if _can_inline(op):
             _store_reread_operand(op, storage)
             storage.parts[op.result] = _parts(op, storage)
-            is_expensive = _is_worth_storing(op.result, storage) or _splits_vectors(
-                op, storage, target
-            )
-            if op.result in private or is_expensive:
+            reason = _why_to_store(op.result, storage)
+            if not reason and _splits_vectors(op, storage, target):
+                reason = "every lane would compute each of its pieces"
+            if reason:
+                _explain_store(op.result, reason)
+            if op.result in private or reason:
                 storage.store(op.result)
                 storage.parts[op.result] = _parts(op, storage)
             if storage.work(op.result).ops > MAX_INLINED_OPS:
@@ -171,6 +174,11 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
     if target.architecture.pays_for_launches:
         _spare_copies(block, storage)
     return storage
+
+
+def _explain_store(value: SSAValue, reason: str) -> None:
+    if isinstance(op := value.owner, IdxOp):
+        missed(op, f"the result of {op.name} is written to memory, as {reason}")
 
 
 def _spare_copies(block: Block, storage: Storage) -> None:
@@ -201,6 +209,7 @@ def _store_expensive_scalars(
     updates: SSAValue, features: tuple[Dim, ...], storage: Storage
 ) -> None:
     if not squeezed(features) and storage.work(updates).cost > storage.max_scalar_cost:
+        _explain_store(updates, "it is costly, and its scatter has no features to vectorise over")
         storage.store(updates)
 
 
@@ -208,6 +217,7 @@ def _store_reread_operand(op: Operation, storage: Storage) -> None:
     """These ops read each element many times, so what they read must be cheap."""
     if isinstance(op, BroadcastOp):
         if storage.work(op.source).cost > MAX_BROADCAST_COST:
+            _explain_store(op.source, "it is costly, and is then broadcast")
             storage.store(op.source)
     elif isinstance(op, BmmOp):
         for operand in op.operands:
@@ -220,6 +230,7 @@ def _store_reread_operand(op: Operation, storage: Storage) -> None:
         else:
             too_expensive = work.cost > MAX_GATHERED_COST or work.loads > 1
         if too_expensive:
+            _explain_store(op.source, "it is costly, and each of its rows is gathered many times")
             storage.store(op.source)
 
 
@@ -251,19 +262,24 @@ def _parts(op: Operation, storage: Storage) -> dict[object, Work]:
     return {op: work}
 
 
-def _is_worth_storing(value: SSAValue, storage: Storage) -> bool:
+def _why_to_store(value: SSAValue, storage: Storage) -> str | None:
     work, op = storage.work(value), value.owner
     if work.ops > MAX_INLINED_OPS:
-        return True
+        return f"it ends a chain of more than {MAX_INLINED_OPS} ops"
     if isinstance(op, ConcatOp) and len(op.pieces) > MAX_INLINED_PIECES:
-        return True
+        return f"it has more than {MAX_INLINED_PIECES} pieces"
     if isinstance(op, ConcatOp) and _joins_entries(op):
-        return True
+        return "every entry of its scatter would compute each of its pieces"
     if _waiting_products(value, storage) >= MAX_WAITING_PRODUCTS:
         storage.urgent.add(value)
-        return True
-    if len({use.operation for use in islice(value.uses, 4)}) < 2:
-        return False
+        return "that frees the products which it adds up"
+    is_shared = len({use.operation for use in islice(value.uses, 4)}) > 1
+    if is_shared and _is_costly_to_repeat(value, work):
+        return "it has several users, and is costly to compute for each"
+    return None
+
+
+def _is_costly_to_repeat(value: SSAValue, work: Work) -> bool:
     if not work.gathers:
         return work.cost > MAX_SHARED_COST or work.loads > MAX_SHARED_LOADS
     # Recomputing saves no memory where tensors of this size are read anyway.

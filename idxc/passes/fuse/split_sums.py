@@ -24,6 +24,7 @@ from idxc.dialects.sizes import estimate, product
 from idxc.dialects.types import tensor_type
 from idxc.passes.base import IdxPass
 from idxc.passes.fuse.scalars import Scalars
+from idxc.passes.instrumentation import applied
 from idxc.targets import UNSPLIT_ENTRIES, Target
 
 MIN_WIDTH = 32  # in a narrower row, threads share the entries
@@ -33,12 +34,14 @@ SHORTEST_CHUNK, ENOUGH_CHUNKS = 16, 1024
 
 class SplitSums(IdxPass):
     name = "split-sums"
+    summary = "Finish long sums in one shared launch, where launches are costly"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module) if target.architecture.pays_for_launches else ():
             kernels = [op for op in body_of(function) if isinstance(op, FusedOp) and _can_wait(op)]
             with Rewiring() as rewiring:
                 for op in kernels if len(kernels) > 1 else ():
+                    applied(_sums(op)[0], "the sum is finished later, in a launch that is shared")
                     _split(op, rewiring)
 
 

@@ -18,6 +18,7 @@ MAX_MEMBERS = 64
 
 class Group(IdxPass):
     name = "group"
+    summary = "Put independent kernels in one launch"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         arrange = along_critical_path if target.architecture.pays_for_launches else with_neighbours

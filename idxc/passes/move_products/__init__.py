@@ -28,6 +28,7 @@ from idxc.targets import Target
 
 class MoveProducts(IdxPass):
     name = "move-products"
+    summary = "Move a GEMM across a gather or a scatter, to the side with fewer rows"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):

@@ -30,6 +30,7 @@ from idxc.targets import Target
 
 class Schedule(IdxPass):
     name = "schedule"
+    summary = "Turn each kernel into loops, tiles and accumulators for one target"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         outliner = _Outliner(module, target)

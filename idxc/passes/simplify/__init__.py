@@ -24,6 +24,7 @@ _MAX_SWEEPS = 6
 
 class Simplify(IdxPass):
     name = "simplify"
+    summary = "Merge equal ops, fold constants and views, and shrink repeated work"
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):

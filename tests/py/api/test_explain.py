@@ -149,6 +149,15 @@ def test_it_draws_itself_in_a_notebook():
     assert explanation._repr_html_() in explanation.html()
 
 
+def test_without_pygraphviz_a_notebook_gets_text_and_a_page_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    explanation = idxc.explain(EXAMPLES / "gcn.mlir")
+    tags, text = page_of(explanation._repr_html_())
+    assert "svg" not in tags and explanation.summary in text and "idxc[draw]" in text
+    with pytest.raises(idxc.UnsupportedError, match=r"idxc\[draw\]"):
+        explanation.html()
+
+
 def test_names_from_the_program_are_only_text():
     name = "<script>'é\"\\&lt;-->"
     value = Value(name, name)

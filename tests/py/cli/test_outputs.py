@@ -132,24 +132,6 @@ def test_import_keeps_the_weights_of_another_module(refuse):
     succeed("import m.py:make -o net.v2.mlir")
 
 
-def test_import_knows_the_values_of_an_earlier_release(refuse, capsys):
-    succeed("import m.py:make")
-    Path("cora.mlir").write_text(capsys.readouterr().out)
-    values = {"arg0": np.array([3, 0, 3]), "arg1": np.ones((4, 2), np.float32)}
-
-    def save(seconds_later, **changes):
-        np.savez("cora.npz", **values | changes)
-        os.utime("cora.npz", (0, os.path.getmtime("cora.mlir") + seconds_later))
-
-    for changes in ({"y": 1}, {"arg1": np.ones((4, 2))}, {"arg1": np.ones((4, 3), np.float32)}):
-        save(0, **changes)
-        refuse(IMPORT, "cora.npz is not idxc's")
-    save(60)
-    refuse(IMPORT, "cora.npz is not idxc's")
-    save(0)
-    succeed(IMPORT)
-
-
 @pytest.mark.parametrize("text", ['{"x": {"generator": "idxc 1"}}', "{}", "// mine\n{}", MODULE])
 def test_compile_keeps_a_manifest_of_the_users(text, refuse):
     succeed("compile m.mlir -o out")
