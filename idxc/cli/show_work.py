@@ -27,4 +27,4 @@ def showing_work(options: Namespace) -> Iterator[None]:
 
 def _print_ir(name: str, module: ModuleOp) -> None:
     """With the separator that `--split-input-file` reads."""
-    report(f"// IR after {name}\n{module}\n// -----")
+    report(f"// IR after {name}\n{module!s}\n// -----")
