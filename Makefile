@@ -6,15 +6,16 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # The package takes torch 2.11 to 2.14; this environment pins one.
 TORCH := torch==2.13.0
-# Runs the rest of the line with an empty kernel cache, and removes that afterwards.
-COLD = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && IDXC_CACHE_DIR=$$cache
+# Runs the rest of the line with an empty kernel cache, and removes that afterwards. Several checks
+# can share one cache, TEST_CACHE, so that no kernel is built twice.
+COLD = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && IDXC_CACHE_DIR=$(or $(TEST_CACHE),$$cache)
 FRONT_END_TESTS := tests/py/test_torch_private.py \
 	$(patsubst %,tests/py/api/test_%.py,promises differential compile explain jacobian) \
 	$(patsubst %,tests/py/frontend/test_%.py,in_place import_tracing fake_cuda) \
 	tests/py/scatter/test_graphs.py \
 	$(patsubst %,tests/py/frontend/dynamo/test_%.py,backend backend_training backend_inductor masks sparse)
 
-.PHONY: demo test test-long lint bench torch-check install-check clean
+.PHONY: demo test test-ci test-long lint bench torch-check install-check clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -22,6 +23,11 @@ demo: $(READY)
 test: $(READY) hiprtc
 	$(BIN)/lit --succinct --verbose tests/lit
 	$(COLD) $(BIN)/pytest -n 2 --dist worksteal -rs $(PYTEST_FLAGS)
+
+# The tests that are too slow for `make test`, but for those of `make launch-check`.
+test-ci: $(READY) hiprtc
+	$(COLD) $(BIN)/pytest -n 2 --dist worksteal -rs -m ci $(PYTEST_FLAGS) \
+		--ignore tests/py/runtime/gpu/test_stand_ins.py
 
 test-long: $(READY) hiprtc
 	$(COLD) $(BIN)/pytest -n 2 --dist worksteal -rsP -m long $(PYTEST_FLAGS)

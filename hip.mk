@@ -28,8 +28,8 @@ launch-check: $(READY) hiprtc
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target .toolchains/oldest 'triton==3.6.*'
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target .toolchains/newest triton
 	for triton in oldest newest; do \
-		PYTHONPATH=$(abspath .toolchains)/$$triton $(BIN)/pytest -n 2 --dist loadgroup -rs \
-			-m ci tests/py/runtime/gpu/test_stand_ins.py || exit; \
+		($(COLD) PYTHONPATH=$(abspath .toolchains)/$$triton $(BIN)/pytest -n 2 --dist loadgroup -rs \
+			-m ci tests/py/runtime/gpu/test_stand_ins.py) || exit; \
 	done
 
 # What `gpu-check` needs beyond torch, Triton and NumPy. They are pure Python, so suit any machine.

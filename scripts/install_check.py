@@ -1,4 +1,4 @@
-"""Installs idxc from a wheel and from a git URL, each into a fresh environment, and uses it.
+"""Installs idxc from a wheel and then from a git URL, into a fresh environment, and uses it.
 
 Arguments are further requirements for pip, such as the torch to pin. The wheel holds the working
 tree, and the git URL gives what is committed.
@@ -65,12 +65,10 @@ def build_wheel(scratch):
     return str(next(scratch.glob("idxc-*.whl")))
 
 
-def check(requirement, pins, files, cache):
+def check(python, requirement, pins, files, cache):
     print(f"== Installing {requirement}", flush=True)
+    pip(python, "install", "--no-compile", *pins, requirement)
     with tempfile.TemporaryDirectory(prefix="idxc-install-") as scratch:
-        python = Path(scratch, "venv", "bin", "python")
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-        pip(python, "install", "--no-compile", *pins, requirement)
         shutil.copytree(ROOT / "examples", scratch, dirs_exist_ok=True)
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         environment["IDXC_CACHE_DIR"] = cache
@@ -80,15 +78,18 @@ def check(requirement, pins, files, cache):
                 [python, *words], cwd=Path(scratch, folder), env=environment
             ).returncode:
                 sys.exit(f"FAILED with {requirement}")
+    pip(python, "uninstall", "--yes", "idxc")
 
 
 def main():
     listing = ["git", "ls-tree", "-r", "--name-only", "HEAD"]
     files = subprocess.check_output(listing, cwd=ROOT / "idxc", text=True).splitlines()
     with tempfile.TemporaryDirectory(prefix="idxc-wheel-") as scratch:
-        # The cache knows a kernel by its whole source, so the second install can use the first's.
+        python = Path(scratch, "venv", "bin", "python")
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        # The second install keeps the first's dependencies, and its cache of kernels.
         for requirement in (build_wheel(Path(scratch)), f"git+{ROOT.as_uri()}"):
-            check(requirement, sys.argv[1:], files, os.path.join(scratch, "cache"))
+            check(python, requirement, sys.argv[1:], files, os.path.join(scratch, "cache"))
     print("Both installs work.")
 
 

@@ -1,6 +1,7 @@
 """Options that every test shares."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -13,6 +14,8 @@ pytest_plugins = ["gpu_targets"]
 if find_spec("hypothesis"):  # which `make gpu-check` does without
     pytest_plugins.append("properties")
 
+# Torch and xDSL make millions of objects that live long, and little cyclic garbage.
+gc.set_threshold(100_000)
 # Set on import, so that xdist's workers and the tests' subprocesses inherit the one cache.
 if not os.environ.get("IDXC_CACHE_DIR"):
     os.environ["IDXC_CACHE_DIR"] = tempfile.mkdtemp(prefix="idxc-tests-")
