@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,21 +14,22 @@ from xdsl.universe import Universe
 from idxc.autodiff.links import gradients_in, jvps_in
 from idxc.codegen.host import generate
 from idxc.dialects.base import IdxOp
-from idxc.dialects.builder import functions
-from idxc.dialects.cofactors import drop_cofactors
 from idxc.dialects.context import Idx, Sched
 from idxc.dialects.schedule import inside
 from idxc.errors import UnsupportedError
 from idxc.passes.base import IdxPass
+from idxc.passes.before_derivatives.assume_sizes import AssumeSizes
 from idxc.passes.before_derivatives.defer_softmax import DeferSoftmax
 from idxc.passes.before_derivatives.join_lookups import JoinLookups
 from idxc.passes.cache_plans import CachePlans
 from idxc.passes.differentiate import Differentiate, Jvp
+from idxc.passes.drop_cofactors import DropCofactors
 from idxc.passes.fold_permutes import FoldPermutes
 from idxc.passes.fuse import Fuse
 from idxc.passes.fuse.split_sums import SplitSums
 from idxc.passes.group import Group
 from idxc.passes.index_gemm import IndexGemm
+from idxc.passes.lookups_to_gathers import LookupsToGathers
 from idxc.passes.merge_products import MergeProducts
 from idxc.passes.move_products import MoveProducts
 from idxc.passes.name_sizes import NameSizes
@@ -39,6 +40,7 @@ from idxc.passes.schedule import Schedule
 from idxc.passes.simplify import Simplify
 from idxc.passes.split_gradient import SplitGradient
 from idxc.passes.unroll_products import UnrollProducts
+from idxc.passes.write_rows import WriteRows
 from idxc.program.artifact import Program
 from idxc.targets import Target
 
@@ -50,32 +52,67 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
     return tuple(each.name for each in passes)
 
 
-_phase(NameSizes)
-BEFORE_DERIVATIVES = _phase(DeferSoftmax, MoveProducts, JoinLookups)
-_phase(Differentiate, Jvp)
-TENSOR_PASSES = _phase(
-    RequireSizes,
-    Simplify,
-    IndexGemm,
-    FoldPermutes,
-    UnrollProducts,
-    MergeProducts,
-    ScatterToSegments,
-    CachePlans,
-    SplitGradient,
+_phase(NameSizes)  # which reading a module runs
+# The rewrites that derivatives should follow. They are the same for every target.
+EARLY_PASSES = _phase(AssumeSizes, DeferSoftmax, MoveProducts, JoinLookups)
+DERIVATIVE_PASSES = _phase(LookupsToGathers, Differentiate, Jvp)
+_CLEANING = _phase(DropCofactors, RequireSizes, Simplify)
+# These choose how each GEMM and scatter runs, and make the plans for that.
+PLANNING_PASSES = _phase(
+    IndexGemm, FoldPermutes, UnrollProducts, MergeProducts, ScatterToSegments, CachePlans
 )
-KERNEL_PASSES = _phase(MergeProducts, Fuse, SplitSums, Group)
+TENSOR_PASSES = (*_CLEANING, *PLANNING_PASSES, *_phase(SplitGradient))
+KERNEL_PASSES = _phase(MergeProducts, Fuse, SplitSums, WriteRows, Group)
 SCHEDULE_PASSES = _phase(Schedule, PlanBuffers)
 LOWERING = (*TENSOR_PASSES, *KERNEL_PASSES, *SCHEDULE_PASSES)
+ORDER = (*EARLY_PASSES, *DERIVATIVE_PASSES, *LOWERING)
+
+# The last pass of each phase, where `lower` is commonly stopped and started again.
+PREPARED, DERIVED, SPLIT, FUSED = (
+    phase[-1] for phase in (EARLY_PASSES, DERIVATIVE_PASSES, TENSOR_PASSES, KERNEL_PASSES)
+)
+
+
+def default_passes(grad: bool = False, jvp: bool = False) -> tuple[str, ...]:
+    wanted = {Differentiate.name: grad, Jvp.name: jvp}
+    return tuple(name for name in ORDER if wanted.get(name, True))
 
 
 def run_passes(module: ModuleOp, names: Iterable[str], target: Target, verify: bool = True) -> None:
+    """Every pass that idxc runs is run from here."""
     for name in names:
-        if name not in PASSES:
-            raise UnsupportedError(f"unknown pass {name!r}: choose from {', '.join(PASSES)}")
+        _check_name(name, PASSES)
         PASSES[name]().apply_for(module, target)
         if verify:
             module.verify()
+
+
+def lower(
+    module: ModuleOp,
+    target: Target,
+    *,
+    grad: bool = False,
+    jvp: bool = False,
+    start_after: str | None = None,
+    stop_after: str | None = None,
+    skip: Collection[str] = (),
+) -> ModuleOp:
+    """Run the default passes on a verified module, in place. Nothing but its text and these
+    arguments decides the outcome.
+
+    A pass that runs twice stands for its first place.
+    """
+    for name in filter(None, (start_after, stop_after, *skip)):
+        _check_name(name, dict.fromkeys(ORDER))
+    start = ORDER.index(start_after) + 1 if start_after else 0
+    stop = ORDER.index(stop_after) + 1 if stop_after else len(ORDER)
+    wanted = set(default_passes(grad, jvp)).difference(skip)
+    for name in filter(wanted.__contains__, ORDER[start:stop]):
+        run_passes(module, [name], target, verify=False)
+        # Only once, and without IRDL's own checks, which only text in the generic form can fail.
+        for op in inside(module, IdxOp) if name == FUSED else ():
+            op.check(operator.eq)
+    return module
 
 
 def compile_module(
@@ -83,38 +120,22 @@ def compile_module(
 ) -> Program:
     """Lower a verified module, in place, to kernels and the host steps that launch them."""
     text = f"{module!s}\n"
-    differentiate(module, target, grad, jvp)
-    compile_tensors(module, target)
-    compile_kernels(module, target)
-    return replace(compile_schedules(module, target), module=text)
-
-
-def differentiate(module: ModuleOp, target: Target, grad: bool, jvp: bool) -> None:
-    """The rewrites that derivatives should follow, and then those derivatives."""
-    wanted = dict.fromkeys(BEFORE_DERIVATIVES, True)
-    wanted |= {"join-lookups": grad, "differentiate": grad, "jvp": jvp}
-    run_passes(module, filter(wanted.get, wanted), target, verify=False)
-
-
-def compile_tensors(
-    module: ModuleOp, target: Target, passes: Iterable[str] = TENSOR_PASSES
-) -> None:
-    """For a module that has all its derivatives."""
-    for function in functions(module):
-        drop_cofactors(function.body.block)
-    run_passes(module, passes, target, verify=False)
-
-
-def compile_kernels(module: ModuleOp, target: Target) -> None:
-    run_passes(module, KERNEL_PASSES, target, verify=False)
-    # Only once, and without IRDL's own checks, which only text in the generic form can fail.
-    for op in inside(module, IdxOp):
-        op.check(operator.eq)
+    return replace(program_of(lower(module, target, grad=grad, jvp=jvp), target), module=text)
 
 
 def compile_schedules(module: ModuleOp, target: Target) -> Program:
-    run_passes(module, SCHEDULE_PASSES, target, verify=False)
+    """The same, for a module that is already fused."""
+    return program_of(lower(module, target, start_after=FUSED), target)
+
+
+def program_of(module: ModuleOp, target: Target) -> Program:
+    """Print a module that is fully lowered."""
     return replace(generate(module, target), gradients=gradients_in(module), jvps=jvps_in(module))
+
+
+def _check_name(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise UnsupportedError(f"unknown pass {name!r}: choose from {', '.join(known)}")
 
 
 def _given(value: Any) -> Any:

@@ -29,6 +29,7 @@ from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved
 from idxc.frontend.partition.regions import Region
 from idxc.frontend.partition.roles import Role, is_view, producer_of, role_of, tensors_of, value_of
+from idxc.pipeline import PREPARED
 from idxc.report.explanation import Explanation, Function, Graph, LeftOp
 from idxc.report.lowered import describe_module
 
@@ -110,7 +111,9 @@ def _describe(region: Region, numbers: Iterator[int]) -> list[Function]:
         functions = module.described(region.device, inputs)
     for argument, name in zip(functions[0].args, arguments, strict=False):
         set_name(argument, name)
-    forward, *backward = describe_module(ModuleOp([*functions]), target, has_names=True)
+    forward, *backward = describe_module(
+        ModuleOp([*functions]), target, has_names=True, start_after=PREPARED
+    )
     # The module does not show the copies that torch makes before a GEMM.
     copies = [
         n for n in region.nodes if role_of(n) is Role.COPY and n not in region.imported.results

@@ -19,8 +19,8 @@ from idxc import torch_private as private
 from idxc.dialects.builder import functions
 from idxc.errors import ArgumentError
 from idxc.frontend.locations import user_name
-from idxc.jit.compiled import CompiledModule
-from idxc.passes.before_derivatives import rewritten
+from idxc.jit.compiled import prepare
+from idxc.jit.sparse_module import module_for
 from idxc.runtime.autograd import outside_dynamo
 from idxc.runtime.load import Functions
 from idxc.source import read_module
@@ -61,9 +61,9 @@ def compile(
     if function is None:
         return partial(compile, target=target, atomics=atomics, pure=pure)
     if isinstance(function, str | os.PathLike | ModuleOp):
-        module = function.clone() if isinstance(function, ModuleOp) else read_module(function)
-        ready = map(rewritten, functions(module))
-        return Functions([CompiledModule(f, target=target, atomics=atomics) for f in ready])
+        module = function if isinstance(function, ModuleOp) else read_module(function)
+        ready = [prepare(each.clone()) for each in functions(module)]
+        return Functions([module_for(f, target=target, atomics=atomics) for f in ready])
     if not callable(function):
         raise ArgumentError(
             "idxc.compile takes a function, an nn.Module or the path of an .mlir file, "

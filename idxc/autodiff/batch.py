@@ -21,6 +21,7 @@ from idxc.dialects.indexing import CheckIndexOp, GatherOp, ScatterOp, SegmentRed
 from idxc.dialects.kernels import inputs_of
 from idxc.dialects.sizes import Dim
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
+from idxc.dialects.typical import inherit_typical
 from idxc.errors import UnsupportedError
 
 
@@ -160,4 +161,5 @@ def batch_function(
         else a.type
         for a in function.args
     ]
-    return build_function(function.sym_name.data, types, body), tuple(has_axis)
+    batched = build_function(function.sym_name.data, types, body)
+    return inherit_typical(batched, function), tuple(has_axis)

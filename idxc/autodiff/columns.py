@@ -14,6 +14,7 @@ from idxc.autodiff.reductions import flat_positions
 from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.sizes import Dim, Size
 from idxc.dialects.types import SizeType, dtype_of, shape_of
+from idxc.dialects.typical import inherit_typical
 
 
 def columns_function(function: FuncOp, outputs: Sequence[int], start: Size, width: Dim) -> FuncOp:
@@ -40,4 +41,5 @@ def columns_function(function: FuncOp, outputs: Sequence[int], start: Size, widt
         return [batcher.with_axis(result) for result in tangents]
 
     sizes = [SizeType((dim,)) for dim in (start, width) if isinstance(dim, Size)]
-    return build_function(name, [*(argument.type for argument in primals), *sizes], body)
+    types = [*(argument.type for argument in primals), *sizes]
+    return inherit_typical(build_function(name, types, body), function)

@@ -15,6 +15,7 @@ from idxc.autodiff.functions import copy_ops, live_ops, results_of
 from idxc.autodiff.jvp import push_tangents
 from idxc.autodiff.transpose import accumulate, pull_cotangents
 from idxc.dialects.builder import Builder, build_function, erase_dead_ops
+from idxc.dialects.typical import inherit_typical
 
 
 class _Copy(NamedTuple):
@@ -47,7 +48,7 @@ def _extend(
 
     derived = build_function(name, [value.type for value in (*function.args, *seeded)], body)
     erase_dead_ops(derived.body.block)
-    return derived
+    return inherit_typical(derived, function)
 
 
 def _or_zeros(b: Builder, derivative: SSAValue | None, like: SSAValue) -> SSAValue:

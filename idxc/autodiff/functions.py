@@ -16,6 +16,7 @@ from idxc.dialects.kernels import inputs_of
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import Dim, Size, names_in
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, is_tensor, shape_of
+from idxc.dialects.typical import inherit_typical
 
 
 def is_float(value: SSAValue) -> bool:
@@ -101,7 +102,9 @@ def extract(
         copy_ops(b, ops, copies)
         return [copies[r] if isinstance(r, SSAValue) else b.size(r.dim) for r in results]
 
-    return build_function(name, [a.type if isinstance(a, SSAValue) else a for a in arguments], body)
+    made = build_function(name, [a.type if isinstance(a, SSAValue) else a for a in arguments], body)
+    source = next((value for value in (*arguments, *results) if isinstance(value, SSAValue)), None)
+    return made if source is None else inherit_typical(made, source)
 
 
 def restrict(

@@ -16,6 +16,7 @@ from idxc.dialects.indexing import OCCUPIED
 from idxc.dialects.lookup import SparseLookupOp, lookups_in
 from idxc.dialects.sizes import Size, product, total
 from idxc.dialects.types import PlanType, dtype_of, shape_of
+from idxc.dialects.typical import inherit_typical
 
 
 @dataclass(frozen=True)
@@ -78,4 +79,5 @@ def summed_by_id(
             results.append(b.segment_reduce("add", zeros, plan, b.concat(pieces, 0), 0))
         return results
 
-    return build_function(function.sym_name.data, [*function.function_type.inputs, *plans], body)
+    types = [*function.function_type.inputs, *plans]
+    return inherit_typical(build_function(function.sym_name.data, types, body), function)

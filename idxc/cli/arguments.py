@@ -39,6 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
         "examples/gcn.mlir --grad -o gcn",
         "examples/gcn.mlir --target hip --arch gfx942 --no-atomics -o gcn_hip",
         "examples/gcn.mlir --grad --library -o gcn",
+        "examples/gcn.mlir --size N=5000 --size E=100000 -o gcn",
     )
     add.add_argument("input", help=_MODULE)
     add.add_argument(
@@ -55,6 +56,7 @@ def make_parser() -> argparse.ArgumentParser:
     add.add_argument(
         "--native", action="store_true", help="build the library for this processor only"
     )
+    _add_sizes(add, "in a typical call, as advice to the passes")
     _add_target(add)
     _add_derivatives(add)
     _add_work(add)
@@ -79,6 +81,7 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="treat each part between lines of `// -----` as a module of its own",
     )
+    _add_sizes(add, "in a typical call, as advice to the passes")
     _add_target(add)
     _add_work(add)
 
@@ -128,7 +131,7 @@ def make_parser() -> argparse.ArgumentParser:
     add.add_argument("input", help=_MODULE)
     _add_target(add)
     _add_derivatives(add)
-    _add_sizes(add, "for the cost")
+    _add_sizes(add, "in a typical call, for the passes and the cost")
     form = add.add_mutually_exclusive_group()
     form.add_argument("--dot", action="store_true", help="print the graph, in Graphviz's language")
     form.add_argument("--html", action="store_true", help="print a page that draws the graph")

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from idxc.cli.arguments import target_of
 from idxc.cli.show_work import showing_work
+from idxc.dialects.typical import state_typical
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.pipeline import compile_module
 from idxc.program.artifact import Program
@@ -35,7 +36,7 @@ def main(options: Namespace) -> int:
         )
     if not options.library and (options.weights or options.native):
         raise ArgumentError("--weights and --native are options of --library")
-    module, write_library = read_module(options.input), None
+    module, write_library = state_typical(read_module(options.input), dict(options.size)), None
     if options.library:
         from idxc.cli.library import prepare
 

@@ -13,6 +13,7 @@ from idxc.cli import describe
 from idxc.cli.arguments import target_of
 from idxc.cli.show_work import showing_work
 from idxc.cli.terminal import report
+from idxc.dialects.typical import state_typical
 from idxc.errors import IdxcError
 from idxc.files import check_output, write_atomically
 from idxc.source import display_name, parse_module, read_text
@@ -50,6 +51,7 @@ def main(options: Namespace) -> int:
 
 def _transform(text: str, options: Namespace) -> str:
     module, target = parse_module(text, display_name(options.input)), target_of(options)
+    state_typical(module, dict(options.size))
     if passes := ",".join(options.passes).replace(",", " ").split():
         from idxc.pipeline import run_passes
 

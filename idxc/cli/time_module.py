@@ -16,6 +16,7 @@ from torch import Tensor
 import idxc
 from idxc.cli.session import device_for
 from idxc.dialects.sizes import format_shape, names_in, substitute
+from idxc.dialects.typical import state_typical
 from idxc.errors import ArgumentError, IndexRangeError
 from idxc.pipeline import compile_module
 from idxc.program.arrays import load_arrays, take_arguments
@@ -72,7 +73,7 @@ def bench_module(
     inputs: Path | None,
     seconds: float,
 ) -> str:
-    program = compile_module(read_module(path), target, grad=grad)
+    program = compile_module(state_typical(read_module(path), sizes), target, grad=grad)
     named = {function.name: function for function in program.functions}
     entry = named[entry_among(named)]
     device = device_for(program)

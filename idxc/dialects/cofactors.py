@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from xdsl.ir import Block
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -12,9 +11,7 @@ from xdsl.irdl import (
 )
 
 from idxc.dialects.base import Equate, PureOp
-from idxc.dialects.builder import erase_dead_ops
 from idxc.dialects.dtypes import F32, F64, I64
-from idxc.dialects.elementwise import DerivativeHintOp
 from idxc.dialects.fields import Extent
 from idxc.dialects.types import dtype_of, shape_of
 
@@ -43,12 +40,3 @@ class CofactorsOp(PureOp):
         self.require(dtype_of(self.groups) == I64, 2, "the groups must be i64")
         self.require_dtype(3, self.value, self.factors, *self.directions, self.result)
         self.require(self.dtype in (F32, F64), 3, f"is not defined on {self.dtype}")
-
-
-def drop_cofactors(block: Block) -> None:
-    """Keep only the values of cofactors and other hints, once all derivatives have been taken."""
-    found = [op for op in block.ops if isinstance(op, CofactorsOp | DerivativeHintOp)]
-    for op in found:
-        op.result.replace_all_uses_with(op.operands[0])
-    if found:
-        erase_dead_ops(block)

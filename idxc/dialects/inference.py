@@ -32,6 +32,7 @@ from idxc.dialects.sizes import (
     substitute,
 )
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
+from idxc.dialects.typical import verify_typical
 from idxc.dialects.verifier import (
     InvalidOpError,
     blaming,
@@ -230,6 +231,7 @@ def _require_whole_quotient(op: ReshapeOp) -> None:
 def _verify(function: FuncOp, ops: list[IdxOp], undetermined: set[str]) -> None:
     bound = bound_names(function)
     verify_names(function, [dim for value in function.args for dim in dims_of(value.type)], bound)
+    verify_typical(function)
     for op in ops:
         used = sizes_used(op)
         if undetermined.intersection(names_in(*used)):

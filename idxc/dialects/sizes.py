@@ -20,7 +20,6 @@ _Monomial: TypeAlias = "tuple[str | _Quotient, ...]"
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 MAX_TEXT = 2000
 MAX_TERMS = 512
-_LARGE = 1 << 14
 _QUOTIENT = "(({})//({}))"
 
 
@@ -177,13 +176,6 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
         return 0 if divisor == 0 else substitute(factor.dividend, values) // divisor
 
     return total(k * product(map(value_of, monomial)) for monomial, k in dim.terms)
-
-
-def estimate(dim: Dim) -> int:
-    """A number for weighing costs, in which each size that only the run knows is large."""
-    value = substitute(dim, dict.fromkeys(names_in(dim), _LARGE))
-    assert isinstance(value, int)
-    return max(value, 0)
 
 
 def _render_factor(factor: str | _Quotient, spell: Callable[[str], str], quotient: str) -> str:

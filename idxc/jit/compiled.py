@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from operator import or_
@@ -32,13 +32,7 @@ from idxc.autodiff.saved import backward_for, may_reuse, vjp_from_saved, worth_r
 from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Size, names_in
 from idxc.dialects.types import is_tensor
-from idxc.pipeline import (
-    TENSOR_PASSES,
-    compile_kernels,
-    compile_schedules,
-    compile_tensors,
-    run_passes,
-)
+from idxc.pipeline import FUSED, PREPARED, SPLIT, compile_schedules, lower
 from idxc.runtime import progress
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Reuse, Run, Split
 from idxc.runtime.host import load_functions
@@ -49,30 +43,34 @@ Influences = tuple[frozenset[int], ...]
 
 
 @progress.stage("rewriting")
-def lower_tensors(
-    function: FuncOp, target: Target, passes: Sequence[str] = TENSOR_PASSES, is_final: bool = True
-) -> list[FuncOp]:
-    """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves.
+def prepare(function: FuncOp) -> FuncOp:
+    """After the passes that derivatives should follow, which ask nothing of the target.
 
-    Unless it `is_final`, the copy keeps what a further derivative needs.
+    It consumes `function`.
     """
+    [prepared] = _detached(lower(ModuleOp([function]), find_target(), stop_after=PREPARED))
+    return prepared
+
+
+@progress.stage("rewriting")
+def lower_tensors(function: FuncOp, target: Target, skip: Collection[str] = ()) -> list[FuncOp]:
+    """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
     module = ModuleOp([function.clone()])
     _debug("before lowering", module)
-    if is_final:
-        compile_tensors(module, target, passes)
-    else:
-        run_passes(module, passes, target, verify=False)
-    lowered = list(functions(module))
-    for half in lowered:
-        half.detach()
-    return lowered
+    return _detached(lower(module, target, start_after=PREPARED, stop_after=SPLIT, skip=skip))
+
+
+def _detached(module: ModuleOp) -> list[FuncOp]:
+    found = list(functions(module))
+    for function in found:
+        function.detach()
+    return found
 
 
 @progress.stage("fusing")
 def load_function(function: FuncOp, target: Target) -> Run:
     """Fuse and build, in place, what `lower_tensors` gave."""
-    module = ModuleOp([function])
-    compile_kernels(module, target)
+    module = lower(ModuleOp([function]), target, start_after=SPLIT, stop_after=FUSED)
     return load_kernels(module, target)
 
 
@@ -197,7 +195,8 @@ class CompiledModule(Differentiable):
     def split(self, device: torch.device, inputs: Positions) -> Split:
         target, joint = self.target_for(device), self.joint(inputs)
         can_reuse = self.can_be_traced and may_reuse(joint)
-        forward, backward = lower_tensors(joint, target, is_final=not can_reuse)
+        # Halves that may be differentiated again keep their hints.
+        forward, backward = lower_tensors(joint, target, ["drop-cofactors"] * can_reuse)
         saved = positions_of(backward, "saved")
 
         def load_backward(wanted: Positions, present: Positions) -> Run:

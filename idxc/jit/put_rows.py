@@ -14,13 +14,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from idxc.autodiff.links import positions_of, set_positions
 from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.dtypes import I64
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import tensor_type
-from idxc.jit.compiled import load_kernels, lower_tensors, target_for
-from idxc.passes.write_rows import Place, write_rows
-from idxc.pipeline import run_passes
+from idxc.jit.compiled import load_kernels, target_for
+from idxc.pipeline import FUSED, PREPARED, lower
 from idxc.runtime.autograd import Run
 from idxc.runtime.dtypes import dtype_for
 from idxc.runtime.occupied import leaders
@@ -32,18 +32,16 @@ def load_row_writer(function: FuncOp, places: Sequence[tuple[int, int]], target:
 
     No axis of a table may have size 1. The caller raises the tables' versions.
     """
-    [lowered] = lower_tensors(function, target)
-    module = ModuleOp([lowered])
-    run_passes(module, ["fuse"], target, verify=False)
-    wanted = {
-        k: Place(lowered.args[table], lowered.args[ids]) for k, (table, ids) in enumerate(places)
-    }
-    left = sorted(wanted.keys() - write_rows(lowered, wanted))
-    run_passes(module, ["group"], target)
+    marked = function.clone()
+    for name, positions in zip(("row_tables", "row_ids"), zip(*places, strict=True), strict=True):
+        set_positions(marked, name, positions)
+    module = lower(ModuleOp([marked]), target, start_after=PREPARED, stop_after=FUSED)
+    left = sorted(set(range(len(places))).difference(positions_of(marked, "rows_written")))
     compute = load_kernels(module, target)
     if not left:
         return compute
-    kinds = [(*(v.type for v in wanted[k]), function.function_type.outputs.data[k]) for k in left]
+    given, made = function.function_type.inputs.data, function.function_type.outputs.data
+    kinds = [(*(given[position] for position in places[k]), made[k]) for k in left]
     copying = build_function("store", [t for own in kinds for t in own], lambda b, *a: a[2::3])
     store = load_row_writer(copying, [(3 * n, 3 * n + 1) for n in range(len(left))], target)
 

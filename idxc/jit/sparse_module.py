@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, SSAValue
 
@@ -15,15 +16,16 @@ from idxc.autodiff.functions import restrict, results_of
 from idxc.autodiff.links import link, positions_of
 from idxc.autodiff.saved import backward_for
 from idxc.autodiff.sparse import sparse_vjp, summed_by_id
-from idxc.dialects.builder import Builder, returned
+from idxc.dialects.builder import Builder, functions, returned
 from idxc.dialects.elementwise import ConstantOp
-from idxc.dialects.lookup import lookups_in, with_gathers
+from idxc.dialects.lookup import lookups_in
 from idxc.dialects.types import is_tensor
 from idxc.jit.coalesce import merge_duplicates, sparse_rows
 from idxc.jit.compiled import CompiledModule, load_function, lower_tensors
+from idxc.pipeline import DERIVED, PREPARED, lower
 from idxc.runtime.autograd import Positions, Residuals, Run, Split
 from idxc.runtime.occupied import Occupied, last_row, occupied
-from idxc.targets import Target
+from idxc.targets import Target, find_target
 from idxc.torch_private import is_transformed
 
 _ORIGIN = "a sparse gradient"
@@ -76,7 +78,9 @@ class SparseModule(CompiledModule):
     """`marked` holds `idx.sparse_lookup`. Under `torch.func` the gradients are dense."""
 
     def __init__(self, marked: FuncOp, **settings: Any) -> None:
-        super().__init__(with_gathers(marked), **settings)
+        dense = ModuleOp([marked.clone()])
+        lower(dense, find_target(), start_after=PREPARED, stop_after=DERIVED)
+        super().__init__(next(functions(dense)), **settings)
         self.marked, self.can_be_traced = marked, False
         self.is_padded = any(op.padding >= 0 for op in lookups_in(marked))
 
@@ -88,7 +92,7 @@ class SparseModule(CompiledModule):
             len(self.marked.args),
         )
         numbers = (*inputs, *range(first, first + 3 * len(joint.tables)))
-        linked = link(with_gathers(joint.function), "vjp", name, inputs=numbers, outputs=outputs)
+        linked = link(joint.function, "vjp", name, inputs=numbers, outputs=outputs)
         forward, backward = lower_tensors(linked, target)
         return forward, backward, joint.tables
 

@@ -13,6 +13,7 @@ from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import float_positions, results_of
 from idxc.autodiff.links import fresh_name, link, underived
 from idxc.passes.base import IdxPass
+from idxc.passes.lookups_to_gathers import lookups_to_gathers
 from idxc.targets import Target
 
 
@@ -22,6 +23,7 @@ def add_derivatives(module: ModuleOp, role: str) -> None:
     for function in underived(module, *(("vjp", "backward") if role == "vjp" else (role,))):
         inputs, outputs = float_positions(function.args), float_positions(results_of(function))
         if inputs and outputs:
+            lookups_to_gathers(function)  # in case that pass was skipped
             primal = function.sym_name.data
             derived = derive(function, fresh_name(module, f"{primal}_{role}"), inputs, outputs)
             module.body.block.add_op(link(derived, role, primal, inputs=inputs, outputs=outputs))

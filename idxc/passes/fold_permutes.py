@@ -18,8 +18,9 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
 from idxc.dialects.shapes import BroadcastOp, PermuteOp
 from idxc.dialects.sizes import product as size_product
+from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
-from idxc.passes.gemm_views import Atom, Product, Side, estimated_size, replace, sizes
+from idxc.passes.gemm_views import Atom, Product, Side, replace, sizes
 from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
 
@@ -85,7 +86,8 @@ def _needs_blas_layout(product: Product) -> bool:
     lhs, rhs, result = product.lhs, product.rhs, product.computed
     if product.plan or lhs.repeats or rhs.repeats or set(lhs.atoms) != {*m, *k}:
         return False
-    is_large = all(estimated_size(role) >= MIN_BLAS_SIDE for role in (m, n, k))
+    sides = (estimate(size_product(sizes(role)), product.op) for role in (m, n, k))
+    is_large = min(sides) >= MIN_BLAS_SIDE
     tensors = (lhs.atoms, m, k), (rhs.atoms, n, k), (result, m, n)
     return is_large and not all(_is_matrix(*tensor) for tensor in tensors)
 

@@ -18,7 +18,7 @@ from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.shapes import BroadcastOp, PermuteOp, ReshapeOp, SumOp
-from idxc.dialects.sizes import Dim, exact_quotient, product
+from idxc.dialects.sizes import Dim, exact_quotient
 from idxc.dialects.types import shape_of
 
 
@@ -246,10 +246,3 @@ def _name(atoms: Sequence[Atom]) -> dict[Atom, str]:
     taken = {atom.letter for atom in atoms}
     unused = (letter for letter in string.ascii_letters if letter not in taken)
     return {atom: atom.letter or next(unused) for atom in dict.fromkeys(atoms)}
-
-
-def estimated_size(atoms: Iterable[Atom]) -> int:
-    """A count of elements for comparing tensors, in which every unknown size is large."""
-    count = product(size if isinstance(size, int) else 256 for size in sizes(atoms))
-    assert isinstance(count, int)
-    return count

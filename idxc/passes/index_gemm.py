@@ -20,12 +20,12 @@ from idxc.dialects.shapes import replaced
 from idxc.dialects.sizes import Dim
 from idxc.dialects.sizes import product as size_product
 from idxc.dialects.types import dtype_of, shape_of
+from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
 from idxc.passes.gemm_views import (
     Atom,
     Product,
     Side,
-    estimated_size,
     flatten,
     only_user,
     replace,
@@ -60,6 +60,10 @@ class Selection:
         entries = self.entries
         return [atom for atom in self.side.atoms if atom not in entries]
 
+    @property
+    def elements(self) -> int:
+        return estimate(size_product(atom.size for atom in self.side.atoms), self.side.value)
+
 
 class IndexGemm(IdxPass):
     name = "index-gemm"
@@ -77,7 +81,7 @@ class IndexGemm(IdxPass):
                 selections = _selections(product)
                 if found := [s for s in selections if _holds_matrices(product, s)]:
                     applied(op, "each entry picks a matrix, so this is a GEMM for each segment")
-                    _pair(product, max(found, key=lambda s: estimated_size(s.side.atoms)))
+                    _pair(product, max(found, key=lambda s: s.elements))
                 elif selections:
                     missed(op, "its index picks rows or columns, and not whole matrices")
 

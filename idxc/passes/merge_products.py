@@ -26,8 +26,9 @@ from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import inputs_of
 from idxc.dialects.shapes import ViewOp
-from idxc.dialects.sizes import Dim, estimate, product
+from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import shape_of
+from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
 from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
@@ -73,7 +74,7 @@ def _is_inner_sum(value: SSAValue) -> bool:
 
 
 def _elements(value: SSAValue) -> int:
-    return estimate(product(shape_of(value)))
+    return estimate(product(shape_of(value)), value)
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,29 @@
 """Has the kernels that compute a table's new rows store them in the table itself.
 
-It runs after `fuse`. The function's caller vouches that the rows are distinct, or that equal rows
-get equal values, and that no two tables share memory.
+A function asks for it with `idx.row_tables` and `idx.row_ids`, which give two arguments for each
+result. Its caller vouches that the ids are distinct, or that equal ids get equal rows, and that no
+two tables share memory. `idx.rows_written` then lists the results that have become their tables.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import i64
+from xdsl.dialects.builtin import ModuleOp, i64
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from idxc.autodiff.functions import ancestors
-from idxc.dialects.builder import returned
+from idxc.autodiff.functions import ancestors, results_of
+from idxc.autodiff.links import positions_of, set_positions
+from idxc.dialects.builder import functions
+from idxc.dialects.dtypes import I64
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import FusedOp, LoadOp, StoreOp, inputs_of
-from idxc.dialects.types import shape_of
+from idxc.dialects.types import dtype_of, is_tensor, shape_of, tensor_type
+from idxc.errors import InvalidModuleError
+from idxc.passes.base import IdxPass
+from idxc.targets import Target
 
 
 class Place(NamedTuple):
@@ -28,17 +33,48 @@ class Place(NamedTuple):
     rows: SSAValue
 
 
-def write_rows(function: FuncOp, places: Mapping[int, Place]) -> set[int]:
+class WriteRows(IdxPass):
+    name = "write-rows"
+    summary = "Store a table's new rows in the table, where a function asks for that"
+
+    def run(self, module: ModuleOp, target: Target) -> None:
+        for function in functions(module):
+            asks = "idx.row_tables" in function.attributes
+            if asks and "idx.rows_written" not in function.attributes:
+                set_positions(function, "rows_written", _write_rows(function, _places(function)))
+
+
+def _places(function: FuncOp) -> list[Place]:
+    tables, ids = (positions_of(function, name) for name in ("row_tables", "row_ids"))
+    tensors = {argument.index: argument for argument in function.args if is_tensor(argument)}
+    results = results_of(function)
+    if len(tables) == len(ids) == len(results) and tensors.keys() >= {*tables, *ids}:
+        places = [Place(tensors[t], tensors[i]) for t, i in zip(tables, ids, strict=True)]
+        if all(map(_fits, places, results)):
+            return places
+    raise InvalidModuleError(
+        f"@{function.sym_name.data}: idx.row_tables and idx.row_ids must give, for each result, "
+        "a table with such rows and a vector of as many i64 ids"
+    )
+
+
+def _fits(place: Place, result: SSAValue) -> bool:
+    table, ids = shape_of(place.table), shape_of(place.rows)
+    has_form = bool(table) and len(ids) == 1 and dtype_of(place.rows) == I64
+    return has_form and result.type == tensor_type((*ids, *table[1:]), dtype_of(place.table))
+
+
+def _write_rows(function: FuncOp, places: list[Place]) -> list[int]:
     """Returns the results that are now their tables. The others remain rows to be stored."""
-    end, done = returned(function), set[int]()
-    numbers = {end.operands[number]: number for number in places}
+    done = set[int]()
+    numbers = {result: number for number, result in enumerate(results_of(function))}
     for op in [op for op in function.body.block.ops if isinstance(op, FusedOp)]:
         own = [numbers[result] for result in op.results if result in numbers]
         if len(own) == len(op.results) and _can_write(op, wanted := [places[k] for k in own]):
             Rewriter.replace_op(op, _in_place(op, wanted))
             done.update(own)
     function.update_function_type()
-    return done
+    return sorted(done)
 
 
 def _can_write(op: FusedOp, places: list[Place]) -> bool:

@@ -18,6 +18,7 @@ from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaO
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
 from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, kernels_in
+from idxc.dialects.lookup import SparseLookupOp
 from idxc.dialects.types import SizeType, dtype_of, is_tensor, plan_type_of, shape_of
 from idxc.errors import ArgumentError, DivisionByZeroError, UnsupportedError
 from idxc.reference.elements import Array, apply, check_index, convert, reduce, scatter, widen
@@ -89,6 +90,9 @@ def _evaluate(op: Operation, frame: Frame) -> Any:
         case indexing.GatherOp():
             table, index = _flatten_selection(op, op.source, frame)
             return table[(slice(None),) * op.axis + (index,)].reshape(shape)
+        case SparseLookupOp():
+            table = frame[op.table]
+            return table[check_index(frame[op.ids], len(table), False, op.label)]
         case indexing.ScatterOp():
             table, index = _flatten_selection(op, op.base, frame)
             return _scatter_entries(op, table, index, frame).reshape(shape)

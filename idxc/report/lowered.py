@@ -18,7 +18,7 @@ from idxc.dialects.locations import line_of
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
-from idxc.pipeline import compile_kernels, compile_tensors, differentiate
+from idxc.pipeline import DERIVED, FUSED, SPLIT, lower
 from idxc.program import artifact
 from idxc.report.explanation import Function, Kernel, Loop, Plan, Value
 from idxc.report.work import Work, works_of
@@ -31,15 +31,16 @@ def describe_module(
     grad: bool = False,
     jvp: bool = False,
     has_names: bool = False,
+    start_after: str | None = None,
 ) -> tuple[Function, ...]:
     module = source.clone()
-    differentiate(module, target, grad, jvp)
+    lower(module, target, grad=grad, jvp=jvp, start_after=start_after, stop_after=DERIVED)
     unfused = {function.sym_name.data: _temporary_bytes(function) for function in functions(module)}
-    compile_tensors(module, target)
+    lower(module, target, start_after=DERIVED, stop_after=SPLIT)
     # Only now are the two passes of a gradient functions of their own.
     later = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
     unfused = later if grad or jvp else later | unfused
-    compile_kernels(module, target)
+    lower(module, target, start_after=SPLIT, stop_after=FUSED)
     return tuple(
         _Describer(function, has_names).describe(work, unfused[work.function.name])
         for function, work in zip(functions(module), works_of(module, target), strict=True)

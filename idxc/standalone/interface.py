@@ -18,13 +18,7 @@ from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Size, format_shape, substitute
 from idxc.dialects.types import PlanType
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.pipeline import (
-    BEFORE_DERIVATIVES,
-    compile_kernels,
-    compile_schedules,
-    compile_tensors,
-    run_passes,
-)
+from idxc.pipeline import DERIVED, lower, program_of
 from idxc.program.arrays import value_for
 from idxc.program.artifact import (
     Function,
@@ -103,14 +97,12 @@ def make_interface(
                 f"@{function.sym_name.data} takes or returns a plan, which only torch's runtime "
                 "can pass: compile the module as it was before `idxc opt`"
             )
-    run_passes(module, BEFORE_DERIVATIVES, target, verify=False)
+    lower(module, target, stop_after=DERIVED)
     described = []
     for function in list(functions(module)):
         own = weights if function.sym_name.data == main else {}
         described += [(own, each) for each in _variants(module, function, own, grad, jvp)]
-    compile_tensors(module, target)
-    compile_kernels(module, target)
-    program = compile_schedules(module, target)
+    program = program_of(lower(module, target, start_after=DERIVED), target)
     compiled = {function.name: function for function in program.functions}
     entries, taken = [], set(_RESERVED)
     for own, (symbol, label, summary, arguments, results) in described:

@@ -15,13 +15,14 @@ func.func @few(%w: tensor<50000x2xf32>, %i: tensor<6xi64>, %j: tensor<2x3xi32>) 
   return %a, %b : tensor<6x2xf32>, tensor<2x3x2xf32>
 }
 
-// More entries than rows, an unknown count of entries, a small table, and one lookup made twice.
+// More entries than rows, typically more, a small table, and one lookup made twice.
 // CHECK-LABEL: @apart(
 // CHECK-NOT:     joined
 func.func @apart(%w: tensor<50000x2xf32>, %i: tensor<30000xi64>, %j: tensor<30000xi64>,
                  %x: tensor<50000x2xf32>, %k: tensor<?xi64>, %small: tensor<100x2xf32>, %l: tensor<3xi64>,
                  %m: tensor<3xi64>, %y: tensor<50000x2xf32>)
-    -> (tensor<30000x2xf32>, tensor<?x2xf32>, tensor<3x2xf32>, tensor<3x2xf32>, tensor<3x2xf32>) {
+    -> (tensor<30000x2xf32>, tensor<?x2xf32>, tensor<3x2xf32>, tensor<3x2xf32>, tensor<3x2xf32>)
+    attributes {idx.typical = {d0 = 60000}} {
   %a = idx.gather %w[%i] axis 0 : tensor<30000x2xf32>
   %b = idx.gather %w[%j] axis 0 : tensor<30000x2xf32>
   %many = idx.mul %a, %b : tensor<30000x2xf32>

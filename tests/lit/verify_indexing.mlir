@@ -195,3 +195,39 @@ func.func @f(%x: tensor<4x3xf32>, %p: !idx.plan<5, 4>, %u: tensor<5x3xf32>) {
   %y = idx.segment_reduce add %x[%p], %u axis 0 of %u : tensor<4x3xf32>
   func.return
 }
+
+// -----
+// CHECK: error: idx.sparse_lookup: the table must be a matrix, and an argument of the function (C1)
+func.func @f(%w: tensor<9x4xf32>, %i: tensor<3xi64>) {
+  %v = idx.neg %w : tensor<9x4xf32>
+  %y = idx.sparse_lookup %v[%i] : tensor<3x4xf32>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.sparse_lookup: an index must be an integer, not f32 (C2)
+func.func @f(%w: tensor<9x4xf32>, %i: tensor<3xf32>) {
+  %y = idx.sparse_lookup %w[%i] : tensor<3x4xf32>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.sparse_lookup: the result must have the shape [3, 4], but has [3, 5] (C3)
+func.func @f(%w: tensor<9x4xf32>, %i: tensor<3xi64>) {
+  %y = idx.sparse_lookup %w[%i] : tensor<3x5xf32>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.sparse_lookup: is not defined on i32 (C4)
+func.func @f(%w: tensor<9x4xi32>, %i: tensor<3xi64>) {
+  %y = idx.sparse_lookup %w[%i] : tensor<3x4xi32>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.sparse_lookup: the padding row must not be negative (C5)
+func.func @f(%w: tensor<9x4xf32>, %i: tensor<3xi64>) {
+  %y = idx.sparse_lookup %w[%i] padding -2 : tensor<3x4xf32>
+  func.return
+}

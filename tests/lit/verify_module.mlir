@@ -190,3 +190,27 @@ func.func @f() { func.return }
 // -----
 // CHECK: error: builtin.module: there is no func.func to compile
 builtin.module {}
+
+// -----
+// CHECK: error: func.func: write idx.typical as in {E = 100000, N = 5000}
+func.func @f(%n: !idx.size<"N">) attributes {idx.typical = [5]} {
+  func.return
+}
+
+// -----
+// CHECK: error: func.func: idx.typical has "E", which no argument binds
+func.func @f(%n: !idx.size<"N">) attributes {idx.typical = {E = 5}} {
+  func.return
+}
+
+// -----
+// CHECK: error: func.func: the typical "N" must be an i64 from 0 to 2^60
+func.func @f(%n: !idx.size<"N">) attributes {idx.typical = {N = -1}} {
+  func.return
+}
+
+// -----
+// CHECK: error: func.func: the typical "N" must be an i64 from 0 to 2^60
+func.func @f(%n: !idx.size<"N">) attributes {idx.typical = {N = "5"}} {
+  func.return
+}

@@ -32,13 +32,12 @@ from idxc.frontend.split.nodes import calling
 from idxc.frontend.split.stretches import Stretch
 from idxc.jit.compiled import CompiledModule, lower_tensors
 from idxc.jit.torch_op import evaluate, record_call
+from idxc.pipeline import PLANNING_PASSES
 from idxc.runtime import progress
 from idxc.runtime.autograd import Positions
 from idxc.torch_private import has_hidden_axis, is_transformed
 
 Patches = Mapping[str, Any]  # to Inductor's settings
-# No plans exist yet at this point. They are no tensors, so each half finds its own in the cache.
-_UP_TO_PLANS = ("require-sizes", "simplify", "split-gradient")
 
 
 def is_on_gpu(region: Region) -> bool:
@@ -133,7 +132,9 @@ def _call_traced(region: Region, rewritten: list[int], *arguments: Any) -> tuple
 def _halves(
     module: CompiledModule, device: torch.device, inputs: Positions
 ) -> tuple[CompiledModule, CompiledModule, Positions]:
-    forward, backward = lower_tensors(module.joint(inputs), module.target_for(device), _UP_TO_PLANS)
+    # A plan is no tensor, so each half makes its own later, and finds it in the cache.
+    joint, target = module.joint(inputs), module.target_for(device)
+    forward, backward = lower_tensors(joint, target, skip=PLANNING_PASSES)
     tensors = restrict(forward, forward.args, [r for r in results_of(forward) if is_tensor(r)])
     first, second = (CompiledModule(half, **module.settings) for half in (tensors, backward))
     return first, second, positions_of(backward, "saved")

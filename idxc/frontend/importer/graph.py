@@ -19,7 +19,9 @@ from idxc.dialects.builder import Builder, erase_dead_ops
 from idxc.dialects.locations import NOWHERE, location
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import SizeType, tensor_type
+from idxc.dialects.typical import set_typical
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
+from idxc.frontend.importer.hints import hints_for
 from idxc.frontend.locations import source_frame, source_line
 from idxc.frontend.record.recorder import constant, decompose, keep_gradient, with_defaults
 from idxc.frontend.rules.constants import emit_runs
@@ -113,7 +115,8 @@ class Importer:
         for size in sizes:
             self.block.insert_arg(SizeType((Size.named(size),)), len(self.block.args))
         types = [a.type for a in self.block.args], [result.type for result in results]
-        return FuncOp(name, types, Region(self.block)), sizes
+        function = FuncOp(name, types, Region(self.block))
+        return set_typical(function, hints_for(self.symbols, self.values)), sizes
 
     def read(self, argument: Any, is_position: bool = True) -> Any:
         if isinstance(argument, list | tuple):

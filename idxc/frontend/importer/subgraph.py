@@ -12,7 +12,6 @@ import torch
 from torch.fx import Node
 from xdsl.dialects.func import FuncOp
 
-from idxc.dialects.lookup import lookups_in
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.importer.graph import Importer, schema_arguments
 from idxc.frontend.importer.items import ItemImporter
@@ -20,8 +19,7 @@ from idxc.frontend.record.functionalize import pure_twin
 from idxc.frontend.record.recorder import constant, keep_gradient
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.strides import memory_order, repeated_axes
-from idxc.passes.before_derivatives import rewritten
-from idxc.passes.simplify import simplify
+from idxc.jit.compiled import prepare
 from idxc.torch_private import OpOverload, schema_of
 
 # Ops that have no rule, and whose class is known so that they are never left in silence.
@@ -112,8 +110,6 @@ def import_subgraph(
     except IdxcError as error:
         raise UnsupportedError(str(error)) from None
     function, names = importer.finish("main", values)
-    if len(lookups_in(function)) > 1:
-        simplify(function)  # so that equal lookups are one
-    function = rewritten(function, importer.symbols.holds)
+    function = prepare(function)
     sizes = [importer.size_named(name) for name in names]
     return Imported(function, tensors, list(importer.symbols.numbers), sizes, results)

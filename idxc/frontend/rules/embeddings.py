@@ -53,7 +53,7 @@ def embedding(
     call: Call, weight: Term, indices: Term, padding: Dim, by_frequency: bool, sparse: bool
 ) -> Term:
     rows = _look_up(call, weight, indices, by_frequency, padding)
-    if padding == -1:
+    if padding == -1 or call.has_sparse_gradient:
         return rows
     return where(_column(indices.equals(padding)), rows.detached(), rows)
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from idxc.dialects.builder import Builder
 from idxc.dialects.dtypes import BOOL, F64, I64
-from idxc.dialects.sizes import Dim, Shape, Size, is_never_negative, product, render, total
+from idxc.dialects.sizes import Dim, Shape, Size, product, total
 from idxc.dialects.types import tensor_type
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.terms import Operand, Term, apply
@@ -93,16 +93,6 @@ class Symbols:
     def _is_of_sizes(self, value: Any) -> bool:
         ranges, symbols = value.node.shape_env.var_to_range, value.node.expr.free_symbols
         return all(s in self.items or (s.is_integer and ranges[s].lower >= 0) for s in symbols)
-
-    def holds(self, margin: Dim) -> bool:
-        """Whether it is not negative. Torch guards the answer, so a call's own sizes decide it, and
-        never those of an earlier call.
-        """
-        if isinstance(margin, int) or self.shape_env is None:
-            return is_never_negative(margin)
-        make = self.shape_env.create_symintnode
-        sizes = {name: make(expr, hint=None) for expr, name in self.names.items()}
-        return guard_or_false(eval(render(margin, str), {}, sizes) >= 0)
 
     def name(self, expr: sympy.Expr) -> Size:
         """From now on the expression is a name, whatever it is made of."""

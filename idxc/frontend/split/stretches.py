@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from idxc import torch_private as private
 from idxc.errors import UnsupportedError
+from idxc.frontend.importer.hints import note_masks
 from idxc.frontend.locations import user_name
 from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved, carve
@@ -113,6 +114,7 @@ def split(
 ) -> Split:
     """Where Inductor has work to fuse or to capture, it `isolates` the ops that it cannot take."""
     put_off_arrivals(module.graph)
+    note_masks(module.graph)
     splitter = _Splitter(module, options, is_transformed, isolates)
     with apart_from_caller(), ExitStack() as contexts:
         parts = list(splitter.parts(contexts))

@@ -14,10 +14,12 @@ from xdsl.dialects.func import FuncOp
 
 from idxc.dialects.builder import functions
 from idxc.dialects.indexing import GatherOp
-from idxc.dialects.sizes import is_never_negative, product, total
+from idxc.dialects.lookup import lookups_in
+from idxc.dialects.sizes import product, total
 from idxc.dialects.types import shape_of
+from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
-from idxc.passes.move_products.factors import SizeTest, indexed_shape
+from idxc.passes.move_products.factors import indexed_shape
 from idxc.passes.simplify import simplify
 from idxc.targets import Target
 
@@ -30,26 +32,23 @@ class JoinLookups(IdxPass):
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
-            join_lookups(function)
+            if len(lookups_in(function)) > 1 or _worth_joining(function):
+                simplify(function)  # so that equal lookups are one
+                for op in _worth_joining(function):
+                    op.properties["joined"] = UnitAttr()
 
 
-def join_lookups(function: FuncOp, holds: SizeTest = is_never_negative) -> None:
-    if _worth_joining(function, holds):
-        simplify(function)  # so that equal lookups are one
-        for op in _worth_joining(function, holds):
-            op.properties["joined"] = UnitAttr()
-
-
-def _worth_joining(function: FuncOp, holds: SizeTest) -> list[GatherOp]:
+def _worth_joining(function: FuncOp) -> list[GatherOp]:
     tables: dict[Hashable, list[GatherOp]] = defaultdict(list)
     for op in function.body.block.ops:
-        if isinstance(op, GatherOp) and op.dtype.is_float:
-            count = product(shape_of(op.source))
-            if isinstance(count, int) and count >= MIN_TABLE_ELEMENTS:
-                tables[op.source, op.axis, len(op.indices)].append(op)
+        if not (isinstance(op, GatherOp) and op.dtype.is_float):
+            continue
+        if estimate(product(shape_of(op.source)), op) >= MIN_TABLE_ELEMENTS:
+            tables[op.source, op.axis, len(op.indices)].append(op)
     found = []
     for first, *others in tables.values():
         entries = total(product(shape_of(op.indices[0])) for op in (first, *others))
-        if others and holds(len(others) * product(indexed_shape(first)) - entries):
+        rows = len(others) * product(indexed_shape(first))
+        if others and estimate(entries, first) <= estimate(rows, first):
             found += [first, *others]
     return found

@@ -10,13 +10,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import erase_dead_ops, functions, returned
-from idxc.dialects.cofactors import drop_cofactors
 from idxc.dialects.rewiring import Rewiring
 from idxc.passes.base import IdxPass
+from idxc.passes.drop_cofactors import drop_cofactors
 from idxc.passes.fuse.clusters import Cluster, form_clusters
 from idxc.passes.fuse.lowering import lower
 from idxc.passes.fuse.materialise import choose_what_to_store
 from idxc.passes.fuse.prepare import prepare
+from idxc.passes.lookups_to_gathers import lookups_to_gathers
 from idxc.targets import Target
 
 
@@ -27,6 +28,8 @@ class Fuse(IdxPass):
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
             block = function.body.block
+            # No kernel can hold these ops, and the passes that remove them may have been skipped.
+            lookups_to_gathers(function)
             drop_cofactors(block)
             erase_dead_ops(block)
             storage = choose_what_to_store(block, prepare(block, target), target)

@@ -14,8 +14,9 @@ from idxc.dialects.functions import COMBINERS
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
 from idxc.dialects.shapes import DenseReduceOp, ReshapeOp, ViewOp, WindowOp
-from idxc.dialects.sizes import Dim, estimate, is_never_negative, product
+from idxc.dialects.sizes import Dim, is_never_negative, product
 from idxc.dialects.types import is_tensor, shape_of
+from idxc.dialects.typical import estimate
 from idxc.passes.scatter_to_segments import is_atomic, is_keyed, merge_indices
 from idxc.targets import Target, atomic_accumulator
 
@@ -64,7 +65,7 @@ def _is_better_apart(op: ScatterOp | SegmentReduceOp) -> bool:
         return False
     if isinstance(op, ScatterOp):
         return not op.has_one_entry
-    return estimate(product(op.entry_shape)) >= 4 * estimate(op.shape[op.axis])
+    return estimate(product(op.entry_shape), op) >= 4 * estimate(op.shape[op.axis], op)
 
 
 def _part_from_base(op: ScatterOp | SegmentReduceOp) -> None:

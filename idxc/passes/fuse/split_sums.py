@@ -20,8 +20,9 @@ from idxc.dialects.dtypes import I64
 from idxc.dialects.kernels import Axis, FusedOp, LoadOp, ReduceOp, StoreOp, is_static_width
 from idxc.dialects.rewiring import Rewiring
 from idxc.dialects.shapes import ViewOp
-from idxc.dialects.sizes import estimate, product
+from idxc.dialects.sizes import product
 from idxc.dialects.types import tensor_type
+from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
 from idxc.passes.fuse.scalars import Scalars
 from idxc.passes.instrumentation import applied
@@ -60,9 +61,9 @@ def _can_wait(op: FusedOp) -> bool:
     if op.operands or op.roles[:2] != ("entry", "feature") or not _sums(op):
         return False
     entries, *features = op.extents
-    if not is_static_width(features) or estimate(product(features)) < MIN_WIDTH:
+    if not is_static_width(features) or estimate(product(features), op) < MIN_WIDTH:
         return False
-    is_long = estimate(entries) > 2 * UNSPLIT_ENTRIES
+    is_long = estimate(entries, op) > 2 * UNSPLIT_ENTRIES
     totals = [op.results[store.number] for store in _stores(op, per_entry=False)]
     is_plain = all(total.kind != "last" for total in _sums(op))
     return is_long and is_plain and bool(totals) and all(map(_is_only_returned, totals))
@@ -78,7 +79,7 @@ def _is_only_returned(value: SSAValue) -> bool:
 def _split(op: FusedOp, rewiring: Rewiring) -> None:
     entries, *features = op.axes
     chunk = SHORTEST_CHUNK
-    while chunk < UNSPLIT_ENTRIES and estimate(entries.extent) >= 2 * chunk * ENOUGH_CHUNKS:
+    while chunk < UNSPLIT_ENTRIES and estimate(entries.extent, op) >= 2 * chunk * ENOUGH_CHUNKS:
         chunk *= 2
     chunks = (entries.extent + chunk - 1) // chunk
     first = _Half(op, [Axis("outer", chunks), Axis("entry", chunk), *features])

@@ -15,8 +15,9 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp, ReduceOp, inputs_of
 from idxc.dialects.shapes import RequireOp
-from idxc.dialects.sizes import estimate, product
+from idxc.dialects.sizes import product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
+from idxc.dialects.typical import estimate
 from idxc.targets import UNSPLIT_ENTRIES
 
 # The memory that may be in use, as a share of the peak in the program's own order, and beyond that.
@@ -96,7 +97,7 @@ def _launches(graph: _Graph, room: float, most: int) -> list[list[Operation]]:
 def _has_fix_up(op: Operation) -> bool:
     if not isinstance(op, FusedOp) or not (entry := op.positions("entry")):
         return False
-    if op.plan is None and estimate(op.extents[entry[0].index]) <= UNSPLIT_ENTRIES:
+    if op.plan is None and estimate(op.extents[entry[0].index], op) <= UNSPLIT_ENTRIES:
         return False
     return any(isinstance(inner, ReduceOp) and inner.axes == entry for inner in op.body.ops)
 
@@ -107,7 +108,7 @@ def _buffers_made(op: Operation) -> list[SSAValue]:
 
 
 def _bytes_of(tensor: SSAValue) -> int:
-    return estimate(product(shape_of(tensor))) * dtype_of(tensor).itemsize
+    return estimate(product(shape_of(tensor)), tensor) * dtype_of(tensor).itemsize
 
 
 def _bytes_made(op: Operation) -> int:

@@ -15,10 +15,9 @@ from xdsl.dialects.func import FuncOp
 from idxc.dialects.builder import erase_dead_ops, functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterAddOp
-from idxc.dialects.sizes import is_never_negative
 from idxc.passes.base import IdxPass, replace_function
 from idxc.passes.move_products.components import scatter_by_components
-from idxc.passes.move_products.factors import SizeTest, is_movable
+from idxc.passes.move_products.factors import is_movable
 from idxc.passes.move_products.gathers import move_before_gathers
 from idxc.passes.move_products.scatters import move_after_scatter
 from idxc.passes.move_products.windows import split_into_windows
@@ -35,7 +34,7 @@ class MoveProducts(IdxPass):
             replace_function(function, with_moved_products(function))
 
 
-def with_moved_products(function: FuncOp, holds: SizeTest = is_never_negative) -> FuncOp:
+def with_moved_products(function: FuncOp) -> FuncOp:
     """A copy, or `function` itself if nothing moves."""
     ops = function.body.block.ops
     if not any(map(is_movable, ops)) or not any(
@@ -47,16 +46,16 @@ def with_moved_products(function: FuncOp, holds: SizeTest = is_never_negative) -
     block, has_changed = moved.body.block, False
     scatters = [op for op in block.ops if isinstance(op, ScatterAddOp)]
     while scatters:
-        if (rest := move_after_scatter(scatters.pop(), holds)) is not None:
+        if (rest := move_after_scatter(scatters.pop())) is not None:
             scatters += rest
             has_changed = True
     for scatter in [op for op in block.ops if isinstance(op, ScatterAddOp)]:
-        has_changed |= scatter_by_components(scatter, holds)
+        has_changed |= scatter_by_components(scatter)
     erase_dead_ops(block)
     has_changed |= split_into_windows(block)
     # In order, so that each layer of an MLP follows the one before it.
     for op in [op for op in block.ops if isinstance(op, BmmOp) and is_movable(op)]:
-        has_changed |= move_before_gathers(op, holds)
+        has_changed |= move_before_gathers(op)
     if not has_changed:
         return function
     simplify(moved)

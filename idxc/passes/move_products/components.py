@@ -20,7 +20,6 @@ from idxc.dialects.sizes import Dim
 from idxc.dialects.types import shape_of
 from idxc.passes.gemm_views import Atom, leaves, replace, sizes
 from idxc.passes.move_products.factors import (
-    SizeTest,
     behind_views,
     is_movable,
     one_axis_each,
@@ -35,7 +34,7 @@ MAX_DEPTH = 16
 _FOLLOWED = ("add", "sub", "mul", "div", "neg")
 
 
-def scatter_by_components(op: ScatterAddOp, holds: SizeTest) -> bool:
+def scatter_by_components(op: ScatterAddOp) -> bool:
     concat = op.updates.owner
     if not isinstance(concat, ConcatOp) or not op.updates.has_one_use():
         return False
@@ -45,14 +44,14 @@ def scatter_by_components(op: ScatterAddOp, holds: SizeTest) -> bool:
         return False
     build, rows = Builder.before(op), op.shape[0]
     pieces = [_with_components(build, piece) for piece in concat.pieces]
-    if not any(map(_count, pieces)) or not pays(holds, concat.shape[0], rows):
+    if not any(map(_count, pieces)) or not pays(op, concat.shape[0], rows):
         return False
 
     def scattered(updates: SSAValue) -> SSAValue:
         zeros = build.constant(0, (rows, shape_of(updates)[1]), op.dtype)
         return build.scatter("add", zeros, op.indices, updates, 0, op.wrap, op.label, op.ordered)
 
-    components, totals = _Components(build, holds), []
+    components, totals = _Components(build), []
     for piece, whole in zip(pieces, concat.pieces, strict=True):
         if parts := [scattered(components.of(piece, k)) for k in range(_count(piece))]:
             # The gradient then takes its components apart too, before it gathers them.
@@ -83,8 +82,8 @@ def _count(value: SSAValue) -> int:
 
 
 class _Components:
-    def __init__(self, build: Builder, holds: SizeTest) -> None:
-        self.build, self.holds = build, holds
+    def __init__(self, build: Builder) -> None:
+        self.build = build
         self.made: dict[tuple[SSAValue, int | None], SSAValue] = {}
 
     def of(self, value: SSAValue, k: int | None, depth: int = 0) -> SSAValue:
@@ -121,7 +120,7 @@ class _Components:
         if not isinstance(op, GatherOp) or op.axis:
             return None
         table, rows = op.source, shape_of(op.source)[0]
-        if [*map(shape_of, op.indices)] != [(entries,)] or not pays(self.holds, entries, rows):
+        if [*map(shape_of, op.indices)] != [(entries,)] or not pays(op, entries, rows):
             return None
         if len(op.shape) == 2:
             table = build.reshape(build.slice(table, 1, start, row[0] * row[1]), (rows, *row))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_letters
-from typing import TypeAlias
 
 from xdsl.ir import Operation, SSAValue
 
@@ -14,19 +13,17 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import IndexedOp
 from idxc.dialects.sizes import Dim, Shape, product
 from idxc.dialects.types import shape_of
+from idxc.dialects.typical import estimate
 from idxc.passes.gemm_views import Atom, Groups, Side, sizes
-
-# Whether a size is known not to be negative. A front end may know more than the IR says.
-SizeTest: TypeAlias = Callable[[Dim], bool]
 
 
 def is_movable(op: Operation) -> bool:
     return isinstance(op, BmmOp) and op.plan is None and not op.unrolled
 
 
-def pays(holds: SizeTest, before: Dim, after: Dim) -> bool:
+def pays(op: Operation, before: Dim, after: Dim) -> bool:
     """A move also counts entries and masks rows, so it has to save a fifth of the work."""
-    return holds(4 * before - 5 * after - 1)
+    return 4 * estimate(before, op) > 5 * estimate(after, op)
 
 
 def count(atoms: Iterable[Atom]) -> Dim:

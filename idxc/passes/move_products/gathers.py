@@ -22,7 +22,6 @@ from idxc.dialects.sizes import Dim, product, total
 from idxc.dialects.types import dtype_of, shape_of
 from idxc.passes.gemm_views import Atom, Groups, Product, Side, flatten, leaves, replace
 from idxc.passes.move_products.factors import (
-    SizeTest,
     behind_views,
     contract,
     count,
@@ -59,20 +58,20 @@ class _Rows:
         return flatten(self.side.groups[self.entry_axes])
 
 
-def move_before_gathers(op: BmmOp, holds: SizeTest) -> bool:
+def move_before_gathers(op: BmmOp) -> bool:
     whole = Product(op)
     if whole.lhs.repeats or whole.rhs.repeats:
         return False
     for data in (whole.lhs, whole.rhs):
-        if (value := _Mover(whole, data, holds).product()) is not None:
+        if (value := _Mover(whole, data).product()) is not None:
             replace(whole.result.value, whole.as_result(Builder.before(op), value))
             return True
     return False
 
 
 class _Mover:
-    def __init__(self, whole: Product, data: Side, holds: SizeTest) -> None:
-        self.whole, self.data, self.weights, self.holds = whole, data, whole.other(data), holds
+    def __init__(self, whole: Product, data: Side) -> None:
+        self.whole, self.data, self.weights = whole, data, whole.other(data)
         self.free = whole.free(data)
         self.build, self.dtype = Builder.before(whole.op), moved_type(whole.op)
         layer = count(whole.summed), count(whole.free(self.weights))
@@ -106,7 +105,7 @@ class _Mover:
         if self.cost > 1:  # the pieces that stay are widened too
             others = [atom for atom in data.atoms if atom is not depth[0]]
             after = total(atom.size * _count_moved(others, rows) for _, atom, rows in pieces)
-            if not pays(self.holds, count(data.atoms), self.cost * after):
+            if not pays(self.whole.op, count(data.atoms), self.cost * after):
                 return []
         terms = []
         start: Dim = 0
@@ -140,7 +139,7 @@ class _Mover:
         # With no matrix on the other side the product is a pass over the rows, and fuses as it is.
         has_matrix = self.whole.free(self.weights) and self.whole.summed
         after = self.cost * product(indexed_shape(rows.gather))
-        return rows if has_matrix and pays(self.holds, count(rows.entries), after) else None
+        return rows if has_matrix and pays(self.whole.op, count(rows.entries), after) else None
 
     def _kept(self, side: Side, weights: Side) -> SSAValue:
         wanted, side = self.whole.computed, converted(self.build, side, self.whole.op.dtype)

@@ -21,7 +21,6 @@ from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import shape_of, tensor_type
 from idxc.passes.gemm_views import Atom, Groups, Side, flatten, replace, sizes
 from idxc.passes.move_products.factors import (
-    SizeTest,
     behind_views,
     contract,
     count,
@@ -50,7 +49,7 @@ class _Term:
     work: list[list[Atom]]  # the atoms of each product that is replaced
 
 
-def move_after_scatter(op: ScatterAddOp, holds: SizeTest) -> list[ScatterAddOp] | None:
+def move_after_scatter(op: ScatterAddOp) -> list[ScatterAddOp] | None:
     """Returns the scatter of what is left of the updates, if any, or None if nothing moves."""
     if op.parent is None or not op.dtype.is_float:
         return None
@@ -71,7 +70,7 @@ def move_after_scatter(op: ScatterAddOp, holds: SizeTest) -> list[ScatterAddOp] 
         layer = count(kept), count(atom for atom in weights if atom not in kept)
         after = product(indexed_shape(op)) * count(kept + weights)
         after *= widening_cost(term.product.dtype, dtype, *layer)
-        if pays(holds, before, after + SCATTERED_ELEMENT * count([*entries, *varying])):
+        if pays(op, before, after + SCATTERED_ELEMENT * count([*entries, *varying])):
             return _rewrite(op, term, groups, span, kept, dtype)
     return None
 

@@ -8,6 +8,7 @@ from derivative_cases import interpreted  # noqa: F401
 from torch_geometric.utils import softmax as pyg_softmax
 
 import idxc
+from idxc.passes.before_derivatives import defer_softmax
 from idxc.scatter import scatter_softmax
 
 N, E, H, F = 6, 40, 2, 3
@@ -50,7 +51,7 @@ KEPT = {
 
 @pytest.fixture
 def deferred(monkeypatch):
-    return watch_rewrite(monkeypatch, "with_deferred_softmax")
+    return watch_rewrite(monkeypatch, defer_softmax, "with_deferred_softmax")
 
 
 def arguments():

@@ -8,6 +8,7 @@ from backend_checks import fresh_dynamo  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 
 import idxc
+from idxc.passes import move_products
 
 N, E, K = 6, 60, 16
 
@@ -77,7 +78,7 @@ CASES = {
 
 @pytest.fixture
 def moves(monkeypatch):
-    return watch_rewrite(monkeypatch, "with_moved_products")
+    return watch_rewrite(monkeypatch, move_products, "with_moved_products")
 
 
 def arguments():
@@ -142,12 +143,13 @@ def test_a_bad_index_is_still_refused():
 
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("pure", [False, True])
-def test_a_calls_own_sizes_decide(pure, moves):
+@pytest.mark.parametrize(("nodes", "edges"), [(5, 40), (90, 11)])
+def test_the_traced_calls_sizes_decide(nodes, edges, pure, moves):
     compiled = idxc.compile(lambda x, i, w: x[i] @ w, pure=pure)
-    for nodes, edges, is_moved in ((5, 40, True), (7, 50, True), (90, 11, False)):
-        x, w, i = *floats((nodes, K), (K, K)), torch.randint(nodes, (edges,))
+    for n, e in ((nodes, edges), (nodes + 2, edges + 1), (edges, nodes)):
+        x, w, i = *floats((n, K), (K, K)), torch.randint(n, (e,))
         torch.testing.assert_close(compiled(x, i, w), x[i] @ w)
-        assert moves[-1] is is_moved
+    assert set(moves) == {edges > nodes}
 
 
 def errors(function, given, dtype, is_autocast, wrap=lambda function: function):

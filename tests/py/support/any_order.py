@@ -3,8 +3,6 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from idxc.passes import before_derivatives
-
 
 def floats(*shapes):
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
@@ -25,9 +23,9 @@ def check_orders(compiled, function, arguments, orders=2):
     torch.testing.assert_close(found, wanted)
 
 
-def watch_rewrite(monkeypatch, name):
+def watch_rewrite(monkeypatch, module, name):
     """A list that says, for each region, whether this rewrite changed it."""
-    found, rewrite = [], getattr(before_derivatives, name)
+    found, rewrite = [], getattr(module, name)
 
     def watched(function, *rest):
         changed = rewrite(function, *rest)
@@ -35,5 +33,5 @@ def watch_rewrite(monkeypatch, name):
         found.append(changed is not function)
         return changed
 
-    monkeypatch.setattr(before_derivatives, name, watched)
+    monkeypatch.setattr(module, name, watched)
     return found
