@@ -1,4 +1,4 @@
-"""The optimisers. Three are torch's own classes, with its arguments and state, and a new `step`."""
+"""The optimisers. Four are torch's own classes, with its arguments and state, and a new `step`."""
 
 from __future__ import annotations
 
@@ -130,6 +130,34 @@ class SparseAdam(RowOptimizer, torch.optim.SparseAdam):
         rate = float(group["lr"]) * math.sqrt(1 - second**step) / (1 - first**step)
         numbers = [rate, _sign(group), 1 - first, 1 - second, group["eps"]]
         return Rule(rules.adam), [state["exp_avg"], state["exp_avg_sq"]], numbers
+
+
+class AdamW(RowOptimizer, torch.optim.AdamW):
+    """As `torch.optim.AdamW`. With a sparse gradient, only the rows that it has decay and move."""
+
+    TORCH, DENSE_ONLY = torch.optim.AdamW, ("fused", "capturable", "differentiable")
+
+    def _takes(self, parameter: Tensor, gradient: Tensor) -> bool:
+        """Under these options torch counts the steps on the device, and so keeps its own state."""
+        if gradient.is_sparse or parameter.dtype not in HALVES:
+            return gradient.is_sparse
+        groups = (g for g in self.param_groups if g["fused"] or g["capturable"])
+        return not any(parameter is other for group in groups for other in group["params"])
+
+    def _plan(self, gradient: Gradient) -> Plan:
+        state, group = self.state[gradient.parameter], gradient.group
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        state.update({name: _filled(gradient.parameter) for name in names if name not in state})
+        state["step"] = state.get("step", torch.tensor(0.0, device="cpu")) + 1
+        (first, second), step, rate = (
+            map(float, group["betas"]),
+            int(state["step"]),
+            float(group["lr"]),
+        )
+        numbers = [rate / (1 - first**step), _sign(group), 1 - first, 1 - second, group["eps"]]
+        numbers += [1 - rate * group["weight_decay"], math.sqrt(1 - second**step)]
+        rule = Rule(rules.adamw, (("amsgrad", bool(group["amsgrad"])),))
+        return rule, [state[name] for name in names], numbers
 
 
 class RowwiseAdagrad(RowOptimizer):

@@ -123,6 +123,22 @@ def check_half_table(mesh):
     assert torch.equal(tables[1].weight.full_tensor(), whole.weight)
 
 
+def check_clipping_and_adamw(mesh):
+    """One optimiser and one norm, for sparse tables, a dense one and a replicated layer."""
+    (sharded, _), (alone, _), size = make(mesh), make(), dist.get_world_size()
+    optimisers = [idxc.optim.AdamW(model.parameters(), 0.02) for model in (sharded, alone)]
+    for step in range(2):
+        joined = map(torch.cat, zip(*(batch(rank, step) for rank in range(size)), strict=True))
+        sharded(*batch(dist.get_rank(), step)).backward()
+        (alone(*joined) / size).backward()
+        wanted = torch.cat([p.grad.to_dense().flatten() for p in alone.parameters()]).norm()
+        for model, optimiser in zip((sharded, alone), optimisers, strict=True):
+            torch.testing.assert_close(idxc.optim.clip_grad_norm_(model.parameters(), 0.1), wanted)
+            optimiser.step()
+            optimiser.zero_grad()
+    train((sharded, []), (alone, []), [])
+
+
 def main(folder, action):
     torch.set_default_dtype(torch.float64)
     dist.init_process_group("gloo")
@@ -133,6 +149,7 @@ def main(folder, action):
         return dict(zip(("model", "optimisers"), get_state_dict(*sharded), strict=True))
 
     check_half_table(mesh)
+    check_clipping_and_adamw(mesh)
     if action == "save":
         check_bad_input(sharded[0])
         train(sharded, alone, range(6))

@@ -20,7 +20,7 @@ SETTINGS = [
     ("Adagrad", {"lr_decay": 0.01, "initial_accumulator_value": 0.1, "maximize": True}),
     ("SparseAdam", {"betas": (0.8, 0.9)}),
 ]
-NAMES = ["SGD", "Adagrad", "SparseAdam", "RowwiseAdagrad"]
+NAMES = ["SGD", "Adagrad", "SparseAdam", "RowwiseAdagrad", "AdamW"]
 
 
 def table(*shape, dtype=torch.float64, device="cpu"):
@@ -76,6 +76,59 @@ def test_it_follows_torch_with_the_state_passed_both_ways(name, options):
         torch.testing.assert_close(run(libraries), wanted, atol=1e-11, rtol=1e-11)
     ours, theirs = (getattr(library, name) for library in (idxc.optim, torch.optim))
     assert inspect.signature(ours) == inspect.signature(theirs)
+
+
+@pytest.mark.parametrize("options", [{"weight_decay": 0.1}, {"amsgrad": True, "maximize": True}])
+def test_adamw_is_torchs_on_the_rows_that_are_touched(options):
+    (w, bias), (exact, exact_bias) = ((table(HEIGHT, 4), table(5)) for _ in "ab")
+    ours = idxc.optim.AdamW([w, bias], 0.05, (0.8, 0.9), **options)
+    theirs = torch.optim.AdamW([exact, exact_bias], 0.05, (0.8, 0.9), **options)
+    for step in range(20):
+        ours.zero_grad()
+        accumulate([w], step)
+        bias.grad = torch.randn_like(bias)
+        exact.grad, exact_bias.grad = w.grad.to_dense(), bias.grad.clone()
+        others = ~torch.isin(torch.arange(HEIGHT), w.grad.coalesce().indices())
+        before = exact.detach().clone(), copy.deepcopy(theirs.state[exact])
+        ours.step()
+        theirs.step()
+        exact.data[others] = before[0][others]
+        for name in theirs.state[exact].keys() - {"step"}:
+            theirs.state[exact][name][others] = before[1][name][others] if step else 0
+    found, wanted = ((o.param_groups[0]["params"], o.state_dict()) for o in (ours, theirs))
+    torch.testing.assert_close(found, wanted, atol=1e-11, rtol=1e-11)
+
+
+@pytest.mark.parametrize("order", [2, 1, "inf"])
+@pytest.mark.parametrize("limit", [0.5, 1e6])
+def test_clipping_is_torchs_on_the_same_gradients_made_dense(order, limit):
+    ours = [table(HEIGHT, 4) for _ in range(7)]
+    accumulate(ours[:1], 1)  # with duplicates
+    accumulate(ours[1:2], 3)  # coalesced
+    accumulate(ours[2:3], 5)  # with no rows
+    ours[3].grad = torch.randn_like(ours[3])
+    ids = torch.tensor([4, 2, 4])  # two gradients that share their values; the last has none
+    rows = sum(nn.functional.embedding(ids, w, sparse=True) for w in ours[4:6])
+    rows.backward(torch.randn_like(rows))
+    theirs = copy.deepcopy(ours)
+    for w, twin in zip(ours[:-1], theirs, strict=False):
+        twin.grad = w.grad.to_dense().clone()
+    norm = idxc.optim.clip_grad_norm_(iter(ours), limit, order)
+    torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs, limit, order))
+    torch.testing.assert_close(
+        [w.grad.to_dense() for w in ours[:-1]], [w.grad for w in theirs[:-1]]
+    )
+    assert [w.grad.is_sparse for w in ours[:-1]] == [True] * 3 + [False] + [True] * 2
+
+
+def test_clipping_a_half_table_and_one_that_has_overflowed():
+    w = table(HEIGHT, 4, dtype=torch.float16)
+    w.grad = sparse(w, [1, 1], torch.full((2, 4), 40000.0))
+    assert idxc.optim.clip_grad_norm_(w, 2.0) == 160000
+    torch.testing.assert_close(w.grad.float().to_dense()[1], torch.ones(4), atol=1e-3, rtol=0)
+    w.grad = sparse(w, [1], torch.full((1, 4), torch.inf))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        idxc.optim.clip_grad_norm_(w, 2.0, error_if_nonfinite=True)
 
 
 @pytest.mark.parametrize("decay", [0, 0.1])
