@@ -149,11 +149,8 @@ class AdamW(RowOptimizer, torch.optim.AdamW):
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
         state.update({name: _filled(gradient.parameter) for name in names if name not in state})
         state["step"] = state.get("step", torch.tensor(0.0, device="cpu")) + 1
-        (first, second), step, rate = (
-            map(float, group["betas"]),
-            int(state["step"]),
-            float(group["lr"]),
-        )
+        first, second = map(float, group["betas"])
+        step, rate = int(state["step"]), float(group["lr"])
         numbers = [rate / (1 - first**step), _sign(group), 1 - first, 1 - second, group["eps"]]
         numbers += [1 - rate * group["weight_decay"], math.sqrt(1 - second**step)]
         rule = Rule(rules.adamw, (("amsgrad", bool(group["amsgrad"])),))

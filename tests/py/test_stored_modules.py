@@ -9,7 +9,9 @@ from backend_triton import DEVICE, session
 from harness import Runner
 from paths import SAVED
 
+from idxc.cli import main
 from idxc.pipeline import compile_module
+from idxc.program.arrays import load_arrays
 from idxc.runtime.host import load_functions
 from idxc.source import read_module
 from idxc.targets import find_target
@@ -38,3 +40,12 @@ def test_a_module_of_any_phase_runs_with_its_gradient(path):
         run = Runner(load_functions(program), program.gradients, 2)
         found = run([a.to(device) for a in arguments], [seed.to(device) for seed in seeds])
     torch.testing.assert_close([f.cpu().double() for f in found], wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_an_imported_module_runs_on_the_weights_that_were_saved_with_it(tmp_path):
+    module, values, out = SAVED / "imported.mlir", SAVED / "imported.npz", tmp_path / "out.npz"
+    assert main(["run", str(module), "--inputs", str(values), "-o", str(out)]) == 0
+    kind, src, dst, table, weight, bias = load_arrays(values).values()
+    messages = (table[kind][src] @ weight.T + bias).tanh()
+    wanted = torch.zeros(len(kind), 3).index_add(0, dst, messages)
+    torch.testing.assert_close(load_arrays(out)["out0"], wanted)
