@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from idxc.dialects.dtypes import F32, F64, I32, I64, DType
 from idxc.errors import UnsupportedError
@@ -18,6 +18,18 @@ class Architecture:
     atomic_bytes: int = 4  # of f32, that one instruction adds
     parameter_bytes: int = 4096  # that one launch can pass
     cache_bytes: int = 0  # of the L2 cache, in which atomics do their adding
+    is_gpu: bool = True
+    # The rest default to what every GPU does.
+    # A plan sorts other tensors along with its entries. A GPU's waves hide the wait without that.
+    carries_payload: bool = False
+    # A result may replace a tensor that its kernel reads. A GPU's threads may read an element again
+    # after another has written it, and through a cache that does not see the kernel's stores.
+    overwrites_inputs: bool = False
+    # A zero divisor can raise an error. It would stop a GPU, where eager torch carries on.
+    checks_divisors: bool = False
+    runs_keys: bool = False  # a kernel can add up by `idx.key`, with no plan
+    revisits_rows: bool = True  # a kernel can use a reduction of features along those features
+    stores_beside_empty_axes: bool = True  # a store runs even if an axis that it lacks is empty
 
     @property
     def pays_for_launches(self) -> bool:
@@ -26,10 +38,25 @@ class Architecture:
 
 
 VECTOR_BYTES = 16  # that one instruction of a GPU's thread moves
-HIP_THREADS = 256  # in a block of a fused kernel, as IDX_THREADS says
+HIP_THREADS = 256  # in a block of a fused kernel
+# The partial results that one HIP thread merges without a team. Stored folders have it compiled in.
+HIP_FEW_PARTIALS = 64
+MOST_CHUNKS = 4096  # of a dense row on a GPU, so that its fix-up stays short
 UNSPLIT_ENTRIES = 64  # that every GPU schedule sums as one chunk, and so with no fix-up
 _INTEGERS = frozenset({I32, I64})
-HOST = Architecture("host", "cpu", 1, frozenset())
+HOST = Architecture(
+    "host",
+    "cpu",
+    1,
+    frozenset(),
+    is_gpu=False,
+    carries_payload=True,
+    overwrites_inputs=True,
+    checks_divisors=True,
+    runs_keys=True,
+    revisits_rows=False,
+    stores_beside_empty_axes=False,
+)
 GPUS = {
     gpu.name: gpu
     for gpu in (
@@ -45,16 +72,13 @@ DEFAULT_ARCHITECTURES = {"cpu": HOST, "triton": GPUS["sm_90"], "hip": GPUS["gfx9
 
 @dataclass(frozen=True)
 class Target:
-    name: str  # which emitter and which driver: cpu, triton or hip
+    name: str  # which scheduler, printer and driver: cpu, triton or hip
     architecture: Architecture
     atomics: bool = True  # whether the user allows them
     tunes: bool = False  # whether the runtime times a few variants of each kernel on the GPU
 
     def can_add_atomically(self, dtype: DType) -> bool:
         return self.atomics and atomic_accumulator(dtype) in self.architecture.atomic_adds
-
-    def without_atomics(self) -> Target:
-        return replace(self, atomics=False)
 
 
 def atomic_accumulator(dtype: DType) -> DType:
@@ -74,7 +98,7 @@ def find_target(name: str = "cpu", arch: str | None = None, atomics: bool = True
     default = DEFAULT_ARCHITECTURES[name]
     if arch is None or arch == default.name:
         return Target(name, default, atomics)
-    if default is HOST:
+    if not default.is_gpu:
         raise UnsupportedError(
             f"the cpu target takes no architecture (got {arch!r}): its C is built where it runs"
         )

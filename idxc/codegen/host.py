@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from idxc.codegen import views
 from idxc.codegen.names import Names
-from idxc.codegen.printer import Kernel
+from idxc.codegen.printer import KernelInfo
 from idxc.dialects.builder import functions, returned
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, kernels_in, returned_shapes
@@ -59,7 +59,7 @@ class _Files:
             readable = plain = source.text
         else:
             kernels = {
-                op: Kernel(op, names) for op in dict.fromkeys(ops) if isinstance(op, KernelOp)
+                op: KernelInfo(op, names) for op in dict.fromkeys(ops) if isinstance(op, KernelOp)
             }
             if kernels.keys() != set(ops):
                 raise UnsupportedError("a GEMM cannot share a launch")

@@ -17,13 +17,13 @@ from idxc.dialects.locations import line_of
 from idxc.errors import UnsupportedError
 
 
-class Kernel:
+class KernelInfo:
     """A `sched.kernel`, with what every printer asks of it. Its run-time numbers are each buffer's
     offset and strides, and then its sizes.
     """
 
     def __init__(self, op: sched.KernelOp, names: Names) -> None:
-        self.op, self.names, self.hints, self.stages = op, names, op.hints, op.stages
+        self.op, self.names, self.stages = op, names, op.stages
         self.roles, self.has_plan, self.size_count = op.roles, op.has_plan, op.sizes
         self.widths = [width or None for width in op.widths]
         self.outer, self.features = op.axes_of("outer"), op.axes_of("feature")
@@ -74,7 +74,7 @@ class StagePrinter:
 
     COMMENT = "//"
 
-    def __init__(self, kernel: Kernel, stage: sched.StageOp, out: Writer) -> None:
+    def __init__(self, kernel: KernelInfo, stage: sched.StageOp, out: Writer) -> None:
         self.kernel, self.stage, self.out, self.names = kernel, stage, out, kernel.names
         self._line = ""
         self._ops: dict[type[Operation], list[Operation]] = {}

@@ -6,9 +6,9 @@ from xdsl.dialects.func import Func
 from xdsl.ir import Dialect
 
 from idxc.dialects import (
+    choices,
     cofactors,
     elementwise,
-    fields,
     gemm,
     indexing,
     kernels,
@@ -56,7 +56,9 @@ Idx = Dialect(
     ],
     [types.DimsAttr, types.SizeType, types.PlanType],
 )
-Sched = Dialect("sched", [*schedule.OPS, *launches.OPS], [schedule.ArrayType, fields.HintsAttr])
+Sched = Dialect(
+    "sched", [*schedule.OPS, *launches.OPS], [schedule.ArrayType, choices.WrittenChoices]
+)
 
 
 def make_context() -> Context:

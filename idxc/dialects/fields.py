@@ -19,15 +19,14 @@ from xdsl.dialects.builtin import (
     i1,
     i64,
 )
-from xdsl.ir import Attribute, Data, Operation, SSAValue
-from xdsl.irdl import irdl_attr_definition, opt_prop_def, prop_def
-from xdsl.parser import AttrParser, Parser, UnresolvedOperand
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.irdl import opt_prop_def, prop_def
+from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 
 from idxc.dialects.dtypes import I64
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import DimsAttr, format_dim, parse_dim
-from idxc.errors import InvalidModuleError
 
 T = TypeVar("T")
 
@@ -285,52 +284,6 @@ class Symbol(Text):
 
     def print(self, printer: Printer, value: str) -> None:
         printer.print_symbol_name(value)
-
-
-class HintValues(dict[str, Any]):
-    def __missing__(self, name: str) -> Any:
-        raise InvalidModuleError(f"this target needs the hint {name!r}: schedule the module again")
-
-
-@irdl_attr_definition
-class HintsAttr(Data[tuple[tuple[str, Any], ...]]):
-    """Integers and lists of them, by name, as in `<lanes = 4, blocks = [1, 8]>`."""
-
-    name = "sched.hints"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> tuple[tuple[str, Any], ...]:
-        def parse_hint() -> tuple[str, Any]:
-            name, square = parser.parse_identifier(), parser.Delimiter.SQUARE
-            parser.parse_punctuation("=")
-            items = parser.parse_optional_comma_separated_list(square, parser.parse_integer)
-            return name, parser.parse_integer() if items is None else tuple(items)
-
-        return tuple(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_hint))
-
-    def print_parameter(self, printer: Printer) -> None:
-        hints = (f"{k} = {list(v) if isinstance(v, tuple) else v}" for k, v in self.data)
-        printer.print_string(f"<{', '.join(hints)}>")
-
-
-class Hints(Property[HintValues]):
-    description, attribute_type = "#sched.hints", HintsAttr
-
-    def __init__(self) -> None:
-        super().__init__(HintValues())
-
-    def encode(self, value: HintValues) -> Attribute:
-        plain = ((k, tuple(v) if isinstance(v, list | tuple) else int(v)) for k, v in value.items())
-        return HintsAttr(tuple(plain))
-
-    def decode(self, attribute: Attribute) -> HintValues | None:
-        return HintValues(attribute.data) if isinstance(attribute, HintsAttr) else None
-
-    def parse(self, parser: Parser) -> HintValues:
-        return HintValues(HintsAttr.parse_parameter(parser))
-
-    def print(self, printer: Printer, value: HintValues) -> None:
-        HintsAttr(tuple(value.items())).print_parameter(printer)
 
 
 class Number(Property[float]):

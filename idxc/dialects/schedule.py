@@ -6,7 +6,8 @@ segments and chunks narrow, and a position once a loop has fixed it. An array ha
 position of those of its axes that were not yet fixed where it was made, and is read and written at
 the current positions.
 
-Hints tell one target how to spend its threads, registers and caches. They never change a meaning.
+An op's choices follow `with`. They tell a target how to spend its threads, registers and caches,
+and the interpreter ignores them. A comment names the targets that read each one.
 """
 
 from __future__ import annotations
@@ -42,8 +43,9 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from idxc.dialects.base import Equate, IdxOp
+from idxc.dialects.choices import Count, Counts, OpWithChoices, PowerOfTwo, Switch
 from idxc.dialects.dtypes import BOOL, I64, DType
-from idxc.dialects.fields import Choice, Flag, Hints, Int, Ints, Symbol, Texts, parse_operand
+from idxc.dialects.fields import Choice, Flag, Int, Ints, Symbol, Texts, parse_operand
 from idxc.dialects.indexing import REDUCTIONS
 from idxc.dialects.kernels import ROLES, only_block
 from idxc.dialects.types import dtype_of, scalar_type
@@ -76,12 +78,11 @@ def rank_of(buffer: SSAValue) -> int:
     return buffer.type.get_num_dims()
 
 
-class SchedOp(IdxOp):
+class SchedOp(OpWithChoices):
     """The base of the ops inside a kernel. C1: it stands in one, and its axes are the kernel's."""
 
     ON_TENSORS: ClassVar[bool] = False
     ON_SCALARS: ClassVar[bool] = True
-    hints = Hints()
 
     @property
     def kernel(self) -> KernelOp:
@@ -172,10 +173,21 @@ class StageOp(ScopeOp):
     """
 
     name = "sched.stage"
-    SYNTAX: ClassVar[str] = "$kind ?when ?padded ?with:hints"
+    SYNTAX: ClassVar[str] = "$kind ?when ?padded"
     kind = Choice("main", "fix_up")
     when = Choice("always", "short", "unsorted", "bundled", default="always")
     padded = Ints(default=())
+    features = Counts()  # C: the axes that a thread loops over in a row, outermost first
+    cost = Count(1)  # C: roughly the instructions for `step` features, by which threads share work
+    step = Count(1)
+    grain = Count()  # C: the fewest rows that are worth a task
+    chunk = Count(most=1 << 15)  # C: with no sched.chunks, the entries that are summed at a time
+    least_entries = Count()  # C: a bundled gather suits calls with at least so many entries,
+    longest_row = Count()  # and with rows no longer than this
+    most_entries = Count()  # C: a `short` stage suits calls with at most so many
+    threads = PowerOfTwo(128, most=1024)  # Triton: in a program
+    vector = PowerOfTwo(1, most=64)  # HIP: the elements that a thread holds of the axis `along`
+    along = Count(-1)
 
     def check(self, equate: Equate) -> None:
         super().check(equate)
@@ -187,10 +199,19 @@ class ParallelOp(ScopeOp):
     """Shares the positions of `axes` among threads, and with `tile` also the tiles of `along`."""
 
     name = "sched.parallel"
-    SYNTAX: ClassVar[str] = "axes $axes ?tile ?along ?with:hints"
+    SYNTAX: ClassVar[str] = "axes $axes ?tile ?along"
     axes = Ints()
     tile = Int(default=0)
     along = Int(default=-1)
+    repeats_last = Switch()  # C: a short tile is filled by repeating its last position
+    blocks = Counts(powers_of_two=True)  # Triton: the block of each feature axis but the last
+    # Triton: blocks of `rows` x `widths`. A launch takes the last whose `least` width it reaches.
+    rows = Counts(powers_of_two=True)
+    widths = Counts(powers_of_two=True)
+    least = Counts()
+    lanes = PowerOfTwo()  # Triton: a row's entries in one step. HIP: the threads in a team.
+    spreads_lanes = Switch()  # Triton: lanes are threads, and not one thread's registers
+    team = Counts()  # HIP: those of `axes` that a team shares
 
 
 @irdl_op_definition
@@ -231,9 +252,15 @@ class ForOp(ScopeOp):
     """
 
     name = "sched.for"
-    SYNTAX: ClassVar[str] = "axes $axes ?final ?with:hints"
+    SYNTAX: ClassVar[str] = "axes $axes ?final"
     axes = Ints()
     final = Flag()
+    vector = Switch()  # C: it is a SIMD loop
+    unroll = Count(most=64)  # C
+    lanes = PowerOfTwo(most=256)  # C: it steps through an accumulator's lanes. HIP: a team's.
+    repeats_last = Switch()  # C: a short bundle is filled by repeating its last row
+    batch = Count(1, most=64)  # HIP: the entries whose loads are in flight together
+    strands = Switch()  # HIP: adjacent threads share the entries
 
 
 @irdl_op_definition
@@ -245,11 +272,14 @@ class SegmentsOp(ScopeOp):
     """
 
     name = "sched.segments"
-    SYNTAX: ClassVar[str] = "axes $axes ?chunk ?merged ?long ?with:hints"
+    SYNTAX: ClassVar[str] = "axes $axes ?chunk ?merged ?long"
     axes = Ints()
     chunk = Int(default=0)
     merged = Flag()
     long = Flag()
+    # Triton, HIP: a launch may choose another length of chunk, within these bounds.
+    least_chunk = Count()
+    most_chunks = Count()
 
 
 @irdl_op_definition
@@ -289,22 +319,21 @@ class ArrayOp(SchedOp):
     """Local memory that varies along `axes`."""
 
     name = "sched.array"
-    SYNTAX: ClassVar[str] = "axes $axes ?with:hints"
+    SYNTAX: ClassVar[str] = "axes $axes"
     axes = Ints()
     array = result_def(ArrayType)
 
 
 @irdl_op_definition
 class AccumulatorOp(SchedOp):
-    """An array whose cells start at the identity of `kind`.
-
-    Under the hint `lanes` a cell is that many, which share its terms until `sched.fold`.
-    """
+    """An array whose cells start at the identity of `kind`."""
 
     name = "sched.accumulator"
-    SYNTAX: ClassVar[str] = "$kind axes $axes ?with:hints"
+    SYNTAX: ClassVar[str] = "$kind axes $axes"
     kind = Choice(*REDUCTIONS)
     axes = Ints()
+    lanes = PowerOfTwo(most=256)  # C: a cell is so many, which share its terms until `sched.fold`
+    in_registers = Switch()  # C: between one entry and the next
     array = result_def(ArrayType)
 
 
@@ -336,7 +365,7 @@ class AccumulateOp(SchedOp):
 class TotalsOp(SchedOp):
     """The base of ops on whole accumulators. C2: they are accumulators."""
 
-    SYNTAX: ClassVar[str] = "$arrays ?with:hints"
+    SYNTAX: ClassVar[str] = "$arrays"
     arrays = var_operand_def(ArrayType)
 
     def check(self, equate: Equate) -> None:
@@ -364,6 +393,7 @@ class MergeOp(TotalsOp):
     """Combines into the accumulators what each chunk of the current segment has saved."""
 
     name = "sched.merge"
+    lanes = PowerOfTwo(1, most=1024)  # HIP: the threads that share a very long segment
 
 
 @irdl_op_definition
@@ -397,7 +427,7 @@ class AcrossOp(SchedOp):
 
 @irdl_op_definition
 class TransposeOp(SchedOp):
-    """The same cells for the current tile, with rows turned side by side, or turned back."""
+    """The same cells for the current tile, transposed: rows become lanes, or lanes rows."""
 
     name = "sched.transpose"
     SYNTAX: ClassVar[str] = "$array"
@@ -479,10 +509,9 @@ class CheckOp(SchedOp):
 
 
 class AccessOp(SchedOp):
-    """The base of ops on an element of a buffer. C2: an i64 coordinate for each dimension.
+    """The base of ops on an element of a buffer. C2: an i64 coordinate for each dimension."""
 
-    The hint `walks` names the dimension along which a thread's vector lies.
-    """
+    walks = Count(-1)  # HIP: the dimension along which a thread's vector lies
 
     @property
     def buffer(self) -> SSAValue:
@@ -502,12 +531,12 @@ class AccessOp(SchedOp):
 
 @irdl_op_definition
 class LoadOp(AccessOp):
-    """As `idx.load`. Under the hint `column` the plan may carry the value, in that column."""
+    """As `idx.load`."""
 
     name = "sched.load"
-    SYNTAX: ClassVar[str] = "?with:hints"
     source = operand_def(MemRefType)
     arguments = var_operand_def()  # the coordinates, and perhaps a guard
+    column = Count(-1, most=7)  # C: the plan may carry the value, in this column
     value = result_def()
 
     @property
@@ -536,29 +565,28 @@ class LoadOp(AccessOp):
 @irdl_op_definition
 class StoreOp(AccessOp):
     """Writes one element, or under `atomic` adds to it. Threads that differ only along axes that it
-    does not vary along write the same value. Under the hint `streams` it may bypass the caches.
+    does not vary along write the same value.
     """
 
     name = "sched.store"
-    SYNTAX: ClassVar[str] = "$value to $destination [ $at ] ?atomic ?with:hints"
+    SYNTAX: ClassVar[str] = "$value to $destination [ $at ] ?atomic"
     destination = operand_def(MemRefType)
     at = var_operand_def(i64)
     value = operand_def()
     atomic = Flag()
+    streams = Switch()  # C: a large output may bypass the caches
 
 
 @irdl_op_definition
 class PrefetchOp(AccessOp):
-    """Asks early for `bytes` from an element on. Its coordinates may lie anywhere.
-
-    Under the hint `column` it is not needed if the plan carries that column.
-    """
+    """Asks early for `bytes` from an element on. Its coordinates may lie anywhere."""
 
     name = "sched.prefetch"
-    SYNTAX: ClassVar[str] = "$source [ $at ] bytes $bytes ?with:hints"
+    SYNTAX: ClassVar[str] = "$source [ $at ] bytes $bytes"
     source = operand_def(MemRefType)
     at = var_operand_def(i64)
     bytes = Int()
+    column = Count(-1, most=7)  # C: it is not needed if the plan carries this column
 
 
 @irdl_op_definition
@@ -591,7 +619,7 @@ class AheadOp(SchedOp):
 
 
 @irdl_op_definition
-class KernelOp(IdxOp):
+class KernelOp(OpWithChoices):
     """Takes the buffers that it reads, then the `writes` that it writes, and `sizes` numbers.
 
     A width of 0 is known only at run time. A kernel with a segment axis has a plan, unless it is
@@ -600,9 +628,7 @@ class KernelOp(IdxOp):
     """
 
     name = "sched.kernel"
-    SYNTAX: ClassVar[str] = (
-        "roles $roles widths $widths sizes $sizes writes $writes ?keyed ?with:hints"
-    )
+    SYNTAX: ClassVar[str] = "roles $roles widths $widths sizes $sizes writes $writes ?keyed"
     HOLDS_SCALARS: ClassVar[bool] = True
     region = region_def("single_block")
     sym_name = Symbol()
@@ -611,7 +637,12 @@ class KernelOp(IdxOp):
     sizes = Int()
     writes = Int()
     keyed = Flag()
-    hints = Hints()
+    unit_strides = Counts()  # C: pairs of a buffer and a dimension whose stride is probably 1
+    merged = Counts()  # C: axes that run as one loop with the last, where the strides allow
+    payload = Count(most=8)  # C: the columns that its plan may carry
+    vector = PowerOfTwo(1, most=16)  # Triton: the elements that one instruction moves
+    walked = Counts()  # Triton: pairs of a buffer and a dimension that is read in vectors
+    in_place = Switch()  # C, HIP: it may read the elements that it stores
     traits = traits_def(NoTerminator(), IsolatedFromAbove())
 
     @classmethod

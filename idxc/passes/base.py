@@ -56,7 +56,7 @@ class IdxPass(ModulePass):
 
 def describe(target: Target) -> StringAttr:
     words = [target.name]
-    if target.name != "cpu":
+    if target.architecture.is_gpu:
         words += [target.architecture.name, "with atomics" if target.atomics else "with no atomics"]
     return StringAttr(" ".join(words))
 

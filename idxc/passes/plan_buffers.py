@@ -31,8 +31,7 @@ class PlanBuffers(IdxPass):
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
-            # A GPU's lanes may read an element again after another has written it.
-            _Planner(function, reuses=target.name == "cpu").plan()
+            _Planner(function, reuses=target.architecture.overwrites_inputs).plan()
 
 
 def launch_order(block: Block) -> dict[Operation, int]:

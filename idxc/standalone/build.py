@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from idxc.codegen.cpu.launch import PLAN_WORDS
 from idxc.codegen.text import Writer, packaged_text
 from idxc.errors import DivisionByZeroError, ToolchainError
 from idxc.program.artifact import Kernel
@@ -116,6 +117,7 @@ def _settings(prefix: str, sites: int, levels: Sequence[_Level], weights: Path) 
     out.line(f"#define EXPORT(suffix) {prefix}_##suffix", f"#define SITE_COUNT {sites}")
     for status in ("OK", "BAD_INDEX", "BAD_ARGUMENT", "NO_MEMORY"):
         out.line(f"#define STATUS_{status} {prefix.upper()}_{status}")
+    out.line(f"#define PLAN_WORDS {PLAN_WORDS}")
     out.line(f"#define MAX_NARROW {plans.MAX_NARROW}")
     out.line(f"#define MAX_UNSORTED_THREADS {plans.MAX_UNSORTED_THREADS}")
     out.line(f"#define ZERO_DIVISION {c_string(DivisionByZeroError.PREFIX)}")

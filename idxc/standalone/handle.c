@@ -12,7 +12,7 @@
 #define HELPER static __attribute__((noinline, unused))
 #define TRY(call) do { const int status_ = (call); if (status_) return status_; } while (0)
 
-enum { INDEX_FAILED = 1, MEMORY_FAILED = 3, PLAN_WORDS = 5, MAX_THREADS = 1024 };
+enum { INDEX_FAILED = 1, MEMORY_FAILED = 3, MAX_THREADS = 1024 };
 /* No machine can hold more, and below this no product of sizes overflows. */
 #define MAX_BYTES 0x1p48
 

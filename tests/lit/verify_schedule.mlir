@@ -152,3 +152,27 @@ sched.kernel @k(%x: memref<?xf32>) roles ["feature"] widths [8] sizes 1 writes 1
   sched.piece 4 to 9 along 0 { %n = sched.size 0 : i64 }
 } }
 func.func @f() { func.return }
+
+// -----
+// CHECK: error: sched.stage has no choice 'costs': it has features, cost, step,
+sched.kernel @k(%x: memref<?xf32>) roles ["feature"] widths [8] sizes 1 writes 1 {
+  sched.stage main with <costs = 2> { %n = sched.size 0 : i64 }
+}
+
+// -----
+// CHECK: error: sched.stage needs 'features' to be a list
+sched.kernel @k(%x: memref<?xf32>) roles ["feature"] widths [8] sizes 1 writes 1 {
+  sched.stage main with <features = 0> { %n = sched.size 0 : i64 }
+}
+
+// -----
+// CHECK: error: sched.for needs 'lanes' to be a power of two up to 256
+sched.kernel @k(%x: memref<?xf32>) roles ["feature"] widths [8] sizes 1 writes 1 { sched.stage main {
+  sched.for (%i) axes [0] with <lanes = 3> { %n = sched.size 0 : i64 }
+} }
+
+// -----
+// CHECK: error: sched.for is given 'unroll' twice
+sched.kernel @k(%x: memref<?xf32>) roles ["feature"] widths [8] sizes 1 writes 1 { sched.stage main {
+  sched.for (%i) axes [0] with <unroll = 2, unroll = 4> { %n = sched.size 0 : i64 }
+} }

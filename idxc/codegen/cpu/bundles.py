@@ -31,14 +31,14 @@ class BundlePrinter(TaskPrinter):
         return " * ".join([*leading, f"idx_ceil_div(n{self.row}, IDX_BUNDLE)"])
 
     def suits(self) -> str:
-        tests, hints = [f"n{self.row} > 2", f"{self.bundles} >= call->threads"], self.stage.hints
+        tests = [f"n{self.row} > 2", f"{self.bundles} >= call->threads"]
         for table in self.all_of(sched.TableOp):
             wanted, stride = (
                 f"n{self.vector}",
                 self.layout.number(table.first.buffer, table.dimension),
             )
-            most = f"idx_min(2 * {wanted}, {hints['longest_row']})"
-            tests += [f"{wanted} >= {hints['least_entries']}", f"{stride} == 1"]
+            most = f"idx_min(2 * {wanted}, {self.stage.longest_row})"
+            tests += [f"{wanted} >= {self.stage.least_entries}", f"{stride} == 1"]
             tests.append(f"n{table.length.owner.number} <= {most}")
         return " && ".join(dict.fromkeys(tests))
 
@@ -93,15 +93,13 @@ class BundlePrinter(TaskPrinter):
             yield
 
     def print_for(self, op: sched.ForOp) -> None:
-        kernel, hints, positions = self.kernel, op.hints, op.body.args
+        kernel, positions = self.kernel, op.body.args
         if op.axes == (self.row,):
-            rows = self._each_row(positions[0], hints.get("repeats_last", False))
-            with self.out.braces(_EACH_LANE) if hints.get("vector") else rows:
+            rows = self._each_row(positions[0], op.repeats_last)
+            with self.out.braces(_EACH_LANE) if op.vector else rows:
                 self.print_block(op.body)
         elif kernel.segment in op.axes:
-            with self.out.braces(
-                counting("l", "count", hints.get("vector", False), hints.get("unroll", 0))
-            ):
+            with self.out.braces(counting("l", "count", op.vector, op.unroll)):
                 if kernel.entry in op.axes:
                     key = "keys[start + l]"
                     self.fix(

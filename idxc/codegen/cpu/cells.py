@@ -23,7 +23,7 @@ class CellPrinter(TaskPrinter):
     def suits(self) -> str:
         if self.kernel.has_plan:
             return "!call->plan->offsets"
-        return f"{self.entries} <= {self.stage.hints['most_entries']}"
+        return f"{self.entries} <= {self.stage.most_entries}"
 
     def measure(self) -> None:
         entries, segments, line = self.entries, self.segments, self.out.line
@@ -110,7 +110,7 @@ class CellPrinter(TaskPrinter):
             self._reset("cells[k]")
         if not self.kernel.has_plan:
             self.texts[positions[0]] = "entry"
-            with out.braces(counting("entry", entries, unroll=op.hints.get("unroll", 0))):
+            with out.braces(counting("entry", entries, unroll=op.unroll)):
                 self.print_block(op.body)
             return
         segments = self.segments
@@ -140,7 +140,7 @@ class CellPrinter(TaskPrinter):
             with out.braces("for (int64_t k = 0; any_long && k < owned; ++k)"):
                 out.line("if (cells[k].size < IDX_LONG) continue;")
                 self._add_chunk("cells[k]")
-        with out.braces(counting("k", "owned", op.hints.get("vector", False))):
+        with out.braces(counting("k", "owned", op.vector)):
             self.fix(op.body.args[0], self.kernel.segment, "first + k")
             if self.chunk:  # only their difference counts, as the segment's size
                 earlier = f"cells[k].size < IDX_LONG ? 0 : -(int64_t)aside[k].size * {self.chunk}"

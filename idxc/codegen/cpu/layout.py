@@ -13,7 +13,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from idxc.codegen.c_family import C_TYPES
-from idxc.codegen.printer import Kernel
+from idxc.codegen.printer import KernelInfo
 from idxc.codegen.text import Writer
 from idxc.dialects import schedule as sched
 from idxc.dialects.schedule import axis_of
@@ -22,13 +22,13 @@ from idxc.dialects.schedule import axis_of
 class Layout:
     """`n1` is a size, or an extent. The `merged` axes join the last where the strides allow."""
 
-    def __init__(self, name: str, kernel: Kernel) -> None:
+    def __init__(self, name: str, kernel: KernelInfo) -> None:
         self.name, self.kernel = name, kernel
         self.general = next(stage for stage in kernel.stages if stage.when == "always")
-        self.merged, self.last = kernel.hints.get("merged", ()), len(kernel.roles) - 1
+        self.merged, self.last = kernel.op.merged, len(kernel.roles) - 1
         is_tiled = any(op.tile for op in sched.inside(self.general, sched.ParallelOp))
         self._merged_macro = f"{name.upper()}_MERGED" if self.merged and not is_tiled else ""
-        pairs = kernel.hints.get("unit_strides", ())
+        pairs = kernel.op.unit_strides
         self._steps = {
             (kernel.buffers[buffer], dimension): f"{name.upper()}_STEP_{buffer}_{dimension}"
             for buffer, dimension in zip(pairs[::2], pairs[1::2], strict=True)

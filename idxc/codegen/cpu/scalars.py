@@ -44,7 +44,7 @@ def combined(array: SSAValue, earlier: str, later: str) -> str:
 class ScalarPrinter(StagePrinter):
     def __init__(self, layout: Layout, stage: sched.StageOp, out: Writer) -> None:
         super().__init__(layout.kernel, stage, out)
-        self.layout, self.features = layout, stage.hints.get("features", ())
+        self.layout, self.features = layout, stage.features
         self.texts: dict[SSAValue, str] = {}  # of positions, and of each array's current cell
         self.records: dict[SSAValue, str] = {}  # for an entry, where its words are in the plan
         # The axis of the innermost loop, its current range, and the most that can be in a row.
@@ -111,7 +111,7 @@ class ScalarPrinter(StagePrinter):
         text = f"{self.names[op.buffer]}[{self.offset(op)}]"
         if op.guard is not None:
             text = f"{self.text(op.guard)} ? {text} : 0"
-        elif (column := op.hints.get("column")) is not None:
+        elif (column := op.column) >= 0:
             record = next(self.records[at] for at in op.coordinates if at in self.records)
             word = f"order[{record} + word{column}]"
             carried = f"idx_f32_from_bits({word})" if op.dtype == F32 else word
@@ -120,7 +120,7 @@ class ScalarPrinter(StagePrinter):
 
     def print_store(self, op: sched.StoreOp) -> None:
         name, value = self.names[op.buffer], self.text(op.value)
-        if op.hints.get("streams"):
+        if op.streams:
             self.out.line(
                 f"{name}_to[l * {self.kernel.stride(op.buffer, len(op.at) - 1)}] = {value};"
             )
@@ -130,7 +130,7 @@ class ScalarPrinter(StagePrinter):
         self.out.line(f"{guard}{name}[{self.offset(op)}] = {value};")
 
     def print_prefetch(self, op: sched.PrefetchOp) -> None:
-        guard = f"if (!word{op.hints['column']}) " if "column" in op.hints else ""
+        guard = f"if (!word{op.column}) " if op.column >= 0 else ""
         self.out.line(
             f"{guard}idx_prefetch({self.names[op.buffer]}, {self.offset(op)}, {op.bytes});"
         )
@@ -138,7 +138,7 @@ class ScalarPrinter(StagePrinter):
     def is_row(self, array: SSAValue) -> bool:
         """Whether it has a cell for each feature."""
         made = accumulator_of(array)
-        return "lanes" not in made.hints and not set(self.features).isdisjoint(made.axes)
+        return not made.lanes and not set(self.features).isdisjoint(made.axes)
 
     def feature_position(self) -> str:
         """The place of the current features in a row's array."""
@@ -161,7 +161,7 @@ class ScalarPrinter(StagePrinter):
 
     def print_accumulator(self, op: sched.AccumulatorOp) -> None:
         array, name = op.result, self.names[op.result]
-        if lanes := op.hints.get("lanes"):
+        if lanes := op.lanes:
             self.texts[array] = f"{name}[lane]"
             self.out.line(f"_Alignas(64) {ctype(array)} {name}[{lanes}];")
             self.out.line(f"{counting('lane', lanes, True)} {name}[lane] = {identity(array)};")
@@ -182,7 +182,7 @@ class ScalarPrinter(StagePrinter):
     def print_fold(self, op: sched.FoldOp) -> None:
         """Combines the upper half of the lanes into the lower, until one is left."""
         for array in op.arrays:
-            source, count = self.names[array], accumulator_of(array).hints["lanes"]
+            source, count = self.names[array], accumulator_of(array).lanes
             while count := count // 2:
                 half = f"{self.names[array]}_{count}"
                 step = combined(array, f"{source}[lane]", f"{source}[lane + {count}]")
@@ -216,7 +216,7 @@ class ScalarPrinter(StagePrinter):
             with self.out.braces(counting(name, piece.stop if piece else f"n{axis}", start=start)):
                 self.print_block(op.body)
             return
-        lanes, width = op.hints.get("lanes"), self.kernel.widths[axis]
+        lanes, width = op.lanes, self.kernel.widths[axis]
         with self._streaming(op):
             if not lanes:
                 self._print_innermost(op, "l", piece.stop if piece else self.count, start=start)
@@ -251,8 +251,7 @@ class ScalarPrinter(StagePrinter):
         position = "l" if self.start == "0" else f"{self.start} + l"
         if self.repeats_last:
             position = f"idx_min({position}, n{self.vector} - 1)"
-        vector, unroll = op.hints.get("vector", False), op.hints.get("unroll", 0)
-        with self.out.braces(counting(variable, stop, vector, unroll, start)):
+        with self.out.braces(counting(variable, stop, op.vector, op.unroll, start)):
             if first:
                 self.out.line(f"const int64_t l = {first} + lane;")
             self.fix(op.body.args[0], self.vector, position)
@@ -289,4 +288,4 @@ class ScalarPrinter(StagePrinter):
 
 
 def streamed(ops: Iterable[Operation]) -> list[sched.StoreOp]:
-    return [op for op in ops if isinstance(op, sched.StoreOp) and op.hints.get("streams")]
+    return [op for op in ops if isinstance(op, sched.StoreOp) and op.streams]

@@ -26,7 +26,7 @@ class TaskPrinter(ScalarPrinter):
         self.shared: list[sched.ParallelOp] = self.all_of(sched.ParallelOp)
         self.tile = self.shared[0].tile if self.shared else 0
         self.by_segment: sched.SegmentsOp | None = self.first_of(sched.SegmentsOp)
-        self.chunk = self.by_segment.chunk if self.by_segment else stage.hints.get("chunk", 0)
+        self.chunk = self.by_segment.chunk if self.by_segment else stage.chunk
         self.entries = f"n{kernel.entry}"
         self.segments = "1" if kernel.segment < 0 else f"n{kernel.segment}"
         self.in_lanes = not self.features and kernel.segment < 0 <= kernel.entry
@@ -44,12 +44,12 @@ class TaskPrinter(ScalarPrinter):
 
     def row_work(self) -> str:
         """Roughly the instructions for one row or entry."""
-        cost = self.stage.hints["cost"]
+        cost = self.stage.cost
         if not self.features:
             return str(cost)
         width = " * ".join(f"n{axis}" for axis in self.features)
         width = f"idx_min({width}, {self.tile})" if self.tile else width
-        return f"(4 + {cost} * idx_ceil_div({width}, {self.stage.hints['step']}))"
+        return f"(4 + {cost} * idx_ceil_div({width}, {self.stage.step}))"
 
     def measure_output(self) -> None:
         for buffer, store in {op.buffer: op for op in streamed(self.all_of(sched.StoreOp))}.items():
@@ -61,13 +61,14 @@ class TaskPrinter(ScalarPrinter):
         """Sets the work, and the bytes of output and of partial results."""
         line, places = self.out.line, ""
         if self.chunk:
-            lanes = self.first_of(sched.ForOp).hints.get("lanes", 1) if self.in_lanes else 1
+            loop = self.first_of(sched.ForOp)
+            lanes = loop.lanes or 1 if self.in_lanes and loop else 1
             places = f" * ({self.entries} / {lanes} + {self.segments})"
         elif self.by_segment:
             places = f" * {self.segments}"
         line(f"call->work = rows{places} * {self.row_work()};")
         self.measure_output()
-        if grain := self.stage.hints.get("grain"):
+        if grain := self.stage.grain:
             line(f"call->most_tasks = call->threads * (1 + rows / call->threads / {grain});")
         if saved := self._saved():
             longest = "call->plan->longest" if self.kernel.has_plan else self.entries
@@ -87,10 +88,10 @@ class TaskPrinter(ScalarPrinter):
             for name in ("order", "offsets"):
                 address = f"(const idx_position *)call->plan->{name}"
                 line(f"const idx_position *restrict {name} = {address};")
-            pitch = "call->plan->pitch" if self.kernel.hints.get("payload") else 1
+            pitch = "call->plan->pitch" if self.kernel.op.payload else 1
             line(f"const int64_t pitch = {pitch};")
-            hints = (op.hints for op in self.all_of(sched.LoadOp, sched.PrefetchOp))
-            for column in sorted({each["column"] for each in hints if "column" in each}):
+            columns = {op.column for op in self.all_of(sched.LoadOp, sched.PrefetchOp)}
+            for column in sorted(columns - {-1}):
                 line(f"const int64_t word{column} = idx_word_of(call->plan, {column});")
         self.print_block(self.stage.body)
 
@@ -108,7 +109,7 @@ class TaskPrinter(ScalarPrinter):
             self.fix(position, axis, digit)
         if op.tile and with_tiles:
             self.start, self.count, self.room = "start", "count", op.tile
-            self.repeats_last = bool(op.hints.get("repeats_last"))
+            self.repeats_last = op.repeats_last
             count = op.tile if self.repeats_last else f"idx_min(n{op.along} - start, {op.tile})"
             self.out.line(f"const int64_t start = {digits[-1]} * {op.tile}, count = {count};")
 
@@ -222,9 +223,7 @@ class TaskPrinter(ScalarPrinter):
             super().print_for(op)
             return
         arrays = dict.fromkeys(step.array for step in sched.inside(op, sched.AccumulateOp))
-        in_registers = (
-            array for array in arrays if accumulator_of(array).hints.get("in_registers")
-        )
+        in_registers = (array for array in arrays if accumulator_of(array).in_registers)
         held = {self.names[a]: self._vector_bytes(a) for a in in_registers if self.is_row(a)}
         hold, release = (
             [f"idx_{verb}({name}_held, {name}, {len(held)});" for name in held]

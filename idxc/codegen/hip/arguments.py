@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from xdsl.ir import SSAValue
 
 from idxc.codegen.c_family import C_TYPES
-from idxc.codegen.printer import Kernel
+from idxc.codegen.printer import KernelInfo
 from idxc.dialects.schedule import element_of
 
 _MASK_BITS = 62
@@ -25,7 +25,7 @@ class PackedAccesses:
 
 
 class Arguments:
-    def __init__(self, kernel: Kernel, accesses: PackedAccesses) -> None:
+    def __init__(self, kernel: KernelInfo, accesses: PackedAccesses) -> None:
         self._kernel, self._accesses = kernel, accesses
         self._declared: dict[str, tuple[str, tuple[str, int]]] = {}
         self.packed: set[tuple[int, ...]] = set()  # as `idxc.runtime.hip.geometry.Part` has them

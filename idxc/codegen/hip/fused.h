@@ -16,7 +16,7 @@ IDX_INLINE i64 idx_number(i64 value) { return IDX_WIDE_NUMBERS ? value : (uint32
 
 // The host may choose another for `idx_main`, whose teams never pass a wave.
 #ifndef IDX_THREADS
-#define IDX_THREADS 256
+#define IDX_THREADS IDX_USUAL_THREADS
 #endif
 IDX_INLINE i64 idx_thread(i64 block) { return idx_number(block * IDX_THREADS + threadIdx.x); }
 

@@ -9,12 +9,12 @@ from typing import Any
 from idxc.codegen.hip.arguments import PackedAccesses
 from idxc.codegen.hip.prelude import prelude
 from idxc.codegen.hip.threads import ThreadPrinter
-from idxc.codegen.printer import Kernel
+from idxc.codegen.printer import KernelInfo
 from idxc.codegen.text import Source, Writer
 from idxc.dialects import schedule as sched
 from idxc.errors import UnsupportedError
 from idxc.program.artifact import INCLUDE
-from idxc.targets import Target
+from idxc.targets import HIP_FEW_PARTIALS, HIP_THREADS, MOST_CHUNKS, Target
 
 MAIN, FIX_UP = "idx_main", "idx_fix_up"
 _HEADER_WORDS = 4  # IDX_DIRECTORY
@@ -23,7 +23,7 @@ _BUILDING = """\
 // --fmad=false, or a value's bits will depend on what it was fused with."""
 
 
-def print_launch(members: Sequence[Kernel], target: Target) -> Source:
+def print_launch(members: Sequence[KernelInfo], target: Target) -> Source:
     """A part is a main stage with its fix-up, and each part of each member is a task."""
     accesses, parts, numbers = PackedAccesses(), list[dict[str, ThreadPrinter]](), {}
     for kernel in dict.fromkeys(members):
@@ -59,8 +59,10 @@ def print_launch(members: Sequence[Kernel], target: Target) -> Source:
         headers.append("runs")
     if any(op.atomic for kernel in numbers for op in sched.inside(kernel.op, sched.StoreOp)):
         headers.append("atomics")
-    is_in_place = any(kernel.hints.get("in_place") for kernel in numbers)
-    return Source(out.text(), details, "#define IDX_IN_PLACE\n" * is_in_place + prelude(*headers))
+    defines = f"#define IDX_USUAL_THREADS {HIP_THREADS}\n#define IDX_FEW {HIP_FEW_PARTIALS}\n"
+    if any(kernel.op.in_place for kernel in numbers):
+        defines += "#define IDX_IN_PLACE\n"
+    return Source(out.text(), details, defines + prelude(*headers))
 
 
 def _capacity(lengths: Sequence[int], target: Target) -> int:
@@ -110,7 +112,8 @@ def _describe(part: dict[str, ThreadPrinter]) -> dict[str, Any]:
         "entries": kernel.first_size + kernel.entry,
         "segments": kernel.first_size + kernel.segment if kernel.has_plan else None,
         "chunk": main.by_segment.chunk,
-        **main.by_segment.hints,
+        "least_chunk": main.by_segment.least_chunk,
+        "most_chunks": main.by_segment.most_chunks or MOST_CHUNKS,
         "entries_per_strand": per_strand if main.has_strands else 0,
         "fix_up_lanes": part[FIX_UP].fix_up_lanes,
         "partial_bytes": main.partial_bytes,

@@ -15,7 +15,7 @@ from xdsl.ir import BlockArgument, SSAValue
 from idxc.codegen import c_family
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.hip.arguments import Arguments, PackedAccesses
-from idxc.codegen.printer import Kernel, StagePrinter, checks_behind, constant_of
+from idxc.codegen.printer import KernelInfo, StagePrinter, checks_behind, constant_of
 from idxc.codegen.text import Writer
 from idxc.dialects import schedule as sched
 from idxc.dialects.dtypes import DType
@@ -25,7 +25,7 @@ from idxc.targets import VECTOR_BYTES
 
 
 @dataclass(frozen=True)
-class Value:
+class Registers:
     name: str
     dims: str = ""  # "", "u", "v" or "uv"
 
@@ -42,11 +42,11 @@ class Value:
         return f"{self.whole}[0]" if "v" in self.dims else self.whole
 
 
-def dims_of(values: Iterable[Value]) -> str:
+def dims_of(values: Iterable[Registers]) -> str:
     return "".join(sorted({dim for value in values for dim in value.dims}))
 
 
-def all_of(conditions: Iterable[Value]) -> str:
+def all_of(conditions: Iterable[Registers]) -> str:
     return " && ".join(map(str, conditions)) or "true"
 
 
@@ -62,31 +62,31 @@ def _is_position(value: SSAValue) -> bool:
 
 
 class PackPrinter(StagePrinter):
-    def __init__(self, kernel: Kernel, stage: sched.StageOp, accesses: PackedAccesses) -> None:
+    def __init__(self, kernel: KernelInfo, stage: sched.StageOp, accesses: PackedAccesses) -> None:
         super().__init__(kernel, stage, Writer())
         self.arguments = Arguments(kernel, accesses)
-        self.vector: int = stage.hints.get("vector", 1)
-        self.vector_axis: int | None = stage.hints.get("along")
-        self.values: dict[SSAValue, Value] = {}
-        self.positions: dict[int, Value] = {}
+        self.vector = stage.vector
+        self.vector_axis = None if stage.along < 0 else stage.along
+        self.values: dict[SSAValue, Registers] = {}
+        self.positions: dict[int, Registers] = {}
         # Whether the thread's point along some axes exists. It masks all that varies along them.
-        self.lives: list[tuple[frozenset[int], Value]] = []
+        self.lives: list[tuple[frozenset[int], Registers]] = []
         # For each axis that threads are spread over, whether this one is its first. Only that one
         # runs a store which lacks the axis.
-        self.firsts: dict[int, Value] = {}
+        self.firsts: dict[int, Registers] = {}
 
     def each(self, dims: str, statement: str) -> None:
         self.out.line("".join(f"IDX_EACH({dim}, {dim.upper()}) " for dim in dims) + statement)
 
-    def declare(self, name: str, kind: str, dims: str) -> Value:
+    def declare(self, name: str, kind: str, dims: str) -> Registers:
         element = f"Pack<{kind}, V>" if "v" in dims else kind
         self.out.line(f"{element} {name}{'[U]' if 'u' in dims else ''};")
-        return Value(name, dims)
+        return Registers(name, dims)
 
-    def let(self, name: str, kind: str, dims: str, text: str, mutable: bool = False) -> Value:
+    def let(self, name: str, kind: str, dims: str, text: str, mutable: bool = False) -> Registers:
         if not dims:
             self.out.line(f"{'' if mutable else 'const '}{kind} {name} = {text};")
-            return Value(name)
+            return Registers(name)
         value = self.declare(name, kind, dims)
         self.each(dims, f"{value} = {text};")
         return value
@@ -104,9 +104,9 @@ class PackPrinter(StagePrinter):
             at = self.let(name, "i64", "v", f"{name}_vector * V + v")
             if self.kernel.widths[axis] is None:
                 self.limit([axis], f"in_{name}", "v", f"{at} < {self.arguments.extent(axis)}")
-        self.positions[axis], self.firsts[axis] = at, Value(f"{at.first} == 0")
+        self.positions[axis], self.firsts[axis] = at, Registers(f"{at.first} == 0")
 
-    def limit(self, axes: Iterable[int], name: str, dims: str, condition: str) -> Value:
+    def limit(self, axes: Iterable[int], name: str, dims: str, condition: str) -> Registers:
         live = self.let(name, "bool", dims, condition)
         self.lives.append((frozenset(axes), live))
         return live
@@ -114,11 +114,11 @@ class PackPrinter(StagePrinter):
     def dims_along(self, axes: Iterable[int]) -> str:
         return dims_of(self.positions[axis] for axis in axes)
 
-    def lives_along(self, axes: Iterable[int]) -> list[Value]:
+    def lives_along(self, axes: Iterable[int]) -> list[Registers]:
         return [live for limited, live in self.lives if not limited.isdisjoint(axes)]
 
     def print_size(self, op: sched.SizeOp) -> None:
-        self.values[op.result] = Value(self.arguments.size(op.number))
+        self.values[op.result] = Registers(self.arguments.size(op.number))
 
     def print_segment_size(self, op: sched.SegmentSizeOp) -> None:
         self.define(op.result, "", f"idx_segment_size({self.arguments.plan()}, segment)")
@@ -134,14 +134,14 @@ class PackPrinter(StagePrinter):
             text = c_family.expression(op, list(map(str, inputs)), "hip")
         self.define(op.result, dims_of(inputs), text)
 
-    def _masks(self, axes: Iterable[int], inputs: Iterable[SSAValue]) -> list[Value]:
+    def _masks(self, axes: Iterable[int], inputs: Iterable[SSAValue]) -> list[Registers]:
         checks = (self.values[check] for check in checks_behind(inputs))
         return [
             *self.lives_along(axes),
-            *(Value(f"{check.name}_ok", check.dims) for check in checks),
+            *(Registers(f"{check.name}_ok", check.dims) for check in checks),
         ]
 
-    def _masks_of(self, op: sched.CheckOp | sched.LoadOp) -> list[Value]:
+    def _masks_of(self, op: sched.CheckOp | sched.LoadOp) -> list[Registers]:
         guards = [] if op.guard is None else [self.values[op.guard]]
         return [*self._masks(self.kernel.variation[op.result], op.operands), *guards]
 
@@ -156,7 +156,7 @@ class PackPrinter(StagePrinter):
         self.let(f"{checked.name}_ok", "bool", dims, text)
         self.values[op.result] = checked
 
-    def _moving(self, op: sched.AccessOp) -> dict[int, Value]:
+    def _moving(self, op: sched.AccessOp) -> dict[int, Registers]:
         """The coordinates that are not always zero, by their dimensions."""
 
         def is_zero(value: SSAValue) -> bool:
@@ -172,11 +172,11 @@ class PackPrinter(StagePrinter):
         return " + ".join([self.arguments.buffer(op.buffer), *terms])
 
     def _vector_access(
-        self, name: str, op: sched.AccessOp, masks: Sequence[Value], dims: str
+        self, name: str, op: sched.AccessOp, masks: Sequence[Registers], dims: str
     ) -> tuple[str, str] | None:
         """If an access walks memory along the vector: its address, and the arguments after that."""
-        walked, buffer, at = op.hints.get("walks"), op.buffer, op.coordinates
-        if walked is None or self.vector_axis is None:
+        walked, buffer, at = op.walks, op.buffer, op.coordinates
+        if walked < 0 or self.vector_axis is None:
             return None
         step, others = (
             self.arguments.stride(buffer, walked),
@@ -235,11 +235,11 @@ class PackPrinter(StagePrinter):
         )
         self.each(dims, f"{condition}{function}({self._address(op)}, {value});")
 
-    def start(self, name: str, kind: str, dtype: DType, dims: str) -> Value:
+    def start(self, name: str, kind: str, dtype: DType, dims: str) -> Registers:
         return self.let(name, C_TYPES[dtype], dims, c_family.identity(kind, dtype), mutable=True)
 
     def accumulate(
-        self, total: Value, kind: str, terms: Sequence[SSAValue], over: Sequence[int]
+        self, total: Registers, kind: str, terms: Sequence[SSAValue], over: Sequence[int]
     ) -> None:
         """Combine into `total` every point that the thread holds of the axes `over`."""
         first, *second = (self.values[term] for term in terms)
@@ -252,7 +252,7 @@ class PackPrinter(StagePrinter):
             f"{condition}{total} = {text};",
         )
 
-    def fold(self, total: Value, kind: str, dtype: DType, lanes: object | None) -> None:
+    def fold(self, total: Registers, kind: str, dtype: DType, lanes: object | None) -> None:
         """Combine `total` across so many lanes, or across the whole block."""
         name, both = C_TYPES[dtype], c_family.combine(kind, dtype, "a", "b")
         how = f"[]({name} a, {name} b) -> {name} {{ return {both}; }}"

@@ -63,8 +63,6 @@ IDX_INLINE Run idx_hot_chunk(const Plan& plan, i64 window, i64 chunk) {
 }
 
 // In the fix-up pass one thread combines up to IDX_FEW partial results, and a team combines more.
-#define IDX_FEW 64
-
 // The hot segment that starts in this window. For teams, windows are IDX_FEW chunks long.
 IDX_INLINE Run idx_hot_segment(const Plan& plan, i64 window, i64 chunk, bool for_team) {
     const i64 length = for_team ? IDX_FEW * chunk : chunk;

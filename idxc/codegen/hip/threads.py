@@ -17,7 +17,7 @@ from idxc.codegen import c_family
 from idxc.codegen.c_family import C_TYPES
 from idxc.codegen.hip.arguments import PackedAccesses
 from idxc.codegen.hip.packs import PackPrinter
-from idxc.codegen.printer import Kernel
+from idxc.codegen.printer import KernelInfo
 from idxc.codegen.text import Writer
 from idxc.dialects import schedule as sched
 from idxc.dialects.schedule import accumulator_of, element_of
@@ -27,23 +27,20 @@ _THREAD = "i64 thread = idx_thread({});"
 
 
 class ThreadPrinter(PackPrinter):
-    def __init__(self, kernel: Kernel, stage: sched.StageOp, accesses: PackedAccesses) -> None:
+    def __init__(self, kernel: KernelInfo, stage: sched.StageOp, accesses: PackedAccesses) -> None:
         super().__init__(kernel, stage, accesses)
         self.parallel: sched.ParallelOp = self.first_of(sched.ParallelOp)
         self.by_segment: sched.SegmentsOp | None = self.first_of(sched.SegmentsOp)
-        self.lanes, self.team = (
-            self.parallel.hints.get("lanes", 0),
-            self.parallel.hints.get("team", ()),
-        )
+        self.lanes, self.team = self.parallel.lanes, self.parallel.team
         # The axes that give a digit of the thread's number. A plan's entry brings its segment.
         implied = kernel.segment if kernel.entry in self.parallel.axes else None
         self.spread_axes = [a for a in self.parallel.axes if a not in self.team and a != implied]
-        hints = [op.hints for op in self.all_of(sched.ForOp, sched.MergeOp)]
-        self.has_strands = any(each.get("strands") for each in hints)
-        self.batch = max((each.get("batch", 1) for each in hints), default=1)
+        runs = list(filter(is_run, self.all_of(sched.ForOp)))
+        self.has_strands = any(run.strands for run in runs)
+        self.batch = max((run.batch for run in runs), default=1)
         self.kept = next((op.arrays for op in self.all_of(sched.SaveOp, sched.MergeOp)), ())
         if stage.kind == "fix_up":
-            self.fix_up_lanes = self.first_of(sched.MergeOp).hints["lanes"]
+            self.fix_up_lanes = self.first_of(sched.MergeOp).lanes
             self.batch = max(1, min(8, 128 // self.partial_bytes))
         self.over: Sequence[int] = ()  # the axes of the innermost loop
 
@@ -260,9 +257,9 @@ class ThreadPrinter(PackPrinter):
 
     def print_for(self, op: sched.ForOp) -> None:
         with self._loop_over(op.axes):
-            if "batch" in op.hints:
+            if is_run(op):
                 self._print_run(op)
-            elif "lanes" in op.hints:
+            elif op.lanes:
                 steps = -(-self._vectors(op.axes) // self.lanes)
                 with self.out.braces(
                     f"#pragma unroll 4\nfor (int step = 0; step < {steps}; ++step)"
@@ -350,9 +347,17 @@ class ThreadPrinter(PackPrinter):
         out.line("if (strand) return;")
 
 
+def is_run(loop: sched.ForOp) -> bool:
+    """Whether it is the loop over a chunk's entries."""
+    parent = loop.parent_op()
+    while isinstance(parent, sched.IfOp):
+        parent = parent.parent_op()
+    return isinstance(parent, sched.ChunksOp) and loop.axes == loop.kernel.axes_of("entry")
+
+
 def _has_another_pass(fold: Operation) -> bool:
     """Whether the team's lanes go along the row again, each with the total."""
     op = fold.next_op
-    while op is not None and not (isinstance(op, sched.ForOp) and "lanes" in op.hints):
+    while op is not None and not (isinstance(op, sched.ForOp) and op.lanes):
         op = op.next_op
     return op is not None

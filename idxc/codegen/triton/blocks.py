@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import BlockArgument, SSAValue
 
-from idxc.codegen.printer import Kernel, StagePrinter, checks_behind, constant_of, dependencies
+from idxc.codegen.printer import KernelInfo, StagePrinter, checks_behind, constant_of, dependencies
 from idxc.codegen.text import Writer
 from idxc.codegen.triton import scalars
 from idxc.dialects import schedule as sched
@@ -21,20 +21,20 @@ _BLOCK = -1  # among a value's dimensions, it says only that the value is not a 
 
 
 @dataclass(frozen=True)
-class Value:
+class BlockValue:
     """A scalar, or a block of full rank that has length 1 in all but `dimensions`."""
 
     text: str
     dimensions: Dimensions = frozenset()
 
 
-def spanned(values: Iterable[Value]) -> Dimensions:
+def spanned(values: Iterable[BlockValue]) -> Dimensions:
     return Dimensions().union(*(value.dimensions for value in values))
 
 
-def both(masks: Iterable[Value]) -> Value:
+def both(masks: Iterable[BlockValue]) -> BlockValue:
     distinct = list(dict.fromkeys(masks))
-    return Value(" & ".join(mask.text for mask in distinct), spanned(distinct))
+    return BlockValue(" & ".join(mask.text for mask in distinct), spanned(distinct))
 
 
 def _is_natural(root: SSAValue) -> bool:
@@ -58,20 +58,20 @@ class BlockPrinter(StagePrinter):
 
     COMMENT = "#"
 
-    def __init__(self, kernel: Kernel, stage: sched.StageOp, out: Writer) -> None:
+    def __init__(self, kernel: KernelInfo, stage: sched.StageOp, out: Writer) -> None:
         super().__init__(kernel, stage, out)
         self.shape: list[str] = []  # of the whole block
         self.dimension_of: dict[int, int] = {}  # for each feature axis that spans one
-        self.values: dict[SSAValue, Value] = {}
-        self.positions: dict[int, Value] = {}
-        self.masks: dict[int, Value] = {}  # of the axes that can overrun
-        self.active: Value | None = None  # the rows that the current block of ops is for
-        self.is_inside: dict[SSAValue, Value] = {}  # for each check
+        self.values: dict[SSAValue, BlockValue] = {}
+        self.positions: dict[int, BlockValue] = {}
+        self.masks: dict[int, BlockValue] = {}  # of the axes that can overrun
+        self.active: BlockValue | None = None  # the rows that the current block of ops is for
+        self.is_inside: dict[SSAValue, BlockValue] = {}  # for each check
         self.unreported: list[str] = []
 
-    def let(self, name: str, text: str, dimensions: Iterable[int] = ()) -> Value:
+    def let(self, name: str, text: str, dimensions: Iterable[int] = ()) -> BlockValue:
         self.out.line(f"{name} = {text}")
-        return Value(name, frozenset(dimensions))
+        return BlockValue(name, frozenset(dimensions))
 
     def define(self, value: SSAValue, text: str, dimensions: Iterable[int] = ()) -> None:
         self.values[value] = self.let(self.names[value], text, dimensions)
@@ -84,7 +84,7 @@ class BlockPrinter(StagePrinter):
         length, rank = self.shape[dimension], len(self.shape)
         return f"along({length}, {dimension}, {rank})" if rank > 1 else f"tl.arange(0, {length})"
 
-    def spread(self, value: Value, dimensions: Dimensions) -> str:
+    def spread(self, value: BlockValue, dimensions: Dimensions) -> str:
         if dimensions <= value.dimensions:
             return value.text
         return f"tl.broadcast_to({value.text}, {self.shape_of(dimensions | value.dimensions)})"
@@ -94,8 +94,8 @@ class BlockPrinter(StagePrinter):
         axes: frozenset[int],
         inputs: Sequence[SSAValue],
         guard: SSAValue | None = None,
-        stored: Value | None = None,
-    ) -> Value:
+        stored: BlockValue | None = None,
+    ) -> BlockValue:
         """Where an access may run: inside its axes, and behind no failed check."""
         implied = self.kernel.segment if self.kernel.entry in axes else None
         masks = [
@@ -109,7 +109,7 @@ class BlockPrinter(StagePrinter):
         return both(masks)
 
     def print_size(self, op: sched.SizeOp) -> None:
-        self.values[op.result] = Value(f"n{op.number}")
+        self.values[op.result] = BlockValue(f"n{op.number}")
 
     def print_segment_size(self, op: sched.SegmentSizeOp) -> None:
         self.define(op.result, "size.to(tl.int64)", self.positions[self.kernel.segment].dimensions)
@@ -128,12 +128,12 @@ class BlockPrinter(StagePrinter):
             text = op.FUNCTION.spell("triton", texts, dtype)
         self.define(op.result, text, spanned(inputs))
 
-    def _address(self, op: sched.AccessOp) -> Value:
+    def _address(self, op: sched.AccessOp) -> BlockValue:
         at = [self.values[value] for value in op.coordinates]
         terms = [
             f"{position.text} * {self.kernel.stride(op.buffer, n)}" for n, position in enumerate(at)
         ]
-        return Value(" + ".join([self.names[op.buffer], *terms]), spanned(at))
+        return BlockValue(" + ".join([self.names[op.buffer], *terms]), spanned(at))
 
     def print_load(self, op: sched.LoadOp) -> None:
         address = self._address(op)
@@ -152,8 +152,8 @@ class BlockPrinter(StagePrinter):
             guard = self.values[op.guard]
             text, dimensions = f"tl.where({guard.text}, {text}, 0)", spanned([index, guard])
         self.out.line(f"{name}, {name}_ok = check_index({text}, {bound.text}, {op.wrap})")
-        self.values[op.result] = Value(name, dimensions)
-        self.is_inside[op.result] = Value(f"{name}_ok", dimensions)
+        self.values[op.result] = BlockValue(name, dimensions)
+        self.is_inside[op.result] = BlockValue(f"{name}_ok", dimensions)
         is_bad = " & ".join(filter(None, [live.text, f"({name}_ok == 0)"]))
         self.unreported.append(
             f"report(errors, site + {2 * op.origin}, {text}, {bound.text}, {is_bad})"

@@ -11,12 +11,12 @@ from itertools import accumulate, groupby, pairwise
 from operator import mul
 from typing import Any
 
-from idxc.codegen.printer import Kernel
+from idxc.codegen.printer import KernelInfo
 from idxc.codegen.text import Source, Writer
 from idxc.codegen.triton.helpers import with_helpers
 from idxc.codegen.triton.programs import ProgramPrinter, call_lines, kind_of, partial_axes
 from idxc.dialects import schedule as sched
-from idxc.targets import Target, lane_type
+from idxc.targets import MOST_CHUNKS, Target, lane_type
 
 _CHUNKING = {"sorted": ["chunk", "windows"], "dense": ["chunk", "chunks"]}
 
@@ -24,7 +24,7 @@ _CHUNKING = {"sorted": ["chunk", "windows"], "dense": ["chunk", "chunks"]}
 class Member:
     """Its functions take the program's number, and then its pointers, numbers and constants."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelInfo) -> None:
         self.kernel, self.kind, main = kernel, kind_of(kernel), kernel.stages[0]
         self.has_checks = any(sched.inside(main, sched.CheckOp))
         self.partials = next((op.arrays for op in sched.inside(main, sched.SaveOp)), ())
@@ -51,7 +51,7 @@ class Member:
             ProgramPrinter(self.kernel, stage, out).print_block(stage.body)
 
 
-def print_launch(members: Sequence[Kernel], target: Target) -> Source:
+def print_launch(members: Sequence[KernelInfo], target: Target) -> Source:
     distinct = list(dict.fromkeys(members))
     functions = list(map(Member, distinct))
     function_of = [distinct.index(kernel) for kernel in members]
@@ -73,7 +73,7 @@ def print_launch(members: Sequence[Kernel], target: Target) -> Source:
                     "name": name,
                     "members": [member for member, _, _ in part],
                     "is_fix_up": is_fix_up,
-                    "threads": max(stage.hints["threads"] for stage in stages.values()),
+                    "threads": max(stage.threads for stage in stages.values()),
                 }
             )
     details = {
@@ -140,26 +140,27 @@ def _write_kernel(out: Writer, name: str, stem: str, served: list[_Served]) -> N
 def _describe(member: Member) -> dict[str, Any]:
     """What the driver needs to size the grid and the scratch, and to specialise the strides."""
     kernel, stage = member.kernel, member.kernel.stages[0]
-    main, *fix_up = (op.hints for op in sched.inside(kernel.op, sched.ParallelOp))
+    main, *fix_up = sched.inside(kernel.op, sched.ParallelOp)
     widths = [width for axis in reversed(kernel.features) if (width := kernel.widths[axis])]
-    fix_up_rows = fix_up[0]["rows"] if fix_up else [0] * len(main["rows"])
-    tiles = zip(main["widths"], main["rows"], fix_up_rows, main["least"], strict=True)
+    fix_up_rows = fix_up[0].rows if fix_up else [0] * len(main.rows)
+    tiles = zip(main.widths, main.rows, fix_up_rows, main.least, strict=True)
     fix_up_blocks = []
     if fix_up and widths and not kernel.outer and member.kind == "dense":
-        fix_up_blocks = [*fix_up[0].get("blocks", ()), *fix_up[0]["widths"]]
-    walked, segments = kernel.hints["walked"], next(sched.inside(stage, sched.SegmentsOp), None)
+        fix_up_blocks = [*fix_up[0].blocks, *fix_up[0].widths]
+    walked, segments = kernel.op.walked, next(sched.inside(stage, sched.SegmentsOp), None)
     return {
         "kind": member.kind,
-        "blocks": list(main.get("blocks", ())),
+        "blocks": list(main.blocks),
         "tiles": [
             dict(zip(("width", "rows", "fix_up_rows", "least_width"), tile, strict=True))
             for tile in tiles
         ],
-        "lanes": main.get("lanes", 0),
+        "lanes": main.lanes,
         "chunk": segments.chunk if segments else 0,
-        **(segments.hints if segments else {}),
+        "least_chunk": segments.least_chunk or segments.chunk if segments else 0,
+        "most_chunks": segments.most_chunks or MOST_CHUNKS if segments else 0,
         "fix_up_blocks": fix_up_blocks,
-        "fix_up_lanes": fix_up[0]["lanes"] if fix_up else 0,
+        "fix_up_lanes": fix_up[0].lanes if fix_up else 0,
         "roles": list(kernel.roles),
         "widths": kernel.widths,
         "buffers": [[sched.element_of(b).name, sched.rank_of(b)] for b in kernel.buffers],
@@ -173,7 +174,7 @@ def _describe(member: Member) -> dict[str, Any]:
             [lane_type(sched.element_of(a)).name, partial_axes(kernel, a)] for a in member.partials
         ],
         "walked": [list(pair) for pair in zip(walked[::2], walked[1::2], strict=True)],
-        "vector": kernel.hints["vector"],
+        "vector": kernel.op.vector,
         "dense_strides": sorted({0, 1, *accumulate(widths, mul)}),
         "adds_floats_atomically": kernel.adds_floats(),
     }

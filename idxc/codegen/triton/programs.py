@@ -14,10 +14,10 @@ from textwrap import wrap
 
 from xdsl.ir import Block, SSAValue
 
-from idxc.codegen.printer import Kernel
+from idxc.codegen.printer import KernelInfo
 from idxc.codegen.text import Writer
 from idxc.codegen.triton import scalars
-from idxc.codegen.triton.blocks import BlockPrinter, Value, both, spanned
+from idxc.codegen.triton.blocks import BlockPrinter, BlockValue, both, spanned
 from idxc.dialects import schedule as sched
 from idxc.dialects.schedule import accumulator_of, element_of
 from idxc.targets import lane_type
@@ -32,7 +32,7 @@ def call_lines(head: str, items: list[str], tail: str) -> list[str]:
     return [f"{head}(", *("    " + line.replace("\0", " ") for line in lines), f"){tail}"]
 
 
-def kind_of(kernel: Kernel) -> str:
+def kind_of(kernel: KernelInfo) -> str:
     """A map; dense (rows of equal length); sorted (by a plan); or last (one entry a segment)."""
     segments = next(sched.inside(kernel.stages[0], sched.SegmentsOp), None)
     if segments is None:
@@ -40,7 +40,7 @@ def kind_of(kernel: Kernel) -> str:
     return "dense" if not kernel.has_plan else "sorted" if segments.chunk else "last"
 
 
-def partial_axes(kernel: Kernel, array: SSAValue) -> list[int]:
+def partial_axes(kernel: KernelInfo, array: SSAValue) -> list[int]:
     """A partial result is a dense array over these feature axes."""
     return [axis for axis in kernel.features if axis in accumulator_of(array).axes]
 
@@ -48,10 +48,11 @@ def partial_axes(kernel: Kernel, array: SSAValue) -> list[int]:
 class ProgramPrinter(BlockPrinter):
     """A block is lanes x rows x features. Lanes hold successive entries of one row."""
 
-    def __init__(self, kernel: Kernel, stage: sched.StageOp, out: Writer) -> None:
+    def __init__(self, kernel: KernelInfo, stage: sched.StageOp, out: Writer) -> None:
         super().__init__(kernel, stage, out)
-        self.kind, hints = kind_of(kernel), self.first_of(sched.ParallelOp).hints
-        self.lanes, self.spreads_lanes = hints.get("lanes", 0), bool(hints.get("spreads_lanes"))
+        parallel: sched.ParallelOp = self.first_of(sched.ParallelOp)
+        self.kind = kind_of(kernel)
+        self.lanes, self.spreads_lanes = parallel.lanes, parallel.spreads_lanes
         if self.lanes:
             self.shape = (
                 ["ROWS", str(self.lanes)] if self.spreads_lanes else [str(self.lanes), "ROWS"]
@@ -60,10 +61,8 @@ class ProgramPrinter(BlockPrinter):
             self.shape = ["ROWS"]
         self.lane = int(self.spreads_lanes)
         self.rows = frozenset(n for n, length in enumerate(self.shape) if length == "ROWS")
-        last = "WIDTH" if kernel.widths[-1:] == [None] else str(hints["widths"][0])
-        self.blocks = dict(
-            zip(kernel.features, [*map(str, hints.get("blocks", ())), last], strict=False)
-        )
+        last = "WIDTH" if kernel.widths[-1:] == [None] else str(parallel.widths[0])
+        self.blocks = dict(zip(kernel.features, [*map(str, parallel.blocks), last], strict=False))
         for axis, block in self.blocks.items():
             if block != "1":
                 self.dimension_of[axis] = len(self.shape)
@@ -146,7 +145,7 @@ class ProgramPrinter(BlockPrinter):
         self._place_features()
         if self.rows:
             self._place_rows(self._tasks())
-        elif self.kernel.widths == [None] and self.kernel.hints["walked"]:
+        elif self.kernel.widths == [None] and self.kernel.op.walked:
             # Its length is a count, of which nothing is known: a mask would forbid vectors.
             mask = self.masks.pop(0)
             with self.out.indented("if (program + 1) * WIDTH <= n0:"):
@@ -181,7 +180,7 @@ class ProgramPrinter(BlockPrinter):
             if kernel.outer and len(kernel.stages) > 1:
                 line("slot += outer * 2 * windows")
         if kernel.has_plan:
-            self.positions[kernel.segment] = Value("segment", self.rows)
+            self.positions[kernel.segment] = BlockValue("segment", self.rows)
             self.masks[kernel.segment] = self.let(
                 "segment_ok", f"live & (segment < {segments})", self.rows
             )
@@ -217,7 +216,7 @@ class ProgramPrinter(BlockPrinter):
         if op.otherwise:
             self.active = self.let("is_partial", "(count > 0) & (finishes == 0)", self.rows)
             self.print_block(op.otherwise.block)
-        self.active = Value("finishes", self.rows)
+        self.active = BlockValue("finishes", self.rows)
         self.print_ops(op.body.ops)
 
     def print_accumulator(self, op: sched.AccumulatorOp) -> None:
@@ -285,11 +284,13 @@ class ProgramPrinter(BlockPrinter):
 
     def print_read(self, op: sched.ReadOp) -> None:
         total = self.values[op.array]
-        self.values[op.result] = Value(
+        self.values[op.result] = BlockValue(
             scalars.cast(total.text, lane_type(op.dtype), op.dtype), total.dimensions
         )
 
-    def _partials(self, arrays: Sequence[SSAValue], mask: Value) -> list[tuple[SSAValue, str, str]]:
+    def _partials(
+        self, arrays: Sequence[SSAValue], mask: BlockValue
+    ) -> list[tuple[SSAValue, str, str]]:
         """Each accumulator, with the address and the mask of its partial result in `slot`."""
         found = []
         for number, array in enumerate(arrays):
@@ -302,7 +303,7 @@ class ProgramPrinter(BlockPrinter):
         return found
 
     def print_save(self, op: sched.SaveOp) -> None:
-        for array, address, mask in self._partials(op.arrays, Value("is_partial")):
+        for array, address, mask in self._partials(op.arrays, BlockValue("is_partial")):
             self.out.line(f"tl.store({address}, {self.values[array].text}, mask={mask})")
 
     def print_merge(self, op: sched.MergeOp) -> None:
@@ -314,7 +315,7 @@ class ProgramPrinter(BlockPrinter):
         self.let("lane", self.arange(self.lane))
         with self.out.indented(f"for step in range(0, longest, {self.lanes}):"):
             self.out.line("item = step + lane", "item_ok = item < count", f"slot = {slot}")
-            for array, address, mask in self._partials(op.arrays, Value("item_ok")):
+            for array, address, mask in self._partials(op.arrays, BlockValue("item_ok")):
                 self._take(
                     array,
                     self.let(f"{self.names[array]}_part", f"tl.load({address}, mask={mask})").text,

@@ -11,7 +11,7 @@ from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.dialects.builder import Builder, functions
 from idxc.dialects.contents import label_of
@@ -23,7 +23,7 @@ from idxc.dialects.rewiring import Rewiring
 from idxc.errors import UnsupportedError
 from idxc.passes.base import SCHEDULED_FOR, IdxPass, describe
 from idxc.passes.schedule import cpu, hip, triton
-from idxc.passes.schedule.shared.kernel import Fused, describe_fused
+from idxc.passes.schedule.shared.kernel import Call, Fused, describe_fused
 from idxc.passes.schedule.shared.payload import payload_of
 from idxc.targets import Target
 
@@ -55,12 +55,9 @@ class _Outliner:
         return self.names[key]
 
     def outline(self, function: FuncOp) -> None:
-        block, earlier = function.body.block, set[Operation]()
-        # A GPU's waves hide the wait for memory, and a sorted index reads in sequence already.
-        for op in block.ops if self.target.name == "cpu" else ():
-            if isinstance(op, PlanOp) and not isinstance(op.index.owner, SegmentIdsOp):
-                op.operands = [op.index, *payload_of(op.result, earlier)]
-            earlier.add(op)
+        block = function.body.block
+        if self.target.architecture.carries_payload:
+            _add_payloads(block)
         with Rewiring() as rewiring:
             for op in list(block.ops):
                 if isinstance(op, BmmOp | FusedOp | GroupOp):
@@ -89,20 +86,27 @@ class _Outliner:
         )
 
     def _scheduler(self, members: Sequence[Fused]) -> tuple[Callable[[Fused, str], Operation], int]:
-        """With what else its kernels depend on."""
+        """The target's scheduler, and the one option that its kernels depend on."""
         if self.target.name == "cpu":
-            if any(member.revisits_rows for member in members):
-                raise UnsupportedError(
-                    "only a GPU's kernel can use a reduction of features along those features: "
-                    "compile before fusion"
-                )
             return cpu.schedule, 0
-        if any(member.key is not None for member in members):
-            raise UnsupportedError("only the cpu target has idx.key: compile before fusion")
         if self.target.name == "hip":
             return partial(hip.schedule, self.target), 0
         threads = max(map(triton.wanted_threads, dict.fromkeys(members)))  # a launch has one count
         return partial(triton.schedule, threads), threads
+
+    def _require_support(self, op: Operation, call: Call) -> None:
+        machine, kernel = self.target.architecture, call.kernel
+        if kernel.revisits_rows and not machine.revisits_rows:
+            raise UnsupportedError(
+                "only a GPU's kernel can use a reduction of features along those features: "
+                "compile before fusion"
+            )
+        if kernel.key is not None and not machine.runs_keys:
+            raise UnsupportedError("only the cpu target has idx.key: compile before fusion")
+        for axis in () if machine.stores_beside_empty_axes else kernel.axes_that_a_store_lacks():
+            size, name = call.sizes[axis], self.target.name
+            message = f"the {name} target cannot run this idx.fused when {size} is 0"
+            Builder.before(op).require(size - 1, message)
 
     def _fused(self, op: FusedOp | GroupOp) -> list[LaunchOp]:
         members = op.members if isinstance(op, GroupOp) else [op]
@@ -110,11 +114,9 @@ class _Outliner:
         for own, outer in zip(inner, op.results, strict=True):
             own.name_hint = own.name_hint or outer.name_hint
         calls = [describe_fused(member, _payload(member.plan)) for member in members]
-        for call in calls if self.target.name == "cpu" else ():
-            for axis in cpu.needed_axes(call.kernel):
-                message = f"the cpu target cannot run this idx.fused when {call.sizes[axis]} is 0"
-                Builder.before(op).require(call.sizes[axis] - 1, message)
-        if self.target.atomics:  # with which the bits are less steady still
+        for call in calls:
+            self._require_support(op, call)
+        if self.target.atomics:  # the user has not asked for reproducible sums
             calls = [replace(c, kernel=replace(c.kernel, may_regroup=True)) for c in calls]
         schedule, option = self._scheduler([call.kernel for call in calls])
         return [
@@ -135,6 +137,15 @@ class _Outliner:
             )
             for member, call in zip(members, calls, strict=True)
         ]
+
+
+def _add_payloads(block: Block) -> None:
+    earlier = set[Operation]()
+    for op in block.ops:
+        # A sorted index needs none: its entries are read in sequence already.
+        if isinstance(op, PlanOp) and not isinstance(op.index.owner, SegmentIdsOp):
+            op.operands = [op.index, *payload_of(op.result, earlier)]
+        earlier.add(op)
 
 
 def _payload(plan: SSAValue | None) -> Sequence[SSAValue]:

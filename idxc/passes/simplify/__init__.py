@@ -28,13 +28,12 @@ class Simplify(IdxPass):
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
-            if target.name != "cpu":
+            if not target.architecture.checks_divisors:
                 _drop_divisor_checks(function)
             simplify(function)
 
 
 def _drop_divisor_checks(function: FuncOp) -> None:
-    """A failed check would stop a GPU, where eager torch carries on."""
     for op in function.body.block.ops:
         if isinstance(op, CheckDivisorOp):
             op.result.replace_all_uses_with(op.divisor)

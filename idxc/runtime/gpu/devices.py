@@ -29,7 +29,7 @@ def _target_for(device: torch.device, name: str | None, atomics: bool) -> Target
             f"idxc runs on cpu and cuda (NVIDIA or ROCm) tensors, not on {device.type}"
         )
     target = find_target(name or ("cpu" if device.type == "cpu" else "triton"))
-    if target.name == "cpu":
+    if not target.architecture.is_gpu:
         if device.type != "cpu":
             raise ArgumentError(
                 f"the cpu target cannot run on tensors on {device}: move them to the CPU, "

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from idxc.runtime.gpu.chunks import chunk_length
 from idxc.runtime.gpu.kernels import cover
 from idxc.runtime.gpu.tape import exceeds, largest, select
-from idxc.targets import HIP_THREADS
+from idxc.targets import HIP_FEW_PARTIALS, HIP_THREADS
 
 MAIN, FIX_UP = "idx_main", "idx_fix_up"
-_FEW = 64  # IDX_FEW
 _STRAND_DOUBLINGS = 5  # to at most 32
 _THREAD_ELEMENTS = 4
 
@@ -63,7 +62,7 @@ class Part:
         slots = select(exceeds(2 * chunk, entries), 0, entries // chunk)
         scratch = threads * slots * self.partial_bytes
         if self.segments is not None:
-            windows, teams = blocks(slots), blocks(slots // _FEW * self.fix_up_lanes)
+            windows, teams = blocks(slots), blocks(slots // HIP_FEW_PARTIALS * self.fix_up_lanes)
             main = Grid(windows + blocks(numbers[self.segments]), windows)
             return main, Grid(teams + blocks(slots), teams), scratch
         strands = 1
@@ -71,5 +70,7 @@ class Part:
             strands += strands * exceeds(entries, strands * self.entries_per_strand)
         chunks = largest(slots, 1)
         main = Grid(blocks(chunks * strands), 0, strands, chunk, chunks)
-        merging = blocks(select(exceeds(slots, _FEW), self.fix_up_lanes, exceeds(slots, 0)))
+        merging = blocks(
+            select(exceeds(slots, HIP_FEW_PARTIALS), self.fix_up_lanes, exceeds(slots, 0))
+        )
         return main, main._replace(blocks=merging), scratch

@@ -12,9 +12,8 @@ from idxc.runtime.gpu.kernels import cover
 from idxc.runtime.gpu.launcher import Member
 from idxc.runtime.gpu.tape import exceeds, largest, select, smallest
 from idxc.runtime.triton.variants import Parameter, constant, number, pointer
+from idxc.targets import MOST_CHUNKS
 
-# A dense row is cut into at most this many chunks, so that its fix-up stays short.
-MAX_CHUNKS = 4096
 # The interpreter pays for each program, so its blocks grow to this many elements, along axes
 # that are not reduced. The results are the same.
 INTERPRETED_ELEMENTS = 1 << 15
@@ -42,7 +41,7 @@ class Work(NamedTuple):
     numbers: tuple[int, ...]  # the last of its function's
 
 
-class Function:
+class Geometry:
     """What the emitter says of one member's code."""
 
     def __init__(self, details: dict[str, Any]) -> None:
@@ -131,7 +130,7 @@ class Function:
             width = largest(prod([extents[axis] for axis in self.features]), _LEAST_WIDTH)
             least, most = self.details.get("least_chunk", chunk), largest(entries, 1)
             if self.kind == "dense":
-                most = min(self.details.get("most_chunks", MAX_CHUNKS), MAX_CHUNKS)
+                most = min(self.details.get("most_chunks", MOST_CHUNKS), MOST_CHUNKS)
             fitted = chunk_length(entries, rows * entries * width, least, chunk, most)
             chunk = select(exceeds(entries, chunk), fitted, chunk)
         if self.kind == "dense":

@@ -11,14 +11,14 @@ from idxc.dialects.dtypes import I64
 from idxc.program.artifact import Kernel
 from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.gpu.launcher import Address, Call, Choice, Member, Step, all_fit
-from idxc.runtime.triton.geometry import Function, Layout, Work
+from idxc.runtime.triton.geometry import Geometry, Layout, Work
 from idxc.runtime.triton.variants import Parameter, Variant, constant, number, pointer
 
 _FEWEST_THREADS, _MOST_THREADS = 64, 512
 
 
 class _Measured(NamedTuple):
-    function: Function
+    function: Geometry
     work: Work
     layout: Layout
     pointers: list[Address]
@@ -52,7 +52,7 @@ class TritonSteps:
         self, build: Callable[[Variant, torch.device], DeviceKernel], kernel: Kernel
     ) -> None:
         self._build, self._kernel = build, kernel
-        functions = [Function(details) for details in kernel.details["functions"]]
+        functions = [Geometry(details) for details in kernel.details["functions"]]
         self._functions = [functions[n] for n in kernel.details["members"]]
         self.adds_floats = any(f.details["adds_floats_atomically"] for f in functions)
 
@@ -63,7 +63,7 @@ class TritonSteps:
             if step := self._step(call, details, [measured[n] for n in details["members"]]):
                 yield step
 
-    def _measure(self, call: Call, function: Function, member: Member) -> _Measured:
+    def _measure(self, call: Call, function: Geometry, member: Member) -> _Measured:
         work = function.work(member.numbers)
         pointers = [*member.buffers, *member.plan, *map(call.reserve, function.partial_bytes(work))]
         numbers = [member.numbers[place] for place in function.passed]

@@ -13,9 +13,9 @@ from idxc.dialects import schedule as sched
 from idxc.dialects.functions import FUNCTIONS
 from idxc.errors import UnsupportedError
 from idxc.passes.schedule.cpu import pieces
-from idxc.passes.schedule.cpu.choices import LANES, LINE, Schedule
+from idxc.passes.schedule.cpu.choices import LANES, LINE, CpuTiling
 from idxc.passes.schedule.shared.kernel import Fused, Node, Store
-from idxc.passes.schedule.shared.nest import Nest, set_only
+from idxc.passes.schedule.shared.nest import Nest
 
 # With more arithmetic than this, a loop that gathers is split so that the arithmetic vectorises.
 MAX_SCALAR_COST = 4
@@ -42,19 +42,19 @@ def needs_of(steps: Iterable[Step]) -> list[int]:
 
 
 class Body(Nest):
-    def __init__(self, fused: Fused, schedule: Schedule) -> None:
+    def __init__(self, fused: Fused, tiling: CpuTiling) -> None:
         super().__init__(fused)
         self.entry = next(iter(fused.axes_of("entry")), None)
         self.sums = [n for n in fused.reductions if fused.is_over_entries(n)]
         self.accumulators: dict[int, SSAValue] = {}  # the latest of each reduction
         self.piece: range | None = None  # of the last feature axis
-        self.follow(schedule)
+        self.follow(tiling)
 
-    def follow(self, schedule: Schedule) -> None:
-        """Each stage may have a schedule of its own."""
-        self.schedule, self.features = schedule, schedule.features
+    def follow(self, tiling: CpuTiling) -> None:
+        """Each stage may have a tiling of its own."""
+        self.tiling, self.features = tiling, tiling.features
         dense_entry = None if "segment" in self.fused.roles else self.entry
-        self.vector = schedule.features[-1] if schedule.features else dense_entry
+        self.vector = tiling.features[-1] if tiling.features else dense_entry
         self.axes = self._variation()
         self.stores = list(map(self._store_step, self.fused.stores))
         self.epilogue = [step for step in self.stores if self.entry not in step.axes]
@@ -76,21 +76,19 @@ class Body(Nest):
         return found
 
     def stage(
-        self, kind: str = "main", when: str = "always", **hints: Any
+        self, kind: str = "main", when: str = "always", **choices: Any
     ) -> AbstractContextManager[Any]:
-        """`cost` is roughly the instructions for `step` features, by which threads share work."""
         inner = [node for node in self.nodes if self.vector is None or self.vector in node.axes]
         cost = 1 + sum(FUNCTIONS[node.op].cost if node.op in FUNCTIONS else 1 for node in inner)
-        is_scalar = self.schedule.bundled or any(node.op == "check" for node in inner)
-        step = (2 if is_scalar else LANES) if self.features else 0
-        hints = set_only(features=self.features, cost=cost, step=step, **hints)
-        return self.scope(sched.StageOp, kind=kind, when=when, hints=hints)
+        is_scalar = self.tiling.bundled or any(node.op == "check" for node in inner)
+        step = (2 if is_scalar else LANES) if self.features else 1
+        choices |= {"features": self.features, "cost": cost, "step": step}
+        return self.scope(sched.StageOp, kind=kind, when=when, **choices)
 
-    def parallel(self, axes: Sequence[int], **hints: Any) -> AbstractContextManager[Any]:
+    def parallel(self, axes: Sequence[int]) -> AbstractContextManager[Any]:
         """Shares `axes` among threads, with the tiles of the last feature axis if it has any."""
-        tiles = {"tile": self.schedule.tile, "along": self.vector} if self.schedule.tile else {}
-        hints = set_only(repeats_last=self.schedule.bundled, **hints)
-        return self.scope(sched.ParallelOp, axes=axes, hints=hints, **tiles)
+        tiles = {"tile": self.tiling.tile, "along": self.vector} if self.tiling.tile else {}
+        return self.scope(sched.ParallelOp, axes=axes, repeats_last=self.tiling.bundled, **tiles)
 
     def missing(self, roots: Iterable[int], given: Iterable[int] = ()) -> list[int]:
         """The nodes still to be written for `roots`, in order. It does not look behind `given`."""
@@ -120,7 +118,7 @@ class Body(Nest):
 
     def can_stream(self, store: Store) -> bool:
         """Whether it writes whole runs, which can bypass the caches."""
-        if not self.features or self.schedule.bundled or self.fused.is_in_place:
+        if not self.features or self.tiling.bundled or self.fused.is_in_place:
             return False
         vector, at = self.features[-1], store.coordinates
         itemsize = self.fused.buffers[store.buffer].dtype.itemsize
@@ -128,7 +126,7 @@ class Body(Nest):
         is_run = at[-1:] == (vector,) and not any(vector in self.axes[n] for n in at[:-1])
         start = self.piece.start * itemsize if self.piece else 0
         fills_lines = size % LINE == start % LINE == 0 or size >= 16 * LINE
-        return is_run and (fills_lines or self.schedule.tile is not None)
+        return is_run and (fills_lines or self.tiling.tile is not None)
 
     def _width(self) -> int | None:
         assert self.vector is not None
@@ -143,8 +141,8 @@ class Body(Nest):
 
         return Step(self.fused.terms_of(n), axes, write, n if in_lanes else None)
 
-    def start(self, reductions: Iterable[int], **hints: Any) -> dict[int, SSAValue]:
-        started = {n: self.accumulator(n, self.axes[n], **hints) for n in reductions}
+    def start(self, reductions: Iterable[int], **choices: Any) -> dict[int, SSAValue]:
+        started = {n: self.accumulator(n, self.axes[n], **choices) for n in reductions}
         self.accumulators.update(started)
         return started
 
@@ -200,8 +198,8 @@ class Body(Nest):
         self.fused = replace(self.fused, nodes=self.nodes)
 
     def _versions(self, axis: int, roots: Sequence[int]) -> dict[range, tuple[Node, ...]]:
-        width, schedule = self.fused.widths[axis], self.schedule
-        if width is None or schedule.tile or schedule.bundled or schedule.merged:
+        width, tiling = self.fused.widths[axis], self.tiling
+        if width is None or tiling.tile or tiling.bundled or tiling.merged:
             return {}
         needed = self.fused.dependencies(roots)
         tests = pieces.tests_along(self.nodes, needed, axis, width)
@@ -231,12 +229,12 @@ class Body(Nest):
             fixed = {*self.values, *self.features}
             self.keep([n for n in self._checks(steps) if self.axes[n] <= fixed])
 
-    def keep(self, nodes: Sequence[int], is_vector: bool = False, **hints: Any) -> None:
+    def keep(self, nodes: Sequence[int], is_vector: bool = False) -> None:
         """Compute the nodes along the last axis now, and read them back later."""
         if not nodes:
             return
         assert self.vector is not None
-        fields = {"axes": (self.vector,), "hints": hints}
+        fields = {"axes": (self.vector,)}
         arrays = {n: self.add_array(sched.ArrayOp, self.nodes[n].dtype, **fields) for n in nodes}
         with self.loop(self.vector, vector=is_vector):
             self.compute_ready(nodes)
@@ -282,8 +280,8 @@ class Body(Nest):
         self._stage_gathers(steps)
         # A loop that can fail part-way cannot be a vector loop, a bundle is too strided to gain by
         # one, and the shortest loops are better unrolled.
-        is_short = (self._width() or LANES) < 4 and not self.schedule.merged
-        is_vector = not (self._checks(steps) or self.schedule.bundled or is_short)
+        is_short = (self._width() or LANES) < 4 and not self.tiling.merged
+        is_vector = not (self._checks(steps) or self.tiling.bundled or is_short)
         # Building a vector from scattered elements costs more than moving them one by one.
         missing = self.missing(needs_of(steps))
         only_gathers = self.fused.has_check(missing) and self._cost(missing) <= MAX_SCALAR_COST

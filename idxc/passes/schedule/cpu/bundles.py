@@ -40,7 +40,7 @@ def _gathered_loads(body: Body) -> dict[int, int]:
     """
     nodes, vector, found = body.nodes, body.vector, {}
     for n, load in enumerate(nodes):
-        if load.op == "load" and load.guard is None and body.schedule.rows[-1] in load.axes:
+        if load.op == "load" and load.guard is None and body.tiling.rows[-1] in load.axes:
             moving = [d for d, at in enumerate(load.arguments) if vector in nodes[at].axes]
             index = nodes[load.arguments[moving[0]]] if len(moving) == 1 else None
             is_shared = (
@@ -54,7 +54,7 @@ def _gathered_loads(body: Body) -> dict[int, int]:
 
 
 def write_gather(body: Body) -> None:
-    chosen = body.schedule
+    chosen = body.tiling
     if not chosen.rows or len(chosen.features) != 1 or chosen.merged or body.lanes:
         return
     if (body.fused.widths[-1] or MIN_ENTRIES) < MIN_ENTRIES or not (loads := _gathered_loads(body)):
@@ -78,7 +78,7 @@ def write_gather(body: Body) -> None:
 
 
 def _table(body: Body, n: int, dimension: int) -> SSAValue:
-    load, row = body.nodes[n], body.schedule.rows[-1:]
+    load, row = body.nodes[n], body.tiling.rows[-1:]
     index = load.arguments[dimension]
     bound = body.nodes[index].arguments[1]
     body.compute([bound])
@@ -95,13 +95,13 @@ def _table(body: Body, n: int, dimension: int) -> SSAValue:
 def write_scatter(body: Body) -> None:
     """Adds the entries up in their own order, by chunks, to the sorted schedule's bits."""
     rows, [segment], [entry] = map(body.fused.axes_of, ("outer", "segment", "entry"))
-    body.follow(replace(body.schedule, rows=rows, features=(), tile=None, bundled=False))
+    body.follow(replace(body.tiling, rows=rows, features=(), tile=None, bundled=False))
     steps = list(map(body.accumulation, body.sums))
 
     def is_vector(needs: Sequence[int]) -> bool:
         return not body.fused.has_check(body.fused.dependencies(needs))
 
-    with body.stage(when="bundled", chunk=body.schedule.chunk), _bundles(body, rows):
+    with body.stage(when="bundled", chunk=body.tiling.chunk), _bundles(body, rows):
         body.hoist(steps + body.epilogue)
         totals = body.start(body.sums)
         with _blocks(body, entry):

@@ -1,6 +1,6 @@
 """Loop nests that need no sort: narrow segments are added up in the entries' own order.
 
-Each segment has a cell. With the hint `chunk` a cell counts its entries, and sets its sums aside
+Each segment has a cell. With a `chunk`, a cell counts its entries, and sets its sums aside
 after each whole chunk, which gives the sorted schedule's bits.
 """
 
@@ -14,10 +14,10 @@ from idxc.passes.schedule.cpu.body import Body, needs_of
 
 def write_keyed(body: Body) -> None:
     """A thread owns whole rows, and adds each one up in turn."""
-    with body.stage(chunk=body.schedule.chunk):
+    with body.stage(chunk=body.tiling.chunk):
         _write_rows(body)
     if all(node.op != "segment_size" for node in body.nodes):
-        with body.stage(when="short", most_entries=body.schedule.chunk):
+        with body.stage(when="short", most_entries=body.tiling.chunk):
             _write_rows(body)
 
 
@@ -27,7 +27,7 @@ def _write_rows(body: Body) -> None:
     steps = list(map(body.accumulation, body.sums))
     needs = [key, *needs_of(steps + body.epilogue)]
     body.compute_ready(needs)
-    with body.parallel(body.schedule.rows):
+    with body.parallel(body.tiling.rows):
         body.compute_ready(needs)
         totals = body.start(body.sums)
         with body.loop(entry, unroll=4):
@@ -42,7 +42,7 @@ def _write_rows(body: Body) -> None:
 def write_unsorted(body: Body) -> None:
     """Each thread owns a range of segments, and picks their entries out of the whole index."""
     steps = list(map(body.accumulation, body.sums))
-    with body.stage(when="unsorted", chunk=body.schedule.chunk):
+    with body.stage(when="unsorted", chunk=body.tiling.chunk):
         totals = body.start(body.sums)
         body.hoist(steps + body.epilogue)
         with body.loop(*body.fused.axes_of("segment"), *body.fused.axes_of("entry")):

@@ -24,7 +24,7 @@ MAX_UNSORTED_BYTES = 32  # of a row's sums
 
 
 @dataclass(frozen=True)
-class Schedule:
+class CpuTiling:
     rows: tuple[int, ...]  # axes that are flattened and shared among threads
     features: tuple[int, ...]  # axes that are looped over within a row; the last is vectorised
     tile: int | None  # the last feature axis is cut into tiles, if its size is not compiled in
@@ -36,7 +36,7 @@ class Schedule:
     unsorted: bool = False  # the kernel can also do without the sort
 
 
-def choose_schedule(kernel: Fused) -> Schedule:
+def choose_tiling(kernel: Fused) -> CpuTiling:
     outer, features = kernel.axes_of("outer"), kernel.axes_of("feature")
     has_entries = "entry" in kernel.roles
     chunk = SEGMENT_CHUNK if kernel.has_plan else DENSE_CHUNK * (1 if features else LANES)
@@ -53,14 +53,14 @@ def choose_schedule(kernel: Fused) -> Schedule:
     if kernel.key is not None:
         if not is_static:
             raise UnsupportedError("a kernel with idx.key needs static features")
-        return Schedule(outer, features, None, (), SEGMENT_CHUNK, ahead)
+        return CpuTiling(outer, features, None, (), SEGMENT_CHUNK, ahead)
     if kernel.has_plan and outer and not features and not _works_per_entry(kernel):
-        return Schedule(outer[:-1], outer[-1:], ROW_BUNDLE, (), chunk, ahead, bundled=True)
+        return CpuTiling(outer[:-1], outer[-1:], ROW_BUNDLE, (), chunk, ahead, bundled=True)
     if is_static:
         unsorted = _can_skip_sort(kernel)
-        return Schedule(outer, features, None, merged, entries_at_once, ahead, unsorted=unsorted)
+        return CpuTiling(outer, features, None, merged, entries_at_once, ahead, unsorted=unsorted)
     tile = REDUCTION_TILE if has_entries else MAP_TILE
-    return Schedule(outer + features[:-1], features[-1:], tile, merged, entries_at_once, ahead)
+    return CpuTiling(outer + features[:-1], features[-1:], tile, merged, entries_at_once, ahead)
 
 
 def row_bytes(kernel: Fused, node: Node) -> int:
@@ -109,12 +109,12 @@ def _mergeable(kernel: Fused, axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(found)
 
 
-def static_width(kernel: Fused, schedule: Schedule) -> int:
+def static_width(kernel: Fused, tiling: CpuTiling) -> int:
     """The elements in a row, or in a tile of one."""
-    return schedule.tile or math.prod(kernel.widths[axis] or 1 for axis in schedule.features)
+    return tiling.tile or math.prod(kernel.widths[axis] or 1 for axis in tiling.features)
 
 
-def unit_strides(kernel: Fused) -> list[int]:
+def unit_strides(kernel: Fused) -> tuple[int, ...]:
     """Pairs of a buffer and its innermost dimension, where the inner loop walks that."""
     found, innermost = dict[tuple[int, int], None](), {len(kernel.roles) - 1}
     if not kernel.axes_of("feature"):
@@ -123,4 +123,4 @@ def unit_strides(kernel: Fused) -> list[int]:
         inner = [d for d, n in enumerate(at) if kernel.nodes[n].text != "0"][-1:]
         if inner and kernel.nodes[at[inner[0]]].axes & innermost:
             found[buffer, inner[0]] = None
-    return [number for pair in found for number in pair]
+    return tuple(number for pair in found for number in pair)

@@ -17,11 +17,11 @@ from idxc.passes.schedule.shared.kernel import Node
 
 def write_prefetches(body: Body, moving: Sequence[int]) -> None:
     """With a plan, single values are fetched twice as early, since addresses may need them."""
-    fused, distance, done = body.fused, body.schedule.look_ahead, set[object]()
+    fused, distance, done = body.fused, body.tiling.look_ahead, set[object]()
     near, far = _Ahead(body, moving, distance), _Ahead(body, moving, 2 * distance)
     accesses = [*zip(fused.nodes, body.axes, strict=True), *_stores_out_of_order(body)]
     for n, (node, axes) in enumerate(accesses):
-        if node.op != "load" or moving[-1] not in axes or body.schedule.bundled:
+        if node.op != "load" or moving[-1] not in axes or body.tiling.bundled:
             continue
         is_indexed = fused.has_check(fused.dependencies(node.arguments))
         if not (is_indexed or fused.has_plan):
@@ -32,7 +32,7 @@ def write_prefetches(body: Body, moving: Sequence[int]) -> None:
             source, at = body.buffers[node.number], tuple(map(ahead.value, node.arguments))
             if (line := (source, at[:-1], _line_in_row(body, node) or at[-1])) not in done:
                 done.add(line)
-                body.add(sched.PrefetchOp, source=source, at=at, bytes=size, hints=_column(body, n))
+                body.add(sched.PrefetchOp, source=source, at=at, bytes=size, **_column(body, n))
 
 
 def _stores_out_of_order(body: Body) -> Iterator[tuple[Node, frozenset[int]]]:

@@ -20,7 +20,7 @@ MAX_UNROLLED_WIDTH = 256
 
 
 def write_map(body: Body) -> None:
-    steps, rows = body.lanes + body.stores, body.schedule.rows
+    steps, rows = body.lanes + body.stores, body.tiling.rows
     checks = (node.axes for node in body.nodes if node.op == "check")
     # Each task checks such indices again, so it should have many rows to use them on.
     repeats_checks = rows and any(body.vector in axes and rows[-1] not in axes for axes in checks)
@@ -38,24 +38,24 @@ def write_map(body: Body) -> None:
 
 class Reduction(ChunkedReduction):
     def __init__(self, body: Body) -> None:
-        assert body.entry is not None and body.schedule.chunk
+        assert body.entry is not None and body.tiling.chunk
         self.body, self.entry = body, body.entry
         self.in_lanes = body.vector == body.entry
         self.steps = body.lanes + [step for step in body.stores if body.entry in step.axes]
         self.steps += [body.accumulation(n, self.in_lanes) for n in body.sums]
-        self.width = static_width(body.fused, body.schedule)
-        super().__init__(body, body.schedule.chunk if self.steps else 0)
+        self.width = static_width(body.fused, body.tiling)
+        super().__init__(body, body.tiling.chunk if self.steps else 0)
 
     def write(self) -> None:
         body, everything = self.body, self.steps + self.body.epilogue
         with body.stage():
             body.hoist(everything)
-            with body.parallel(body.schedule.rows):
+            with body.parallel(body.tiling.rows):
                 body.hoist(everything)
                 with self.segments():
                     self._write_segment()
         if body.sums:
-            with body.stage("fix_up"), body.parallel(body.schedule.rows):
+            with body.stage("fix_up"), body.parallel(body.tiling.rows):
                 self.write_fix_up()
 
     def _write_segment(self) -> None:
@@ -86,7 +86,7 @@ class Reduction(ChunkedReduction):
             return body.start(body.sums)
         if self.in_lanes:
             return body.start(body.sums, lanes=LANES)
-        is_held = body.schedule.tile is None and self.width <= MAX_UNROLLED_WIDTH
+        is_held = body.tiling.tile is None and self.width <= MAX_UNROLLED_WIDTH
         return body.start(body.sums, in_registers=is_held)
 
     def add_entries(self, totals: dict[int, SSAValue]) -> None:

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from idxc.dialects import schedule as sched
 from idxc.passes.schedule.hip.choices import Part, Runs, choose_parts, roots_of
 from idxc.passes.schedule.shared.kernel import Fused, Store
-from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest, set_only
+from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest
 from idxc.targets import Target
 
 
@@ -31,10 +31,10 @@ class _Threads(Nest):
 
     def stage(self, kind: str = "main") -> AbstractContextManager[Any]:
         part = self.part
-        hints = {"vector": part.vector, "along": part.vector_axis} if part.vector > 1 else {}
-        return self.scope(sched.StageOp, kind=kind, hints=hints)
+        choices = {"vector": part.vector, "along": part.vector_axis} if part.vector > 1 else {}
+        return self.scope(sched.StageOp, kind=kind, **choices)
 
-    def access_hints(self, coordinates: tuple[int, ...]) -> dict[str, Any]:
+    def access_choices(self, coordinates: tuple[int, ...]) -> dict[str, Any]:
         if self.part.vector == 1 or self.part.vector_axis is None:
             return {}
         walked = self.fused.unit_dimension(coordinates, self.part.vector_axis)
@@ -78,8 +78,8 @@ class _Threads(Nest):
 def _write_map(threads: _Threads) -> None:
     fused, part, team = threads.fused, threads.part, threads.part.team
     axes = [axis for axis in part.axes if not (team and axis in team.axes)]
-    hints = {"lanes": team.lanes} if team else {}
-    with threads.stage(), threads.scope(sched.ParallelOp, axes=axes, hints=hints):
+    choices = {"lanes": team.lanes} if team else {}
+    with threads.stage(), threads.scope(sched.ParallelOp, axes=axes, **choices):
         inside = [store for store in part.stores if team and not store.axes.isdisjoint(team.axes)]
         passes = [fused.passes[n] for store in part.stores for n in store.roots]
         for done in range(max(passes) + 1) if team else ():
@@ -121,12 +121,12 @@ class _Reduction(ChunkedReduction):
 
     def _parallel(self) -> AbstractContextManager[Any]:
         axes = [axis for axis in self.threads.part.axes if self.fused.roles[axis] != "segment"]
-        hints = {"lanes": self.team.lanes, "team": self.team.axes} if self.team else {}
-        return self.nest.scope(sched.ParallelOp, axes=axes, hints=hints)
+        choices = {"lanes": self.team.lanes, "team": self.team.axes} if self.team else {}
+        return self.nest.scope(sched.ParallelOp, axes=axes, **choices)
 
     def write(self) -> None:
-        hints = set_only(least_chunk=self.runs.least_chunk, most_chunks=self.runs.most_chunks)
-        with self.threads.stage(), self._parallel(), self.segments(hints=hints):
+        choices = {"least_chunk": self.runs.least_chunk, "most_chunks": self.runs.most_chunks}
+        with self.threads.stage(), self._parallel(), self.segments(**choices):
             self.write_chunks()
         with self.threads.stage("fix_up"), self._parallel():
             self.write_fix_up(lanes=self.runs.fix_up_lanes)

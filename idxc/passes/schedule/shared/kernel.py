@@ -139,6 +139,11 @@ class Fused:
         stored = (n for s in self.stores if len(self.roles) - 1 in s.axes for n in s.roots)
         return bool(sums) and any(self.passes[n] for n in (*terms, *uses, *stored))
 
+    def axes_that_a_store_lacks(self) -> list[int]:
+        """Of those that can be empty, but the entry axis. Only a hand-written op has any."""
+        dynamic = (a for a, role in enumerate(self.roles) if role != "entry" and not self.widths[a])
+        return [axis for axis in dynamic if any(axis not in store.axes for store in self.stores)]
+
     def dependencies(self, roots: Iterable[int], through_reductions: bool = False) -> list[int]:
         """The nodes that `roots` are computed from, and `roots` too, in order."""
         found, pending = set[int](), list(roots)

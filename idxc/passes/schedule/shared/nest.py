@@ -19,11 +19,6 @@ from idxc.dialects.types import scalar_type
 from idxc.passes.schedule.shared.kernel import Fused, Store
 
 
-def set_only(**hints: Any) -> dict[str, Any]:
-    """The hints that are not zero, false or empty."""
-    return {name: value for name, value in hints.items() if value}
-
-
 class Nest:
     """`values` has the nodes that are known in the current block, among them its fixed axes."""
 
@@ -38,7 +33,7 @@ class Nest:
         self.values: dict[int, SSAValue] = {}
         self.arrays: dict[int, SSAValue] = {}  # nodes that are read back from where they were put
 
-    def kernel(self, name: str, **hints: Any) -> sched.KernelOp:
+    def kernel(self, name: str, **choices: Any) -> sched.KernelOp:
         fused = self.fused
         return sched.KernelOp.around(
             self._top,
@@ -48,7 +43,8 @@ class Nest:
             sizes=fused.size_count,
             writes=sum(buffer.is_written for buffer in fused.buffers),
             keyed=fused.key is not None,
-            hints=hints | set_only(in_place=fused.is_in_place),
+            in_place=fused.is_in_place,
+            **choices,
         )
 
     def add(
@@ -90,14 +86,14 @@ class Nest:
         with self.inside(made.body, axes):
             yield made
 
-    def loop(self, *axes: int, **hints: Any) -> AbstractContextManager[Any]:
-        return self.scope(sched.ForOp, axes=axes, hints=set_only(**hints))
+    def loop(self, *axes: int, **choices: Any) -> AbstractContextManager[Any]:
+        return self.scope(sched.ForOp, axes=axes, **choices)
 
     def otherwise(self, test: sched.IfOp) -> AbstractContextManager[None]:
         test.add_region(Region(block := Block()))
         return self.inside(block)
 
-    def access_hints(self, coordinates: tuple[int, ...]) -> dict[str, Any]:
+    def access_choices(self, coordinates: tuple[int, ...]) -> dict[str, Any]:
         return {}
 
     def reduce_here(self, n: int) -> SSAValue:
@@ -129,7 +125,7 @@ class Nest:
             case "segment_size":
                 op = self.add(sched.SegmentSizeOp, dtype, at)
             case "load":
-                op = self.load(n, inputs, **self.access_hints(node.arguments))
+                op = self.load(n, inputs, **self.access_choices(node.arguments))
             case "check":
                 fields = dict(zip(("index", "bound", "guard"), inputs, strict=False))
                 op = self.add(
@@ -139,12 +135,12 @@ class Nest:
                 op = self.add(ELEMENTWISE[node.op], dtype, at, inputs=inputs)
         return op.result
 
-    def load(self, n: int, arguments: Sequence[SSAValue], **hints: Any) -> IdxOp:
+    def load(self, n: int, arguments: Sequence[SSAValue], **choices: Any) -> IdxOp:
         node = self.nodes[n]
-        fields = {"source": self.buffers[node.number], "arguments": arguments, "hints": hints}
+        fields = {"source": self.buffers[node.number], "arguments": arguments, **choices}
         return self.add(sched.LoadOp, node.dtype, node.location, **fields)
 
-    def store(self, store: Store, **hints: Any) -> None:
+    def store(self, store: Store, **choices: Any) -> None:
         self.add(
             sched.StoreOp,
             None,
@@ -153,12 +149,13 @@ class Nest:
             at=[self.values[n] for n in store.coordinates],
             value=self.values[store.value],
             atomic=store.atomic,
-            hints=self.access_hints(store.coordinates) | set_only(**hints),
+            **self.access_choices(store.coordinates),
+            **choices,
         )
 
-    def accumulator(self, n: int, axes: Iterable[int], **hints: Any) -> SSAValue:
+    def accumulator(self, n: int, axes: Iterable[int], **choices: Any) -> SSAValue:
         node = self.nodes[n]
-        fields = {"kind": node.text, "axes": tuple(sorted(axes)), "hints": set_only(**hints)}
+        fields = {"kind": node.text, "axes": tuple(sorted(axes)), **choices}
         array = self.add_array(sched.AccumulatorOp, node.dtype, **fields)
         array.name_hint = {"add": "sum", "mul": "product"}.get(node.text, "best")
         return array
@@ -221,10 +218,10 @@ class ChunkedReduction(ABC):
                 with nest.otherwise(test):
                     nest.totals(sched.SaveOp, totals.values())
 
-    def write_fix_up(self, **hints: Any) -> None:
+    def write_fix_up(self, **choices: Any) -> None:
         nest = self.nest
         with self.segments(long=True):
             totals = self.start(is_fix_up=True)
-            nest.totals(sched.MergeOp, totals.values(), hints=hints)
+            nest.totals(sched.MergeOp, totals.values(), **choices)
             nest.arrays.update(totals)
             self.epilogue()

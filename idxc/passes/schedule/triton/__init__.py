@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from idxc.dialects import schedule as sched
 from idxc.passes.schedule.shared.gpu import Phases, is_scattered, vector_length, walked_dimensions
 from idxc.passes.schedule.shared.kernel import Fused
-from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest, set_only
+from idxc.passes.schedule.shared.nest import ChunkedReduction, Nest
 from idxc.passes.schedule.triton.choices import FIX_UP_THREADS, choose, wanted_threads
 
 __all__ = ["schedule", "wanted_threads"]
@@ -22,7 +22,7 @@ def schedule(threads: int, fused: Fused, name: str) -> sched.KernelOp:
     # Where each element has an index of its own, vectors would only be taken apart again.
     has_vectors = "feature" in fused.roles and not is_scattered(fused)
     walked = [n for pair in sorted(walked_dimensions(fused)) for n in pair] if has_vectors else []
-    return program.nest.kernel(name, vector=vector_length(fused), walked=walked)
+    return program.nest.kernel(name, vector=vector_length(fused), walked=tuple(walked))
 
 
 class _Blocks(Nest):
@@ -40,16 +40,17 @@ class _Program(ChunkedReduction):
         """An axis that some store lacks is padded, since that store runs even if it is empty."""
         every, threads = range(len(self.fused.roles)), self.chosen.threads
         padded = tuple(a for a in every if any(a not in store.axes for store in self.fused.stores))
-        hints = {"threads": max(threads, FIX_UP_THREADS) if kind == "fix_up" else threads}
-        return self.nest.scope(sched.StageOp, kind=kind, padded=padded, hints=hints)
+        threads = max(threads, FIX_UP_THREADS) if kind == "fix_up" else threads
+        return self.nest.scope(sched.StageOp, kind=kind, padded=padded, threads=threads)
 
     def _parallel(self, is_fix_up: bool) -> AbstractContextManager[Any]:
-        """A launch takes the last block of `rows` x `widths` whose `least` width it reaches."""
         chosen, tiles = self.chosen, self.chosen.tiles
         blocks, widths = chosen.blocks, [tile.width for tile in tiles]
         if is_fix_up and chosen.fix_up_blocks:
             blocks, widths = chosen.fix_up_blocks[:-1], [chosen.fix_up_blocks[-1]]
-        hints = set_only(
+        return self.nest.scope(
+            sched.ParallelOp,
+            axes=self.fused.axes_of("outer") + self.fused.axes_of("feature"),
             blocks=blocks,
             rows=[tile.fix_up_rows if is_fix_up else tile.rows for tile in tiles],
             widths=widths,
@@ -57,8 +58,6 @@ class _Program(ChunkedReduction):
             lanes=chosen.fix_up_lanes if is_fix_up else chosen.lanes,
             spreads_lanes=chosen.spreads_lanes,
         )
-        axes = self.fused.axes_of("outer") + self.fused.axes_of("feature")
-        return self.nest.scope(sched.ParallelOp, axes=axes, hints=hints)
 
     def write(self) -> None:
         with self._stage("main"), self._parallel(is_fix_up=False):
@@ -66,7 +65,7 @@ class _Program(ChunkedReduction):
                 self.epilogue()
             else:
                 least, most = self.chosen.least_chunk, self.chosen.most_chunks
-                with self.segments(hints=set_only(least_chunk=least, most_chunks=most)):
+                with self.segments(least_chunk=least, most_chunks=most):
                     self._write_segment()
         if self.chosen.fix_up_lanes:
             with self._stage("fix_up"), self._parallel(is_fix_up=True):

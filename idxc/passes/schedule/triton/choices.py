@@ -40,7 +40,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TritonTiling:
     # map; dense (rows of equal length); sorted (by a plan); or last (one entry for each segment)
     kind: str
     threads: int
@@ -58,7 +58,7 @@ class Schedule:
     def row_elements(self) -> int:
         return prod(self.blocks) * self.tiles[-1].width
 
-    def with_rows(self, change: Callable[[int], int]) -> Schedule:
+    def with_rows(self, change: Callable[[int], int]) -> TritonTiling:
         return replace(self, tiles=tuple(replace(t, rows=change(t.rows)) for t in self.tiles))
 
 
@@ -153,7 +153,7 @@ def _kind(fused: Fused, phases: Phases) -> str:
     return "last" if overwrites and not (is_checked or phases.entry_stores) else "sorted"
 
 
-def choose(fused: Fused, threads: int) -> Schedule:
+def choose(fused: Fused, threads: int) -> TritonTiling:
     phases, features = Phases.of(fused), fused.axes_of("feature")
     kind, vector = _kind(fused, phases), vector_length(fused)
     has_lanes, has_rows = kind in ("sorted", "dense"), kind != "map" or "outer" in fused.roles
@@ -178,13 +178,13 @@ def choose(fused: Fused, threads: int) -> Schedule:
         Tile(width, _floor(budget // (prod(blocks) * width)) if has_rows else 1, 0, least)
         for width, least in classes.items()
     ]
-    schedule = Schedule(kind, threads, tuple(blocks), tuple(tiles), lanes=int(kind == "last"))
+    tiling = TritonTiling(kind, threads, tuple(blocks), tuple(tiles), lanes=int(kind == "last"))
     if has_lanes:
-        schedule = _with_chunks(_with_lanes(schedule, fused, phases), fused)
-        return _with_fix_up(schedule, fused, phases)
+        tiling = _with_chunks(_with_lanes(tiling, fused, phases), fused)
+        return _with_fix_up(tiling, fused, phases)
     is_checked = any(node.op == "check" for node in fused.nodes)
-    most = threads // 2 if is_checked and schedule.row_elements >= 2 * vector else 4 * threads
-    return schedule.with_rows(lambda rows: min(rows, most))
+    most = threads // 2 if is_checked and tiling.row_elements >= 2 * vector else 4 * threads
+    return tiling.with_rows(lambda rows: min(rows, most))
 
 
 def _accumulator_words(fused: Fused, phases: Phases) -> int:
@@ -192,55 +192,55 @@ def _accumulator_words(fused: Fused, phases: Phases) -> int:
     return sum(lane_type(fused.nodes[n].dtype).itemsize // 4 for n in phases.reductions)
 
 
-def _with_lanes(schedule: Schedule, fused: Fused, phases: Phases) -> Schedule:
-    threads, size, vector = schedule.threads, schedule.row_elements, vector_length(fused)
+def _with_lanes(tiling: TritonTiling, fused: Fused, phases: Phases) -> TritonTiling:
+    threads, size, vector = tiling.threads, tiling.row_elements, vector_length(fused)
     if _is_narrow(fused):
-        schedule = replace(schedule, spreads_lanes=True, lanes=_LANES, chunk=CHUNK)
-        if schedule.kind == "dense" and size < 8:  # the entries are what lies close in memory
-            schedule = replace(schedule, lanes=128 // size, chunk=2048 // size)
-            return schedule.with_rows(lambda _: threads // 32)
+        tiling = replace(tiling, spreads_lanes=True, lanes=_LANES, chunk=CHUNK)
+        if tiling.kind == "dense" and size < 8:  # the entries are what lies close in memory
+            tiling = replace(tiling, lanes=128 // size, chunk=2048 // size)
+            return tiling.with_rows(lambda _: threads // 32)
         if size <= vector:
-            return replace(schedule, lanes=2 * _LANES).with_rows(lambda _: threads // _LANES)
-        return schedule.with_rows(lambda rows: _floor(rows // _LANES))
-    schedule = schedule.with_rows(lambda rows: min(rows, threads // 2))
-    tile, words = schedule.tiles[-1], max(_accumulator_words(fused, phases), 1)
+            return replace(tiling, lanes=2 * _LANES).with_rows(lambda _: threads // _LANES)
+        return tiling.with_rows(lambda rows: _floor(rows // _LANES))
+    tiling = tiling.with_rows(lambda rows: min(rows, threads // 2))
+    tile, words = tiling.tiles[-1], max(_accumulator_words(fused, phases), 1)
     room = min(32 // words, _elements_per_thread(fused, phases.per_entry, phases.entry_stores))
     lanes = min(_floor(room // -(-tile.rows * size // threads)), _LANES)
     if size > tile.width == lanes * vector and _broadcasts_along_last_axis(fused):
         lanes = _floor(lanes // 2)  # or such a block would have an element for every thread
-    return replace(schedule, lanes=lanes, chunk=CHUNK if lanes == _LANES else CHUNK // 2)
+    return replace(tiling, lanes=lanes, chunk=CHUNK if lanes == _LANES else CHUNK // 2)
 
 
-def _with_chunks(schedule: Schedule, fused: Fused) -> Schedule:
+def _with_chunks(tiling: TritonTiling, fused: Fused) -> TritonTiling:
     """The shortest chunk takes two steps of the loop, and is never a tiny share of the usual."""
-    if schedule.kind == "sorted" and not fused.may_regroup:
-        return replace(schedule, least_chunk=schedule.chunk)
-    lanes, least = schedule.lanes, schedule.chunk // (4 if schedule.kind == "sorted" else 8)
-    if _sums_columns(fused, schedule.kind):
-        lanes, schedule = lanes * schedule.tiles[0].rows, schedule.with_rows(lambda _: 1)
+    if tiling.kind == "sorted" and not fused.may_regroup:
+        return replace(tiling, least_chunk=tiling.chunk)
+    lanes, least = tiling.lanes, tiling.chunk // (4 if tiling.kind == "sorted" else 8)
+    if _sums_columns(fused, tiling.kind):
+        lanes, tiling = lanes * tiling.tiles[0].rows, tiling.with_rows(lambda _: 1)
     least = max(least, 2 * lanes)
-    return replace(schedule, lanes=lanes, chunk=max(schedule.chunk, least), least_chunk=least)
+    return replace(tiling, lanes=lanes, chunk=max(tiling.chunk, least), least_chunk=least)
 
 
-def _with_fix_up(schedule: Schedule, fused: Fused, phases: Phases) -> Schedule:
+def _with_fix_up(tiling: TritonTiling, fused: Fused, phases: Phases) -> TritonTiling:
     if not (words := _accumulator_words(fused, phases)):
-        return schedule
+        return tiling
     room = FIX_UP_THREADS * _floor(16 // words)
-    if _sums_columns(fused, schedule.kind):
+    if _sums_columns(fused, tiling.kind):
         # Narrow blocks give it several programs, each with the lanes to finish in eight steps.
         reduces = any(fused.nodes[n].op == "reduce" for n in phases.epilogue)
         blocks = _static_blocks(fused, _SECTOR, _reduced_axes(fused) if reduces else ())
         lanes = min(_floor(room // prod(blocks)), 512)
         return replace(
-            schedule,
-            tiles=(replace(schedule.tiles[0], fix_up_rows=1),),
+            tiling,
+            tiles=(replace(tiling.tiles[0], fix_up_rows=1),),
             most_chunks=max(8 * lanes, 1024),
             fix_up_lanes=lanes,
             fix_up_blocks=tuple(blocks),
         )
-    fitting = _floor(room // schedule.row_elements)
+    fitting = _floor(room // tiling.row_elements)
     # A plan has a task for each window, and most find nothing to do: those go several together.
-    lanes = min(fitting if schedule.kind == "dense" else max(fitting // 8, min(fitting, 16)), 128)
-    room //= lanes * prod(schedule.blocks)
-    tiles = (replace(t, fix_up_rows=min(_floor(room // t.width), 8)) for t in schedule.tiles)
-    return replace(schedule, tiles=tuple(tiles), fix_up_lanes=lanes)
+    lanes = min(fitting if tiling.kind == "dense" else max(fitting // 8, min(fitting, 16)), 128)
+    room //= lanes * prod(tiling.blocks)
+    tiles = (replace(t, fix_up_rows=min(_floor(room // t.width), 8)) for t in tiling.tiles)
+    return replace(tiling, tiles=tuple(tiles), fix_up_lanes=lanes)

@@ -91,7 +91,7 @@ def test_each_block_for_a_width_that_only_the_run_knows(width, gpu_blocks):
 
 
 def test_a_dense_row_with_more_chunks_than_allowed(monkeypatch):
-    monkeypatch.setattr(geometry, "MAX_CHUNKS", 3)
+    monkeypatch.setattr(geometry, "MOST_CHUNKS", 3)
     check_form(next(form for form in FORMS if form.name == "long_rows"), {"B": 2, "E": 9001})
 
 
