@@ -258,6 +258,7 @@ class ForOp(ScopeOp):
     vector = Switch()  # C: it is a SIMD loop
     unroll = Count(most=64)  # C
     lanes = PowerOfTwo(most=256)  # C: it steps through an accumulator's lanes. HIP: a team's.
+    run = Count(most=256)  # C: the iterations that are summed apart, and then join the total
     repeats_last = Switch()  # C: a short bundle is filled by repeating its last row
     batch = Count(1, most=64)  # HIP: the entries whose loads are in flight together
     strands = Switch()  # HIP: adjacent threads share the entries

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from xdsl.ir import SSAValue
 
-from idxc.codegen.cpu.scalars import combined, counting, ctype, identity
+from idxc.codegen.cpu.scalars import counting, ctype, identity, merging, rounds, settled
 from idxc.codegen.cpu.tasks import TaskPrinter
 from idxc.dialects import schedule as sched
 
@@ -173,10 +173,16 @@ class BundlePrinter(TaskPrinter):
         out, chunk = self.out, self.chunk
         with out.braces(f"for (int64_t s = 0, k = {self.segments}; k < cells; ++s)"):
             out.line("const int64_t size = offsets[s + 1] - offsets[s];")
-            chunks = f"for (int64_t done = 0; size > {chunk} && done < size; done += {chunk}, ++k)"
+            out.line(f"if (size <= {chunk}) continue;")
+            totals = {array: f"{self.names[array]}[s * IDX_BUNDLE + lane]" for array in op.arrays}
+            for array in filter(rounds, op.arrays):
+                out.line(f"{ctype(array)} {self.names[array]}_lost[IDX_BUNDLE] = {{0}};")
+            chunks = f"for (int64_t done = 0; done < size; done += {chunk}, ++k)"
             with out.braces(chunks), out.braces(_EACH_LANE):
-                for array in op.arrays:
-                    total, part = (
-                        f"{self.names[array]}[{cell} * IDX_BUNDLE + lane]" for cell in "sk"
-                    )
-                    out.line(f"{total} = {combined(array, total, part)};")
+                for array, total in totals.items():
+                    name = self.names[array]
+                    part, lost = f"{name}[k * IDX_BUNDLE + lane]", f"{name}_lost[lane]"
+                    out.line(f"{total} = {merging(array, total, part, lost)};")
+            for array in filter(rounds, op.arrays):
+                whole = settled(array, totals[array], f"{self.names[array]}_lost[lane]")
+                out.line(f"{_EACH_LANE} {totals[array]} = {whole};")

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from xdsl.ir import SSAValue
 
-from idxc.codegen.cpu.scalars import combined, counting, ctype, identity
+from idxc.codegen.cpu.scalars import counting, ctype, identity, merging, settled
 from idxc.codegen.cpu.tasks import TaskPrinter
 from idxc.dialects import schedule as sched
 
@@ -60,8 +60,9 @@ class CellPrinter(TaskPrinter):
                 out.line(
                     "uint32_t size; /* of the current chunk, plus IDX_LONG if there were others */"
                 )
-            self.allocate("cells", "cell", "2 * owned")
-            out.line("cell *const aside = cells + owned; /* touched only for long segments */")
+            self.allocate("cells", "cell", "3 * owned")
+            out.line("/* These two are touched only for long segments. */")
+            out.line("cell *const aside = cells + owned, *const lost = aside + owned;")
         for array in () if self.chunk else self.sums:
             count = f"owned * {self.room}" if self.is_row(array) else "owned"
             self.allocate(self.names[array], ctype(array), count)
@@ -76,11 +77,10 @@ class CellPrinter(TaskPrinter):
         if self.chunk:
             self.out.line(f"{cell}.size = 0;")
 
-    def _add_chunk(self, into: str) -> None:
-        """Combine what was set aside with the current chunk."""
+    def _set_chunk_aside(self) -> None:
         for array in self.sums:
-            both = combined(array, self._total(array, "aside[k]"), self._total(array))
-            self.assign(array, self._total(array, into), both)
+            total, chunk, lost = (self._total(array, f"{c}[k]") for c in ("aside", "cells", "lost"))
+            self.assign(array, total, merging(array, total, chunk, lost))
 
     def _count_entry(self) -> None:
         out = self.out
@@ -89,7 +89,8 @@ class CellPrinter(TaskPrinter):
         with out.braces(f"if (IDX_RARELY((uint16_t)++cells[k].size > {self.chunk}))"):
             with out.braces("if (cells[k].size < IDX_LONG)"):
                 self._reset("aside[k]")
-            self._add_chunk("aside[k]")
+                self._reset("lost[k]")
+            self._set_chunk_aside()
             out.line("++aside[k].size; /* in chunks */")
             self._reset("cells[k]")
             out.line("cells[k].size = IDX_LONG + 1, any_long = 1;")
@@ -139,7 +140,10 @@ class CellPrinter(TaskPrinter):
         if self.chunk:
             with out.braces("for (int64_t k = 0; any_long && k < owned; ++k)"):
                 out.line("if (cells[k].size < IDX_LONG) continue;")
-                self._add_chunk("cells[k]")
+                self._set_chunk_aside()
+                for array in self.sums:
+                    parts = (self._total(array, cell) for cell in ("aside[k]", "lost[k]"))
+                    self.assign(array, self._total(array), settled(array, *parts))
         with out.braces(counting("k", "owned", op.vector)):
             self.fix(op.body.args[0], self.kernel.segment, "first + k")
             if self.chunk:  # only their difference counts, as the segment's size

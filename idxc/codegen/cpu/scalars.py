@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from xdsl.ir import Operation, SSAValue
 
@@ -26,7 +26,7 @@ def ctype(value: SSAValue) -> str:
 
 
 def counting(
-    variable: str, stop: object, vector: bool = False, unroll: int = 0, start: int = 0
+    variable: str, stop: object, vector: bool = False, unroll: int = 0, start: object = 0
 ) -> str:
     """The header of a loop."""
     pragma = "#pragma omp simd\n" if vector else f"#pragma GCC unroll {unroll}\n" if unroll else ""
@@ -39,6 +39,23 @@ def identity(array: SSAValue) -> str:
 
 def combined(array: SSAValue, earlier: str, later: str) -> str:
     return c_family.combine(accumulator_of(array).kind, element_of(array), earlier, later)
+
+
+def rounds(array: SSAValue) -> bool:
+    """Whether it is a sum of floats, whose error grows with its length."""
+    return accumulator_of(array).kind == "add" and element_of(array).is_float
+
+
+def merging(array: SSAValue, total: str, chunk: str, lost: str) -> str:
+    """The total with one more chunk in it. A sum of floats keeps what rounding takes in `lost`."""
+    if not rounds(array):
+        return combined(array, total, chunk)
+    return f"idx_merge_{element_of(array).name}({total}, {chunk}, &{lost})"
+
+
+def settled(array: SSAValue, total: str, lost: str) -> str:
+    """The total, once all its chunks are in."""
+    return f"idx_settle_{element_of(array).name}({total}, {lost})" if rounds(array) else total
 
 
 class ScalarPrinter(StagePrinter):
@@ -149,7 +166,11 @@ class ScalarPrinter(StagePrinter):
         return position
 
     def assign(self, array: SSAValue, left: str, right: str) -> None:
-        """For each of the accumulator's features."""
+        """For each of the accumulator's features, or of its lanes until they are folded."""
+        if self.text(array).endswith("[lane]"):
+            lanes = accumulator_of(array).lanes
+            self.out.line(f"{counting('lane', lanes, True)} {left} = {right};")
+            return
         with ExitStack() as loops:
             for axis in self.features[:-1] if self.is_row(array) else ():
                 loops.enter_context(
@@ -159,18 +180,48 @@ class ScalarPrinter(StagePrinter):
             header = counting("l", self.count, not (is_short or self.repeats_last)) + " "
             self.out.line(f"{header if self.is_row(array) else ''}{left} = {right};")
 
+    def declare_like(self, array: SSAValue, name: str) -> str:
+        """Declares a variable of the accumulator's shape, and gives its current cell."""
+        lanes = accumulator_of(array).lanes
+        if not lanes and not self.is_row(array):
+            self.out.line(f"{ctype(array)} {name};")
+            return name
+        self.out.line(f"_Alignas(64) {ctype(array)} {name}[{lanes or self.room}];")
+        return f"{name}[{'lane' if lanes else self.feature_position()}]"
+
     def print_accumulator(self, op: sched.AccumulatorOp) -> None:
-        array, name = op.result, self.names[op.result]
-        if lanes := op.lanes:
-            self.texts[array] = f"{name}[lane]"
-            self.out.line(f"_Alignas(64) {ctype(array)} {name}[{lanes}];")
-            self.out.line(f"{counting('lane', lanes, True)} {name}[lane] = {identity(array)};")
-        elif self.is_row(array):
-            self.texts[array] = f"{name}[{self.feature_position()}]"
-            self.out.line(f"_Alignas(64) {ctype(array)} {name}[{self.room}];")
-            self.assign(array, self.texts[array], identity(array))
-        else:
-            self.out.line(f"{ctype(array)} {name} = {identity(array)};")
+        self.texts[op.result] = self.declare_like(op.result, self.names[op.result])
+        self.assign(op.result, self.texts[op.result], identity(op.result))
+
+    @contextmanager
+    def in_runs(
+        self, op: sched.ForOp, start: object, stop: object, step: int = 1
+    ) -> Iterator[tuple[object, object]]:
+        """Cuts the loop into runs, and gives the bounds of one. Its sums start each run from zero,
+        so that no term is added to a total that dwarfs it. The last run may be twice as long.
+        """
+        length, own = op.run * step, {*sched.inside(op, sched.AccumulatorOp)}
+        arrays = dict.fromkeys(each.array for each in sched.inside(op, sched.AccumulateOp))
+        sums = [array for array in arrays if rounds(array) and array.owner not in own]
+        if not (length and sums):
+            yield start, stop
+            return
+        low, high = f"run{op.axes[0]}", f"run{op.axes[0]}_end"
+        # A chunk's sums are still zero at its first run, which is the only run of most.
+        test = f"if ({low} > {start})" if op.axes == (self.kernel.entry,) else ""
+        with self.out.braces(
+            f"for (int64_t {low} = {start}, {high}; {low} < {stop}; {low} = {high})"
+        ):
+            self.out.line(f"{high} = {stop} - {low} > {2 * length} ? {low} + {length} : {stop};")
+            earlier = {a: self.declare_like(a, f"{self.names[a]}_earlier") for a in sums}
+            with self.out.braces(test) if test else nullcontext():
+                for array in sums:
+                    self.assign(array, earlier[array], self.text(array))
+                    self.assign(array, self.text(array), identity(array))
+            yield low, high
+            with self.out.braces(test) if test else nullcontext():
+                for array in sums:
+                    self.assign(array, self.text(array), f"{earlier[array]} + {self.text(array)}")
 
     def print_accumulate(self, op: sched.AccumulateOp) -> None:
         total, *terms = map(self.text, op.operands)
@@ -213,7 +264,10 @@ class ScalarPrinter(StagePrinter):
         start = piece.start if piece else 0
         if axis != self.vector:
             name = self.texts[position] = self.kernel.position(axis)
-            with self.out.braces(counting(name, piece.stop if piece else f"n{axis}", start=start)):
+            with (
+                self.in_runs(op, start, piece.stop if piece else f"n{axis}") as (low, high),
+                self.out.braces(counting(name, high, start=low)),
+            ):
                 self.print_block(op.body)
             return
         lanes, width = op.lanes, self.kernel.widths[axis]
@@ -230,7 +284,10 @@ class ScalarPrinter(StagePrinter):
                     self._print_innermost(op, "lane", f"{self.count} % {lanes}", whole)
 
     def _print_blocks(self, op: sched.ForOp, start: int, stop: object, lanes: int) -> None:
-        with self.out.braces(f"for (int64_t block = {start}; block < {stop}; block += {lanes})"):
+        with (
+            self.in_runs(op, start, stop, lanes) as (low, high),
+            self.out.braces(f"for (int64_t block = {low}; block < {high}; block += {lanes})"),
+        ):
             self._print_innermost(op, "lane", lanes, "block")
 
     def _print_lanes_of_piece(self, op: sched.ForOp, piece: range, lanes: int) -> None:

@@ -105,6 +105,18 @@ IDX_INLINE int64_t idx_slot(int64_t place, int64_t begin, int64_t chunk) {
     return place / chunk * 2 + (place == begin);
 }
 
+/* Chunks are merged by compensated summation, so a sum's error does not grow with their count. What
+   was lost is NaN once the total is not finite, and then counts for nothing. */
+#define IDX_MERGING(T, name)                                        \
+    IDX_INLINE T idx_merge_##name(T total, T chunk, T *lost) {      \
+        const T sum = total + chunk, taken = sum - total;           \
+        *lost += (total - (sum - taken)) + (chunk - taken);         \
+        return sum;                                                 \
+    }                                                               \
+    IDX_INLINE T idx_settle_##name(T total, T lost) { return lost == lost ? total + lost : total; }
+IDX_MERGING(float, f32)
+IDX_MERGING(double, f64)
+
 static void idx_run_task(const idx_call *call, int64_t task, int finishing) {
     while (task >= call->first_task + call->tasks) ++call;
     if (!finishing) call->kernel->run(call, task - call->first_task, call->tasks);

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from idxc.codegen.cpu.layout import Layout
-from idxc.codegen.cpu.scalars import ScalarPrinter, combined, ctype, streamed
+from idxc.codegen.cpu.scalars import ScalarPrinter, ctype, merging, rounds, settled, streamed
 from idxc.codegen.text import Writer
 from idxc.dialects import schedule as sched
 from idxc.dialects.schedule import accumulator_of, axis_of, element_of
@@ -229,13 +229,15 @@ class TaskPrinter(ScalarPrinter):
             [f"idx_{verb}({name}_held, {name}, {len(held)});" for name in held]
             for verb in ("hold", "release")
         )
-        self.out.line(*(f"IDX_HELD({size}) {name}_held[24];" for name, size in held.items()), *hold)
-        with self.out.braces("for (int64_t place = low; place < high; ++place)"):
+        entry = op.body.args[0]
+        with self.in_runs(op, "low", "high") as (low, high):
+            self.out.line(*(f"IDX_HELD({n}) {name}_held[24];" for name, n in held.items()), *hold)
+            with self.out.braces(f"for (int64_t place = {low}; place < {high}; ++place)"):
+                self.out.line(*release)
+                self.fix(entry, self.kernel.entry, self._entry_at(entry, "place"))
+                self.print_block(op.body)
+                self.out.line(*hold)
             self.out.line(*release)
-            self.fix(op.body.args[0], self.kernel.entry, self._entry_at(op.body.args[0], "place"))
-            self.print_block(op.body)
-            self.out.line(*hold)
-        self.out.line(*release)
 
     def _vector_bytes(self, array: SSAValue) -> int:
         """The widest vector that the innermost loop can add to a row of sums."""
@@ -286,6 +288,12 @@ class TaskPrinter(ScalarPrinter):
             self.assign(array, partial, self.text(array))
 
     def print_merge(self, op: sched.MergeOp) -> None:
+        lost = {a: self.declare_like(a, f"{self.names[a]}_lost") for a in op.arrays if rounds(a)}
+        for array, cell in lost.items():
+            self.assign(array, cell, "0")
         with self.out.braces(f"for (int64_t low = begin; low < end; low += {self.chunk})"):
             for array, partial in self._partials(op.arrays):
-                self.assign(array, self.text(array), combined(array, self.text(array), partial))
+                total = self.text(array)
+                self.assign(array, total, merging(array, total, partial, lost.get(array, "")))
+        for array, cell in lost.items():
+            self.assign(array, self.text(array), settled(array, self.text(array), cell))

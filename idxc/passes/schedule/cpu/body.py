@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from idxc.dialects import schedule as sched
 from idxc.dialects.functions import FUNCTIONS
 from idxc.errors import UnsupportedError
 from idxc.passes.schedule.cpu import pieces
-from idxc.passes.schedule.cpu.choices import LANES, LINE, CpuTiling
+from idxc.passes.schedule.cpu.choices import LANES, LINE, RUN, CpuTiling
 from idxc.passes.schedule.shared.kernel import Fused, Node, Store
 from idxc.passes.schedule.shared.nest import Nest
 
@@ -150,6 +151,16 @@ class Body(Nest):
         width = self.fused.widths[self.features[-1]] if self.features else None
         return LANES if width is None else min(LANES, 1 << (width - 1).bit_length())
 
+    def _run_length(self, axis: int, steps: Sequence[Step]) -> int:
+        """The iterations along `axis` that give a lane a run of terms, or 0 for a short sum."""
+        if all(step.lanes_of is None for step in steps):
+            return 0
+        if axis == self.entry:
+            return RUN
+        widths = [self.fused.widths[inner] or 1 for inner in self.features if inner >= axis]
+        widths[-1] = -(-widths[-1] // LANES)
+        return max(RUN // math.prod(widths[1:]), 1) if math.prod(widths) > 2 * RUN else 0
+
     def run(self, steps: Sequence[Step], depth: int = 0) -> None:
         """Write the steps, within loops over the feature axes from `depth` on."""
         self.hoist(steps)
@@ -163,7 +174,7 @@ class Body(Nest):
                 if axis == self.features[-1]:
                     self.vector_loop(inner)
                 else:
-                    with self.loop(axis):
+                    with self.loop(axis, run=self._run_length(axis, inner)):
                         self.run(inner, depth + 1)
             self.totals(sched.FoldOp, started.values())
             self.arrays.update(started)
@@ -292,6 +303,7 @@ class Body(Nest):
             vector=is_vector and not only_gathers,
             unroll=4 if is_vector and only_gathers else 0,
             lanes=LANES if any(step.lanes_of is not None for step in steps) else 0,
+            run=self._run_length(self.vector, steps),
         ):
             self.hoist(steps)
             self.write(steps)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from idxc.errors import UnsupportedError
 from idxc.passes.schedule.shared.kernel import Fused, Node
 
-# These three fix the order of every sum, and so the bits of every result.
+# These four fix the order of every sum, and so the bits of every result.
 LANES = 16
+RUN = 16  # the terms of a dense sum that are added in a row, as in eager
 SEGMENT_CHUNK = 256
 DENSE_CHUNK = 256
 

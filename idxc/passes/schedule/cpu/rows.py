@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from idxc.dialects import schedule as sched
 from idxc.dialects.elementwise import ConstantOp
 from idxc.passes.schedule.cpu.body import Body, needs_of
-from idxc.passes.schedule.cpu.choices import LANES, static_width
+from idxc.passes.schedule.cpu.choices import LANES, RUN, static_width
 from idxc.passes.schedule.cpu.prefetch import write_prefetches
 from idxc.passes.schedule.shared.nest import ChunkedReduction
 
@@ -95,7 +95,7 @@ class Reduction(ChunkedReduction):
             body.vector_loop(self.steps)
             body.totals(sched.FoldOp, totals.values())
             return
-        with body.loop(self.entry):
+        with body.loop(self.entry, run=0 if body.fused.has_plan else RUN):
             if body.fused.has_plan:
                 write_prefetches(body, [self.entry])
             else:  # Past the end of this row's entries come the next row's, as with bags of ids.
