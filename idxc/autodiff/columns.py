@@ -11,6 +11,7 @@ from idxc.autodiff.batch import Batcher
 from idxc.autodiff.derive import jvp_function
 from idxc.autodiff.functions import live_ops, results_of
 from idxc.autodiff.reductions import flat_positions
+from idxc.autodiff.zeros import with_strong_zeros
 from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.sizes import Dim, Size
 from idxc.dialects.types import SizeType, dtype_of, shape_of
@@ -24,7 +25,7 @@ def columns_function(function: FuncOp, outputs: Sequence[int], start: Size, widt
     after the arguments, and then `width` if that is a name.
     """
     name = f"{function.sym_name.data}_columns"
-    jvp = jvp_function(function, name, [0], outputs)
+    jvp = with_strong_zeros(jvp_function(function, name, [0], outputs))
     *primals, tangent = jvp.args
     tangents = results_of(jvp)[-len(outputs) :]
 

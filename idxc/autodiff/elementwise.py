@@ -29,10 +29,10 @@ def _subtract(b: Builder, s: Tangent, t: Tangent) -> Tangent:
     return s if t is None else b.apply("neg", t) if s is None else b.apply("sub", s, t)
 
 
-def _constant_value(value: SSAValue) -> float | None:
+def constant_value(value: SSAValue) -> float | None:
     op = value.owner
     if isinstance(op, ViewOp):
-        return _constant_value(op.source)
+        return constant_value(op.source)
     return op.value if isinstance(op, ConstantOp) else None
 
 
@@ -56,7 +56,7 @@ def elementwise_jvp(b: Builder, op: ElementwiseOp, tangents: Sequence[Tangent]) 
             return b.apply("select", op.inputs[0], 0 if s is None else s, 0 if t is None else t)
         case "with_slope", [s, t, _]:
             slope = op.inputs[2]
-            return add(b, s, t if _constant_value(slope) == 1 else scale(b, t, slope))
+            return add(b, s, t if constant_value(slope) == 1 else scale(b, t, slope))
     # These rules take several steps, so a half type is widened and rounds once.
     wide = op.dtype.computed
     *inputs, result = (b.cast(value, wide) for value in (*op.inputs, op.result))
@@ -87,7 +87,7 @@ def _nonlinear_jvp(
         assert numerator is not None
         return f("div", numerator, y)
     if op.function == "pow":
-        by_base = None if s is None else _power_jvp(b, x, y, _constant_value(op.inputs[1]), s)
+        by_base = None if s is None else _power_jvp(b, x, y, constant_value(op.inputs[1]), s)
         if t is None:
             return by_base
         is_flat = f("and", f("eq", x, 0), f("ge", y, 0))
