@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -129,6 +130,10 @@ def _maths(
     return Function(name, meaning, derivatives=derivatives, arity=len(derivatives), **usual | rest)
 
 
+def _log_slope(base: int, f: Callable[..., Any], x: Any, y: Any, t: Any) -> Any:
+    return f("div", t, f("mul", x, math.log(base)))
+
+
 def _erf_slope(f: Callable[..., Any], x: Any, y: Any, t: Any) -> Any:
     return f("mul", t, f("mul", 2 / math.sqrt(math.pi), f("exp", f("neg", f("mul", x, x)))))
 
@@ -213,6 +218,14 @@ _ROWS = (
     _maths("exp", np.exp, lambda f, x, y, t: f("mul", t, y), vectorised=_BOTH),
     _maths("expm1", np.expm1, lambda f, x, y, t: f("mul", t, f("add", y, 1)), vectorised=_BOTH),
     _maths("log", np.log, lambda f, x, y, t: f("div", t, x), vectorised=_BOTH),
+    _maths(
+        "exp2",
+        np.exp2,
+        lambda f, x, y, t: f("mul", t, f("mul", y, math.log(2))),
+        vectorised=("f32",),
+    ),
+    _maths("log2", np.log2, partial(_log_slope, 2), vectorised=_BOTH),
+    _maths("log10", np.log10, partial(_log_slope, 10), vectorised=_BOTH),
     _maths("log1p", np.log1p, lambda f, x, y, t: f("div", t, f("add", x, 1)), vectorised=_BOTH),
     _maths(
         "tanh",

@@ -42,14 +42,26 @@ IDX_INLINE float idx_exp_parts(float x, float bias, uint32_t *power) {
     return idx_expm1_near_zero(idx_fma_f32(n, -0x1.7f7d1cp-20f, idx_fma_f32(n, -0x1.62e4p-1f, x)));
 }
 
-/* The power is applied in two halves, so that it can overflow and underflow. */
+/* 2^n (1 + rest), where `power` has n + 254. It is applied in two halves, so that it can overflow
+   and underflow. */
+IDX_INLINE float idx_exp_of_parts(uint32_t power, float rest) {
+    uint32_t half = power >> 1 << 23;
+    float scaled = idx_fma_f32(rest, idx_f32_from_bits(half), idx_f32_from_bits(half));
+    return scaled * idx_f32_from_bits((power << 23) - half);
+}
+
 IDX_INLINE float idx_exp_f32(float x) {
     uint32_t power;
     float rest = idx_exp_parts(x, 254, &power), limit = x > 0.0f ? __builtin_inff() : 0.0f;
-    uint32_t half = power >> 1 << 23;
-    float scaled = idx_fma_f32(rest, idx_f32_from_bits(half), idx_f32_from_bits(half));
-    scaled *= idx_f32_from_bits((power << 23) - half);
+    float scaled = idx_exp_of_parts(power, rest);
     return idx_abs_f32(x) > 104.0f ? limit : scaled;
+}
+
+IDX_INLINE float idx_exp2_f32(float x) {
+    float shifted = x + (0x1.8p23f + 254), n = shifted - (0x1.8p23f + 254);
+    float scaled = idx_exp_of_parts(idx_f32_to_bits(shifted), idx_expm1_near_zero((x - n) * 0.693147181f));
+    float limit = x > 0.0f ? __builtin_inff() : 0.0f;
+    return idx_abs_f32(x) > 151.0f ? limit : scaled;
 }
 
 IDX_INLINE float idx_expm1_f32(float x) {
@@ -78,21 +90,51 @@ IDX_INLINE float idx_sigmoid_f32(float x) {
     return idx_abs_f32(x) > 87.5f ? limit : ratio;
 }
 
-/* log(2^n (1 + f)) for a small f, since log(1 + f) = 2 atanh(f / (f + 2)). */
-IDX_INLINE float idx_log_of_parts(float n, float f) {
-    float s = f / (f + 2.0f), z = s * s;
+/* log(1 + f) = 2 atanh(s) = f + s * (the result), for a small f and s = f / (f + 2). The rounding
+   of s then touches only the lesser term. */
+IDX_INLINE float idx_log_tail(float f, float s) {
+    float z = s * s;
     float p = idx_fma_f32(z, idx_fma_f32(z, idx_fma_f32(z, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3);
-    return idx_fma_f32(n, 0.693147181f, idx_fma_f32(s * z, p, s + s));
+    return idx_fma_f32(z, p, -f);
 }
 
-IDX_INLINE float idx_log_f32(float x) {
+/* log(2^n (1 + f)) */
+IDX_INLINE float idx_log_of_parts(float n, float f) {
+    float s = f / (f + 2.0f);
+    return idx_fma_f32(n, 0.693147181f, idx_fma_f32(s, idx_log_tail(f, s), f));
+}
+
+/* Gives f, where x = 2^n (1 + f). */
+IDX_INLINE float idx_log_parts(float x, float *n) {
     float lifted = x * 0x1p24f;
     uint32_t bits = idx_f32_to_bits(x < 0x1p-126f ? lifted : x) - 0x3f3504f3u;
-    float n = (float)((int32_t)bits >> 23) - (x < 0x1p-126f ? 24.0f : 0.0f);
-    float finite = idx_log_of_parts(n, idx_f32_from_bits((bits & 0x7fffffu) + 0x3f3504f3u) - 1.0f);
+    *n = (float)((int32_t)bits >> 23) - (x < 0x1p-126f ? 24.0f : 0.0f);
+    return idx_f32_from_bits((bits & 0x7fffffu) + 0x3f3504f3u) - 1.0f;
+}
+
+IDX_INLINE float idx_log_with_corners(float x, float finite) {
     float special = x < 0.0f ? __builtin_nanf("") : x;
     special = x == 0.0f ? -__builtin_inff() : special;
     return (x > 0.0f) & (x < __builtin_inff()) ? finite : special;
+}
+
+IDX_INLINE float idx_log_f32(float x) {
+    float n, f = idx_log_parts(x, &n);
+    return idx_log_with_corners(x, idx_log_of_parts(n, f));
+}
+
+/* In another base, given the logarithms of e and of 2 in two parts each. Those make it exact at the
+   base's powers. */
+IDX_INLINE float idx_log_in_base(float x, float e, float e_low, float two, float two_low) {
+    float n, f = idx_log_parts(x, &n), s = f / (f + 2.0f);
+    float low = idx_fma_f32(s * e, idx_log_tail(f, s), idx_fma_f32(f, e_low, n * two_low));
+    return idx_log_with_corners(x, idx_fma_f32(n, two, idx_fma_f32(f, e, low)));
+}
+
+IDX_INLINE float idx_log2_f32(float x) { return idx_log_in_base(x, 1.442695f, 1.925963e-08f, 1.0f, 0.0f); }
+
+IDX_INLINE float idx_log10_f32(float x) {
+    return idx_log_in_base(x, 0.4342945f, -1.010305e-08f, 0x1.344p-2f, 4.605039e-06f);
 }
 
 /* The rounded 1 + x gives only n, and f comes from x itself. 2^-n could be subnormal: 4 times it is not. */
@@ -121,25 +163,26 @@ IDX_INLINE double idx_turns(double x) {
     return idx_fraction(turns);
 }
 
-/* Taylor's series for the sine of at most a quarter turn. */
-IDX_INLINE float idx_sin_of_turns(double turns) {
-    float x = (float)(turns * 6.283185307179586), z = x * x;
-    float p = 1.60590438e-10f;
-    p = idx_fma_f32(z, p, -2.50521084e-08f);
-    p = idx_fma_f32(z, p, 2.75573192e-06f);
-    p = idx_fma_f32(z, p, -0.000198412698f);
-    p = idx_fma_f32(z, p, 0.00833333333f);
-    p = idx_fma_f32(z, p, -0.166666667f);
-    return idx_fma_f32(x * z, p, x);
+/* The sine of so many turns and `quarters` more quarter turns. Within an eighth of a turn of the
+   nearest quarter it is Taylor's series for a sine or a cosine, so it is exact at 0 and at 1. */
+IDX_INLINE float idx_sin_of_turns(double turns, float quarters) {
+    double nearest = __builtin_rint(4 * turns);
+    float x = (float)(idx_fma_f64(nearest, -0.25, turns) * 6.283185307179586), z = x * x;
+    uint32_t quadrant = idx_f32_to_bits((float)nearest + (0x1.8p23f + quarters));
+    float odd = idx_fma_f32(z, 1.0f / 362880, -1.0f / 5040);
+    odd = idx_fma_f32(z, idx_fma_f32(z, odd, 1.0f / 120), -1.0f / 6);
+    float even = idx_fma_f32(z, idx_fma_f32(z, -1.0f / 3628800, 1.0f / 40320), -1.0f / 720);
+    even = idx_fma_f32(z, idx_fma_f32(z, even, 1.0f / 24), -0.5f);
+    float sine = idx_fma_f32(x * z, odd, x), cosine = idx_fma_f32(z, even, 1.0f);
+    return idx_f32_from_bits(idx_f32_to_bits(quadrant & 1 ? cosine : sine) ^ quadrant >> 1 << 31);
 }
 
 IDX_INLINE float idx_sin_f32(float x) {
-    double turns = idx_turns(x), mirrored = __builtin_copysign(0.5, turns) - turns;
-    float sine = idx_sin_of_turns(idx_abs_f64(turns) > 0.25 ? mirrored : turns);
+    float sine = idx_sin_of_turns(idx_turns(x), 0);
     return x == 0.0f ? x : sine;
 }
 
-IDX_INLINE float idx_cos_f32(float x) { return idx_sin_of_turns(0.25 - idx_abs_f64(idx_turns(x))); }
+IDX_INLINE float idx_cos_f32(float x) { return idx_sin_of_turns(idx_turns(x), 1); }
 
 /* Least-squares fits: of erf(x) / x in x^2 below 1, and of log(erfc(x)) in x - 1 from 1 to 4. */
 IDX_INLINE float idx_erf_f32(float x) {

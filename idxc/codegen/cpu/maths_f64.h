@@ -51,22 +51,34 @@ IDX_INLINE double idx_tanh_f64(double x) {
 
 IDX_INLINE double idx_sigmoid_f64(double x) { return 1.0 / (1.0 + idx_exp_f64(-x)); }
 
-IDX_INLINE double idx_log_f64(double x) {
+/* In the base in which e and 2 have these logarithms, each in two parts. */
+IDX_INLINE double idx_log_in_base_f64(double x, double e, double e_low, double two, double two_low) {
     const uint64_t one = 0x3ff0000000000000u, root_half = 0x3fe6a09e667f3bcdu;
     double lifted = x * 0x1p54;
     uint64_t bits = idx_f64_to_bits(x < 0x1p-1022 ? lifted : x) + (one - root_half);
     /* Few processors convert vectors of 64-bit integers, so the exponent goes into a mantissa. */
     double n = idx_f64_from_bits(bits >> 52 | 0x4330000000000000u) - (0x1p52 + 1023);
     n -= x < 0x1p-1022 ? 54.0 : 0.0;
-    double m = idx_f64_from_bits((bits & 0xfffffffffffffu) + root_half);
-    double s = (m - 1.0) / (m + 1.0), z = s * s;
+    double f = idx_f64_from_bits((bits & 0xfffffffffffffu) + root_half) - 1.0;
+    double s = f / (f + 2.0), z = s * s;
     double p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, 2.0 / 21, 2.0 / 19), 2.0 / 17), 2.0 / 15);
     p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, p, 2.0 / 13), 2.0 / 11), 2.0 / 9);
     p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, p, 2.0 / 7), 2.0 / 5), 2.0 / 3);
-    double finite = idx_fma_f64(n, IDX_LOG2_HIGH, 2.0 * s + idx_fma_f64(s * z, p, n * IDX_LOG2_LOW));
+    double low = idx_fma_f64(s * e, idx_fma_f64(z, p, -f), idx_fma_f64(f, e_low, n * two_low));
+    double finite = idx_fma_f64(n, two, idx_fma_f64(f, e, low));
     double special = x < 0.0 ? __builtin_nan("") : x;
     special = x == 0.0 ? -__builtin_inf() : special;
     return (x > 0.0) & (x < __builtin_inf()) ? finite : special;
+}
+
+IDX_INLINE double idx_log_f64(double x) { return idx_log_in_base_f64(x, 1, 0, IDX_LOG2_HIGH, IDX_LOG2_LOW); }
+
+IDX_INLINE double idx_log2_f64(double x) {
+    return idx_log_in_base_f64(x, 1.4426950408889634, 2.0355273740931033e-17, 1, 0);
+}
+
+IDX_INLINE double idx_log10_f64(double x) {
+    return idx_log_in_base_f64(x, 0.4342944819032518, 1.098319650216765e-17, 0x1.34413508p-2, 1.1451100898021838e-10);
 }
 
 IDX_INLINE double idx_log1p_f64(double x) {

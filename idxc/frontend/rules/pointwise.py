@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from idxc.dialects.dtypes import BOOL, F32, F64, I64, DType
+from idxc.dialects.dtypes import BOOL, F64, I64, DType
 from idxc.dialects.functions import FUNCTIONS
 from idxc.dialects.sizes import Size, product
 from idxc.errors import IndexRangeError, UnsupportedError
@@ -61,14 +61,16 @@ def _arithmetic(function: str, call: Call, a: Operand, b: Operand, alpha: Operan
     return apply(function, a, b if alpha == 1 else b * call.full(alpha, (), dtype))
 
 
-def _promoted(a: Operand, b: Operand) -> DType:
+def _promoted(a: Any, b: Any) -> DType:
     """Torch's promotion: a number or a scalar tensor counts only if it is of a higher kind."""
 
-    def describe(x: Operand) -> tuple[int, int, DType]:
-        if isinstance(x, Term):
-            dtype, weight = x.dtype, 2 if x.rank else 1
+    def describe(x: Any) -> tuple[int, int, DType]:
+        if isinstance(x, torch.Tensor):
+            dtype, weight = dtype_for(x.dtype), 2 if x.dim() else 1
+        elif isinstance(x, float | torch.SymFloat):
+            dtype, weight = dtype_for(torch.get_default_dtype()), 0
         else:
-            dtype, weight = F32 if isinstance(x, float) else BOOL if isinstance(x, bool) else I64, 0
+            dtype, weight = BOOL if isinstance(x, bool | torch.SymBool) else I64, 0
         return dtype.is_float + (dtype != BOOL), weight, dtype
 
     low, high = sorted(map(describe, (a, b)), key=lambda operand: operand[:2])
@@ -78,7 +80,7 @@ def _promoted(a: Operand, b: Operand) -> DType:
 
 
 def _compare(function: str, call: Call, a: Operand, b: Operand) -> Term:
-    dtype = _promoted(a, b)
+    dtype = _promoted(*call.fakes)
     return apply(function, *(x.to(dtype) if isinstance(x, Term) else x for x in (a, b)))
 
 
@@ -358,9 +360,6 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar prims::pow": _power,
     "reciprocal prims::reciprocal": lambda x: 1 / x,
     "rsqrt prims::rsqrt": lambda x: 1 / sqrt(x),
-    "exp2 prims::exp2": lambda x: apply("pow", 2, x),
-    "log2 prims::log2": lambda x: log(x) / math.log(2),
-    "log10 prims::log10": lambda x: log(x) / math.log(10),
     "tan prims::tan": lambda x: apply("sin", x) / apply("cos", x),
     "sinh prims::sinh": partial(_hyperbolic, is_odd=True),
     "cosh prims::cosh": partial(_hyperbolic, is_odd=False),

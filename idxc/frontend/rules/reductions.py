@@ -15,7 +15,7 @@ from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_of
+from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_of, with_slopes
 
 REDUCTION = OpClass.REDUCTION
 INFINITY = float("inf")
@@ -112,6 +112,12 @@ def _root(x: Term, order: float = 2) -> Term:
     return where(is_zero, 0, apply("sqrt", safe) if order == 2 else apply("pow", safe, 1 / order))
 
 
+def _length(squares: Term) -> Term:
+    """Here torch masks only the slope, so at 0 a second derivative is NaN and not a plausible 0."""
+    root = apply("sqrt", squares)
+    return with_slopes(root, (squares, where(root.equals(0), 0, 0.5 / root)))
+
+
 @rule("std.correction", REDUCTION)
 def std(call: Call, *arguments: Any) -> Term:
     return _root(var(call, *arguments))
@@ -134,9 +140,10 @@ def vector_norm(call: Call, x: Term, order: float, dims: Any, *_: Any) -> Term:
     elif order < 0:
         total = apply("pow", where(x.equals(0), 1, size), order).reduce("add", axes)
         result = where(size.reduce("min", axes).equals(0), 0, apply("pow", total, 1 / order))
+    elif order == 2:
+        result = _length((x * x).reduce("add", axes))
     else:
-        powers = x * x if order == 2 else _root(size, 1 / order)
-        result = _root(powers.reduce("add", axes), order)
+        result = _root(_root(size, 1 / order).reduce("add", axes), order)
     return result.reshape(call.shape)
 
 

@@ -348,6 +348,7 @@ OF_ANY = [
     "abs",
     "floor",
     "exp",
+    "exp2",
     "expm1",
     "tanh",
     "sigmoid",
@@ -361,6 +362,8 @@ UNARY = {name: getattr(torch, name) for name in OF_ANY}
 OF_POSITIVE = {
     "sqrt": torch.sqrt,
     "log": torch.log,
+    "log2": torch.log2,
+    "log10": torch.log10,
     "log1p": torch.log1p,
 }
 BINARY = ["add", "sub", "mul", "maximum", "minimum"]

@@ -172,7 +172,7 @@ def test_a_repeated_index_is_not_the_segment_outside_its_entries():
 
 
 def test_f64_functions_are_within_a_few_roundings():
-    names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid"]
+    names = ["exp", "expm1", "log", "log2", "log10", "log1p", "tanh", "sigmoid"]
     run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F64))
     every_size = (torch.arange(-(2**18), 2**18) * (2**45 - 1)).view(torch.float64)
     corners = [0.0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan, 709.78, 709.79, -745.1, 5e-324]
@@ -206,6 +206,7 @@ def test_constant_whole_powers_are_within_a_rounding():
 
 def test_f32_functions_are_within_a_few_roundings():
     names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]
+    names += ["exp2", "log2", "log10"]
     run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F32))
     every_size = torch.arange(-(2**31), 2**31, 4099).int().view(torch.float32)
     corners = torch.tensor(
