@@ -95,7 +95,7 @@ def without_a_device() -> ExitStack:
     nothing = partial(torch.mm, empty, empty, out=torch.empty(0, 0))
 
     def products(*arguments: Any, real: Any = gemm.blas_products) -> Any:
-        return lambda a, b, out: nothing(), real(*arguments)[1]
+        return lambda *operands, out: nothing(), real(*arguments)[1]
 
     stack, loaded = ExitStack(), Loaded(null_driver().launch, function=1, threads=1)
     for owner, name, value in (

@@ -128,12 +128,19 @@ class Batcher:
 
     def _batch_bmm(self, op: BmmOp) -> SSAValue:
         new = next(letter for letter in string.ascii_letters if letter not in op.layout)
-        has_axis = (op.lhs in self.batched, op.rhs in self.batched, True)
+        # If only the bias has the new axis, the left operand is repeated along it.
+        has_axis = (
+            op.lhs in self.batched or op.rhs not in self.batched,
+            op.rhs in self.batched,
+            True,
+        )
         lhs, rhs, result = (
             letters if not has else letters + new if self.innermost else new + letters
             for letters, has in zip(op.letters, has_axis, strict=True)
         )
-        operands = [self.copies[operand] for operand in op.operands]
+        grows = [*has_axis[:2], *(value is op.bias for value in op.options)]
+        pairs = zip(op.operands, grows, strict=True)
+        operands = [self.with_axis(value) if has else self.copies[value] for value, has in pairs]
         return self._again(op, operands, layout=f"{lhs},{rhs}->{result}")
 
 

@@ -55,7 +55,8 @@ def _jvp(b: Builder, op: Operation, tangents: Sequence[Tangent]) -> Tangent:
             s, t = tangents[:2]
             left = None if s is None else b.bmm(s, op.rhs, op.layout, op.plan, op.pairing)
             right = None if t is None else b.bmm(op.lhs, t, op.layout, op.plan, op.pairing)
-            return add(b, left, right)
+            of_bias = None if op.bias is None else tangents[op.operands.index(op.bias)]
+            return add(b, add(b, left, right), of_bias)
     raise UnsupportedError(
         f"cannot differentiate {op.name}: differentiate a module before its kernels are fused"
     )

@@ -14,6 +14,10 @@ def gemm_details(gemm: GemmOp) -> dict[str, Any]:
     return {"letters": letters, "pairing": gemm.pairing, "dtype": dtype, "rank": role_rank(gemm)}
 
 
+def gemm_title(gemm: GemmOp) -> str:
+    return f"Batched GEMM on {gemm.dtype}{' with a bias' * gemm.biased}, in any layout."
+
+
 def role_rank(gemm: GemmOp) -> int:
     """The most axes that any of batch, m, n and k has. A GPU kernel takes as many for each."""
     alphabet = set("".join(gemm.letters))

@@ -31,7 +31,7 @@ def fields_of(op: type[IRDLOperation]) -> dict[str, Field[Any]]:
         is_many = isinstance(definition, VarOperandDef) and type(definition) is not OptOperandDef
         fields[name] = Operands() if is_many else Operand()
     for base in reversed(op.__mro__):
-        fields.update((name, f) for name, f in vars(base).items() if isinstance(f, Property))
+        fields.update((name, f) for name, f in vars(base).items() if isinstance(f, Field))
     return fields
 
 

@@ -207,13 +207,15 @@ class Builder:
         layout: str,
         plan: SSAValue | None = None,
         pairing: str = "",
+        bias: SSAValue | None = None,
     ) -> SSAValue:
         operands, result = layout.split("->")
         sizes = dict(zip(operands.replace(",", ""), shape_of(lhs) + shape_of(rhs), strict=True))
         if plan is not None and isinstance(plan.type, PlanType):
             sizes.update(zip(pairing, plan.type.data, strict=True))
         fields = {"lhs": lhs, "rhs": rhs, "layout": layout, "plan": plan, "pairing": pairing}
-        return self._make(BmmOp, [sizes[letter] for letter in result], dtype_of(lhs), **fields)
+        shape = [sizes[letter] for letter in result]
+        return self._make(BmmOp, shape, dtype_of(lhs), bias=bias, **fields)
 
 
 def build_function(

@@ -71,6 +71,17 @@ class Operand(Field[SSAValue]):
         printer.print_ssa_value(value)
 
 
+class OperandAmong(Operand, property):
+    """An optional operand that is told by its type from the others in a variadic one."""
+
+    def __init__(self, operands: str, kind: type[Attribute]) -> None:
+        self.operands, self.kind = operands, kind
+
+    def __get__(self, op: Operation, owner: type | None = None) -> SSAValue | None:  # type: ignore[override]
+        values: tuple[SSAValue, ...] = getattr(op, self.operands)
+        return next((value for value in values if isinstance(value.type, self.kind)), None)
+
+
 class Operands(Field[tuple[SSAValue, ...]]):
     default = ()
 

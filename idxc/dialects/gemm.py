@@ -6,17 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import ClassVar
 
+from xdsl.dialects.builtin import TensorType
 from xdsl.ir import SSAValue
-from xdsl.irdl import (
-    irdl_op_definition,
-    operand_def,
-    opt_operand_def,
-)
+from xdsl.irdl import irdl_op_definition, operand_def, var_operand_def
 
 from idxc.dialects.base import Equate, PureOp
-from idxc.dialects.fields import Flag, Text
+from idxc.dialects.fields import Flag, OperandAmong, Text
 from idxc.dialects.sizes import Dim, product
-from idxc.dialects.types import plan_type_of, shape_of
+from idxc.dialects.types import PlanType, plan_type_of, shape_of
 
 _LAYOUT = re.compile(r"([A-Za-z]*),([A-Za-z]*)->([A-Za-z]*)")
 
@@ -27,20 +24,24 @@ class BmmOp(PureOp):
 
     A letter that the result lacks is summed over. Letters may come in any order and there may be
     several of each role, so a permute is only a renaming. With a plan, `pairing` names its entry
-    axis and its segment axis, and only pairs with `segment = index[entry]` take part.
+    axis and its segment axis, and only pairs with `segment = index[entry]` take part. A `bias` is
+    added to each sum before that is rounded to a half type.
 
     C1: the layout's form. C2: a letter for each axis, and none twice in a tensor. C3: each letter
     is in at least two tensors, the two of the pairing aside. C4: a letter has one size. C5: one
     float type. C6: a plan comes with a pairing: its entry letter is in two tensors, its segment
     letter in the third alone, and they have the plan's sizes. C7: one that is `unrolled`, which
-    `fuse` spells out in its users' kernels, has no plan and 1 to 64 terms.
+    `fuse` spells out in its users' kernels, has no plan and 1 to 64 terms. C8: a bias has the
+    result's type, which is a half type, and the result lacks the segment letter.
     """
 
     name = "idx.bmm"
-    SYNTAX: ClassVar[str] = "$lhs , $rhs $layout ?by:plan ?pairing ?unrolled"
+    SYNTAX: ClassVar[str] = "$lhs , $rhs $layout ?by:plan ?pairing ?plus:bias ?unrolled"
     lhs = operand_def()
     rhs = operand_def()
-    plan = opt_operand_def()
+    options = var_operand_def()
+    plan = OperandAmong("options", PlanType)
+    bias = OperandAmong("options", TensorType)
     layout = Text()
     pairing = Text(default="")
     unrolled = Flag()
@@ -83,6 +84,8 @@ class BmmOp(PureOp):
         if self.unrolled:
             is_short = self.plan is None and product(self.summed().values()) in range(1, 65)
             self.require(is_short, 7, "an unrolled product has no plan, and 1 to 64 terms")
+        given = [value for value in (self.plan, self.bias) if value is not None]
+        self.require(len(given) == len(self.options), 6, "takes at most a plan and a bias")
         wanted = 0 if self.plan is None else 2
         self.require(len(self.pairing) == wanted, 6, "a plan comes with a pairing of two letters")
         if self.plan is not None:
@@ -92,3 +95,9 @@ class BmmOp(PureOp):
             self.require(is_paired, 6, f"{entry} must be in two tensors and {segment} in the third")
             paired = [sizes[entry], sizes[segment]]
             self.require_shape(equate, 6, "the pairing", paired, plan_type_of(self.plan).data)
+        if self.bias is not None:
+            self.require_shape(equate, 8, "the bias", shape_of(self.bias), self.shape)
+            self.require_dtype(8, self.bias, self.result)
+            self.require(self.dtype.is_half, 8, f"in {self.dtype}, add the bias with idx.add")
+            sums_entries = self.plan is not None and self.pairing[1] in self.letters[2]
+            self.require(not sums_entries, 8, "a sum over each segment's entries takes no bias")

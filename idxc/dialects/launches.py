@@ -31,14 +31,16 @@ from idxc.dialects.types import PlanType, dtype_of, is_tensor, shape_of
 @irdl_op_definition
 class GemmOp(IdxOp):
     """Names a target's GEMM for one layout, as in `idx.bmm`. Its sizes are those of the letters, in
-    the order in which they first appear. The runtime tiles it, once it knows the strides.
+    the order in which they first appear. The runtime tiles it, once it knows the strides. One that
+    is `biased` reads the bias first, and then the two operands.
     """
 
     name = "sched.gemm"
-    SYNTAX: ClassVar[str] = "$sym_name $layout ?pairing of $element"
+    SYNTAX: ClassVar[str] = "$sym_name $layout ?pairing ?biased of $element"
     sym_name = Symbol()
     layout = Text()
     pairing = Text(default="")
+    biased = Flag()
     element = Choice(*(name for name, dtype in DTYPES.items() if dtype.is_float))
 
     @property
@@ -47,7 +49,9 @@ class GemmOp(IdxOp):
 
     @property
     def letters(self) -> list[str]:
-        return self.layout.replace("->", ",").split(",")
+        """Of each tensor that a launch has."""
+        letters = self.layout.replace("->", ",").split(",")
+        return letters[-1:] * self.biased + letters
 
 
 @irdl_op_definition

@@ -134,8 +134,10 @@ def _multiply_and_sum(product: Product, build: Builder, atoms: list[Atom]) -> SS
     summed, computed = product.summed, product.computed
     dtype = product.op.dtype
     # A half type's products must not be rounded before they are summed.
-    wide = dtype.computed if summed else dtype
+    wide = dtype.computed if summed or product.bias else dtype
     factors = [build.cast(side.arranged(build, atoms), wide) for side in (product.lhs, product.rhs)]
     total = build.reduce("add", build.apply("mul", *factors), [atoms.index(a) for a in summed])
     kept = [atom for atom in atoms if atom not in summed]
+    if product.bias:
+        total = build.apply("add", total, build.cast(product.bias.arranged(build, kept), wide))
     return Side(build.cast(total, dtype), [kept]).arranged(build, computed)

@@ -133,7 +133,9 @@ def replace(old: SSAValue, new: SSAValue) -> None:
 
 
 class Product:
-    """`result.value` equals the product of the two operands' values, as their atoms say."""
+    """`result.value` equals the product of the two operands' values plus any bias's, as their atoms
+    say.
+    """
 
     def __init__(self, op: BmmOp) -> None:
         self.op, self.plan = op, op.plan
@@ -148,7 +150,9 @@ class Product:
             Side(value, [named[letter] for letter in letters])
             for value, letters in zip(op.elements(), op.letters, strict=True)
         )
-        for operand in (self.lhs, self.rhs):
+        self.bias = None if op.bias is None else Side(op.bias, self.result.groups)
+        self.summed_after: list[Atom] = []  # by a sum of the result, which was rounded before it
+        for operand in filter(None, (self.lhs, self.rhs, self.bias)):
             while operand.step_to_source():
                 pass
         while self._step_to_user():
@@ -163,11 +167,12 @@ class Product:
             if regrouped is None:
                 return False
             groups = regrouped
-        elif isinstance(op, SumOp):
+        elif isinstance(op, SumOp) and self.bias is None:
             lhs, rhs = self.lhs.all_atoms, self.rhs.all_atoms
             summed = flatten(groups[axis] for axis in op.axes)
             if any(atom.is_paired or atom not in lhs or atom not in rhs for atom in summed):
                 return False
+            self.summed_after += summed
             groups = [group for axis, group in enumerate(groups) if axis not in op.axes]
         else:
             return False
@@ -191,13 +196,14 @@ class Product:
     @property
     def computed(self) -> list[Atom]:
         """The result's atoms, without those along which it only repeats."""
-        varying = self.lhs.atoms + self.rhs.atoms
+        varying = self.lhs.atoms + self.rhs.atoms + (self.bias.atoms if self.bias else [])
         return [atom for atom in self.result.atoms if atom in varying or atom.is_paired]
 
     def operand_atoms(self, operand: Side) -> list[Atom]:
-        """The axes to give `bmm`. A repeat stays only if it is summed or paired."""
-        summed = self.summed
-        kept = [atom for atom in leaves(operand.repeats) if atom.is_paired or atom in summed]
+        """The axes to give `bmm`. A repeat stays only if it is summed, paired or the bias's own."""
+        varying = self.lhs.atoms + self.rhs.atoms
+        needed = self.summed + [atom for atom in self.computed if atom not in varying]
+        kept = [atom for atom in leaves(operand.repeats) if atom.is_paired or atom in needed]
         return kept + operand.atoms
 
     def emit(self, build: Builder) -> SSAValue:
@@ -219,11 +225,22 @@ class Product:
             values.append(build.broadcast(value, shape(atoms), range(len(atoms) - len(own))))
         lhs, rhs, result = ("".join(names.get(atom, "") for atom in atoms) for atoms in tensors)
         pairing = "".join(names[atom] for atom in self.pairing)
-        return build.bmm(values[0], values[1], f"{lhs},{rhs}->{result}", self.plan, pairing)
+        bias = None
+        if self.bias:
+            own, whole = (
+                [a for a in t if a not in rejoined] for t in (self.bias.atoms, tensors[2])
+            )
+            bias = build.reshape(self.bias.value, shape(self.bias.atoms))
+            bias = build.permute(bias, [own.index(atom) for atom in whole if atom in own])
+            new_axes = [axis for axis, atom in enumerate(whole) if atom not in own]
+            bias = build.broadcast(bias, shape(tensors[2]), new_axes)
+        return build.bmm(values[0], values[1], f"{lhs},{rhs}->{result}", self.plan, pairing, bias)
 
     def _rejoined(self, tensors: Sequence[list[Atom]]) -> set[Atom]:
         """The atoms that can rejoin the one before them, since no tensor parts the two."""
-        sides = (self.lhs.groups, self.rhs.groups, [self.computed])
+        sides = [self.lhs.groups, self.rhs.groups, [self.computed]]
+        if self.bias:
+            sides, tensors = [*sides, self.bias.groups], [*tensors, self.bias.atoms]
         neighbours = [{p for group in side for p in pairwise(leaves(group))} for side in sides]
         return {
             inner

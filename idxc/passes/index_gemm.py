@@ -27,6 +27,7 @@ from idxc.passes.gemm_views import (
     Product,
     Side,
     flatten,
+    leaves,
     only_user,
     replace,
     sizes,
@@ -100,7 +101,8 @@ def _selections(product: Product) -> list[Selection]:
     value = product.result.value
     if isinstance(user := only_user(value), CastOp) and user.dtype.is_float:
         value = user.result
-    if isinstance(scatter := only_user(value), ScatterAddOp) and scatter.updates is value:
+    scatter = None if product.bias else only_user(value)
+    if isinstance(scatter, ScatterAddOp) and scatter.updates is value:
         found.append(Selection(Side(value, product.result.groups), scatter, product.result))
     return found
 
@@ -175,10 +177,21 @@ def _replace_product(build: Builder, product: Product, entries: list[Atom], entr
     """Emit the paired product, then part its entries again and sum those that the result lacks."""
     result, wanted = product.result, product.result.atoms
     rest = [atom for atom in wanted if atom not in entries]
+    summed, bias = [atom for atom in entries if atom not in wanted], None
+    if not set(summed).issubset(leaves(product.summed_after)):
+        # Each entry gives only a part of the product's sum, which must not be rounded by itself.
+        bias, product.bias = product.bias, None
+        for operand in (product.lhs, product.rhs):
+            operand.value = build.cast(operand.value, product.op.dtype.computed)
+    elif product.bias and not set(entries).isdisjoint(product.bias.atoms):
+        _join_entries(build, product.bias, entries, entry)
     product.result = Side(result.value, [[entry, *rest]])
     computed = product.computed[1:]
     value = build.reshape(product.emit(build), sizes(entries + computed))
-    value = build.reduce("add", value, [n for n, atom in enumerate(entries) if atom not in wanted])
+    value = build.reduce("add", value, [entries.index(atom) for atom in summed])
     kept = [atom for atom in entries if atom in wanted] + computed
     value = Side(value, [kept]).arranged(build, wanted)
+    if bias:
+        value = build.apply("add", value, build.cast(bias.arranged(build, wanted), dtype_of(value)))
+    value = build.cast(value, product.op.dtype)
     replace(result.value, build.reshape(value, shape_of(result.value)))

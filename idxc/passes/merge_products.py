@@ -25,8 +25,8 @@ from idxc.dialects.builder import Builder, erase_dead_ops, functions
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import inputs_of
-from idxc.dialects.shapes import ViewOp
-from idxc.dialects.sizes import Dim, product
+from idxc.dialects.shapes import BroadcastOp, ViewOp, replaced, without
+from idxc.dialects.sizes import Dim, product, total
 from idxc.dialects.types import shape_of
 from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
@@ -109,12 +109,45 @@ def _alike(members: Iterator[tuple[Hashable, _Member]]) -> Iterator[list[_Member
 def _siblings(ops: Sequence[Operation]) -> Iterator[list[_Member]]:
     def members(op: BmmOp) -> Iterator[tuple[Hashable, _Member]]:
         *letters, result = op.letters
-        for shared, own in zip(op.operands, letters, strict=True):
+        for shared, own in zip((op.lhs, op.rhs), letters, strict=True):
             for letter in [letter for letter in result if letter not in own][:1]:
-                yield shared, _Member(op, letter)
+                yield (shared, _kind_of_bias(op, own, letter)), _Member(op, letter)
 
     gemms = (op for op in ops if isinstance(op, BmmOp) and _is_plain(op))
     return _alike(pair for op in gemms for pair in members(op))
+
+
+def _kind_of_bias(op: BmmOp, shared: str, letter: str) -> Hashable:
+    """Equal for siblings whose biases can be joined as they are, with no repeats written out."""
+    if op.bias is None:
+        return None
+    if not isinstance(bias := op.bias.owner, BroadcastOp):
+        return op
+    repeats = {op.letters[2][axis] for axis in bias.axes}
+    if letter in repeats:
+        return bias.source, bias.axes
+    return None if repeats == set(shared).intersection(op.letters[2]) else op
+
+
+def _joined_bias(build: Builder, members: Sequence[_Member]) -> SSAValue | None:
+    """A sibling with no bias gets zeros."""
+    ops, axis = [member.op for member in members], members[0].axes[2]
+    biases = [op.bias for op in ops if op.bias is not None]
+    if not biases or axis < 0:
+        return next(iter(biases), None)
+    first = biases[0].owner
+    assert isinstance(first, BroadcastOp)
+    shape = replaced(first.shape, axis, total(op.shape[axis] for op in ops))
+    if axis in first.axes:
+        return build.broadcast(first.source, shape, first.axes)
+    pieces = [
+        op.bias.owner.source
+        if op.bias is not None and isinstance(op.bias.owner, BroadcastOp)
+        else build.constant(0, without(op.shape, first.axes), op.dtype)
+        for op in ops
+    ]
+    joined = build.concat(pieces, axis - sum(repeat < axis for repeat in first.axes))
+    return build.broadcast(joined, shape, first.axes)
 
 
 class _Merger:
@@ -127,7 +160,11 @@ class _Merger:
         candidates = (_Member(op, k) for op in gemms if _is_plain(op) for k in [*op.summed()][:1])
         assert isinstance(total, OpResult)
         build, count = Builder.before(total.op), len(terms)
-        for members in _alike((None, member) for member in candidates):
+        for alike in _alike((None, member) for member in candidates):
+            # The sum of two biases would have to be rounded.
+            spare = [member for member in alike if member.op.bias is not None][1:]
+            if len(members := [member for member in alike if member not in spare]) < 2:
+                continue
             # Each product less is a result that is neither written nor read.
             if self._copied(members) <= 2 * (len(members) - 1) * _elements(total) + FREE_ELEMENTS:
                 applied(members[0].op, f"a sum of {len(members)} products is one product")
@@ -191,7 +228,8 @@ class _Merger:
                 place = Builder(_after(pieces, members[0].op), build.location)
                 joined = self.joined[pieces, axis] = place.concat(pieces, axis)
             operands.append(joined)
-        return build.bmm(operands[0], operands[1], members[0].op.layout)
+        bias = _joined_bias(build, members)
+        return build.bmm(operands[0], operands[1], members[0].op.layout, bias=bias)
 
 
 def _terms_of(total: SSAValue) -> Iterator[SSAValue]:

@@ -34,6 +34,8 @@ class UnrollProducts(IdxPass):
 
 
 def _has_kernels_to_join(op: BmmOp) -> bool:
+    if op.bias is not None:
+        return True  # as in a wider type, where a kernel adds the bias
     value = op.result
     while isinstance(user := only_user(value), ReshapeOp):
         value = user.result
@@ -53,7 +55,7 @@ def _unroll_if_thin(op: BmmOp) -> None:
     if not _has_kernels_to_join(op):
         missed(op, "the layer is thin, but its result goes to an op that it cannot be fused with")
         return
-    sides = list(zip(op.operands, letters, strict=True))
+    sides = list(zip((op.lhs, op.rhs), letters, strict=True))
     for (rows, own), (weights, other) in (sides, sides[::-1]):
         if set(other) == {term, feature} and feature not in own:
             applied(op, f"a layer of {terms} terms is computed inside the kernels that use it")
@@ -61,6 +63,7 @@ def _unroll_if_thin(op: BmmOp) -> None:
             # A copy with the features last, so that each term is a row of whole vectors.
             weights = build.permute(weights, [other.index(term), other.index(feature)])
             fields = {"lhs": rows, "rhs": build.apply("stored", weights), "unrolled": True}
-            made = BmmOp.make(op.result.type, layout=f"{own},{term}{feature}->{result}", **fields)
+            layout = f"{own},{term}{feature}->{result}"
+            made = BmmOp.make(op.result.type, layout=layout, bias=op.bias, **fields)
             replace(op.result, build.insert(made))
             return

@@ -120,9 +120,8 @@ def _evaluate(op: Operation, frame: Frame) -> Any:
             return frame[op.value]
         case BmmOp():
             plan = None if op.plan is None else frame.plan(op.plan)
-            return _bmm(
-                op.layout, op.pairing, [frame[op.lhs], frame[op.rhs]], plan, shape, op.dtype
-            )
+            tensors = [frame[value] for value in (op.bias, op.lhs, op.rhs) if value is not None]
+            return _bmm(op.layout, op.pairing, tensors, plan, shape, op.dtype)
     raise UnsupportedError(f"the interpreter does not know {op.name}")
 
 
@@ -186,14 +185,15 @@ def _segment_ids(offsets: Array, count: int, origin: str) -> Array:
 def _bmm(
     layout: str,
     pairing: str,
-    factors: Sequence[Array],
+    tensors: Sequence[Array],
     plan: Plan | None,
     shape: tuple[int, ...],
     dtype: DType,
 ) -> Array:
-    operands = list(map(widen, factors))
+    """`tensors` are the bias, if there is one, and the two operands."""
+    bias, operands = list(map(widen, tensors[:-2])), list(map(widen, tensors[-2:]))
     if plan is None:
-        return convert(np.einsum(layout, *operands), dtype)
+        return convert(sum(bias, np.einsum(layout, *operands)), dtype)
     # Give each entry its own copy of its segment's matrix, or its own term of its segment's sum.
     index, (entry, segment) = plan.index, tuple(pairing)
     *inputs, output = layout.replace("->", ",").split(",")
@@ -206,4 +206,4 @@ def _bmm(
     terms = np.einsum(layout.replace(segment, entry), *operands)
     if segment in output:
         return scatter("add", np.zeros(shape), index, terms, output.index(segment), dtype)
-    return convert(terms, dtype)
+    return convert(sum(bias, terms), dtype)

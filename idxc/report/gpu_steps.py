@@ -35,7 +35,7 @@ def fused_launches(
 
 def gemm_launches(layout: Layout, itemsize: int, target: Target) -> int:
     if call := worth_blas(layout):
-        return call.count
+        return call.count * (2 if layout.has_bias and not call.adds_vector else 1)
     largest = import_module(f"idxc.runtime.{target.name}.gemm").LARGEST_TILES[itemsize]
     return 2 if schedule_for(layout, largest).joins else 1
 

@@ -161,7 +161,8 @@ class _Describer:
         sizes = ", ".join(f"{letter}={size}" for letter, size in op.extents().items())
         kind = "strided GEMM" if plan is None else f"a GEMM for each segment of plan {plan}"
         fused = ("gather or scatter",) * (plan is not None) + (f"bmm {op.layout}",)
-        reads = self._name(op.lhs), self._name(op.rhs)
+        fused += ("bias",) * (op.bias is not None)
+        reads = tuple(self._name(value) for value in op.operands if is_tensor(value))
         return Loop(f"{kind}, {sizes}", fused, reads, (self._value(op.result),), plan, _lines(op))
 
 

@@ -261,7 +261,8 @@ class _Call:
         right, result = (layout.segments.size if layout.paired == role else 1 for role in "mk")
         elements = batch * (m * k + k * n * right + m * n * result)
         launches = self.gpu.gemm_launches(layout, itemsize, self.work.target) if self.gpu else 1
-        return streamed(elements * itemsize, launches, 2 * batch * m * n * k)
+        bias = self._viewed(member.views[0]).nbytes if layout.has_bias else 0
+        return streamed(elements * itemsize + bias, launches, 2 * batch * m * n * k)
 
 
 def _view_strides(source: Memory, shape: Sequence[int]) -> Sequence[int] | None:

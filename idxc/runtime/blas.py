@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from idxc.runtime.gemm_layout import A, Axis, B, C, Layout, Role, extent
+from idxc.runtime.gemm_layout import BIAS, A, Axis, B, C, Layout, Role, extent
 from idxc.torch_private import reinterpret
 
 _LARGEST = 2**31 - 1  # a BLAS counts in 32 bits
@@ -34,6 +34,12 @@ class BlasCall:
     matrices: tuple[Matrix, ...]
     batch: Axis
     loops: Role
+    bias: tuple[int, int] | None  # its strides along the rows and the columns
+
+    @property
+    def adds_vector(self) -> bool:
+        """Whether the bias is one that a BLAS adds as it stores. Torch copies any other first."""
+        return self.batch.size == 1 and self.bias == (0, 1)
 
     @property
     def work(self) -> int:
@@ -68,11 +74,12 @@ def blas_call(layout: Layout) -> BlasCall | None:
             return None
     if not all(0 < axis.size <= _LARGEST for axis in (batch, m, n, k)):
         return None
-    return BlasCall(tuple(matrices), batch, tuple(loops))
+    bias = (m.strides[BIAS], n.strides[BIAS]) if layout.has_bias else None
+    return BlasCall(tuple(matrices), batch, tuple(loops), bias)
 
 
 class BlasView(NamedTuple):
-    tensor: int  # 0, 1 or 2: the op's left operand, its right operand or its result
+    tensor: int  # its place among the launch's
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -81,34 +88,38 @@ class BlasView(NamedTuple):
 def blas_products(
     layout: Layout, call: BlasCall
 ) -> tuple[Callable[..., Tensor], list[list[BlasView]]]:
-    """Torch's function, and for each of its calls the views that are A, B and `out`."""
+    """Torch's function, and for each of its calls the views of any bias, A, B and `out`."""
     is_batched = call.batch.size > 1
-    tensors = (B, A, C) if layout.is_swapped else (A, B, C)
 
     def view(role: int, at: tuple[int, ...]) -> BlasView:
-        matrix, pairs = call.matrices[role], zip(at, call.loops, strict=True)
+        matrix, pairs = call.matrices[min(role, C)], zip(at, call.loops, strict=True)
+        strides = call.bias if call.bias and role == BIAS else matrix.strides
+        first = 2 if role == BIAS and call.adds_vector else 0 if is_batched else 1
         return BlasView(
-            tensors[role],
+            layout.places[role],
             layout.offsets[role] + sum(i * axis.strides[role] for i, axis in pairs),
-            (call.batch.size,) * is_batched + (matrix.rows, matrix.columns),
-            (call.batch.strides[role],) * is_batched + matrix.strides,
+            (call.batch.size, matrix.rows, matrix.columns)[first:],
+            (call.batch.strides[role], *strides)[first:],
         )
 
     points = itertools.product(*(range(axis.size) for axis in call.loops))
-    views = [[view(role, at) for role in (A, B, C)] for at in points]
+    roles = (BIAS, A, B, C) if layout.has_bias else (A, B, C)
+    views = [[view(role, at) for role in roles] for at in points]
+    if layout.has_bias:
+        return torch.baddbmm if is_batched else torch.addmm, views
     return torch.bmm if is_batched else torch.mm, views
 
 
-def blas_runner(layout: Layout, call: BlasCall) -> Callable[[Tensor, Tensor, Tensor], None]:
-    """A function of the op's left operand, right operand and result."""
+def blas_runner(layout: Layout, call: BlasCall) -> Callable[..., None]:
+    """A function of the launch's tensors."""
     multiply, products = blas_products(layout, call)
 
     def run(*tensors: Tensor) -> None:
         for views in products:
-            a, b, c = [
+            *operands, result = [
                 reinterpret(tensors[tensor], shape, strides, offset)
                 for tensor, offset, shape, strides in views
             ]
-            multiply(a, b, out=c)
+            multiply(*operands, out=result)
 
     return run

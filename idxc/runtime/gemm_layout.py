@@ -12,17 +12,20 @@ from idxc.dialects.dtypes import DTYPES
 from idxc.errors import ArgumentError
 from idxc.program.artifact import Kernel
 
-A, B, C = range(3)
+A, B, C, BIAS = range(4)
 REMEMBERED_LAYOUTS = 64  # by each launcher
 
 
 class Axis(NamedTuple):
     size: int
-    strides: tuple[int, ...]  # in A, B and C; 0 where a tensor lacks the axis
+    strides: tuple[int, ...]  # in A, B, C and any bias; 0 where a tensor lacks the axis
 
 
-UNIT = Axis(1, (0, 0, 0))
 Role = tuple[Axis, ...]  # outermost first, and never empty
+
+
+def unit_axis(tensors: int) -> Axis:
+    return Axis(1, (0,) * tensors)
 
 
 def extent(role: Role) -> int:
@@ -31,7 +34,7 @@ def extent(role: Role) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """`C[batch, m, n]` is the sum over k of `A[batch, m, k] * B[batch, k, n]`.
+    """`C[batch, m, n]` is the sum over k of `A[batch, m, k] * B[batch, k, n]`, plus any bias.
 
     With a plan, the outermost axis of the `paired` role is its entries. If that role is m, B has
     the `segments` axis; if it is k, C has.
@@ -51,6 +54,15 @@ class Layout:
         return self.batch, self.m, self.n, self.k
 
     @property
+    def has_bias(self) -> bool:
+        return len(self.offsets) > BIAS
+
+    @property
+    def places(self) -> tuple[int, ...]:
+        """Where A, B, C and any bias are among a launch's tensors."""
+        return places_of(self.is_swapped, self.has_bias)
+
+    @property
     def paired_number(self) -> int:
         """The paired role's place in `roles`, or one past the end."""
         return {"m": 1, "k": 3, "": 4}[self.paired]
@@ -66,7 +78,7 @@ class Layout:
         assert self.paired != "m"
 
         def swap(numbers: tuple[int, ...]) -> tuple[int, ...]:
-            return numbers[B], numbers[A], numbers[C]
+            return numbers[B], numbers[A], *numbers[C:]
 
         batch, m, n, k = (tuple(Axis(a.size, swap(a.strides)) for a in role) for role in self.roles)
         offsets = swap(self.offsets)
@@ -75,13 +87,20 @@ class Layout:
         )
 
 
+def places_of(is_swapped: bool, has_bias: bool) -> tuple[int, ...]:
+    """A launch has any bias, then the left operand, the right operand and the result."""
+    return (has_bias + is_swapped, has_bias + (not is_swapped), has_bias + 2, 0)[: 3 + has_bias]
+
+
 class Signature:
     """The part of a GEMM that is known when it is compiled."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.letters: Sequence[str] = kernel.details["letters"]
+        self.has_bias = len(self.letters) > BIAS
         self.pairing: str = kernel.details["pairing"]
         self.dtype = DTYPES[kernel.details["dtype"]]
+        self.alphabet = list(dict.fromkeys("".join(self.letters[-3:])))
         lengths = (1 + len(letters) for letters in self.letters)
         *self.offset_places, self.first_size = accumulate(lengths, initial=0)
 
@@ -96,8 +115,8 @@ class Signature:
 
         It needs only the numbers before `first_size`.
         """
-        tensors = [strides for _, strides in self._views(iter(numbers))]
-        for place, letter in enumerate(dict.fromkeys("".join(self.letters)), self.first_size):
+        tensors = [strides for _, strides in self._views(iter(numbers))[-3:]]
+        for place, letter in enumerate(self.alphabet, self.first_size):
             holders = (own for own in tensors if letter in own)
             if all(
                 own[letter] > max([0, *(own[k] for k in own if k != letter)]) for own in holders
@@ -109,10 +128,10 @@ class Signature:
         """From a launch's numbers: each tensor's offset and strides, then each letter's size."""
         pending = iter(numbers)
         views = self._views(pending)
-        sizes = dict(zip(dict.fromkeys("".join(self.letters)), pending, strict=True))
-        is_swapped = bool(self.pairing) and self.pairing[1] in self.letters[A]
-        if is_swapped:
-            views[:2] = views[B], views[A]
+        sizes = dict(zip(self.alphabet, pending, strict=True))
+        is_swapped = bool(self.pairing) and self.pairing[1] in self.letters[-3]
+        views = [views[place] for place in places_of(is_swapped, self.has_bias)]
+        unit = unit_axis(len(views))
         offsets, strides = zip(*views, strict=True)
         _require_no_overlap([(strides[C][letter], sizes[letter]) for letter in strides[C]])
         axes = {
@@ -130,10 +149,10 @@ class Signature:
             others = _merged(
                 (axes[letter] for letter in members if letter not in self.pairing), tensors
             )
-            return (*entries, *others) or (UNIT,)
+            return (*entries, *others) or (unit,)
 
         paired = "" if not self.pairing else "k" if self.pairing[1] in strides[C] else "m"
-        segments = axes[self.pairing[1]] if paired else UNIT
+        segments = axes[self.pairing[1]] if paired else unit
         roles = role(C, A, B), role(A, C), role(C, B), role(A, B)
         return Layout(*roles, offsets, paired, segments, is_swapped)
 
@@ -143,7 +162,7 @@ def _merged(axes: Iterable[Axis], tensors: Sequence[int]) -> list[Axis]:
     that one stride reaches in every tensor."""
 
     def depth(axis: Axis) -> tuple[bool, list[int]]:
-        return 1 in axis.strides, [-axis.strides[tensor] for tensor in tensors]
+        return 1 in axis.strides[:BIAS], [-axis.strides[tensor] for tensor in tensors]
 
     merged: list[Axis] = []
     for axis in sorted((axis for axis in axes if axis.size != 1), key=depth):

@@ -43,7 +43,7 @@ def _dim_of(number: Any) -> Dim:
     return dim
 
 
-def symbolic_layout(kernel: Kernel, numbers: Sequence[Dim]) -> tuple[list[Dim], bool]:
-    """What `idxc_gemm` takes for a launch's numbers, and whether its operands change places."""
+def symbolic_layout(kernel: Kernel, numbers: Sequence[Dim]) -> tuple[list[Dim], tuple[int, ...]]:
+    """What `idxc_gemm` takes for a launch's numbers, and the order of its tensors."""
     layout = oriented(Signature(kernel).layout([*map(_Estimate, numbers)]))
-    return [*map(_dim_of, numbers_of(layout))], layout.is_swapped
+    return [*map(_dim_of, numbers_of(layout))], layout.places

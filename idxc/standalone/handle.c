@@ -56,7 +56,8 @@ typedef struct {
     const int64_t *(*last_error)(void);
 } fused_kernel;
 
-typedef int gemm_kernel(const int64_t *, void *, void *, void *, const void *, const void *, int, int);
+typedef int gemm_kernel(const int64_t *, void *, void *, void *, const void *, const void *, int,
+                        int, void *);
 
 /* What an error calls a member's index checks. */
 typedef struct {
@@ -243,11 +244,13 @@ HELPER int launch(handle *h, const fused_kernel *levels, int64_t *words, int cou
                      error[4]);
 }
 
-HELPER int multiply(handle *h, gemm_kernel *const *levels, const int64_t *layout, const buffer *a,
-                    const buffer *b, const buffer *c, int number) {
+/* The tensors are A, B, C and any bias. */
+HELPER int multiply(handle *h, gemm_kernel *const *levels, const int64_t *layout,
+                    char *const *tensors, int number) {
     const plan_words plan = number < 0 ? (plan_words){0} : h->sites[number].words;
-    const int failed = levels[h->level](layout, a->data, b->data, c->data, (void *)plan.order,
-                                        (void *)plan.offsets, 0, h->threads);
+    const int failed = levels[h->level](layout, tensors[0], tensors[1], tensors[2],
+                                        (void *)plan.order, (void *)plan.offsets, 0, h->threads,
+                                        tensors[3]);
     return failed ? no_memory(h) : STATUS_OK;
 }
 

@@ -206,12 +206,12 @@ class FunctionPrinter:
 
     def _gemm(self, kernel: Kernel, step: artifact.Launch) -> None:
         (member,) = step.members
-        numbers, is_swapped = symbolic_layout(
+        numbers, places = symbolic_layout(
             kernel, [substitute(n, self.known) for n in member.numbers]
         )
-        a, b, c = (f"&t[{view.buffer}]" for view in member.views)
-        tensors = ", ".join((b, a, c) if is_swapped else (a, b, c))
-        with self.out.braces(f"if ({self._size(product(member.views[2].shape))})"):
+        addresses = [f"t[{member.views[place].buffer}].data" for place in places]
+        tensors = f"(char *[4]){{{', '.join(addresses)}}}"
+        with self.out.braces(f"if ({self._size(product(member.views[-1].shape))})"):
             self.out.line(f"const int64_t layout[] = {{{self._sizes(numbers)}}};")
             table = self.shared.table_for(kernel)
             self.out.line(f"TRY(multiply(h, {table}, layout, {tensors}, {self._site(member)}));")

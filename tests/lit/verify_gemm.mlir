@@ -69,3 +69,31 @@ func.func @f(%x: tensor<4x65xf32>, %w: tensor<65x2xf32>) {
   %y = idx.bmm %x, %w "mk,kn->mn" unrolled : tensor<4x2xf32>
   func.return
 }
+
+// -----
+// CHECK: error: idx.bmm: takes at most a plan and a bias (C6)
+func.func @f(%x: tensor<4x4xf16>) {
+  %y = "idx.bmm"(%x, %x, %x, %x) <{layout = "mk,kn->mn"}> : (tensor<4x4xf16>, tensor<4x4xf16>, tensor<4x4xf16>, tensor<4x4xf16>) -> tensor<4x4xf16>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.bmm: the bias must have the shape [4, 2], but has [2] (C8)
+func.func @f(%x: tensor<4x3xf16>, %w: tensor<3x2xf16>, %b: tensor<2xf16>) {
+  %y = idx.bmm %x, %w "mk,kn->mn" plus %b : tensor<4x2xf16>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.bmm: in f32, add the bias with idx.add (C8)
+func.func @f(%x: tensor<4x4xf32>) {
+  %y = idx.bmm %x, %x "mk,kn->mn" plus %x : tensor<4x4xf32>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.bmm: a sum over each segment's entries takes no bias (C8)
+func.func @f(%x: tensor<4x3xf16>, %b: tensor<6x3x3xf16>, %p: !idx.plan<4, 6>) {
+  %y = idx.bmm %x, %x "ek,en->skn" by %p pairing "es" plus %b : tensor<6x3x3xf16>
+  func.return
+}

@@ -1,4 +1,4 @@
-// ---- C[batch, m, n] = the sum over k of A[batch, m, k] * B[batch, k, n] ----
+// ---- C[batch, m, n] = the sum over k of A[batch, m, k] * B[batch, k, n], plus any bias ----
 
 // The defaults serve every layout with no plan. The launcher sets all of these.
 #ifndef IDX_TILE_M
@@ -14,13 +14,13 @@
 #define IDX_C_PACK 1
 #endif
 
-enum { A, B, C };
+enum { A, B, C, BIAS, TENSORS = BIAS + (int)HAS_BIAS };
 enum { BATCH, M, N, K, NO_ROLE };
 enum { THREADS = 256, TILE_M = IDX_TILE_M, TILE_N = IDX_TILE_N, TILE_K = 16, PAIRED = IDX_PAIRED };
-// The words of the argument. Each axis has a size, and its strides in A, B and C.
-enum { PARTIALS = 3, ORDER, KEYS, OFFSETS };
+// The words of the argument. Each axis has a size, and its stride in each tensor.
+enum { AXIS_WORDS = 1 + TENSORS, PARTIALS = TENSORS, ORDER, KEYS, OFFSETS };
 enum { SEGMENTS = OFFSETS + 1, SEGMENT_STRIDE, PER_ENTRY, CHUNK, WINDOWS, SIZES };
-enum { AXES = SIZES + 4, WORDS = AXES + 16 * RANK };
+enum { AXES = SIZES + 4, WORDS = AXES + 4 * AXIS_WORDS * (int)RANK };
 typedef const Words<WORDS>& Problem;
 
 IDX_DEVICE i64 least(i64 a, i64 b) { return a < b ? a : b; }
@@ -41,14 +41,22 @@ IDX_DEVICE i64 plan_number(Problem p, int array, i64 at) {
 
 template <int ROLE, int TENSOR>
 IDX_DEVICE i64 offset_of(Problem p, i64 at) {
-    enum { FIRST = AXES + 4 * RANK * ROLE };
+    enum { FIRST = AXES + AXIS_WORDS * (int)RANK * ROLE };
     i64 offset = 0;
     IDX_EACH(inner, RANK - 1) {
-        const int axis = FIRST + 4 * (RANK - 1 - inner);
+        const int axis = FIRST + AXIS_WORDS * (RANK - 1 - inner);
         offset += take(at, p.at[axis]) * p.at[axis + 1 + TENSOR];
     }
     if (ROLE == (int)PAIRED) at = plan_number(p, ORDER, at);
     return offset + at * p.at[FIRST + 1 + TENSOR];
+}
+
+// A whole sum, as C holds it.
+IDX_DEVICE Element finish(Problem p, Real sum, i64 batch, i64 m, i64 n) {
+    if (!HAS_BIAS) return narrow(sum);
+    const Element* bias = (const Element*)p.at[BIAS] + offset_of<BATCH, BIAS>(p, batch);
+    bias += offset_of<M, BIAS>(p, m) + offset_of<N, BIAS>(p, n);
+    return narrow(sum + widen(idx_read(bias)));
 }
 
 #if IDX_BY_LANES
@@ -84,7 +92,9 @@ IDX_KERNEL(THREADS) idx_gemm(IDX_WORDS(WORDS) p) {
         if (n + j < columns) {
             Element* column = c + offset_of<N, C>(p, n + j);
             IDX_EACH(i, ROWS)
-                if (m + i < rows) idx_write(column + offset_of<M, C>(p, m + i), narrow(sums[i][j]));
+                if (m + i < rows)
+                    idx_write(column + offset_of<M, C>(p, m + i),
+                              finish(p, sums[i][j], batch, m + i, n + j));
         }
 }
 
@@ -237,7 +247,7 @@ IDX_KERNEL(THREADS) idx_gemm(IDX_WORDS(WORDS) p) {
                 IDX_EACH(j, IDX_C_PACK) idx_write(partial + m * columns + n + j, own[j]);
             } else {
                 Pack<Element, IDX_C_PACK> pack;
-                IDX_EACH(j, IDX_C_PACK) pack[j] = narrow(own[j]);
+                IDX_EACH(j, IDX_C_PACK) pack[j] = finish(p, own[j], task.batch, m, n + j);
                 idx_write_pack(row + offset_of<N, C>(p, n), pack);
             }
         }
@@ -256,7 +266,8 @@ IDX_KERNEL(THREADS) idx_gemm_join(IDX_WORDS(WORDS) p) {
         Real sum = idx_read(partial_sums(p, task, 2 * task.window) + m * columns + n);
         for (i64 later = 1; later < chunks; ++later)
             sum += idx_read(partial_sums(p, task, 2 * (task.window + later) + 1) + m * columns + n);
-        idx_write(result_of(p, task) + offset_of<M, C>(p, m) + offset_of<N, C>(p, n), narrow(sum));
+        idx_write(result_of(p, task) + offset_of<M, C>(p, m) + offset_of<N, C>(p, n),
+                  finish(p, sum, task.batch, m, n));
     }
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from string import Template
 
-from idxc.codegen.gemm import gemm_details, role_rank
+from idxc.codegen.gemm import gemm_details, gemm_title, role_rank
 from idxc.codegen.text import Source
 from idxc.codegen.triton.helpers import with_helpers
 from idxc.dialects.dtypes import BF16, F16, F32, F64
@@ -112,7 +112,7 @@ $before_dot                sums = tl.dot(x, y, sums, input_precision=PRECISION, 
             slot = tl.where(window >= 0, 2 * window + 1, 2 * (start // chunk))
             tl.store(slots + slot * slot_size, sums, mask=in_c & is_long)
             in_c = in_c & (stop - start <= chunk)
-        c_rows = c + role_offsets(batch, True, order, False, $c_batch)
+${tile_bias}        c_rows = c + role_offsets(batch, True, order, False, $c_batch)
         c_rows += role_offsets(m, in_m, order, PAIRED == "m", $c_m)[:, None]
         c_n = role_offsets(n, in_n, order, False, $c_n)
         tl.store(c_rows + c_n[None, :], $rounded, mask=in_c)
@@ -144,11 +144,33 @@ $parameters
         y = tl.load(b + role_offsets(k, True, order, False, $b_k), mask=in_b, other=0)
         x, y = tl.broadcast($wide_x, $wide_y)
         sums = tl.fma(x, y, sums)
-    c += role_offsets(batch, True, order, False, $c_batch)
+${lane_bias}    c += role_offsets(batch, True, order, False, $c_batch)
     c += role_offsets(m, True, order, False, $c_m)
     c += role_offsets(n, True, order, False, $c_n)
     tl.store(c, $rounded, mask=in_a & in_b)
 ''')
+
+# The bias is `d`. Most are one row or one column, which a tile then reads only once.
+_TILE_BIAS = Template("""\
+        d += role_offsets(batch, True, order, False, $d_batch)
+        d_m = role_offsets(m, in_m, order, PAIRED == "m", $d_m)
+        d_n = role_offsets(n, in_n, order, False, $d_n)
+        if $d_along_m == 0:
+            row = tl.load(d + d_n, mask=in_n, other=0)
+            sums += $wide_row[None, :]
+        elif $d_along_n == 0:
+            column = tl.load(d + d_m, mask=in_m, other=0)
+            sums += $wide_column[:, None]
+        else:
+            bias = tl.load(d + d_m[:, None] + d_n[None, :], mask=in_c, other=0)
+            sums += $wide_bias
+""")
+_LANE_BIAS = Template("""\
+    d += role_offsets(batch, True, order, False, $d_batch)
+    d += role_offsets(m, True, order, False, $d_m)
+    bias = tl.load(d + role_offsets(n, True, order, False, $d_n), mask=in_a & in_b, other=0)
+    sums += $wide_bias
+""")
 
 _WIDEN_FOR_INTERPRETER = """\
                 if INTERPRETED:
@@ -156,7 +178,7 @@ _WIDEN_FOR_INTERPRETER = """\
 """
 
 
-def _addressing(rank: int) -> dict[str, str]:
+def _addressing(rank: int, tensors: str) -> dict[str, str]:
     """The parts of the source that depend on how many axes each role has."""
     inner = range(rank - 1, 0, -1)
 
@@ -164,10 +186,10 @@ def _addressing(rank: int) -> dict[str, str]:
         sizes = [f"{prefix}size{axis}" for axis in range(1, rank)]
         return ", ".join([*sizes, *(f"{prefix}{stride}{axis}" for axis in range(rank))])
 
-    lines = ["a, b, c, partials, order, keys, offsets,"]
+    lines = [", ".join([*tensors, "partials, order, keys, offsets,"])]
     lines += ["segments, segment_stride, per_entry, chunk, windows, batches, rows, columns, depth,"]
     lines += [
-        " ".join(f"{role}_{field}{axis}," for axis in range(rank) for field in ("size", *"abc"))
+        " ".join(f"{role}_{field}{axis}," for axis in range(rank) for field in ("size", *tensors))
         for role in _ROLES
     ]
     steps = [f"at, at{axis} = at // size{axis}, at % size{axis}" for axis in inner]
@@ -176,7 +198,11 @@ def _addressing(rank: int) -> dict[str, str]:
         "role_parameters": arguments("", "stride"),
         "inner_axes": textwrap.indent("\n".join(steps), "    "),
         "role_offset": " + ".join(["at * stride0", *(f"at{a} * stride{a}" for a in inner)]),
-        **{f"{t}_{role}": arguments(f"{role}_", t) for t in "abc" for role in _ROLES},
+        **{f"{t}_{role}": arguments(f"{role}_", t) for t in tensors for role in _ROLES},
+        **{
+            f"d_along_{r}": " | ".join(f"{r}_d{axis}" for axis in range(rank)).join("()")
+            for r in "mn"
+        },
     }
 
 
@@ -184,12 +210,14 @@ def print_gemm(gemm: GemmOp) -> Source:
     dtype, computed = gemm.dtype, _TYPES[gemm.dtype.computed]
     is_bf16 = dtype == BF16
     widen = "from_bf16({})" if is_bf16 else f"{{}}.to({computed})"
+    parts = _addressing(role_rank(gemm), "abcd" if gemm.biased else "abc")
+    parts |= {f"wide_{name}": widen.format(name) for name in ("x", "y", "row", "column", "bias")}
     kernels = _KERNELS.substitute(
-        _addressing(role_rank(gemm)),
+        parts,
+        tile_bias=_TILE_BIAS.substitute(parts) if gemm.biased else "",
+        lane_bias=_LANE_BIAS.substitute(parts) if gemm.biased else "",
         computed=computed,
         before_dot=_WIDEN_FOR_INTERPRETER * is_bf16,
         rounded="to_bf16(sums)" if is_bf16 else f"sums.to({_TYPES[dtype]})",
-        wide_x=widen.format("x"),
-        wide_y=widen.format("y"),
     )
-    return with_helpers(f"Batched GEMM on {dtype}, in any layout.", kernels, gemm_details(gemm))
+    return with_helpers(gemm_title(gemm), kernels, gemm_details(gemm))

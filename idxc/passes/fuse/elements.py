@@ -169,9 +169,11 @@ class Elements:
         for position in itertools.product(*(range(cast(int, size)) for size in summed.values())):
             where = dict(zip(result, at, strict=True))
             where |= {k: Linear(offset=n) for k, n in zip(summed, position, strict=True)}
-            pairs = zip(op.operands, letters, strict=True)
+            pairs = zip((op.lhs, op.rhs), letters, strict=True)
             factors = (self.element(v, tuple(where[k] for k in own), guard) for v, own in pairs)
             total = [self.scalars.apply("fma" if total else "mul", *factors, *total)]
+        if op.bias is not None:
+            total = [self.scalars.apply("add", total[0], self.element(op.bias, at, guard))]
         return self.scalars.rounded(total[0], op.dtype)
 
     def _reshaped(

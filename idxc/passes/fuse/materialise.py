@@ -220,7 +220,7 @@ def _store_reread_operand(op: Operation, storage: Storage) -> None:
             _explain_store(op.source, "it is costly, and is then broadcast")
             storage.store(op.source)
     elif isinstance(op, BmmOp):
-        for operand in op.operands:
+        for operand in (op.lhs, op.rhs):
             if storage.work(operand).cost > GATHER_COST:
                 storage.store(operand)
     elif isinstance(op, GatherOp):

@@ -134,6 +134,8 @@ class _Components:
         result = behind_views(value, one_axis_each(atoms))
         if not isinstance(op := result.value.owner, BmmOp) or not is_movable(op) or result.repeats:
             return None
+        if op.bias is not None:
+            return None
         operands = [behind_views(side.value, side.groups) for side in operands_of(op, result)]
         summed = [atom for atom in operands[0].atoms if atom not in atoms]
         if len(summed) != 1 or any(atom.parts for atom in atoms):

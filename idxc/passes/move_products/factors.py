@@ -49,7 +49,9 @@ def operands_of(op: BmmOp, result: Side) -> list[Side]:
     return [Side(value, [named[letter] for letter in letters]) for value, letters in pairs]
 
 
-def contract(build: Builder, lhs: Side, rhs: Side, wanted: Sequence[Atom]) -> Side:
+def contract(
+    build: Builder, lhs: Side, rhs: Side, wanted: Sequence[Atom], bias: Side | None = None
+) -> Side:
     """The product, summed over the atoms that both have and that are not `wanted`."""
     letters = dict(zip(dict.fromkeys(lhs.atoms + rhs.atoms), ascii_letters, strict=False))
     kept = [atom for atom in dict.fromkeys(wanted) if atom in letters]
@@ -57,9 +59,9 @@ def contract(build: Builder, lhs: Side, rhs: Side, wanted: Sequence[Atom]) -> Si
         "".join(map(letters.__getitem__, a)) for a in (lhs.atoms, rhs.atoms, kept)
     )
     operands = [side.arranged(build, side.atoms) for side in (lhs, rhs)]
-    return Side(
-        build.bmm(operands[0], operands[1], f"{left},{right}->{result}"), one_axis_each(kept)
-    )
+    added = bias.arranged(build, kept) if bias else None
+    value = build.bmm(operands[0], operands[1], f"{left},{right}->{result}", bias=added)
+    return Side(value, one_axis_each(kept))
 
 
 def indexed_shape(op: IndexedOp) -> Shape:

@@ -86,7 +86,13 @@ class _Mover:
             if data.repeats:
                 return None
             rows = self._rows(data)
+        bias = self.whole.bias
+        if rows and bias and self.dtype.is_half:  # the table's product is rounded with its bias
+            is_shared = set(bias.atoms).isdisjoint(rows.entries)
+            return self._moved(rows, self.weights, bias) if is_shared else None
         terms = [self._moved(rows, self.weights)] if rows else self._pieces()
+        if terms and bias:
+            terms.append(bias.arranged(build, self.whole.computed))
         if len(terms) > 1:
             terms = [build.cast(term, dtype.computed) for term in terms]
         return build.cast(reduce(partial(build.apply, "add"), terms), dtype) if terms else None
@@ -145,18 +151,20 @@ class _Mover:
         wanted, side = self.whole.computed, converted(self.build, side, self.whole.op.dtype)
         return self._contract(side, weights, wanted).arranged(self.build, wanted)
 
-    def _contract(self, data: Side, weights: Side, wanted: list[Atom]) -> Side:
+    def _contract(
+        self, data: Side, weights: Side, wanted: list[Atom], bias: Side | None = None
+    ) -> Side:
         lhs, rhs = (converted(self.build, side, self.dtype) for side in (data, weights))
-        return contract(self.build, lhs, rhs, wanted)
+        return contract(self.build, lhs, rhs, wanted, bias)
 
-    def _moved(self, rows: _Rows, weights: Side) -> SSAValue:
+    def _moved(self, rows: _Rows, weights: Side, bias: Side | None = None) -> SSAValue:
         build, gather, entries = self.build, rows.gather, rows.entries
         segments = [Atom(size) for size in indexed_shape(gather)]
         groups = list(rows.side.groups)
         groups[rows.entry_axes] = one_axis_each(segments)
         features = [atom for atom in self.whole.computed if atom not in entries]
         source = _on_table(build, rows, self.whole.op.dtype, is_wide=not self.dtype.is_half)
-        table = self._contract(Side(source, groups), weights, segments + features)
+        table = self._contract(Side(source, groups), weights, segments + features, bias)
         found = build.gather(table.value, gather.indices, 0, *gather.manner)
         return Side(found, [entries + features]).arranged(build, self.whole.computed)
 

@@ -4,6 +4,7 @@ A move sums a product's operand first, or adds up its pieces afterwards, in one 
 Rounding those sums and pieces costs an error of one unit of `|a| @ |b|`. A product as written has
 that error only if it rounds an operand first, as under autocast. And in f16 a sum or a piece may
 overflow where the whole does not. So only bf16 with a rounded operand stays on the tensor cores.
+A bias may cancel the product, so it has to have been rounded too.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ BALANCED_INTENSITY = 16
 
 def moved_type(op: BmmOp) -> DType:
     may_round = op.dtype == BF16 and any(map(_is_rounded, (op.lhs, op.rhs)))
+    may_round &= op.bias is None or _is_rounded(op.bias)
     return op.dtype if may_round else op.dtype.computed
 
 

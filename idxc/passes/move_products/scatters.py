@@ -100,6 +100,8 @@ def _terms(side: Side, entry_groups: Groups, depth: int) -> Iterator[_Term]:
                 if set(flatten([behind.repeats])) <= set(flatten(entry_groups)):
                     yield _Term(op, behind, [data], [], work)
                 return
+        if op.bias is not None:
+            return
     else:
         return
     for number, operand in enumerate(operands):
@@ -147,7 +149,7 @@ def _rewrite(
 
 def _without_product(build: Builder, term: _Term, wide: DType) -> SSAValue | None:
     """The updates without the product. None stands for zeros, which must not be multiplied."""
-    rest = None
+    rest = None if term.product.bias is None else build.cast(term.product.bias, wide)
     for op, number in term.path:
         if rest is None:
             is_sum = isinstance(op, ElementwiseOp) and op.function == "add"

@@ -70,7 +70,13 @@ class _Outliner:
                         rewiring.replace(old, new)
 
     def _gemm(self, op: BmmOp) -> LaunchOp:
-        fields = {"layout": op.layout, "pairing": op.pairing, "element": op.dtype.name}
+        bias = [] if op.bias is None else [op.bias]
+        fields = {
+            "layout": op.layout,
+            "pairing": op.pairing,
+            "element": op.dtype.name,
+            "biased": bool(bias),
+        }
         name = self._symbol(
             "gemm", tuple(fields.values()), lambda name: GemmOp.make(None, sym_name=name, **fields)
         )
@@ -79,7 +85,7 @@ class _Outliner:
         return LaunchOp.of(
             op.result_types,
             kernel=name,
-            reads=[op.lhs, op.rhs],
+            reads=[*bias, op.lhs, op.rhs],
             plan=op.plan,
             sizes=sizes,
             label=label,

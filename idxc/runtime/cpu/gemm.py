@@ -17,7 +17,16 @@ from idxc.runtime.blas import BlasCall, blas_call, blas_runner
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import cpu_info, load_library
 from idxc.runtime.driver import Launcher, Plan
-from idxc.runtime.gemm_layout import REMEMBERED_LAYOUTS, A, B, C, Layout, Signature, extent
+from idxc.runtime.gemm_layout import (
+    REMEMBERED_LAYOUTS,
+    A,
+    B,
+    C,
+    Layout,
+    Signature,
+    extent,
+    places_of,
+)
 
 _MATRIX_UNITS = {BF16: {"amx_bf16", "bf16"}, F16: {"amx_fp16"}}  # as /proc/cpuinfo names them
 
@@ -36,7 +45,7 @@ def make_launcher(driver: object, kernel: Kernel, launch: Launch) -> Launcher:
         if call := _call_for_blas(layout, signature.dtype):
             return blas_runner(layout, call)
         layout = oriented(layout)
-        return _own_kernel(kernel, numbers_of(layout), layout.is_swapped)
+        return _own_kernel(kernel, numbers_of(layout), layout.is_swapped, layout.has_bias)
 
     def launcher(
         tensors: tuple[Tensor, ...], numbers: tuple[int, ...], plans: tuple[Plan, ...]
@@ -77,9 +86,9 @@ class _ForAnyRows:
         is_swapped, corrected = found.is_swapped, found.numbers[:]
         for place, slope in found.slopes:
             corrected[place] -= slope * (typical[free] - numbers[free])
-        for tensor, place in zip((B, A, C) if is_swapped else (A, B, C), places, strict=True):
-            corrected[tensor] = numbers[place]
-        return _own_kernel(self.kernel, corrected, is_swapped)
+        for tensor, place in enumerate(places_of(is_swapped, self.signature.has_bias)):
+            corrected[tensor] = numbers[places[place]]
+        return _own_kernel(self.kernel, corrected, is_swapped, self.signature.has_bias)
 
     def _numbers_for(self, numbers: tuple[int, ...], free: int) -> _Typical | None:
         signature = self.signature
@@ -114,7 +123,7 @@ def _blas_is_faster(call: BlasCall, dtype: DType) -> bool:
     is_dense = all(
         matrix.leading == (matrix.rows if matrix.is_transposed else matrix.columns)
         and (call.batch.size == 1 or stride == matrix.rows * matrix.columns)
-        for matrix, stride in zip(call.matrices, call.batch.strides, strict=True)
+        for matrix, stride in zip(call.matrices, call.batch.strides, strict=False)
     )
     return smallest >= 32 and is_dense and has_matrix_unit(dtype)
 
@@ -129,7 +138,9 @@ def has_matrix_unit(dtype: DType) -> bool:
 @cache
 def _entry_point(source: str) -> Any:
     function = load_library(source).idxc_gemm
-    function.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * 5, ctypes.c_int, ctypes.c_int]
+    # The bias comes last, so that the kernel of an older folder can ignore it.
+    address, number = ctypes.c_void_p, ctypes.c_int
+    function.argtypes = [ctypes.c_char_p, *[address] * 5, number, number, address]
     return function
 
 
@@ -159,14 +170,21 @@ def numbers_of(layout: Layout) -> list[int]:
     return numbers
 
 
-def _own_kernel(kernel: Kernel, numbers: Sequence[int], is_swapped: bool) -> Callable[..., None]:
+def _own_kernel(
+    kernel: Kernel, numbers: Sequence[int], is_swapped: bool, has_bias: bool
+) -> Callable[..., None]:
     function, encoded = _entry_point(kernel.code), array("q", numbers).tobytes()
 
-    def run(a: Tensor, b: Tensor, c: Tensor, plan: Plan = None) -> None:
+    def run(a: Tensor, b: Tensor, c: Tensor, plan: Plan = None, bias: int | None = None) -> None:
         if is_swapped:
             a, b = b, a
         sorting = (None, None, 0) if plan is None else (plan.order, plan.offsets, plan.wide)
-        if function(encoded, a.data_ptr(), b.data_ptr(), c.data_ptr(), *sorting, thread_count()):
+        if function(
+            encoded, a.data_ptr(), b.data_ptr(), c.data_ptr(), *sorting, thread_count(), bias
+        ):
             raise MemoryError("a GEMM could not allocate its scratch memory")
 
-    return run
+    def run_biased(bias: Tensor, a: Tensor, b: Tensor, c: Tensor, plan: Plan = None) -> None:
+        run(a, b, c, plan, bias.data_ptr())
+
+    return run_biased if has_bias else run

@@ -221,9 +221,10 @@ static int execute(Frame* frame, Object* tape) {
             break;
         }
         case PRODUCT: {
-            Object* arguments[] = {VALUE(at[1]), VALUE(at[2]), VALUE(at[3])};
-            Object* result = PyObject_Vectorcall(OBJECT(at[0]), arguments, 2, out_keyword);
-            works = !!result, Py_DecRef(result), at += 4;
+            Object* arguments[4];
+            for (i64 n = 0; n < at[1]; n++) arguments[n] = VALUE(at[2 + n]);
+            Object* result = PyObject_Vectorcall(OBJECT(at[0]), arguments, at[1] - 1, out_keyword);
+            works = !!result, Py_DecRef(result), at += 2 + at[1];
             break;
         }
         case CALL:

@@ -17,7 +17,7 @@ import torch
 from idxc.dialects.dtypes import F32
 from idxc.program.artifact import Kernel
 from idxc.runtime.blas import BlasCall, blas_call, blas_products
-from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout, Role, Signature, extent
+from idxc.runtime.gemm_layout import A, B, C, Layout, Role, Signature, extent, unit_axis
 from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.gpu.launcher import Address, Call, Choice, Product, Step
 
@@ -66,13 +66,13 @@ class Schedule:
         return replace(schedule, chunk=rows, windows=-(-extent(self.layout.m) // rows))
 
     def numbers(self, rank: int) -> list[int]:
-        """A kernel's arguments after its seven addresses. Roles are padded on the inside."""
+        """A kernel's arguments after its addresses. Roles are padded on the inside."""
         layout = self.layout
         per_entry = extent((layout.m if layout.paired == "m" else layout.k)[1:])
         numbers = [layout.segments.size, sum(layout.segments.strides), per_entry]
         numbers += [self.chunk, self.windows, *map(extent, layout.roles)]
         for role in layout.roles:
-            for axis in (*role, *[UNIT] * (rank - len(role))):
+            for axis in (*role, *[unit_axis(len(layout.offsets))] * (rank - len(role))):
                 numbers += [axis.size, *axis.strides]
         return numbers
 
@@ -82,7 +82,7 @@ class Conditions:
     """What a kernel may be specialised on besides its schedule."""
 
     device: torch.device
-    aligned: tuple[bool, ...]  # whether each of A, B and C starts on 16 bytes
+    aligned: tuple[bool, ...]  # whether each of A, B, C and any bias starts on 16 bytes
     is_wide: bool
     allows_tf32: bool
 
@@ -181,7 +181,7 @@ class GemmSteps:
 
     def _own_kernels(self, call: Call, schedule: Schedule) -> Iterator[Step]:
         [member], dtype = call.members, self._signature.dtype
-        tensors = (B, A, C) if schedule.layout.is_swapped else (A, B, C)
+        tensors = schedule.layout.places
         aligned = tuple(member.misalignment(tensor) == 0 for tensor in tensors)
         allows_tf32 = dtype == F32 and not schedule.by_lanes and call.allows_tf32()
         conditions = Conditions(call.device, aligned, call.has_wide_plans, allows_tf32)

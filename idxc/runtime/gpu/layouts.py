@@ -23,8 +23,8 @@ from idxc.runtime.gpu.tape import Op, Register, Tape, Trace, listed, operand, va
 # takes to allocate it.
 KEPT_BYTES = 4 << 20
 # The slots that come after the arguments.
-SCRATCH, EVENT, *MATRICES = range(5)
-OWN_SLOTS = 5
+SCRATCH, EVENT, *MATRICES = range(6)
+OWN_SLOTS = 6
 
 
 class Buffer(NamedTuple):
@@ -176,13 +176,13 @@ def _multiply(
     are_whole: Sequence[bool],
 ) -> None:
     slots, made = [], []
-    for view, is_whole, spare in zip(product.views, are_whole, MATRICES, strict=True):
+    for view, is_whole, spare in zip(product.views, are_whole, MATRICES, strict=False):
         slot = operands[view.tensor].slot
         if not is_whole:
             place = (operand(view.offset), *listed(view.shape), *listed(view.strides))
             trace.write(Op.VIEW, frame.first + spare, slot, *place)
             made.append(slot := frame.first + spare)
         slots.append(slot)
-    trace.write(Op.PRODUCT, trace.hold(product.multiply), *slots)
+    trace.write(Op.PRODUCT, trace.hold(product.multiply), len(slots), *slots)
     for slot in made:
         trace.write(Op.FREE, slot)

@@ -36,7 +36,7 @@ class Op(IntEnum):
     MOVE = auto()  # slot, slot: the second to the first
     FREE = auto()  # slot
     VIEW = auto()  # slot, source's slot, offset's operand, shape's list, strides' list
-    PRODUCT = auto()  # function's object, and the slots of A, B and `out`
+    PRODUCT = auto()  # function's object, a count, and the slots of any bias, A, B and `out`
     CALL = auto()  # object, arguments' list, count, registers: takes the values first
     LAUNCH = auto()  # kernel's object, its record's address, grid's operands, count, pairs to add
     STEP = auto()  # objects: a list of tapes, and what gives another when all their guards fail

@@ -10,7 +10,7 @@ from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.hip.modules import entry
 
 _THREADS = 256
-_ADDRESSES = 7
+_OTHER_ADDRESSES = 4  # of the partial sums and the plan
 LARGEST_TILES = {2: 128, 4: 128, 8: 64}
 
 
@@ -45,7 +45,8 @@ def _blocks(schedule: Schedule) -> int:
 
 def gemm_steps(kernel: Kernel) -> GemmSteps:
     def bind(schedule: Schedule, conditions: Conditions) -> list[tuple[DeviceKernel, int]]:
-        words = _ADDRESSES + len(schedule.numbers(kernel.details["rank"]))
+        words = len(schedule.layout.places) + _OTHER_ADDRESSES
+        words += len(schedule.numbers(kernel.details["rank"]))
         variant = tuple(defines(kernel, schedule, conditions).items())
         return [
             (entry(kernel.code, name, conditions.device, _THREADS, words, variant), blocks)

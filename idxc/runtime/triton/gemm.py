@@ -9,7 +9,7 @@ import torch
 
 from idxc.dialects.dtypes import DTYPES, I32, I64
 from idxc.program.artifact import Kernel
-from idxc.runtime.gemm_layout import UNIT, A, B, C, Layout
+from idxc.runtime.gemm_layout import A, B, C, Layout, unit_axis
 from idxc.runtime.gpu.gemm import Conditions, GemmSteps, Schedule, holds_vectors
 from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.triton.native import active_target
@@ -59,7 +59,7 @@ def _numbers(schedule: Schedule, walked: dict[int, int], rank: int, vector: int)
 
     The order is that of `Schedule.numbers`.
     """
-    layout = schedule.layout
+    layout, unit = schedule.layout, unit_axis(len(schedule.layout.offsets))
     whole = set(walked.values())  # roles, by their places
 
     def promise(holds: bool) -> Parameter:
@@ -77,7 +77,7 @@ def _numbers(schedule: Schedule, walked: dict[int, int], rank: int, vector: int)
                 constant(int(stride)) if stride in (0, 1) else promise(tensor in walked)
                 for tensor, stride in enumerate(axis.strides)
             ]
-        numbers += map(constant, (UNIT.size, *UNIT.strides) * (rank - len(role)))
+        numbers += map(constant, (unit.size, *unit.strides) * (rank - len(role)))
     return numbers
 
 

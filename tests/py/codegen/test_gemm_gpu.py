@@ -10,7 +10,7 @@ import torch
 import triton_assembly
 from backend_triton import DEVICE
 from gemm_builds import PROBLEMS, hip_faults, triton_faults
-from gemm_cases import Case, check, gpu_cases, launch, random_case
+from gemm_cases import Case, check, gpu_cases, launch, random_case, with_biases
 from gpu_targets import needs_triton
 
 from idxc.runtime.gpu import gemm
@@ -33,6 +33,23 @@ def test_random_strides_and_sizes(target, seeds):
     for seed in seeds:
         sizes = (0, 1, 1, 2, 3, 5, 8, 16, 17, 33)
         check(random_case(seed, FLOATS[seed // 2 % 4], sizes, budget=20_000), target, DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"),
+    [pytest.param("bf16", 4, marks=pytest.mark.ci), pytest.param("f16", 1, marks=long)],
+)
+def test_a_bias_each_way_through_the_kernels(target, dtype, step):
+    cases = [biased for case in gpu_cases(dtype) for biased in with_biases(case)]
+    for case in cases[::step]:
+        check(case, target, DEVICE)
+
+
+def test_the_blas_adds_a_bias(target, monkeypatch):
+    monkeypatch.setattr(gemm, "schedule_for", None)
+    for layout in ("mk,nk->mn", "kbm,nbk->bnm"):
+        for case in with_biases(Case(layout, {"b": 2, "m": 33, "k": 34, "n": 35}, "bf16")):
+            check(case, target, DEVICE)
 
 
 def test_the_largest_tiles(target, monkeypatch):

@@ -457,6 +457,11 @@ def two_batch_axes_bf16(b, x, y):
     return [b.bmm(x, y, "bhmk,hkn->bhmn")]
 
 
+@case("bf16[N,24] bf16[M,24] bf16[M]", lambda x, w, bias: [x @ w.t() + bias])
+def layer_with_bias_bf16(b, x, w, bias):
+    return [b.bmm(x, w, "mk,nk->mn", bias=b.broadcast(bias, [N, M], [0]))]
+
+
 @case(
     "f32[E,3] f32[16,3] i64[E]<N size[N]",
     lambda e, w, i, n: [torch_sum(i, (e @ w.t()).tanh(), n)],

@@ -8,6 +8,7 @@ import torch
 import triton_assembly
 from gemm_cases import Case, kernel_of, numbers_of
 
+from idxc.dialects.dtypes import DTYPES
 from idxc.runtime.gemm_layout import Signature
 from idxc.runtime.gpu.gemm import Conditions, schedule_for
 from idxc.runtime.hip.gemm import defines
@@ -25,24 +26,31 @@ PROBLEMS = {
     "batch-innermost": (Case("mkb,knb->mnb", CUBE), False),
     "experts": (Case("ek,snk->en", EXPERTS, pairing="es"), True),
     "scores-gradient": (Case("bhqk,bqhd->bkhd", HEADS), True),
-    "typed": (Case("ek,skn->en", TYPED, pairing="es"), True),
+    "biased-experts": (Case("ek,snk->en", EXPERTS, pairing="es", bias="n"), True),
     "tiny": (Case("bmk,bkn->bmn", {"b": 100_000, "m": 3, "k": 3, "n": 3}), False),
     "odd": (Case("lmk,kln->mn", {"l": 19, "m": 99, "k": 333, "n": 77}), False),
+    "typed": (Case("ek,skn->en", TYPED, pairing="es"), True),
 }
 
 
 def scheduled(name, dtype, target):
     """The kernel, schedule and conditions of a launch on contiguous tensors."""
     case = replace(PROBLEMS[name][0], dtype=dtype)
+    case = case if DTYPES[dtype].is_half else replace(case, bias=None)
     kernel = kernel_of(case, target)
     views = [torch.empty([case.sizes[x] for x in own], device="meta") for own in case.letters]
+    if case.bias is not None:
+        row = [case.sizes[x] if x in case.bias else 1 for x in case.letters[2]]
+        views.insert(0, torch.empty(row, device="meta").expand_as(views[2]))
     signature = Signature(kernel)
     largest = import_module(f"idxc.runtime.{target}.gemm").LARGEST_TILES[signature.dtype.itemsize]
     schedule = schedule_for(signature.layout(numbers_of(case, views)), largest)
     return (
         kernel,
         schedule,
-        Conditions(torch.device("cpu"), (True,) * 3, False, (name, dtype) == ("experts", "f32")),
+        Conditions(
+            torch.device("cpu"), (True,) * len(views), False, (name, dtype) == ("experts", "f32")
+        ),
     )
 
 

@@ -1,7 +1,7 @@
 """Launches one GEMM on tensors of any strides, on any target, and checks it against float64."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -40,16 +40,22 @@ class Case:
     # Leaves gaps, and gives operands strides of 0, at random.
     scramble: random.Random | None = field(default=None, repr=False)
     scales: tuple[float, float] = (1, 1)  # of the operands' values
+    bias: str | None = None  # the letters along which a bias varies, if there is one
 
     @property
     def letters(self):
         return tuple(self.layout.replace("->", ",").split(","))
 
+    @property
+    def launched(self):
+        """The numbers of a launch's tensors, of which the bias is 3."""
+        return (0, 1, 2) if self.bias is None else (3, 0, 1, 2)
+
 
 def strided(case, number, device):
     """A view with NaN in every gap and on both sides, so that a stray read shows."""
-    letters, rng = case.letters[number], case.scramble
-    order = case.memory[number] if case.memory else letters
+    letters, rng = case.letters[min(number, 2)], case.scramble
+    order = case.memory[min(number, 2)] if case.memory else letters
     if rng and not case.memory:
         order = rng.sample(letters, len(letters))
     strides, reach = {}, 1
@@ -57,14 +63,18 @@ def strided(case, number, device):
         if rng and rng.random() < 0.15:
             reach = reach * rng.choice([1, 2]) + rng.choice([0, 1, 3])
         strides[letter] = 0 if rng and number < 2 and rng.random() < 0.08 else reach
+        if number == 3 and letter not in case.bias:
+            strides[letter] = 0
         reach *= max(case.sizes[letter], 1) if strides[letter] else 1
     dtype = getattr(torch, DTYPES[case.dtype].torch_name)
     buffer = torch.full([reach + 2 * GUARD], torch.nan, dtype=dtype, device=device)
     shape, steps = [case.sizes[x] for x in letters], [strides[x] for x in letters]
     offset = GUARD - (rng.randrange(4) if rng else 8)
-    if number < 2:
+    if number != 2:
         own = [size if step else 1 for size, step in zip(shape, steps, strict=True)]
-        buffer.as_strided(own, steps, offset).copy_(torch.randn(own)).mul_(case.scales[number])
+        buffer.as_strided(own, steps, offset).copy_(torch.randn(own)).mul_(
+            (*case.scales, 1, 1)[number]
+        )
     return buffer, buffer.as_strided(shape, steps, offset)
 
 
@@ -83,9 +93,8 @@ def plan_of(index, segments, target):
 
 def kernel_of(case, target):
     layout = "{},{}->{}".format(*case.letters)
-    gemm = GemmOp.make(
-        None, sym_name="gemm", layout=layout, pairing=case.pairing, element=case.dtype
-    )
+    fields = {"pairing": case.pairing, "element": case.dtype, "biased": case.bias is not None}
+    gemm = GemmOp.make(None, sym_name="gemm", layout=layout, **fields)
     source = import_module(f"idxc.codegen.{target}").print_gemm(gemm)
     return Kernel("gemm", "gemm", "", source.text + source.footer, source.details, source.header)
 
@@ -96,7 +105,7 @@ def numbers_of(case, views):
 
 
 def function_of(case, buffers):
-    """It takes the three buffers, every one of the launch's numbers, and any plan."""
+    """It takes the buffers, every one of the launch's numbers, and any plan."""
     dtype, letters = DTYPES[case.dtype], dict.fromkeys("".join(case.letters))
     views = tuple(
         View(
@@ -105,7 +114,7 @@ def function_of(case, buffers):
             tuple(map(Size.named, own)),
             tuple(Size.named(f"{letter}{n}") for letter in own),
         )
-        for n, own in enumerate(case.letters)
+        for n, own in enumerate(case.letters[min(number, 2)] for number in case.launched)
     )
     member = Member(views, tuple(map(Size.named, letters)), 0 if case.pairing else None, ())
     slots = [
@@ -152,21 +161,22 @@ def expected(case, lhs, rhs, index, einsum=torch.einsum):
 def check(case, target="cpu", device="cpu", loaded=None):
     """Returns the result, which is the same on each call with an equal case."""
     torch.manual_seed(0)
-    buffers, views = zip(*(strided(case, number, device) for number in range(3)), strict=True)
+    buffers, views = zip(*(strided(case, number, device) for number in case.launched), strict=True)
     index = None
     if case.pairing:
         entries, segments = (case.sizes[letter] for letter in case.pairing)
         index = (torch.rand(entries) ** 4 * segments).long().to(device)  # segment 0 is hot
     launch(case, buffers, views, index, target, loaded)
-    lhs, rhs, found = (view.double() for view in views)
+    *bias, lhs, rhs, found = (view.double() for view in views)
     wanted, scale = expected(case, lhs, rhs, index), expected(case, lhs.abs(), rhs.abs(), index)
+    wanted, scale = sum(bias, wanted), sum(map(abs, bias), scale)
     # Sums are in f32 or f64 and round once; the last term covers f16's subnormals.
     summing = 32 * EPSILON[DTYPES[case.dtype].computed.name] * scale
     bound = summing + EPSILON[case.dtype] * (wanted.abs() / 2 + 2**-14)
     if case.dtype == "f64" and ((found - wanted).abs() > bound).any():
         wanted = expected(case, lhs, rhs, index, extended_einsum)  # torch's own sum may be at fault
     assert bool(((found - wanted).abs() <= bound).all()), case
-    assert int(buffers[2].isnan().logical_not().sum()) == found.numel(), f"stray write: {case}"
+    assert int(buffers[-1].isnan().logical_not().sum()) == found.numel(), f"stray write: {case}"
     return found
 
 
@@ -185,6 +195,13 @@ def random_case(seed, dtype, sizes=(0, 1, 1, 2, 3, 5, 8, 16, 17, 33, 50, 70), bu
         chosen[letter] = max(rng.choice(allowed), int(letter == "s"))
         volume *= max(chosen[letter], 1)
     return Case("{},{}->{}".format(*tensors), chosen, dtype, pairing, scramble=rng)
+
+
+def with_biases(case):
+    """The case with a bias along each letter, along all and along none, if it can have one."""
+    result = case.letters[2]
+    takes_bias = not case.pairing or case.pairing[1] not in result
+    return [replace(case, bias=own) for own in dict.fromkeys([*result, result, ""]) if takes_bias]
 
 
 def gpu_cases(dtype):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from functools import cache
 
-from idxc.codegen.gemm import gemm_details
+from idxc.codegen.gemm import gemm_details, gemm_title
 from idxc.codegen.text import Source, packaged_text
-from idxc.dialects.dtypes import DType
 from idxc.dialects.launches import GemmOp
 
 _PARTS = (
@@ -27,10 +26,10 @@ _PARTS = (
 
 
 @cache
-def _text(dtype: DType) -> str:
-    heading = f"// Batched GEMM on {dtype}, in any layout.\n#define ELEMENT_{dtype.name.upper()}\n"
+def _text(heading: str) -> str:
     return "\n".join([heading, *(packaged_text(__name__, f"{part}.h") for part in _PARTS)])
 
 
 def print_gemm(gemm: GemmOp) -> Source:
-    return Source(_text(gemm.dtype), gemm_details(gemm))
+    defines = f"#define ELEMENT_{gemm.element.upper()}\n#define HAS_BIAS {gemm.biased:d}\n"
+    return Source(_text(f"// {gemm_title(gemm)}\n{defines}"), gemm_details(gemm))

@@ -18,7 +18,7 @@ typedef struct {
 } Packed;
 
 typedef struct {
-    Table tables[3][4];  // by tensor and role
+    Table tables[TENSORS][4];  // by tensor and role
     i64 a_rows[STRIP_ROWS], c_rows[STRIP_ROWS];
     real *scratch[3];
     Table next[3][4];  // likewise, for what is looked ahead at
@@ -115,7 +115,7 @@ OUTLINE void look_ahead(const Problem *problem, const Blocking *cut, Worker *wor
 // A group of matrices, and the range of k that they are multiplied over next.
 typedef struct {
     i64 batch, k, depth;
-    Offsets group[3];
+    Offsets group[TENSORS];
 } Pass;
 
 // Packs B for a pass, and returns its first matrix.
@@ -175,6 +175,7 @@ INLINE void multiply_pass(const Problem *problem, const Blocking *cut, Worker *w
               b_step = inner_stride(&problem->roles[K], B);
     const i64 rows = problem->roles[M].size, partial_stride = partial_row_stride(problem);
     const bool is_first = pass->k == of[K].first, is_last = pass->k + pass->depth == of[K].end;
+    const bool accumulates = !is_first || (HAS_BIAS && pass->k == 0);
     const bool packs_b = cut->packs[B] && !(a_m.count <= TILE_ROWS && cut->may_read_b);
     const bool packs_c = cut->packs[C] || block->partial;
     const i64 panel_stride = packs_b ? pass->depth * TILE_WIDTH : TILE_WIDTH;
@@ -197,6 +198,14 @@ INLINE void multiply_pass(const Problem *problem, const Blocking *cut, Worker *w
         } else {
             c = (Matrix){(real *)(block->data[C] + of[N].first), c_m.at + m, 1};
         }
+#if HAS_BIAS
+        if (pass->k == 0)
+            move_group(false,
+                       plain_rows(c.data, block->partial ? partial_stride : cut->row_stride[C]),
+                       c_stride, problem->bias, group[BIAS],
+                       part(held(&worker->tables[BIAS][M]), m, STRIP_ROWS),
+                       held(&worker->tables[BIAS][N]), 0);
+#endif
         if (cut->lists[A] || cut->lists[B] || cut->lists[C])
             look_ahead(problem, cut, worker,
                        (Place){block, {pass->batch, of[M].first + m, of[N].first, pass->k}},
@@ -206,7 +215,7 @@ INLINE void multiply_pass(const Problem *problem, const Blocking *cut, Worker *w
             multiply_strip(member(a, cut->packs[A], cut->matrix_stride[A], group[A], g),
                            member(b, packs_b, cut->matrix_stride[B], group[B], g), panel_stride,
                            member(c, packs_c, c_stride, group[C], g), strip.count, c_n.count,
-                           parts_of(pass->depth, K_PER_REAL), !is_first, &worker->ahead);
+                           parts_of(pass->depth, K_PER_REAL), accumulates, &worker->ahead);
         }
         if (packs_c && !block->partial && is_last) {
             for (i64 g = 0; g < group[C].count; g++)
@@ -222,9 +231,11 @@ OUTLINE void multiply_block(const Problem *problem, const Blocking *cut, Worker 
     const Range *of = block->of;
     const i64 rows = of[M].end - of[M].first, columns = of[N].end - of[N].first;
     offsets_of(worker, problem, A, M, of[M].first, rows);
-    offsets_of(worker, problem, C, M, of[M].first, rows);
     offsets_of(worker, problem, B, N, of[N].first, columns);
-    offsets_of(worker, problem, C, N, of[N].first, columns);
+    for (int tensor = C; tensor < TENSORS; tensor++) {
+        offsets_of(worker, problem, tensor, M, of[M].first, rows);
+        offsets_of(worker, problem, tensor, N, of[N].first, columns);
+    }
     const i64 c_stride = block->partial ? partial_row_stride(problem) : cut->row_stride[C];
     if (block->partial || cut->packs[C])
         for (i64 i = 0; i < least(rows, STRIP_ROWS); i++) worker->c_rows[i] = i * c_stride;
@@ -232,13 +243,13 @@ OUTLINE void multiply_block(const Problem *problem, const Blocking *cut, Worker 
     const i64 depth = pass_depth(cut, of[K]);
     for (i64 start = of[BATCH].first; start < of[BATCH].end; start += cut->batch) {
         const i64 count = least(cut->batch, of[BATCH].end - start);
-        Offsets batches[3];
-        for (int tensor = A; tensor <= C; tensor++)
+        Offsets batches[TENSORS];
+        for (int tensor = A; tensor < TENSORS; tensor++)
             batches[tensor] = offsets_of(worker, problem, tensor, BATCH, start, count);
         for (i64 first = 0; first < count; first += cut->group) {
             Pass pass;
             pass.batch = start + first, pass.k = of[K].first;
-            for (int tensor = A; tensor <= C; tensor++)
+            for (int tensor = A; tensor < TENSORS; tensor++)
                 pass.group[tensor] = part(batches[tensor], first, cut->group);
             do {  // at least once, since a sum of nothing is zero
                 pass.depth = least(depth, of[K].end - pass.k);

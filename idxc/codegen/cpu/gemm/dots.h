@@ -25,11 +25,12 @@ INLINE void sum_lanes(vector *sums, int count) {
 #endif
 }
 
-// Rows of one operand, and their places in the result.
+// Rows of one operand, and their places in the result and in any bias.
 typedef struct {
     const element *data;
     const i64 *rows, *results;
     i64 count;
+    const i64 *biases;
 } Factor;
 
 // A tile that hangs over an edge repeats the last row. `next` is how far off the next tile's x is.
@@ -66,7 +67,8 @@ INLINE Factor from_row(Factor whole, i64 first) {
 }
 
 // The longer factor, x, is read once. Sums go to `partial` if that is set.
-OUTLINE void multiply_factors(Factor x, Factor y, i64 depth, element *c, real *partial) {
+OUTLINE void multiply_factors(Factor x, Factor y, i64 depth, const element *bias, element *c,
+                              real *partial) {
     const i64 stride = x.count > 1 ? x.rows[1] - x.rows[0] : 0;
     const i64 next = stride * round_up(parts_of(4096 / sizeof(element), most(depth, 1)), DOT_ROWS);
     for (i64 i = 0; i < x.count; i += DOT_ROWS) {
@@ -76,8 +78,14 @@ OUTLINE void multiply_factors(Factor x, Factor y, i64 depth, element *c, real *p
             width = y.count - j > DOT_COLUMNS / 2 ? DOT_COLUMNS : 1;
             if (width == 1) dot_tile(1, from_row(x, i), from_row(y, j), depth, next, sums);
             else dot_tile(DOT_COLUMNS, from_row(x, i), from_row(y, j), depth, next, sums);
-            for (i64 at = 0; at < DOT_ROWS * width; at += LANES)
+            element added[DOT_ROWS * DOT_COLUMNS] = {0};
+            for (i64 at = 0; HAS_BIAS && bias && at < DOT_ROWS * width; at++)
+                added[at] = bias[x.biases[least(i + at % DOT_ROWS, x.count - 1)] +
+                                 y.biases[least(j + at / DOT_ROWS, y.count - 1)]];
+            for (i64 at = 0; at < DOT_ROWS * width; at += LANES) {
+                if (HAS_BIAS) *(vector *)(sums + at) += load(added + at);
                 store(rounded + at, *(vector *)(sums + at));
+            }
             for (i64 column = 0; column < least(width, y.count - j); column++) {
                 for (i64 row = 0; row < least(DOT_ROWS, x.count - i); row++) {
                     const i64 to = x.results[i + row] + y.results[j + column],
@@ -99,6 +107,10 @@ OUTLINE void multiply_dots(const Problem *problem, const Blocking *cut, Worker *
                 worker->tables[C][M].at, rows};
     Factor b = {NULL, offsets_of(worker, problem, B, N, of[N].first, columns).at,
                 worker->tables[C][N].at, columns};
+#if HAS_BIAS
+    a.biases = offsets_of(worker, problem, BIAS, M, of[M].first, rows).at;
+    b.biases = offsets_of(worker, problem, BIAS, N, of[N].first, columns).at;
+#endif
     if (block->partial) {
         worker->tables[C][M].first = worker->tables[C][N].first = -1;
         for (i64 i = 0; i < rows; i++)
@@ -109,8 +121,8 @@ OUTLINE void multiply_dots(const Problem *problem, const Blocking *cut, Worker *
         offsets_of(worker, problem, C, N, of[N].first, columns);
     }
     for (i64 first = of[BATCH].first; first < of[BATCH].end; first += cut->batch) {
-        const i64 count = least(cut->batch, of[BATCH].end - first), *at[3];
-        for (int tensor = A; tensor <= C; tensor++)
+        const i64 count = least(cut->batch, of[BATCH].end - first), *at[TENSORS];
+        for (int tensor = A; tensor < TENSORS; tensor++)
             at[tensor] = offsets_of(worker, problem, tensor, BATCH, first, count).at;
         for (i64 i = 0; i < count; i++) {
             a.data = block->data[A] + at[A][i] + of[K].first,
@@ -118,7 +130,9 @@ OUTLINE void multiply_dots(const Problem *problem, const Blocking *cut, Worker *
             real *partial = block->partial ? block->partial + (first + i) * problem->roles[M].size *
                                                                   partial_stride
                                            : NULL;
-            multiply_factors(rows > columns ? a : b, rows > columns ? b : a, depth,
+            const element *bias =
+                HAS_BIAS && of[K].first == 0 ? problem->bias + at[TENSORS - 1][i] : NULL;
+            multiply_factors(rows > columns ? a : b, rows > columns ? b : a, depth, bias,
                              block->data[C] + at[C][i], partial);
         }
     }

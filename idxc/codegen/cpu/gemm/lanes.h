@@ -3,7 +3,7 @@
 
 #define SQUARE (REGISTERS == 32 ? 4 : 3)
 
-// A whole small matrix as one table, in the order of its memory.
+// A whole small matrix as one table, in the order of its memory. A bias follows C's order.
 typedef struct {
     Offsets offsets;
     i64 row_step, column_step;  // in packed vectors
@@ -13,7 +13,7 @@ typedef struct {
 OUTLINE Flat flatten(Worker *worker, const Problem *problem, int tensor) {
     const Role *roles = problem->roles;
     int outer = ROW_ROLE[tensor], inner = COLUMN_ROLE[tensor];
-    const bool is_transposed = inner_stride(&roles[outer], tensor) == 1;
+    const bool is_transposed = inner_stride(&roles[outer], least(tensor, C)) == 1;
     if (is_transposed) outer = COLUMN_ROLE[tensor], inner = ROW_ROLE[tensor];
     const Offsets slow = offsets_of(worker, problem, tensor, outer, 0, roles[outer].size);
     const Offsets fast = offsets_of(worker, problem, tensor, inner, 0, roles[inner].size);
@@ -37,7 +37,11 @@ OUTLINE void multiply_lanes(const Flat flat[3], i64 rows, i64 columns, i64 depth
             EACH(i, SQUARE) {
                 a_rows[i] = a + least(m + i, rows - 1) * flat[A].row_step;
                 b_columns[i] = b + least(n + i, columns - 1) * flat[B].column_step;
-                EACH(j, SQUARE) sums[i][j] = splat(0);
+                EACH(j, SQUARE) {
+                    const i64 at = least(m + i, rows - 1) * flat[C].row_step +
+                                   least(n + j, columns - 1) * flat[C].column_step;
+                    sums[i][j] = HAS_BIAS ? c[at] : splat(0);
+                }
             }
             for (i64 k = 0; k < depth; k++) {
                 EACH(i, SQUARE)
@@ -67,6 +71,9 @@ OUTLINE void multiply_small(const Problem *problem, const Blocking *cut, Worker 
         panels[tensor] =
             (Panels){worker->scratch[tensor], LANES, LANES, cut->matrix_stride[tensor] * LANES};
     }
+#if HAS_BIAS
+    const Offsets in_bias = flatten(worker, problem, BIAS).offsets;
+#endif
     const bool repeats = is_uniform(&roles[BATCH]);  // so that one table serves every group
     for (i64 first = batch.first; first < batch.end; first += cut->group) {
         const i64 count = least(cut->group, batch.end - first);
@@ -80,6 +87,10 @@ OUTLINE void multiply_small(const Problem *problem, const Blocking *cut, Worker 
                 pack(panels[tensor], data[tensor], flat[tensor].offsets, group[tensor],
                      next[tensor]);
         }
+#if HAS_BIAS
+        pack(panels[C], problem->bias, in_bias,
+             offsets_of(worker, problem, BIAS, BATCH, first, count), 0);
+#endif
         for (i64 lane = 0; lane < count; lane += LANES)
             multiply_lanes(flat, roles[M].size, roles[N].size, roles[K].size,
                            (vector *)panel_column(panels[A], lane),

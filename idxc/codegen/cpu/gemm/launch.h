@@ -37,9 +37,10 @@ static Worker *start_worker(char *memory, const Blocking *cut) {
     for (int tensor = A; tensor <= C; tensor++) {
         worker->scratch[tensor] = scratch;
         scratch += cut->packs[tensor] * cut->group * cut->matrix_stride[tensor];
-        for (int role = BATCH; role <= K; role++)
-            worker->tables[tensor][role].first = worker->next[tensor][role].first = -1;
+        for (int role = BATCH; role <= K; role++) worker->next[tensor][role].first = -1;
     }
+    for (int tensor = A; tensor < TENSORS; tensor++)
+        for (int role = BATCH; role <= K; role++) worker->tables[tensor][role].first = -1;
     worker->packed_b = (Packed){0};
     worker->ahead.count = worker->ahead.at = 0;
     for (i64 i = 0; i < STRIP_ROWS; i++)
@@ -133,20 +134,22 @@ OUTLINE Status multiply(Problem problem, int threads, bool may_lift) {
     return status;
 }
 
-// `layout` holds the three tensors' offsets, the paired role, the count and stride of the segments,
+// `layout` holds each tensor's offset, the paired role, the count and stride of the segments,
 // each role's rank, and then the axes. C must have an element. Returns 1 if memory has run out.
 int idxc_gemm(const i64 *layout, element *a, element *b, element *c, const void *order,
-              const void *starts, int is_wide, int threads) {
+              const void *starts, int is_wide, int threads, element *bias) {
     const Plan plan = {order, starts, is_wide};
+    const i64 *rest = layout + TENSORS;
     Problem problem = {.data = {a + layout[A], b + layout[B], c + layout[C]},
-                       .paired = (int)layout[3],
-                       .segments = layout[4],
-                       .segment_stride = layout[5]};
-    const Axis *axis = (const Axis *)(layout + 10);
+                       .bias = HAS_BIAS ? bias + layout[BIAS] : NULL,
+                       .paired = (int)rest[0],
+                       .segments = rest[1],
+                       .segment_stride = rest[2]};
+    const Axis *axis = (const Axis *)(rest + 7);
     for (int role = BATCH; role <= K; role++) {
         problem.roles[role] =
-            (Role){axis, layout[6 + role], 1, role == problem.paired ? &plan : NULL};
-        for (i64 i = 0; i < layout[6 + role]; i++) problem.roles[role].size *= axis++->size;
+            (Role){axis, rest[3 + role], 1, role == problem.paired ? &plan : NULL};
+        for (i64 i = 0; i < rest[3 + role]; i++) problem.roles[role].size *= axis++->size;
     }
     const Status status = multiply(problem, threads, !IS_HALF && SUBNORMALS_ARE_SLOW);
     return status == OVERFLOWED ? multiply(problem, threads, false) : status;

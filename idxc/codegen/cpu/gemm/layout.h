@@ -1,13 +1,14 @@
 // Layouts. The problem is C[batch, m, n] = the sum over k of A[batch, m, k] * B[batch, k, n], where
 // each of the four roles stands for any number of strided axes. Kernels see a role only as a table
 // of offsets for the block in hand, so they are the same for every layout, and for a plan.
+// A half type's sums may start from a bias, which has the axes of C.
 
-enum { A, B, C };
+enum { A, B, C, BIAS, TENSORS = BIAS + HAS_BIAS };
 enum { BATCH, M, N, K, NO_ROLE };
-static const int ROW_ROLE[3] = {M, K, M}, COLUMN_ROLE[3] = {K, N, N};
+static const int ROW_ROLE[] = {M, K, M, M}, COLUMN_ROLE[] = {K, N, N, N};
 
 typedef struct {
-    i64 size, stride[3];
+    i64 size, stride[TENSORS];
 } Axis;
 
 typedef struct {
@@ -100,7 +101,7 @@ OUTLINE Offsets offsets(Table *table, const Role *role, int tensor, i64 first, i
 
 typedef struct {
     Role roles[4];
-    element *data[3];
+    element *data[3], *bias;
     int paired;  // the role with the plan's entries: M if B has the segments, K if C has them
     i64 segments, segment_stride;
     bool lifts[2];  // whether A and B are scaled out of the subnormals

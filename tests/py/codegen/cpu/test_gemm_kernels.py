@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gemm_cases import Case, check, kernel_of, launch, numbers_of, random_case, strided
+from gemm_cases import Case, check, kernel_of, launch, numbers_of, random_case, strided, with_biases
 
 from idxc.errors import ArgumentError
 from idxc.runtime.blas import blas_call, blas_runner
@@ -59,6 +59,17 @@ def own_kernels(monkeypatch):
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("bf16", marks=pytest.mark.ci), pytest.param("f16", marks=long)]
+)
+def test_a_bias_in_any_layout(own_kernels, dtype):
+    cases = [random_case(seed, dtype) for seed in range(60)]
+    cases += [replace(LARGE[name], dtype=dtype) for name in LARGE if name != "blocks"]
+    for case in cases:
+        for biased in with_biases(case):
+            check(biased)
 
 
 @pytest.mark.parametrize(
