@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc import torch_private as private
+from idxc.api import pure
 from idxc.api.explain_cost import Meter
 from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
 from idxc.dialects.locations import set_name
@@ -32,6 +33,7 @@ from idxc.frontend.partition.roles import Role, is_view, producer_of, role_of, t
 from idxc.pipeline import PREPARED
 from idxc.report.explanation import Explanation, Function, Graph, LeftOp
 from idxc.report.lowered import describe_module
+from idxc.torch_private.dynamo import forgetting
 
 
 def explain_call(
@@ -76,7 +78,7 @@ def explain_call(
         return replace(graph, functions=tuple(functions))
 
     if isinstance(fn, PureFunction) and fn.is_recordable:
-        trace = fn.record(tuple(args), dict(kwargs))
+        trace = pure.trace(fn.definition[0], tuple(args), dict(kwargs), parsed, fn.traces)
         describe(trace.carved, 1, "eager torch")
         left = [LeftOp(str(n.target), why, source_line(n)) for n, why in trace.carved.left.items()]
         graphs[0] = replace(graphs[0], left=tuple(left))
@@ -85,14 +87,13 @@ def explain_call(
     if isinstance(fn, CompiledFunction):
         fn = fn.definition[0]
     earlier = len(private.graph_break_reasons)
-    # Each explanation is a new backend to Dynamo, and must not find its allowance used up.
-    limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
     compiled = torch.compile(
         private.original_of(fn), backend=backend, fullgraph=fullgraph, dynamic=False
     )
-    with private.dynamo_config.patch(limits), meter, Watch(outside.append):
+    with forgetting(backend), meter, Watch(outside.append):
         compiled(*args, **kwargs)
     breaks = dict.fromkeys(map(_describe_break, private.graph_break_reasons[earlier:]))
+    del private.graph_break_reasons[earlier:]
     seen = tuple(dict.fromkeys(outside))
     return Explanation(tuple(map(with_costs, graphs)), tuple(breaks), seen, meter.total())
 

@@ -7,9 +7,10 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
@@ -26,14 +27,12 @@ from idxc.runtime.load import Functions
 from idxc.source import read_module
 from idxc.targets import find_target
 from idxc.torch_private import dispatch_mode_count, is_traced
-from idxc.torch_private import dynamo as patches
 
 if TYPE_CHECKING:
     from idxc.api.pure import Trace
     from idxc.frontend.options import Options
 
-# Each call tries the traces in turn. Past this many, a pure function forgets its oldest, and Dynamo
-# runs the others eagerly.
+# Each call tries the traces in turn. Past this many, a pure function forgets its oldest.
 MAX_TRACES = 64
 # What a trace returns where its guards fail, and where only Dynamo's way gives eager's answer.
 MISS, UNFIT = object(), object()
@@ -70,7 +69,10 @@ def compile(
             f"not a {type(function).__name__}"
         )
     compiled = (PureFunction if pure else CompiledFunction)(function, target, atomics)
-    return CompiledModel(function, compiled) if isinstance(function, nn.Module) else compiled
+    if not isinstance(function, nn.Module):
+        return compiled
+    kinds = (proxy for kind, proxy in _TABLES.items() if isinstance(function, kind))
+    return next(kinds, CompiledModel)(function, compiled)
 
 
 def with_own_code(function: Any) -> Any:
@@ -80,18 +82,11 @@ def with_own_code(function: Any) -> Any:
     return FunctionType(code, function.__globals__, name, closure=function.__closure__)
 
 
-def _warn_of_failure(code: CodeType, error: Exception) -> None:
-    if code.co_filename != __file__:
-        reason = str(error).partition("\n")[0]
-        message = f"Dynamo fails on {code.co_name}, so torch runs it (try pure=True): {reason}"
-        warnings.warn_explicit(message, UserWarning, code.co_filename, code.co_firstlineno)
-
-
 def under_dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return patches.lenient_dynamo(backend, MAX_TRACES, _warn_of_failure)(with_own_code(call))
+    return torch.compile(with_own_code(call), backend=backend)
 
 
 class CompiledFunction:
@@ -195,3 +190,21 @@ class CompiledModel(private.ModuleProxy):
     def train(self, mode: bool = True) -> Self:
         vars(self)["_idxc_model"].train(mode)
         return self
+
+
+class _CompiledTable(CompiledModel):
+    """DistributedDataParallel knows that a gradient will be sparse only by the module's class."""
+
+    def reset_parameters(self) -> None:
+        vars(self)["_idxc_model"].reset_parameters()
+
+
+class CompiledEmbedding(_CompiledTable, nn.Embedding):
+    pass
+
+
+class CompiledEmbeddingBag(_CompiledTable, nn.EmbeddingBag):
+    pass
+
+
+_TABLES = {nn.Embedding: CompiledEmbedding, nn.EmbeddingBag: CompiledEmbeddingBag}

@@ -12,16 +12,15 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from idxc import torch_private as private
-from idxc.api.function import MAX_TRACES, with_own_code
+from idxc.api.function import with_own_code
 from idxc.autodiff.functions import restrict, results_of
-from idxc.errors import UnsupportedError
+from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.dynamo.backend import Builder, compile_stretch, fail
 from idxc.frontend.options import Options
 from idxc.frontend.partition.regions import Region
 from idxc.frontend.split.stretches import Stretch, split
 from idxc.jit.compiled import CompiledModule
 from idxc.runtime.autograd import IN_GRAPH, in_graph
-from idxc.torch_private import dynamo as patches
 from idxc.torch_private import tree_leaves, tree_map_only
 
 
@@ -71,8 +70,11 @@ def _backend(options: Options, graph: GraphModule, inputs: Sequence[Any]) -> Cal
 @lru_cache(maxsize=32)
 def _capturer(kind: Hashable, options: Options) -> list[Callable[..., Any]]:
     """`fn` is an argument of what is traced, so a lambda that is made anew finds its old trace."""
-    dynamo = patches.lenient_dynamo(partial(_backend, options), MAX_TRACES, None)
-    return [dynamo(with_own_code(_call))]
+
+    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return _backend(options, graph, inputs)
+
+    return [torch.compile(with_own_code(_call), backend=backend, fullgraph=True)]
 
 
 def capture(fn: Callable[..., Any], x: Tensor, options: Options) -> Any:
@@ -83,7 +85,9 @@ def capture(fn: Callable[..., Any], x: Tensor, options: Options) -> Any:
     stand_in = x.view(x.shape) if x.is_contiguous() else x.as_strided(x.shape, [0] * x.dim())
     try:
         returned = capturers[0](stand_in, fn) if capturers else None
-    except private.DynamoError:
+    except IdxcError:
+        raise
+    except Exception:  # Dynamo's are of many types. Any other is raised again by the slower way.
         capturers.clear()
         return None
     results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, _Result)]

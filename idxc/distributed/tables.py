@@ -38,7 +38,9 @@ def shard_rows(table: Table, device_mesh: DeviceMesh, *, share_exchanges: bool =
 
     With `share_exchanges=False`, a lookup never waits to share its exchange with later ones.
     """
-    if not isinstance(table, nn.Embedding | nn.EmbeddingBag):
+    if isinstance(table, private.ModuleProxy) or not isinstance(
+        table, nn.Embedding | nn.EmbeddingBag
+    ):
         kind = type(table).__name__
         raise ArgumentError(f"shard_rows takes an nn.Embedding or nn.EmbeddingBag, not a {kind}")
     if isinstance(table, _Sharded) and mesh_of(table) == device_mesh:  # through a tie

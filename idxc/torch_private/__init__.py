@@ -185,7 +185,7 @@ class ModuleProxy(torch.nn.Module):
     """Has another module's very members, and leaves it to that one to move, save and load them."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # and not that of a class that it only passes for
         names = "_parameters _buffers _non_persistent_buffers_set _modules _state_dict_hooks"
         names += " _state_dict_pre_hooks _load_state_dict_pre_hooks _load_state_dict_post_hooks"
         vars(self).update({name: vars(model)[name] for name in names.split()}, _idxc_model=model)

@@ -4,7 +4,6 @@ import ast
 import inspect
 import re
 import weakref
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,8 +16,6 @@ from torch_geometric import Index
 
 import idxc
 from idxc import torch_private as private
-from idxc.torch_private import dynamo as patches
-from idxc.torch_private import sparse_variables
 
 aten, ROOT = torch.ops.aten, Path(idxc.__file__).parent
 
@@ -227,33 +224,6 @@ def test_what_dynamo_tells_a_backend():
     assert not torch.compile(lambda: hidden(), backend="eager")()
 
 
-def test_around_calls_wraps_only_that_backends_functions(monkeypatch):
-    from torch._dynamo.eval_frame import OptimizeContext
-
-    def backend(graph, inputs, options):
-        return graph.forward
-
-    monkeypatch.setattr(OptimizeContext, "__call__", OptimizeContext.__call__)
-    patches.around_calls(backend, lambda compiled, keywords: lambda x: (compiled(x), keywords))
-    for given in (lambda x: x + 1, torch.nn.Threshold(5, 2)):
-        found = torch.compile(given, backend=backend, options={"a": 1})(torch.ones(()))
-        assert found == (2, {"options": {"a": 1}})
-        assert torch.compile(given, backend="eager")(torch.ones(())) == 2
-
-
-def test_lenient_dynamo():
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    graphs, dynamo = [], patches.lenient_dynamo(backend, 12, pytest.fail)
-    fn = dynamo(lambda x, name: x.mul_(len(name)).sum())
-    for count in range(10):
-        fn(torch.ones(2), "a" * count)
-    assert torch.func.grad(lambda x: fn((x * 1)[:1], "abc"))(torch.ones(2)).tolist() == [3, 0]
-    assert len(graphs) == 11
-
-
 def test_inductor(monkeypatch):
     from torch._inductor import compile_fx
 
@@ -280,106 +250,6 @@ def test_the_cuda_graph_manager_is_where_it_is_looked_for():
     assert "create_if_none_exists" in inspect.signature(cudagraph_trees.get_manager).parameters
 
 
-def test_keep_custom_functions_holds_only_for_idxcs_backends(monkeypatch):
-    from torch._dynamo.variables import AutogradFunctionVariable as Variable
-
-    class Steep(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x * 1)
-        jvp = staticmethod(lambda ctx, t: 3 * t)
-
-    def ours(graph, inputs):
-        return graph.forward
-
-    ours.__module__ = "idxc.test"
-    monkeypatch.setattr(Variable, "call_apply", Variable.call_apply)
-    patches.keep_custom_functions()
-    for backend, slope in ((ours, 3), ("eager", 1)):
-        torch._dynamo.reset()
-        compiled, x = torch.compile(lambda x: Steep.apply(x) + 1, backend=backend), torch.ones(())
-        compiled(x)
-        with forward_ad.dual_level():
-            assert forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent == slope
-
-
-def test_try_masks_in_graphs_traces_again_when_told():
-    def ours(graph, inputs):
-        seen.append((patches.is_trying_masks(), "getitem" in graph.code))
-        if patches.is_trying_masks() and "getitem" in graph.code:
-            raise patches.BreakAtMasks
-        return graph.forward
-
-    ours.__module__, seen = "idxc.test", []
-    patches.try_masks_in_graphs()
-    assert torch.compile(lambda x: x[x > 0], backend=ours)(torch.arange(3)).tolist() == [1, 2]
-    assert (seen[0], seen[-1]) == ((True, True), (False, False))
-
-
-def test_keep_attribute_writes():
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            self.state = 1
-            (x * 2).register_hook(lambda g: g * 10)
-            self.state = 2
-
-    model = Model()
-    patches.keep_attribute_writes()
-    torch.compile(model, backend="eager")(leaf())
-    assert model.state == 2
-
-
-def test_ignore_others_skips():
-    from torch._dynamo.utils import counters
-
-    def looping(x, breaks):
-        for _ in range(2):
-            x = x + 1
-            if breaks:
-                torch._dynamo.graph_break()
-        return x, torch.compiler.is_dynamo_compiling()
-
-    def ours(graph, inputs):
-        return graph.forward
-
-    ours.__module__, x = "idxc.test", torch.ones(2)
-    patches.ignore_others_skips()
-    other, mine = (torch.compile(looping, backend=backend) for backend in ("eager", ours))
-    for _ in range(3):
-        assert not other(x, True)[1] and not other(x, False)[1]
-        traced = counters["frames"]["total"]
-        assert mine(x, False)[1]
-    assert not other(x, True)[1] and counters["frames"]["total"] == traced
-    torch._dynamo.reset()
-    assert mine(x, False)[1] and other(x, False)[1]
-
-
-def test_read_sparse_tensors(monkeypatch):
-    def ours(graph, inputs):
-        return graph.forward
-
-    def total(matrix):
-        return private.coo_arrays(matrix)[1].sum() * matrix.shape[1]
-
-    ours.__module__ = "idxc.test"
-    for key in (torch.neg, "abs"):
-        monkeypatch.setitem(sparse_variables.sparse_spellings, key, total)
-    sparse_variables.read_sparse_tensors()
-    fn = torch.compile(lambda a: torch.neg(a) + a.abs(), backend=ours, fullgraph=True)
-    assert [fn(torch.eye(size).to_sparse()) for size in (2, 3, 4)] == [8, 18, 32]
-
-
-@pytest.mark.parametrize(
-    "way", [idxc.compile, partial(torch.compile, backend="idxc"), torch.compile]
-)
-def test_a_function_that_is_disabled_by_itself_is_not_traced(way):
-    torch.compile(abs, backend="idxc")  # which wraps Dynamo, for every backend
-
-    @torch.compiler.disable(recursive=False)
-    def skipped(x):
-        return x, torch.compiler.is_dynamo_compiling()
-
-    assert way(lambda x: skipped(x))(torch.ones(2))[1] is False
-
-
 def test_hide_from_dynamo_covers_what_a_function_calls():
     def inner(x):
         return x + 1
@@ -400,18 +270,10 @@ def test_hide_from_dynamo_covers_what_a_function_calls():
 
 def test_every_name_has_a_test():
     names = {*private.PATHS, *private.__all__}
-    for module in (private, patches, sparse_variables):
-        own = (
-            n for n, f in vars(module).items() if getattr(f, "__module__", "") == module.__name__
-        )
-        names.update(name for name in own if not name.startswith("_"))
-    tested = re.findall(r"(?:private|patches|variables)\.(\w+)", Path(__file__).read_text())
+    own = (n for n, f in vars(private).items() if getattr(f, "__module__", "") == private.__name__)
+    names.update(name for name in own if not name.startswith("_"))
+    tested = re.findall(r"private\.(\w+)", Path(__file__).read_text())
     assert names - set(tested) == set()
-
-
-def test_only_idxcs_backends_are_ours():
-    assert patches.is_ours(torch._TorchCompileWrapper("idxc", None, None, None))
-    assert not patches.is_ours(torch._TorchCompileWrapper("eager", None, None, None))
 
 
 def test_no_other_module_uses_a_private_name():
@@ -420,7 +282,7 @@ def test_no_other_module_uses_a_private_name():
     trees = {
         path: tree
         for path, tree in trees.items()
-        if path.parent.name != "torch_private"
+        if "torch_private" not in path.parts
         and re.search("torch|idxc.(backend|frontend)", ast.unparse(tree))
     }
     own = {"_replace", "_fields", "_getframe", "_exit", "_name", "_print_Symbol"}  # not torch's
@@ -449,13 +311,6 @@ def test_wrappers_and_their_overrides():
         assert wrapper.neg().tolist() == [1] and wrapper.dtype is torch.int8
     layer = torch.nn.Linear(1, 1, bias=False)
     assert private.own_parameters(layer)["weight"] is layer.weight
-
-
-def test_whose_backend_dynamo_traces_for():
-    is_ours = torch.compiler.assume_constant_result(patches.is_tracing_for_us)
-    for backend in ("idxc", "eager"):
-        found = torch.compile(lambda x: x + is_ours(), backend=backend)(torch.zeros(()))
-        assert found == (backend == "idxc")
 
 
 def test_the_profiler():

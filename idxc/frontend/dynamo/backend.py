@@ -62,21 +62,17 @@ def fail(kind: type[Exception], message: str, *arguments: object) -> NoReturn:
     raise kind(message)
 
 
-def _watch_if_strict(compiled: Run, keywords: dict[str, Any]) -> Run:
+def watch_strictly(compiled: Run) -> Run:
     @wraps(compiled)
     def watched(*args: Any, **kwargs: Any) -> Any:
         with nullcontext() if torch.compiler.is_dynamo_compiling() else Watch():
             return compiled(*args, **kwargs)
 
-    return watched if keywords.get("options", {}).get("strict") is True else compiled
+    return watched
 
 
-patches.around_calls(compile_graph, _watch_if_strict)
-patches.keep_custom_functions()
-patches.try_masks_in_graphs()
-patches.ignore_others_skips()
-patches.keep_attribute_writes()
-sparse_products.trace_products()
+patches.sparse_spellings.update(sparse_products.SPELLINGS)
+installed = patches.install(watch_strictly)
 
 
 def split_graph(graph: GraphModule, options: Options) -> Split:

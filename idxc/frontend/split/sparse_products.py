@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from idxc import torch_private as private
-from idxc.torch_private import sparse_variables
 
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -85,15 +84,11 @@ def _is_tensor(matrix: Tensor) -> bool:
     return True
 
 
-def trace_products() -> None:
-    sparse_variables.sparse_spellings.update(
-        {
-            **dict.fromkeys((torch.mm, "mm"), _mm),  # `torch.spmm` is equal to `torch.mm`
-            **dict.fromkeys((torch.mv, "mv"), _mv),
-            **dict.fromkeys((torch.matmul, operator.matmul, "matmul"), _matmul),
-            torch.sparse.mm: _sparse_mm,
-            torch.is_tensor: _is_tensor,
-            "size": _size,
-        }
-    )
-    sparse_variables.read_sparse_tensors()
+SPELLINGS: dict[Any, Any] = {
+    **dict.fromkeys((torch.mm, "mm"), _mm),  # `torch.spmm` is equal to `torch.mm`
+    **dict.fromkeys((torch.mv, "mv"), _mv),
+    **dict.fromkeys((torch.matmul, operator.matmul, "matmul"), _matmul),
+    torch.sparse.mm: _sparse_mm,
+    torch.is_tensor: _is_tensor,
+    "size": _size,
+}

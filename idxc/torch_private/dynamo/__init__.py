@@ -1,0 +1,16 @@
+"""What idxc changes in Dynamo. `table.py` lists every change, with its reason and its probe."""
+
+from idxc.torch_private.dynamo.backends import is_tracing_for_us
+from idxc.torch_private.dynamo.leftovers import forgetting
+from idxc.torch_private.dynamo.sparse_variables import sparse_spellings
+from idxc.torch_private.dynamo.table import install
+from idxc.torch_private.dynamo.traces import BreakAtMasks, is_trying_masks
+
+__all__ = [
+    "BreakAtMasks",
+    "forgetting",
+    "install",
+    "is_tracing_for_us",
+    "is_trying_masks",
+    "sparse_spellings",
+]

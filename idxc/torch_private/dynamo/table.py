@@ -1,0 +1,143 @@
+"""Every patch that idxc makes to Dynamo.
+
+The first two last, since torch has no hook for them, and pass other backends through. The others
+act only while Dynamo traces for idxc. One that does not fit this torch is left out, with a warning.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from idxc.torch_private.dynamo import calls, failures, marks, names, traces, variables
+from idxc.torch_private.dynamo import sparse_variables as sparse
+from idxc.torch_private.dynamo.frames import PARAMETERS, unmarked
+from idxc.torch_private.dynamo.patch import Patch, adopt, in_force
+
+
+def _takes(function: Any, parameters: str) -> bool:
+    return set(parameters.split()) <= set(inspect.signature(function).parameters)
+
+
+def _mentions(function: Callable[..., Any], words: str) -> bool:
+    return set(words.split()) <= set(function.__code__.co_names)
+
+
+def _guards_on_kinds() -> bool:
+    guards = failures.guards_for({failures.kind_of({"a": 1})})
+    return guards.check({"a": 2}) and not guards.check({"a": "text"})
+
+
+def _sets_marks() -> bool:
+    names.set_strategy((lambda: None).__code__, unmarked())
+    outcome = names.Outcome()
+    return bool(outcome.frame_exec_strategy.cur_action == names.Action.SKIP)
+
+
+def patches(watch: calls.Decorator) -> dict[str, Patch]:
+    return {
+        "calls": Patch(
+            "watch, for `strict`, what runs outside graphs",
+            "Dynamo calls a backend only for graphs, and never says when a call begins or ends.",
+            lambda: (
+                _takes(names.decorate, "fn")
+                and _mentions(names.Context.__init__, "callback enter_exit_hooks fullgraph")
+            ),
+            uses="Context",
+            replaces={"decorate": partial(calls.decorating, watch)},
+            is_lasting=True,
+        ),
+        "traces": Patch(
+            "adapt Dynamo's traces, for masks, sparse tensors, torch.func and frames that fail",
+            "A backend has no say until a trace is over. All the patches below start from here.",
+            lambda: (
+                _takes(names.trace, PARAMETERS) and _mentions(names.Converter.__call__, "_compile")
+            ),
+            uses="Converter",
+            replaces={"trace": traces.tracing},
+            is_lasting=True,
+        ),
+        "failures": Patch(
+            "leave to torch a frame on which Dynamo fails",
+            "Dynamo raises, or with `suppress_errors` hides the backend's own bugs as well.",
+            _guards_on_kinds,
+            uses="Guards GuardedCode Outcome Strategy Action original_codes keeping_dispatch_keys"
+            " Unsupported BackendFailed LimitHit RecompileError",
+        ),
+        "limits": Patch(
+            "count its own compilations, apart from those for sizes of 0 and 1",
+            "Dynamo allows a frame eight in all, which three small counts use up.",
+            lambda: _takes(names.exceeds_limit, "cache_size compile_id"),
+            uses="limit overall_limit exceeds_limit",
+        ),
+        "marks": Patch(
+            "compile a function that another backend has given up on",
+            "Dynamo then skips it for every backend.",
+            lambda: _sets_marks() and isinstance(names.codes_seen.seen, list),
+            uses="set_strategy Strategy Action Outcome Unsupported suppresses_errors codes_seen",
+        ),
+        "leftovers": Patch(
+            "take back what `explain` leaves in Dynamo",
+            "Dynamo can forget only everything, and would count those traces against the model.",
+            lambda: _sets_marks() and names.DeletedGuards("").id_matched_objs == {},
+            uses="set_strategy Strategy Action Outcome entries_of DeletedGuards backends_seen"
+            " trace_counts sizes_seen SizesOfCode",
+        ),
+        "masks": Patch(
+            "keep boolean masks inside a graph",
+            "Dynamo breaks at a mask, and gives up on any loop around it. Its setting is global.",
+            lambda: isinstance(names.captures_masks, bool),
+            uses="captures_masks Unsupported keeping_dispatch_keys",
+        ),
+        "transforms": Patch(
+            "compile a function that is called under torch.func",
+            "Dynamo lets only its eager backend see a transform's tensors, and cannot fake one that"
+            " is a view or has a history.",
+            lambda: (
+                _mentions(names.refuse_transforms, "peek_interpreter_stack")
+                and _takes(names.make_fake, "t")
+            ),
+            replaces={
+                "refuse_transforms": variables.allowing_transforms,
+                "make_fake": variables.faking_any_wrapper,
+            },
+        ),
+        "custom functions": Patch(
+            "keep an autograd.Function's own derivatives under torch.func and forward mode",
+            "Dynamo would inline its forward. Before torch 2.13 it would also lose one gradient of"
+            " a tensor that is given twice.",
+            lambda: _takes(names.apply_function, "tx args"),
+            uses="install_guard GlobalStateSource guard_dual_level unimplemented",
+            replaces={"apply_function": variables.keeping_custom_functions},
+        ),
+        "attributes": Patch(
+            "keep a write to an attribute that follows `register_hook`",
+            "A traced hook replaces the table of side effects, and a `__dict__` holds the old one.",
+            lambda: _mentions(names.view_attributes, "side_effects"),
+            replaces={"view_attributes": variables.following_side_effects},
+            since="2.13",
+        ),
+        "sparse": Patch(
+            "compile products of sparse matrices",
+            "Dynamo breaks its graph at any sparse tensor.",
+            sparse.probe,
+            uses="Variable LazyVariable FunctionVariable SizeVariable VariableBuilder AttrSource"
+            " CallSource ItemSource NumpySource install_guard guard_type unimplemented",
+            replaces={
+                "wrap_value": sparse.wrapping,
+                "call_builtin": partial(sparse.redirecting, "fn"),
+                "call_torch": partial(sparse.redirecting, "value"),
+            },
+        ),
+    }
+
+
+def install(watch: calls.Decorator) -> ExitStack:
+    """`watch` wraps what is compiled under `strict`. Closing the result takes the patches back."""
+    undo = adopt(patches(watch))
+    if "marks" in in_force:
+        marks.note_earlier_marks()
+    return undo

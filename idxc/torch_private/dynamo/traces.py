@@ -1,0 +1,90 @@
+"""What happens around each trace of a frame."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from idxc import torch_private as private
+from idxc.torch_private.dynamo import calls, failures, leftovers, limits, marks, names
+from idxc.torch_private.dynamo.backends import is_ours, is_strict
+from idxc.torch_private.dynamo.frames import Frame
+from idxc.torch_private.dynamo.patch import in_force, patched
+
+
+class BreakAtMasks(Exception):
+    """A backend raises it to have the frame traced again, with Dynamo's own settings."""
+
+
+_trying_masks = ContextVar("trying_masks", default=False)
+is_second_try = ContextVar("is_second_try", default=False)
+is_trying_masks = _trying_masks.get
+
+
+def tracing(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo's `_compile`, which runs under its lock."""
+    signature = inspect.signature(original)
+
+    @wraps(original)
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        frame = Frame(original, signature.bind(*args, **kwargs).arguments)
+        is_for_us = is_ours(frame.backend)
+        with patched(is_for_us):
+            if is_for_us:
+                return _trace(frame)
+            is_noted = "marks" in in_force and frame.given.get("frame_state")
+            return marks.trace_for_other(frame) if is_noted else frame.trace()
+
+    return trace
+
+
+def _trace(frame: Frame) -> Any:
+    is_lenient = "failures" in in_force and not is_strict(frame.backend)
+    counting = limits.counting if "limits" in in_force else _not_counting
+    quiet = failures.without_tracebacks if is_lenient else nullcontext
+    try:
+        with leftovers.around_trace(frame), counting(frame) as backend, quiet():
+            return _try_in_turn(frame, backend)
+    except Exception as error:
+        if not is_lenient or frame.must_be_whole or not failures.is_dynamos_own(error):
+            raise
+        outcome, failure = failures.leave_to_torch(frame, error)
+        failures.discard(error)
+    calls.report(frame.backend, failure)
+    return outcome
+
+
+def _not_counting(frame: Frame) -> Any:
+    return nullcontext(frame.given["compiler_fn"])
+
+
+def _try_in_turn(frame: Frame, backend: Callable[..., Any]) -> Any:
+    """First with boolean masks and sparse tensors in the graph, and then as Dynamo would."""
+    is_plain = frame.given["one_graph"] or private.is_transformed() or not is_ours(backend)  # DDP
+    if is_plain or "masks" not in in_force:
+        return frame.trace(compiler_fn=backend)
+    try:
+        with (
+            _setting(_trying_masks, not names.captures_masks),
+            private.dynamo_config.patch(capture_dynamic_output_shape_ops=True),
+        ):
+            return frame.trace(compiler_fn=backend)
+    except Exception as error:  # One that idxc did not cause is raised again below.
+        if isinstance(error, names.Unsupported) and not frame.must_be_whole:
+            raise
+        failures.discard(error)
+    with _setting(is_second_try, True):
+        return frame.trace(compiler_fn=backend)
+
+
+@contextmanager
+def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

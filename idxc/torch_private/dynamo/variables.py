@@ -1,0 +1,76 @@
+"""Small changes to how Dynamo reads a program. Each makes a replacement out of the original."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from idxc import torch_private as private
+from idxc.torch_private.dynamo import names
+
+Method = Callable[..., Any]
+
+
+def break_graph(reason: str) -> NoReturn:
+    raise names.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+def allowing_transforms(original: Method) -> Method:
+    return lambda translator: None
+
+
+def faking_any_wrapper(original: Method) -> Method:
+    """A transform's tensor gets the fake of a blank one with its sizes."""
+
+    def convert(converter: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(real, torch.Tensor) and private.is_wrapper(real)):
+            return original(converter, real, *args, **kwargs)
+        kind: dict[str, Any] = {"dtype": real.dtype, "device": real.device}
+        blanks.append(torch.empty_strided(real.shape, real.stride(), **kind))
+        fake = original(converter, blanks[-1], *args, **kwargs)
+        if real.requires_grad and (real.is_leaf or 0 in real.stride()):
+            fake.requires_grad = True
+        elif real.requires_grad:
+            history = fake.new_empty(())
+            history.requires_grad = True
+            with torch.enable_grad():
+                fake.copy_(history)
+        return fake
+
+    blanks: list[torch.Tensor] = []
+    return convert if private.has_transforms() else original
+
+
+def keeping_custom_functions(original: Method) -> Method:
+    def apply(function: Any, tx: Any, *arguments: Any) -> Any:
+        names.install_guard(names.GlobalStateSource().make_guard(names.guard_dual_level))
+        tensors = [id(value) for value in arguments[0] if value.is_tensor()]
+        repeats = torch.__version__ < "2.13" and len(set(tensors)) < len(tensors)
+        if private.is_transformed() or repeats:
+            break_graph("a torch.autograd.Function has derivatives of its own")
+        return original(function, tx, *arguments)
+
+    return apply
+
+
+class _CurrentTable:
+    """Stands for whichever table of side effects a graph has now."""
+
+    def __init__(self, table: Any) -> None:
+        self.graph = table.output_graph_weakref
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.graph().side_effects, name)
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self.graph().side_effects
+
+
+def following_side_effects(original: Method) -> Method:
+    def initialise(view: Any, *args: Any, **kwargs: Any) -> None:
+        original(view, *args, **kwargs)
+        view.side_effects = _CurrentTable(view.side_effects)
+
+    return initialise
