@@ -151,6 +151,8 @@ def test_tensors():
     leaves, spec = private.tree_flatten({"a": [x, 1]})
     assert leaves == private.tree_leaves(private.tree_unflatten(leaves, spec)) == [x, 1]
     assert private.tree_map_only(int, str, (1, 2.0)) == ("1", 2.0)
+    indices, values = private.coo_arrays(torch.sparse_coo_tensor([[1, 1]], [2, 3], [2]))
+    assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2, 3])
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no GPU support")
