@@ -29,6 +29,7 @@ from idxc.passes.fuse.clusters import Cluster, Level
 from idxc.passes.fuse.elements import Elements, feeds
 from idxc.passes.fuse.materialise import Storage
 from idxc.passes.fuse.scalars import Coordinates, Linear, Scalars, SplitAxis
+from idxc.passes.fuse.selects import drop_settled_selects
 
 Reduction = SegmentReduceOp | DenseReduceOp | ScatterOp  # a scatter only if it is keyed
 
@@ -134,6 +135,8 @@ class _Kernel:
                 store.location = scalars.location
                 stores.append(store)
         scalars.block.add_ops(stores)
+        erase_dead_ops(scalars.block)
+        drop_settled_selects(scalars.block)
         erase_dead_ops(scalars.block)
         axes = self.axes if self.domain.entries else self._with_features()
         return FusedOp.around(scalars.block, axes, [v.type for v in stored], self.plan, into)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeGuard
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from idxc.autodiff.functions import ancestors
 from idxc.dialects.base import IdxOp
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
@@ -147,6 +148,7 @@ def choose_what_to_store(block: Block, private: set[SSAValue], target: Target) -
     for op in list(block.ops):
         if _can_inline(op):
             _store_reread_operand(op, storage)
+            _store_pieced_indices(op, storage, target)
             storage.parts[op.result] = _parts(op, storage)
             reason = _why_to_store(op.result, storage)
             if not reason and _splits_vectors(op, storage, target):
@@ -232,6 +234,18 @@ def _store_reread_operand(op: Operation, storage: Storage) -> None:
         if too_expensive:
             _explain_store(op.source, "it is costly, and each of its rows is gathered many times")
             storage.store(op.source)
+
+
+def _store_pieced_indices(op: Operation, storage: Storage, target: Target) -> None:
+    """A thread prefetches the rows of later entries, but not through a concatenation's masks."""
+    if not isinstance(op, GatherOp) or target.architecture.wave_width > 1:
+        return
+    is_wide = not is_narrow(squeezed(shape_of(op.source)[op.axis + len(op.indices) :]))
+    for index in op.indices if is_wide else ():
+        inlined, _ = ancestors([index], storage.in_memory.__contains__)
+        if any(isinstance(part, ConcatOp) for part in inlined):
+            _explain_store(index, "it is an index of wide rows, which can then be prefetched")
+            storage.store(index)
 
 
 def _parts(op: Operation, storage: Storage) -> dict[object, Work]:
