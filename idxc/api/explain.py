@@ -12,10 +12,11 @@ from xdsl.dialects.builtin import ModuleOp
 from idxc.dialects.builder import functions
 from idxc.dialects.sizes import format_shape, names_in, substitute
 from idxc.errors import ArgumentError
+from idxc.passes.instrumentation import instrumented
 from idxc.program.artifact import TensorSlot, bound_sizes, dims_of, entry_among
 from idxc.report.cost import summed
-from idxc.report.explanation import Explanation, Graph
-from idxc.report.lowered import describe_module
+from idxc.report.explanation import Explanation, GraphReport
+from idxc.report.lowered import Lowered
 from idxc.report.work import Work, steady_costs
 from idxc.source import read_module
 from idxc.targets import Target, find_target
@@ -39,7 +40,9 @@ def explain(
         return explain_module(read_module(fn), target, arguments=args)
     from idxc.api.explain_call import explain_call
 
-    return explain_call(fn, args, kwargs, options or {}, fullgraph)
+    with instrumented() as seen:
+        explanation = explain_call(fn, args, kwargs, options or {}, fullgraph)
+    return replace(explanation, remarks=(*seen.remarks,))
 
 
 def explain_module(
@@ -54,18 +57,23 @@ def explain_module(
 
     The cost is that of its entry function, or of the derivatives of that if any are asked for.
     """
-    described = describe_module(module, target, grad, jvp)
-    works = {f.work.function.name: f.work for f in described if f.work}
+    with instrumented() as seen:
+        lowered = Lowered(module, target, grad, jvp)
+    works = {work.function.name: work for work in lowered.works}
     entry = works[entry_among([function.sym_name.data for function in functions(module)])]
     known, strides = _sizes_for(entry, sizes or {}, arguments)
+    described, cost = lowered.describe(known), None
     derived = [work for work in works.values() if work.derived_from == entry.function.name]
-    if not all(work.knows(known) for work in (entry, *derived)):
-        return Explanation((Graph(described),))
-    recurring = range(len(entry.function.arguments))
-    costs = steady_costs([entry, *derived], known, strides, recurring)
-    found: dict[Work | None, Any] = dict(zip([entry, *derived], costs, strict=True))
-    described = tuple(replace(function, cost=found.get(function.work)) for function in described)
-    return Explanation((Graph(described),), cost=summed(costs[1:] or costs))
+    if all(work.knows(known) for work in (entry, *derived)):
+        recurring = range(len(entry.function.arguments))
+        costs = steady_costs([entry, *derived], known, strides, recurring)
+        found: dict[Work | None, Any] = dict(zip([entry, *derived], costs, strict=True))
+        described = tuple(replace(f, cost=found.get(f.work)) for f in described)
+        cost = summed(costs[1:] or costs)
+    assumed = {name: size for name, size in lowered.typical.items() if name not in known}
+    return Explanation(
+        (GraphReport(described),), cost=cost, remarks=(*seen.remarks,), assumed=assumed
+    )
 
 
 def _sizes_for(

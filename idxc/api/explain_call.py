@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from idxc import torch_private as private
 from idxc.api import pure
-from idxc.api.explain_cost import Meter
+from idxc.api.explain_cost import Meter, computing
 from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
 from idxc.dialects.locations import set_name
 from idxc.frontend.dynamo.backend import (
@@ -29,10 +29,10 @@ from idxc.frontend.locations import source_line
 from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved
 from idxc.frontend.partition.regions import Region
-from idxc.frontend.partition.roles import Role, is_view, producer_of, role_of, tensors_of, value_of
+from idxc.frontend.partition.roles import Role, role_of, value_of
 from idxc.pipeline import PREPARED
-from idxc.report.explanation import Explanation, Function, Graph, LeftOp
-from idxc.report.lowered import describe_module
+from idxc.report.explanation import Explanation, FunctionReport, GraphReport, LeftOp
+from idxc.report.lowered import Lowered
 from idxc.torch_private.dynamo import forgetting
 
 
@@ -44,7 +44,9 @@ def explain_call(
     fullgraph: bool,
 ) -> Explanation:
     parsed, fn = Options.parse(options), fn.forward if isinstance(fn, CompiledModel) else fn
-    graphs: list[Graph] = []
+    graphs: list[GraphReport] = []
+    regions: dict[int, Sequence[Region]] = {}  # by a graph's position
+    lowered: dict[Region, Lowered] = {}
     outside: list[LeftOp] = []
     graph_numbers, region_numbers = itertools.count(1), itertools.count(1)
     if isinstance(fn, CompiledFunction):
@@ -52,13 +54,12 @@ def explain_call(
     meter = Meter(parsed.target)
 
     def describe(carved: Carved, number: int, rest: str) -> None:
-        described = [_describe(r, region_numbers) for r in carved.regions]
-        for region, halves in zip(carved.regions, described, strict=True):
-            meter.works[region] = [half.work for half in halves if half.work]
+        for region in carved.regions:
+            lowered[region] = _lower(region)
+            meter.works[region] = lowered[region].works
         others = _op_names([step for step in carved.steps if isinstance(step, Node)])
-        graphs.append(Graph(tuple(d[0] for d in described), number, "forward", (), rest, others))
-        if backward := tuple(half for halves in reversed(described) for half in halves[1:]):
-            graphs.append(Graph(backward, number, "backward", (), rest))
+        graphs.append(GraphReport((), number, "forward", (), rest, others))
+        regions[len(graphs) - 1] = carved.regions
 
     def backend(traced: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         parts, number, first = split_graph(traced, parsed), next(graph_numbers), len(graphs)
@@ -67,15 +68,20 @@ def explain_call(
             if stretch.carved.steps:
                 describe(stretch.carved, number, rest)
         if len(graphs) == first:
-            graphs.append(Graph((), number, rest="eager torch"))
+            graphs.append(GraphReport((), number, rest="eager torch"))
         graphs[first] = replace(graphs[first], left=tuple(left_in(parts)))
         return Builder(lambda stretch, within: meter.metered(stretch), outside.append).build(parts)
 
-    def with_costs(graph: Graph) -> Graph:
-        functions = (
-            replace(f, cost=meter.cost_of(f.work) if f.work else None) for f in graph.functions
-        )
-        return replace(graph, functions=tuple(functions))
+    def at_its_sizes() -> Iterator[GraphReport]:
+        """Only the run has shown the sizes that come from data."""
+        for position, graph in enumerate(graphs):
+            described = [
+                _describe(region, lowered[region], meter, f"region {next(region_numbers)}")
+                for region in regions.get(position, ())
+            ]
+            yield replace(graph, functions=tuple(halves[0] for halves in described))
+            if backward := tuple(half for halves in reversed(described) for half in halves[1:]):
+                yield GraphReport(backward, graph.number, "backward", (), graph.rest)
 
     if isinstance(fn, PureFunction) and fn.is_recordable:
         trace = pure.trace(fn.definition[0], tuple(args), dict(kwargs), parsed, fn.traces)
@@ -83,7 +89,7 @@ def explain_call(
         left = [LeftOp(str(n.target), why, source_line(n)) for n, why in trace.carved.left.items()]
         graphs[0] = replace(graphs[0], left=tuple(left))
         meter.add(trace.carved, {})
-        return Explanation(tuple(map(with_costs, graphs)), cost=meter.total())
+        return Explanation(tuple(at_its_sizes()), cost=meter.total(), share=meter.share)
     if isinstance(fn, CompiledFunction):
         fn = fn.definition[0]
     earlier = len(private.graph_break_reasons)
@@ -95,10 +101,10 @@ def explain_call(
     breaks = dict.fromkeys(map(_describe_break, private.graph_break_reasons[earlier:]))
     del private.graph_break_reasons[earlier:]
     seen = tuple(dict.fromkeys(outside))
-    return Explanation(tuple(map(with_costs, graphs)), tuple(breaks), seen, meter.total())
+    return Explanation(tuple(at_its_sizes()), tuple(breaks), seen, meter.total(), share=meter.share)
 
 
-def _describe(region: Region, numbers: Iterator[int]) -> list[Function]:
+def _lower(region: Region) -> Lowered:
     """The region, and its gradient if one is needed."""
     module, tensors = region.module, list(region.imported.tensors)
     target = module.target_for(region.device)
@@ -112,27 +118,25 @@ def _describe(region: Region, numbers: Iterator[int]) -> list[Function]:
         functions = module.described(region.device, inputs)
     for argument, name in zip(functions[0].args, arguments, strict=False):
         set_name(argument, name)
-    forward, *backward = describe_module(
-        ModuleOp([*functions]), target, has_names=True, start_after=PREPARED
-    )
+    return Lowered(ModuleOp([*functions]), target, start_after=PREPARED)
+
+
+def _describe(region: Region, lowered: Lowered, meter: Meter, name: str) -> list[FunctionReport]:
+    functions = lowered.describe(meter.sizes.get(region, {}), has_names=True)
+    forward, *backward = (replace(f, cost=meter.cost_of(f.work)) for f in functions if f.work)
     # The module does not show the copies that torch makes before a GEMM.
     copies = [
         n for n in region.nodes if role_of(n) is Role.COPY and n not in region.imported.results
     ]
     sizes = [value_of(node).numel() * value_of(node).itemsize for node in copies]
     unfused = forward.unfused_bytes + sum(size for size in sizes if isinstance(size, int))
-    name = f"region {next(numbers)}"
     forward = replace(forward, name=name, source_ops=_op_names(region.nodes), unfused_bytes=unfused)
     return [forward, *(replace(half, name=f"gradient of {name}") for half in backward)]
 
 
 def _op_names(nodes: Sequence[Node]) -> tuple[str, ...]:
-    names = [
-        getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
-        for node in nodes
-        if node is producer_of(node) and tensors_of(node) and not is_view(node)
-    ]
-    return tuple(name for name in names if name != "empty_strided")
+    packets = (getattr(node.target, "overloadpacket", node.target) for node in computing(nodes))
+    return tuple(packet.__name__ for packet in packets)  # type: ignore[union-attr]
 
 
 def _describe_break(cause: Any) -> LeftOp:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
@@ -13,11 +16,12 @@ from idxc import torch_private as private
 from idxc.frontend.dynamo.backend import as_written
 from idxc.frontend.partition.carve import Carved
 from idxc.frontend.partition.regions import Region
-from idxc.frontend.partition.roles import storage_owner, tensors_of, value_of
+from idxc.frontend.partition.roles import is_view, producer_of, storage_owner, tensors_of, value_of
 from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.frontend.split.stretches import Stretch
 from idxc.program.artifact import bound_sizes
 from idxc.report.cost import Cost, summed
+from idxc.report.explanation import Share
 from idxc.report.waits import is_wait
 from idxc.report.work import Work, steady_costs
 from idxc.torch_private import OpOverload, TorchDispatchMode, tree_leaves
@@ -37,6 +41,8 @@ class Meter(TorchDispatchMode):
     def __init__(self, target: str | None) -> None:
         super().__init__()
         self.works: dict[Region, list[Work]] = {}
+        self.sizes: dict[Region, dict[str, int]] = {}  # in its last call
+        self.share = Share()
         self._costs: dict[Work, Cost | None] = {}
         self._target, self._waits, self._is_inside = target, 0, False
 
@@ -47,9 +53,14 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        result = op(*args, **(kwargs or {}))
         if not (self._is_inside or private.is_traced()):
             self._see(op, args)
-        return op(*args, **(kwargs or {}))
+            tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+            # A gradient's ops are put down to the op that they are the gradient of.
+            if tensors and writes_values(op) and private.backward_pass_id() == -1:
+                self.share.add(sum(map(_stored_bytes, tensors)), is_ours=False)
+        return result
 
     def cost_of(self, work: Work) -> Cost | None:
         """Over all its calls."""
@@ -76,12 +87,17 @@ class Meter(TorchDispatchMode):
 
     def add(self, carved: Carved, symbols: Symbols) -> None:
         for step in carved.steps:
+            for node in computing([step] if isinstance(step, Node) else step.nodes):
+                with suppress(_UnboundedError):
+                    sizes = (_evaluate(_stored_bytes(t), symbols) for t in tensors_of(node))
+                    self.share.add(sum(sizes), is_ours=not isinstance(step, Node))
             if isinstance(step, Node):
                 self._see(step.target, map_arg(step.args, value_of))
                 continue
             works = self.works[step]
+            costs: Sequence[Cost | None]
             try:
-                costs: Sequence[Cost | None] = _costs_of(step, works, carved, symbols)
+                self.sizes[step], costs = _costs_of(step, works, carved, symbols)
             except _UnboundedError:
                 costs = [None] * len(works)
             for work, cost in zip(works, costs, strict=True):
@@ -104,20 +120,41 @@ def _symbols(fakes: Sequence[Any], reals: Sequence[Any]) -> Iterator[tuple[sympy
             yield fake.node.expr, real
 
 
-def _costs_of(region: Region, works: list[Work], carved: Carved, symbols: Symbols) -> list[Cost]:
+def writes_values(op: object) -> bool:
+    name = getattr(op, "__name__", "")
+    return not (getattr(op, "is_view", False) or "empty" in name or "_unsafe_view" in name)
+
+
+def computing(nodes: Sequence[Node]) -> list[Node]:
+    """Those that are ops on tensors, other than views and allocations."""
+    ops = (node for node in nodes if node is producer_of(node) and not is_view(node))
+    return [node for node in ops if tensors_of(node) and writes_values(node.target)]
+
+
+def _stored_bytes(tensor: Tensor) -> Any:
+    return tensor.numel() * tensor.itemsize if tensor.layout is torch.strided else 0
+
+
+def _evaluate(size: Any, symbols: Symbols, shapes: Any = None) -> int:
+    """A size that the stretch itself reads from data counts as the largest that it can be."""
+    if isinstance(size, int):
+        return size
+    if isinstance(size, SYMBOLIC):
+        size, shapes = size.node.expr, size.node.shape_env
+    expr = sympy.sympify(size.subs(symbols))
+    largest = shapes.bound_sympy(sympy.sympify(expr.xreplace(shapes.backed_var_to_val))).upper
+    if not isinstance(largest, sympy.Integer):
+        raise _UnboundedError
+    return int(largest)
+
+
+def _costs_of(
+    region: Region, works: list[Work], carved: Carved, symbols: Symbols
+) -> tuple[dict[str, int], list[Cost]]:
+    """Also gives the value of each of its sizes."""
     imported = region.imported
     shapes = tensors_of(next(iter(imported.results)))[0].fake_mode.shape_env  # type: ignore[attr-defined]
-
-    def evaluate(size: Any) -> int:
-        """A size that the stretch itself reads from data counts as the largest that it can be."""
-        if isinstance(size, int):
-            return size
-        expr = sympy.sympify((size.node.expr if isinstance(size, SYMBOLIC) else size).subs(symbols))
-        largest = shapes.bound_sympy(sympy.sympify(expr.xreplace(shapes.backed_var_to_val))).upper
-        if not isinstance(largest, sympy.Integer):
-            raise _UnboundedError
-        return int(largest)
-
+    evaluate = partial(_evaluate, symbols=symbols, shapes=shapes)
     dims: list[list[int]] = []
     strides: dict[int, list[int]] = {}
     recurring = set()
@@ -129,4 +166,4 @@ def _costs_of(region: Region, works: list[Work], carved: Carved, symbols: Symbol
             recurring.add(position)
     dims += [[] for _ in imported.numbers] + [[evaluate(size)] for size in imported.sizes]
     sizes = bound_sizes(zip(works[0].function.arguments, dims, strict=True))
-    return steady_costs(works, sizes, strides, recurring)
+    return sizes, steady_costs(works, sizes, strides, recurring)

@@ -66,10 +66,15 @@ def make_parser() -> argparse.ArgumentParser:
         "opt",
         "verify a module, run passes on it, and print it",
         "examples/gcn.mlir -p differentiate,simplify,scatter-to-segments,cache-plans,fuse",
+        "examples/gcn.mlir -p default --grad --remarks --timing",
     )
     add.add_argument("input", nargs="?", default="-", help=f"{_MODULE} (the default)")
     add.add_argument(
-        "-p", "--passes", action="append", default=[], help="passes, with commas between them"
+        "-p",
+        "--passes",
+        action="append",
+        default=[],
+        help="passes, with commas between them, or `default`",
     )
     add.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
     add.add_argument("--list-passes", action="store_true", help="say what each pass does, in order")
@@ -83,6 +88,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _add_sizes(add, "in a typical call, as advice to the passes")
     _add_target(add)
+    _add_derivatives(add)
     _add_work(add)
 
     add = command(

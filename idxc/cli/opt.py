@@ -14,7 +14,7 @@ from idxc.cli.arguments import target_of
 from idxc.cli.show_work import showing_work
 from idxc.cli.terminal import report
 from idxc.dialects.typical import state_typical
-from idxc.errors import IdxcError
+from idxc.errors import ArgumentError, IdxcError
 from idxc.files import check_output, write_atomically
 from idxc.source import display_name, parse_module, read_text
 
@@ -28,6 +28,8 @@ def main(options: Namespace) -> int:
         width = max(map(len, PASSES))
         print("\n".join(f"{name:{width}}  {each.summary}" for name, each in PASSES.items()))
         return 0
+    if (options.grad or options.jvp) and "default" not in _passes(options):
+        raise ArgumentError("--grad and --jvp go with -p default: or name differentiate or jvp")
     if options.output not in (None, "-"):
         check_output(options.output, [options.input])
     text = read_text(options.input)
@@ -49,12 +51,18 @@ def main(options: Namespace) -> int:
     return int(failed)
 
 
+def _passes(options: Namespace) -> list[str]:
+    return ",".join(options.passes).replace(",", " ").split()
+
+
 def _transform(text: str, options: Namespace) -> str:
     module, target = parse_module(text, display_name(options.input)), target_of(options)
     state_typical(module, dict(options.size))
-    if passes := ",".join(options.passes).replace(",", " ").split():
-        from idxc.pipeline import run_passes
+    if passes := _passes(options):
+        from idxc.pipeline import default_passes, run_passes
 
+        default = default_passes(options.grad, options.jvp)
+        passes = [each for name in passes for each in (default if name == "default" else [name])]
         with showing_work(options):
             run_passes(module, passes, target)
     stream = StringIO()

@@ -19,7 +19,6 @@ from idxc.jit.coalesce import merge_duplicates
 from idxc.jit.compiled import target_for
 from idxc.optim.base import state_dtype
 from idxc.optim.kernels import are_coalesced
-from idxc.optim.shards import is_sharded
 
 
 @private.disable_dynamo  # type: ignore[untyped-decorator]
@@ -40,7 +39,7 @@ def clip_grad_norm_(
     order = float(norm_type)
     by_mesh: dict[Any, list[Tensor]] = defaultdict(list)
     for parameter in given:
-        by_mesh[parameter.device_mesh if is_sharded(parameter) else None].append(parameter)  # type: ignore[attr-defined]
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
     norms = [norm for mesh, own in by_mesh.items() for norm in _norms(own, mesh, order, foreach)]
     total = _joined(norms, order)
     if error_if_nonfinite and not total.isfinite():

@@ -50,6 +50,10 @@ def instrumented(
         _ACTIVE.reset(token)
 
 
+def is_instrumented() -> bool:
+    return _ACTIVE.get() is not None
+
+
 @contextmanager
 def running(name: str, module: ModuleOp) -> Iterator[None]:
     if (watching := _ACTIVE.get()) is None:

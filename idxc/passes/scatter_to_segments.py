@@ -61,7 +61,7 @@ def _to_sort(block: Block, target: Target) -> list[ScatterOp]:
 
 def _why_sorted(op: ScatterOp, target: Target) -> str:
     if not target.can_add_atomically(op.dtype):
-        return f"there are no atomic adds of {op.dtype} here"
+        return f"this target may not add {op.dtype} atomically"
     if not is_atomic(op, target):
         return "its bits must not vary" if op.kind == "add" else f"{op.kind} has no atomic form"
     if _is_better_sorted(op, target):

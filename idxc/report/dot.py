@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from textwrap import wrap
 
-from idxc.report.explanation import Explanation, Function, Loop, tally
+from idxc.report.explanation import Explanation, FunctionReport, LoopReport, tally
 
 # The fills are translucent, so that they suit a light page and a dark one.
 _KERNEL = 'shape=box, style="rounded,filled", color="#3b82f6", fillcolor="#3b82f62e"'
@@ -31,7 +31,7 @@ def draw(explanation: Explanation) -> str:
     return _digraph(lines)
 
 
-def draw_function(function: Function) -> str:
+def draw_function(function: FunctionReport) -> str:
     return _digraph(_function(function, "f"))
 
 
@@ -39,7 +39,7 @@ def _digraph(lines: Iterable[str]) -> str:
     return "\n".join(["digraph idxc {", *(f"  {line}" for line in (*_STYLE, *lines)), "}"])
 
 
-def _function(function: Function, prefix: str) -> Iterator[str]:
+def _function(function: FunctionReport, prefix: str) -> Iterator[str]:
     def node(name: str) -> str:
         return _quote(f"{prefix} {name}")
 
@@ -67,7 +67,7 @@ def _function(function: Function, prefix: str) -> Iterator[str]:
             yield f"{node(loop.plan)} -> {box} [style=dashed];"
 
 
-def _label(number: int, loop: Loop) -> str:
+def _label(number: int, loop: LoopReport) -> str:
     by_file: dict[str, list[int]] = {}
     for file, _, line in (line.rpartition(":") for line in loop.lines):
         by_file.setdefault(file, []).append(int(line))

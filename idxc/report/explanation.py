@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from idxc.dialects.sizes import Dim, total
+from idxc.dialects.sizes import Dim
 from idxc.report.cost import Cost
 
 if TYPE_CHECKING:
+    from idxc.passes.instrumentation import Remark
     from idxc.report.work import Work
 
 
 @dataclass(frozen=True)
-class Value:
+class ValueReport:
     name: str
     type: str
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanReport:
     name: str
     index: str  # the value that it sorts
     entries: Dim
@@ -30,41 +31,40 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopReport:
     """One fused op or GEMM."""
 
     schedule: str
     fused: tuple[str, ...]
     reads: tuple[str, ...]
-    writes: tuple[Value, ...]
+    writes: tuple[ValueReport, ...]
     plan: str | None
     lines: tuple[str, ...] = ()  # of the user's source
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelReport:
     name: str
-    loops: tuple[Loop, ...]  # several where independent ones share a launch
+    loops: tuple[LoopReport, ...]  # several where independent ones share a launch
 
 
 @dataclass(frozen=True)
-class Function:
+class FunctionReport:
     name: str
     target: str
-    arguments: tuple[Value, ...]
+    arguments: tuple[ValueReport, ...]
     results: tuple[str, ...]
-    plans: tuple[Plan, ...]
-    kernels: tuple[Kernel, ...]
-    unfused_bytes: Dim  # of the intermediate tensors, were the ops run one by one
-    allocated_bytes: Dim  # of those that remain
+    plans: tuple[PlanReport, ...]
+    kernels: tuple[KernelReport, ...]
+    unfused_bytes: int  # of the intermediate tensors, were the ops run one by one
+    allocated_bytes: int  # of those that remain
     source_ops: tuple[str, ...] = ()  # the ATen ops that it came from
     cost: Cost | None = None  # of all its calls, if their sizes are known
     work: Work | None = field(default=None, compare=False, repr=False)  # which gives that
 
     @property
-    def bytes_not_materialised(self) -> Dim:
-        saved = self.unfused_bytes - self.allocated_bytes
-        return max(saved, 0) if isinstance(saved, int) else saved
+    def bytes_not_materialised(self) -> int:
+        return max(self.unfused_bytes - self.allocated_bytes, 0)
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class LeftOp:
 
 
 @dataclass(frozen=True)
-class Graph:
-    functions: tuple[Function, ...]
+class GraphReport:
+    functions: tuple[FunctionReport, ...]
     number: int = 1  # which of Dynamo's graphs
     direction: str = "forward"
     left: tuple[LeftOp, ...] = ()
@@ -89,19 +89,43 @@ class Graph:
     rest_ops: tuple[str, ...] = ()
 
 
+@dataclass
+class Share:
+    """How much of a call idxc runs: of the ops that eager would run, and the bytes they write."""
+
+    our_ops: int = 0
+    all_ops: int = 0
+    our_bytes: int = 0
+    all_bytes: int = 0
+
+    def add(self, written: int, is_ours: bool) -> None:
+        self.our_ops += is_ours
+        self.all_ops += 1
+        self.our_bytes += written * is_ours
+        self.all_bytes += written
+
+    def __str__(self) -> str:
+        percent = 100 * self.our_bytes // (self.all_bytes or 1)
+        ops = f"{self.our_ops} of {_count(self.all_ops, 'op')}"
+        return f"idxc runs {ops}, which write {percent}% of eager's bytes"
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    graphs: tuple[Graph, ...]
+    graphs: tuple[GraphReport, ...]
     breaks: tuple[LeftOp, ...] = ()  # what Dynamo could not trace, and so runs eagerly
     outside: tuple[LeftOp, ...] = ()  # what torch was seen to run, other than the graphs' `left`
     cost: Cost | None = None  # of the call and its backward pass, if its sizes are known
+    remarks: tuple[Remark, ...] = ()
+    share: Share | None = None  # None for a module, all of which idxc runs
+    assumed: Mapping[str, int] = field(default_factory=dict)  # sizes that nothing gave
 
     @property
-    def functions(self) -> list[Function]:
+    def functions(self) -> list[FunctionReport]:
         return [function for graph in self.graphs for function in graph.functions]
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[KernelReport]:
         return [kernel for function in self.functions for kernel in function.kernels]
 
     @property
@@ -109,8 +133,8 @@ class Explanation:
         return [*(op for graph in self.graphs for op in graph.left), *self.outside]
 
     @property
-    def bytes_not_materialised(self) -> Dim:
-        return total(function.bytes_not_materialised for function in self.functions)
+    def bytes_not_materialised(self) -> int:
+        return sum(function.bytes_not_materialised for function in self.functions)
 
     def dot(self) -> str:
         """The kernels and the values between them, for Graphviz."""
@@ -131,11 +155,15 @@ class Explanation:
 
     @property
     def summary(self) -> str:
-        return (
-            f"{_count(len(self.kernels), 'kernel')}; "
-            f"{format_bytes(self.bytes_not_materialised)} not materialised; "
-            f"{_count(len(self.left), 'indexing op')} left to torch"
-        )
+        saved = f"{format_bytes(self.bytes_not_materialised)} not materialised"
+        sizes = ", ".join(f"{name}={size}" for name, size in self.assumed.items())
+        parts = [
+            str(self.share or ""),
+            _count(len(self.kernels), "kernel"),
+            f"{saved} at {sizes}" if sizes else saved,
+            f"{_count(len(self.left), 'indexing op')} left to torch",
+        ]
+        return "; ".join(filter(None, parts))
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -144,6 +172,7 @@ class Explanation:
         for graph in self.graphs:
             yield from _graph_lines(graph)
             yield ""
+        yield from map(str, self.remarks)
         if shared := self._plans_across_functions():
             yield "plans shared between functions:"
             yield from shared
@@ -174,7 +203,7 @@ _PLAN_ORIGINS = {
 }
 
 
-def _graph_lines(graph: Graph) -> Iterator[str]:
+def _graph_lines(graph: GraphReport) -> Iterator[str]:
     inset = "  " if graph.rest else ""
     if graph.rest:
         yield f"graph {graph.number}, {graph.direction}"
@@ -186,7 +215,7 @@ def _graph_lines(graph: Graph) -> Iterator[str]:
         yield f"  the rest, run by {graph.rest}: {tally(graph.rest_ops)}"
 
 
-def _function_lines(function: Function) -> Iterator[str]:
+def _function_lines(function: FunctionReport) -> Iterator[str]:
     arguments = ", ".join(f"{value.name}: {value.type}" for value in function.arguments)
     yield f"{function.name}({arguments}) -> {', '.join(function.results)}, on {function.target}"
     if function.source_ops:
@@ -220,8 +249,8 @@ def tally(names: Iterable[str]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
 
 
-def format_bytes(count: Dim) -> str:
-    return _scaled(count, "B") if isinstance(count, int) and count >= 1000 else f"{count} bytes"
+def format_bytes(count: int) -> str:
+    return _scaled(count, "B") if count >= 1000 else f"{count} bytes"
 
 
 def format_cost(cost: Cost) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -16,35 +16,52 @@ from idxc.dialects.indexing import OCCUPIED, PlanOp
 from idxc.dialects.kernels import FusedOp, GroupOp
 from idxc.dialects.locations import line_of
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
-from idxc.dialects.sizes import Dim, format_shape, product, total
+from idxc.dialects.sizes import Dim, format_shape, product, substitute, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
+from idxc.dialects.typical import estimate, typical_sizes
 from idxc.pipeline import DERIVED, FUSED, SPLIT, lower
 from idxc.program import artifact
-from idxc.report.explanation import Function, Kernel, Loop, Plan, Value
+from idxc.report.explanation import (
+    FunctionReport,
+    KernelReport,
+    LoopReport,
+    PlanReport,
+    ValueReport,
+)
 from idxc.report.work import Work, works_of
 from idxc.targets import Target
 
 
-def describe_module(
-    source: ModuleOp,
-    target: Target,
-    grad: bool = False,
-    jvp: bool = False,
-    has_names: bool = False,
-    start_after: str | None = None,
-) -> tuple[Function, ...]:
-    module = source.clone()
-    lower(module, target, grad=grad, jvp=jvp, start_after=start_after, stop_after=DERIVED)
-    unfused = {function.sym_name.data: _temporary_bytes(function) for function in functions(module)}
-    lower(module, target, start_after=DERIVED, stop_after=SPLIT)
-    # Only now are the two passes of a gradient functions of their own.
-    later = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
-    unfused = later if grad or jvp else later | unfused
-    lower(module, target, start_after=SPLIT, stop_after=FUSED)
-    return tuple(
-        _Describer(function, has_names).describe(work, unfused[work.function.name])
-        for function, work in zip(functions(module), works_of(module, target), strict=True)
-    )
+class Lowered:
+    """A copy of a module, fused. It can then be described at any sizes."""
+
+    def __init__(
+        self,
+        source: ModuleOp,
+        target: Target,
+        grad: bool = False,
+        jvp: bool = False,
+        start_after: str | None = None,
+    ) -> None:
+        module = source.clone()
+        lower(module, target, grad=grad, jvp=jvp, start_after=start_after, stop_after=DERIVED)
+        unfused = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
+        self.typical = {n: size for f in functions(module) for n, size in typical_sizes(f).items()}
+        lower(module, target, start_after=DERIVED, stop_after=SPLIT)
+        # Only now are the two passes of a gradient functions of their own.
+        later = {f.sym_name.data: _temporary_bytes(f) for f in functions(module)}
+        self._unfused = later if grad or jvp else later | unfused
+        lower(module, target, start_after=SPLIT, stop_after=FUSED)
+        self._functions, self.works = list(functions(module)), works_of(module, target)
+
+    def describe(
+        self, sizes: Mapping[str, int], has_names: bool = False
+    ) -> tuple[FunctionReport, ...]:
+        """A size that is not given keeps its name in shapes, and is typical in counts of bytes."""
+        return tuple(
+            _Describer(function, sizes, has_names).describe(work, self._unfused[work.function.name])
+            for function, work in zip(self._functions, self.works, strict=True)
+        )
 
 
 def _base(value: SSAValue) -> SSAValue:
@@ -86,29 +103,38 @@ def _allocated_bytes(function: artifact.Function) -> Dim:
 
 
 class _Describer:
-    def __init__(self, function: FuncOp, has_names: bool) -> None:
+    def __init__(self, function: FuncOp, sizes: Mapping[str, int], has_names: bool) -> None:
         """With `has_names` the arguments' hints are the user's own names, and get no `%`."""
-        self.function = function
+        self.function, self.sizes = function, dict(sizes)
+        # How many rows a sparse gradient has depends on data: at most one for each entry.
+        for plan in (a.type for a in function.args if isinstance(a.type, PlanType)):
+            entries = substitute(plan.entries, sizes)
+            if str(plan.segments).startswith(OCCUPIED) and isinstance(entries, int):
+                self.sizes[str(plan.segments)] = entries
         self.names: dict[SSAValue, str] = {
             a: a.name_hint for a in function.args if has_names and a.name_hint
         }
 
-    def describe(self, work: Work, unfused: Dim) -> Function:
+    def describe(self, work: Work, unfused: Dim) -> FunctionReport:
         block, compiled = self.function.body.block, work.function
         arguments = tuple(map(self._value, block.args))
         launches = [step for step in compiled.steps if isinstance(step, artifact.Launch)]
         launched = [op for op in block.ops if isinstance(op, FusedOp | GroupOp | BmmOp)]
         plans = tuple(self._plans())
         kernels = tuple(
-            Kernel(launch.kernel, tuple(self._loops(op)))
+            KernelReport(launch.kernel, tuple(self._loops(op)))
             for launch, op in zip(launches, launched, strict=True)
         )
         results = tuple(map(self._name, returned(self.function).operands))
-        allocated = _allocated_bytes(compiled)
+        counts = unfused, _allocated_bytes(compiled)
         name, target = f"@{compiled.name}", work.target.name
-        return Function(
-            name, target, arguments, results, plans, kernels, unfused, allocated, work=work
+        before, after = (estimate(self._dim(count), self.function) for count in counts)
+        return FunctionReport(
+            name, target, arguments, results, plans, kernels, before, after, work=work
         )
+
+    def _dim(self, dim: Dim) -> Dim:
+        return substitute(dim, self.sizes)
 
     def _name(self, value: SSAValue) -> str:
         value = _whole(_base(value))
@@ -117,15 +143,15 @@ class _Describer:
             self.names[value] = f"%{hint or len(self.names)}"
         return self.names[value]
 
-    def _value(self, value: SSAValue) -> Value:
+    def _value(self, value: SSAValue) -> ValueReport:
         if isinstance(value.type, PlanType):
-            return Value(self._name(value), "plan")
+            return ValueReport(self._name(value), "plan")
         if isinstance(value.type, SizeType):
-            return Value(self._name(value), f"size {value.type.dim}")
-        shape = format_shape(shape_of(_whole(value)))
-        return Value(self._name(value), f"{dtype_of(value)}{shape}")
+            return ValueReport(self._name(value), f"size {self._dim(value.type.dim)}")
+        shape = format_shape(map(self._dim, shape_of(_whole(value))))
+        return ValueReport(self._name(value), f"{dtype_of(value)}{shape}")
 
-    def _plans(self) -> Iterator[Plan]:
+    def _plans(self) -> Iterator[PlanReport]:
         block = self.function.body.block
         for value in (*block.args, *(result for op in block.ops for result in op.results)):
             if isinstance(value.type, PlanType):
@@ -133,17 +159,18 @@ class _Describer:
                 index, origin = "", "occupied" if is_occupied else "argument"
                 if isinstance(op := value.owner, PlanOp):
                     index, origin = self._index(op.index), "cached" if op.cached else "fresh"
-                yield Plan(self._name(value), index, *value.type.data, origin)  # type: ignore[arg-type, call-arg]
+                entries, segments = map(self._dim, (value.type.entries, value.type.segments))
+                yield PlanReport(self._name(value), index, entries, segments, origin)
 
     def _index(self, index: SSAValue) -> str:
         """An index's name, with the part of it that is meant, as in `edge_index[1]`."""
         starts, value = [], index
         while isinstance(op := value.owner, ViewOp):
-            starts += [op.start] if isinstance(op, SliceOp) else []
+            starts += [self._dim(op.start)] if isinstance(op, SliceOp) else []
             value = op.source
         return self._name(index) + "".join(f"[{start}:]" for start in reversed(starts))
 
-    def _loops(self, op: Operation) -> Iterator[Loop]:
+    def _loops(self, op: Operation) -> Iterator[LoopReport]:
         if isinstance(op, BmmOp):
             yield self._gemm(op)
             return
@@ -154,24 +181,27 @@ class _Describer:
             reads = tuple(dict.fromkeys(map(self._name, (*member.loaded, *member.into))))
             plan = None if member.plan is None else self._name(member.plan)
             fused, lines = tuple(contents_of(member)), _lines(member)
-            yield Loop(_schedule(member, plan), fused, reads, writes, plan, lines)
+            yield LoopReport(_schedule(member, plan, self.sizes), fused, reads, writes, plan, lines)
 
-    def _gemm(self, op: BmmOp) -> Loop:
+    def _gemm(self, op: BmmOp) -> LoopReport:
         plan = None if op.plan is None else self._name(op.plan)
-        sizes = ", ".join(f"{letter}={size}" for letter, size in op.extents().items())
+        sizes = ", ".join(f"{letter}={self._dim(size)}" for letter, size in op.extents().items())
         kind = "strided GEMM" if plan is None else f"a GEMM for each segment of plan {plan}"
         fused = ("gather or scatter",) * (plan is not None) + (f"bmm {op.layout}",)
         fused += ("bias",) * (op.bias is not None)
         reads = tuple(self._name(value) for value in op.operands if is_tensor(value))
-        return Loop(f"{kind}, {sizes}", fused, reads, (self._value(op.result),), plan, _lines(op))
+        return LoopReport(
+            f"{kind}, {sizes}", fused, reads, (self._value(op.result),), plan, _lines(op)
+        )
 
 
 def _lines(op: Operation) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, (line_of(inner.location) for inner in op.walk()))))
 
 
-def _schedule(op: FusedOp, plan: str | None) -> str:
-    axes = ", ".join(f"{axis.role} {axis.extent}" for axis in op.axes) or "one element"
+def _schedule(op: FusedOp, plan: str | None, sizes: Mapping[str, int]) -> str:
+    extents = (f"{axis.role} {substitute(axis.extent, sizes)}" for axis in op.axes)
+    axes = ", ".join(extents) or "one element"
     if plan is not None:
         return f"sorted by plan {plan}; {axes}"
     if op.keys:

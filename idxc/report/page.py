@@ -11,8 +11,8 @@ from idxc.errors import UnsupportedError
 from idxc.report.dot import draw_function
 from idxc.report.explanation import (
     Explanation,
-    Function,
-    Graph,
+    FunctionReport,
+    GraphReport,
     LeftOp,
     format_bytes,
     format_cost,
@@ -53,6 +53,9 @@ def fragment(explanation: Explanation) -> str:
         if shown[0].rest:  # a module has no graphs to tell apart
             parts.append(f"<h3>Graph {number}, {direction}</h3>")
         parts += (part for graph in graphs for part in _graph(graph))
+    if explanation.remarks:
+        remarks = escape("\n".join(map(str, explanation.remarks)))
+        parts.append(f"<details><summary><b>Remarks</b></summary><pre>{remarks}</pre></details>")
     text = "\n".join(['<div style="font-family: system-ui, sans-serif">', *parts, "</div>"])
     return text.encode("ascii", "xmlcharrefreplace").decode()
 
@@ -66,7 +69,7 @@ def _table(title: str, ops: Sequence[LeftOp]) -> Iterator[str]:
         yield "</table>"
 
 
-def _graph(graph: Graph) -> Iterator[str]:
+def _graph(graph: GraphReport) -> Iterator[str]:
     for function in graph.functions:
         saved, kept = map(format_bytes, (function.bytes_not_materialised, function.allocated_bytes))
         note = f"On {function.target}. Not materialised: {saved}. Temporary: {kept}."
@@ -78,7 +81,7 @@ def _graph(graph: Graph) -> Iterator[str]:
         yield _NOTE.format(escape(f"The rest, run by {graph.rest}: {tally(graph.rest_ops)}."))
 
 
-def picture(function: Function) -> str:
+def picture(function: FunctionReport) -> str:
     """An SVG element. It is written again from its tree, so all text in it is escaped."""
     try:
         from pygraphviz import AGraph

@@ -53,6 +53,14 @@ def test_no_two_packages_import_each_other():
     TopologicalSorter(graph).prepare()
 
 
+def test_no_files_of_the_front_end_import_each_other():
+    graph = {}
+    for importer, parts in imports():
+        if importer[0] == "frontend":
+            graph.setdefault(importer, set()).update({tuple(parts), tuple(parts[:-1])})
+    TopologicalSorter(graph).prepare()
+
+
 def test_a_compiled_folder_loads_without_xdsl():
     folder = ROOT / "tests/saved/folders/2"
     code = f"import sys, idxc; idxc.load({str(folder)!r}); assert 'xdsl' not in sys.modules"

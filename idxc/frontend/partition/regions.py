@@ -18,6 +18,7 @@ from idxc.frontend.partition.roles import aten, tensors_of, value_of
 from idxc.frontend.record.recorder import keep_gradient
 from idxc.jit.compiled import CompiledModule, Influences
 from idxc.jit.sparse_module import module_for
+from idxc.passes.instrumentation import is_instrumented
 
 MAX_REMEMBERED = 512
 # Equal regions, such as those of a model's layers, share their kernels.
@@ -47,7 +48,7 @@ def make_region(
     key = str(imported.function), *settings.values()
     artifact = {"name": "idxc_region", "encoding": "string"}
     private.log_for_trace("artifact", lambda: artifact, payload_fn=lambda: key[0])
-    if key not in _remembered:
+    if key not in _remembered or is_instrumented():  # which must see every pass run
         if len(_remembered) >= MAX_REMEMBERED:
             del _remembered[next(iter(_remembered))]
         for argument, node in zip(imported.function.args, inputs, strict=False):

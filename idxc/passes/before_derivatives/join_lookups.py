@@ -19,6 +19,7 @@ from idxc.dialects.sizes import product, total
 from idxc.dialects.types import shape_of
 from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
+from idxc.passes.instrumentation import applied
 from idxc.passes.move_products.factors import indexed_shape
 from idxc.passes.simplify import simplify
 from idxc.targets import Target
@@ -35,6 +36,7 @@ class JoinLookups(IdxPass):
             if len(lookups_in(function)) > 1 or _worth_joining(function):
                 simplify(function)  # so that equal lookups are one
                 for op in _worth_joining(function):
+                    applied(op, "its gradient shares a scatter with other lookups in its table")
                     op.properties["joined"] = UnitAttr()
 
 

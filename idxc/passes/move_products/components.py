@@ -19,6 +19,7 @@ from idxc.dialects.shapes import BroadcastOp, ConcatOp, ReshapeOp, SliceOp, with
 from idxc.dialects.sizes import Dim
 from idxc.dialects.types import shape_of
 from idxc.passes.gemm_views import Atom, leaves, replace, sizes
+from idxc.passes.instrumentation import applied
 from idxc.passes.move_products.factors import (
     behind_views,
     is_movable,
@@ -46,6 +47,8 @@ def scatter_by_components(op: ScatterAddOp) -> bool:
     pieces = [_with_components(build, piece) for piece in concat.pieces]
     if not any(map(_count, pieces)) or not pays(op, concat.shape[0], rows):
         return False
+
+    applied(op, "each component is scattered by itself, and they are joined on the table's side")
 
     def scattered(updates: SSAValue) -> SSAValue:
         zeros = build.constant(0, (rows, shape_of(updates)[1]), op.dtype)

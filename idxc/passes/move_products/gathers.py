@@ -20,7 +20,9 @@ from idxc.dialects.indexing import GatherOp
 from idxc.dialects.shapes import BroadcastOp, ConcatOp
 from idxc.dialects.sizes import Dim, product, total
 from idxc.dialects.types import dtype_of, shape_of
+from idxc.dialects.typical import estimate
 from idxc.passes.gemm_views import Atom, Groups, Product, Side, flatten, leaves, replace
+from idxc.passes.instrumentation import applied, missed
 from idxc.passes.move_products.factors import (
     behind_views,
     contract,
@@ -112,6 +114,7 @@ class _Mover:
             others = [atom for atom in data.atoms if atom is not depth[0]]
             after = total(atom.size * _count_moved(others, rows) for _, atom, rows in pieces)
             if not pays(self.whole.op, count(data.atoms), self.cost * after):
+                missed(self.whole.op, "its pieces would be in f32, which costs too much")
                 return []
         terms = []
         start: Dim = 0
@@ -140,12 +143,19 @@ class _Mover:
 
     def _rows(self, side: Side) -> _Rows | None:
         rows = _rows_of(side)
+        if rows is None and _combines_gathers(side.value):
+            missed(self.whole.op, "its operand mixes rows by several indices, which could cancel")
         if rows is None or not set(rows.entries).issubset(leaves(self.free)):
             return None
         # With no matrix on the other side the product is a pass over the rows, and fuses as it is.
-        has_matrix = self.whole.free(self.weights) and self.whole.summed
-        after = self.cost * product(indexed_shape(rows.gather))
-        return rows if has_matrix and pays(self.whole.op, count(rows.entries), after) else None
+        if not (self.whole.free(self.weights) and self.whole.summed):
+            return None
+        op, entries, table = self.whole.op, count(rows.entries), product(indexed_shape(rows.gather))
+        if pays(op, entries, self.cost * table):
+            return rows
+        widening = f", at {self.cost} times the cost in f32" * (self.cost > 1)
+        missed(op, f"{_counts(op, entries, table)}{widening} would not save a fifth of the work")
+        return None
 
     def _kept(self, side: Side, weights: Side) -> SSAValue:
         wanted, side = self.whole.computed, converted(self.build, side, self.whole.op.dtype)
@@ -160,6 +170,8 @@ class _Mover:
     def _moved(self, rows: _Rows, weights: Side, bias: Side | None = None) -> SSAValue:
         build, gather, entries = self.build, rows.gather, rows.entries
         segments = [Atom(size) for size in indexed_shape(gather)]
+        counts = _counts(self.whole.op, count(entries), count(segments))
+        applied(self.whole.op, f"it moves before its gather, to {counts}")
         groups = list(rows.side.groups)
         groups[rows.entry_axes] = one_axis_each(segments)
         features = [atom for atom in self.whole.computed if atom not in entries]
@@ -167,6 +179,15 @@ class _Mover:
         table = self._contract(Side(source, groups), weights, segments + features, bias)
         found = build.gather(table.value, gather.indices, 0, *gather.manner)
         return Side(found, [entries + features]).arranged(build, self.whole.computed)
+
+
+def _counts(op: BmmOp, entries: Dim, rows: Dim) -> str:
+    return f"about {estimate(rows, op):,} rows in place of {estimate(entries, op):,}"
+
+
+def _combines_gathers(value: SSAValue) -> bool:
+    inputs = value.owner.inputs if isinstance(value.owner, ElementwiseOp) else ()
+    return len({v.owner.indices for v in inputs if isinstance(v.owner, GatherOp)}) > 1
 
 
 def _count_moved(atoms: list[Atom], rows: _Rows | None) -> Dim:

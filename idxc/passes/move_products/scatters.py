@@ -20,6 +20,7 @@ from idxc.dialects.indexing import ScatterAddOp
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import shape_of, tensor_type
 from idxc.passes.gemm_views import Atom, Groups, Side, flatten, replace, sizes
+from idxc.passes.instrumentation import applied, missed
 from idxc.passes.move_products.factors import (
     behind_views,
     contract,
@@ -71,7 +72,9 @@ def move_after_scatter(op: ScatterAddOp) -> list[ScatterAddOp] | None:
         after = product(indexed_shape(op)) * count(kept + weights)
         after *= widening_cost(term.product.dtype, dtype, *layer)
         if pays(op, before, after + SCATTERED_ELEMENT * count([*entries, *varying])):
+            applied(term.product, "it moves after its scatter, where there are fewer rows")
             return _rewrite(op, term, groups, span, kept, dtype)
+        missed(term.product, "after its scatter it would not save a fifth of the work")
     return None
 
 

@@ -14,7 +14,15 @@ from paths import EXAMPLES
 
 import idxc
 from idxc.api.explain import explain_module
-from idxc.report.explanation import Explanation, Function, Graph, Kernel, LeftOp, Loop, Value
+from idxc.report.explanation import (
+    Explanation,
+    FunctionReport,
+    GraphReport,
+    KernelReport,
+    LeftOp,
+    LoopReport,
+    ValueReport,
+)
 from idxc.source import read_module
 from idxc.targets import find_target
 
@@ -52,6 +60,37 @@ def test_a_plan_that_both_passes_use():
     x, _, i, _ = arguments()
     assert "1000 entries in 50 segments, passed in from the forward pass" in str(
         idxc.explain(fn, x, i)
+    )
+
+
+def test_remarks_say_at_the_users_line_why_a_layer_moved_or_stayed():
+    def layer(x, w, i, j):
+        messages = (x[i] @ w).relu()
+        return torch.zeros_like(x).index_add(0, j, messages)
+
+    def remarks(edges):
+        given = torch.ones(NODES, 32), torch.ones(32, 32), *torch.randint(NODES, (2, edges))
+        return [str(r) for r in idxc.explain(layer, *given).remarks if "move" in r.pass_name]
+
+    start = f"test_explain.py:{layer.__code__.co_firstlineno + 1}: remark: move-products"
+    moved = f"{start} applied: it moves before its gather, to about 50 rows in place of 1,000"
+    assert remarks(1000) == remarks(1000) == [moved]
+    [stayed] = remarks(40)
+    assert stayed.startswith(f"{start} missed: about 50 rows in place of 40 would not save")
+
+
+def test_a_masks_count_is_a_number_and_the_headline_has_torchs_share():
+    def fn(x, i):
+        kept = i[i < 10]
+        return x[kept].exp().sum(0), x.sort().values
+
+    x, i = torch.ones(NODES, WIDTH), torch.arange(NODES).repeat(2)
+    explanation = idxc.explain(fn, x, i, options={"rest": "eager"})
+    assert "i64[20]" in str(explanation) and not re.search(r"\bN\d", str(explanation))
+    assert explanation.bytes_not_materialised == 2 * 20 * WIDTH * 4
+    ours, torchs = (2 * 20 + 1) * WIDTH * 4 + 100, 20 * 8 + NODES * WIDTH * 12
+    assert explanation.summary.startswith(
+        f"idxc runs 4 of 6 ops, which write {100 * ours // (ours + torchs)}% of eager's bytes"
     )
 
 
@@ -160,11 +199,13 @@ def test_without_pygraphviz_a_notebook_gets_text_and_a_page_says_what_to_install
 
 def test_names_from_the_program_are_only_text():
     name = "<script>'é\"\\&lt;-->"
-    value = Value(name, name)
-    loop = Loop(name, (name,), (name,), (value,), None, (f"{name}:3",))
-    function = Function(name, name, (value,), (name,), (), (Kernel(name, (loop,)),), 0, 0)
+    value = ValueReport(name, name)
+    loop = LoopReport(name, (name,), (name,), (value,), None, (f"{name}:3",))
+    function = FunctionReport(
+        name, name, (value,), (name,), (), (KernelReport(name, (loop,)),), 0, 0
+    )
     left = (LeftOp(name, name, name),)
     tags, text = page_of(
-        Explanation((Graph((function,), 1, "forward", left, name, (name,)),)).html()
+        Explanation((GraphReport((function,), 1, "forward", left, name, (name,)),)).html()
     )
     assert "script" not in tags and text.count(name) == text.count("<script>") >= 12

@@ -6,8 +6,9 @@ import pytest
 from paths import EXAMPLES
 
 from idxc.cli import main
-from idxc.pipeline import PASSES
-from idxc.source import parse_module
+from idxc.pipeline import PASSES, lower
+from idxc.source import parse_module, read_module
+from idxc.targets import find_target
 
 ATTENTION = EXAMPLES / "graph_attention.mlir"
 
@@ -55,3 +56,9 @@ def test_remarks_give_the_line_and_follow_the_target(idxc_says):
     assert idxc_says(*words, "--remarks").err.startswith(f"{start} missed: not sorted, as atomic")
     assert idxc_says(*words, "--remarks", "--no-atomics").err.startswith(f"{start} applied: sorted")
     assert not idxc_says(*words).err
+
+
+def test_the_default_passes_are_those_of_compile(idxc_says):
+    printed = idxc_says("opt", ATTENTION, "-p", "default", "--grad").out
+    assert printed == f"{lower(read_module(ATTENTION), find_target(), grad=True)!s}\n"
+    assert main(["opt", str(ATTENTION), "-p", "fuse", "--grad"]) == 1
