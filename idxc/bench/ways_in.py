@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -52,9 +53,12 @@ def _step(run: Callable[..., Any], args: Sequence[Any], sources: Sequence[Tensor
 def compare(name: str, seconds: float, is_full: bool) -> str:
     torch.compiler.reset()
     torch.manual_seed(0)
-    example = MODELS[name](is_full)
-    model, args = example.model, example.inputs(0)
-    exported = export(model, args)
+    try:
+        example = MODELS[name](is_full)
+        model, args = example.model, example.inputs(0)
+        exported = export(model, args)
+    except IdxcError as error:  # its library is missing, or it does not import
+        return f"skipped: {str(error).splitlines()[0][:100]}"
     # `idxc compile --grad` differentiates by every float argument, buffers included.
     sources = [t.requires_grad_() for t in exported.arguments if t.is_floating_point()]
     program = compile_module(parse_module(str(exported.module)), find_target(), grad=True)
@@ -85,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := [name for name in options.models if name not in known]:
         parser.error(f"unknown model {unknown[0]!r}: choose from {', '.join(known)}")
     keep_freed_memory()
+    warnings.filterwarnings("ignore", message="Sparse")
     times = f"{'traced ms':>11}{'import ms':>11}{'ratio':>8}" if options.seconds else ""
     print(f"{'launches':20}{'traced':>9}{'imported':>9}{'shared':>9}{times}")
     status = 0
@@ -92,9 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             row = compare(name, options.seconds, not options.tiny)
         except IdxcError as error:
-            is_skipped = isinstance(error, idxc.UnsupportedError | idxc.ToolchainError)
-            row = f"{'skipped' if is_skipped else 'error'}: {str(error).splitlines()[0][:100]}"
-            status |= not is_skipped
+            row, status = f"error: {error}", 1
         print(f"{name:20}{row}", flush=True)
     return status
 

@@ -32,7 +32,7 @@ def hints_for(symbols: Symbols, nodes: Iterable[Node]) -> dict[str, int]:
 def note_masks(graph: Graph) -> None:
     """Has each size that a mask gives, or `unique` and its kin, inherit that operand's length."""
     for node in graph.nodes:
-        sizes = [size for tensor in _tensors(node) for size in tensor.shape]
+        sizes: list[Any] = [size for tensor in _tensors(node) for size in tensor.shape]
         for size in (size.node for size in sizes if isinstance(size, torch.SymInt)):
             if size.hint is not None or not size.expr.is_Symbol:
                 continue

@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 
 from idxc.dialects.builder import functions
 from idxc.dialects.indexing import IndexedOp, SegmentIdsOp
-from idxc.dialects.sizes import names_in
+from idxc.dialects.sizes import Shape, names_in
 from idxc.dialects.types import PlanType, shape_of
 from idxc.dialects.typical import DEFAULT_SIZE, set_typical, typical_sizes
 from idxc.dialects.verifier import bound_names
@@ -34,7 +34,8 @@ def _counts(function: FuncOp) -> Iterator[tuple[str, str]]:
     """Pairs of a name in an index's count of entries, and another in its count of segments."""
     block = function.body.block
     plans = (v.type for v in (*block.args, *(r for op in block.ops for r in op.results)))
-    shapes = [((p.entries,), (p.segments,)) for p in plans if isinstance(p, PlanType)]
+    shapes: list[tuple[Shape, Shape]] = []
+    shapes += [((p.entries,), (p.segments,)) for p in plans if isinstance(p, PlanType)]
     for op in block.ops:
         if isinstance(op, IndexedOp):
             indexed = shape_of(op.operands[0])[op.axis : op.axis + len(op.indices)]
