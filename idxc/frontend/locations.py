@@ -50,6 +50,11 @@ def _is_generated(name: str) -> bool:
     return len(rest) > 1 and _is_installed(getattr(sys.modules.get(package), "__file__", "") or "")
 
 
+def is_framework_file(name: str) -> bool:
+    """Whether it is torch's or idxc's."""
+    return name.startswith(_FRAMEWORK[:2])
+
+
 @cache
 def is_user_file(name: str) -> bool:
     is_known = name.startswith((*_FRAMEWORK, sysconfig.get_path("stdlib")))

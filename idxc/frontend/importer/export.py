@@ -7,23 +7,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from xdsl.dialects.builtin import ModuleOp
 
 from idxc.autodiff.links import set_positions
 from idxc.dialects.locations import set_name
-from idxc.dialects.sizes import Dim, Size, is_never_negative
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.importer.graph import describe
 from idxc.frontend.importer.items import ItemImporter
+from idxc.frontend.importer.requirements import exclude_sizes, require_guards
 from idxc.frontend.locations import user_name
 from idxc.frontend.record.effects import is_random
 from idxc.frontend.record.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
+from idxc.frontend.record.small_sizes import SmallSizes
 from idxc.frontend.record.standins import Policy, StandIns, row_policy
 from idxc.frontend.record.trace import modules_behind, record, with_static_fallback
 from idxc.frontend.rules.constants import emit_runs, runs_of
@@ -117,8 +116,11 @@ def _export(
         declare(tensor, is_argument=False)
     declared = len(stand_ins.all)
 
+    small_sizes = SmallSizes(recorder.graph, stand_ins.shape_env)
+
     def call() -> list[Node]:
-        results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
+        with small_sizes.watching():
+            results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
         tensors = [result for result in results if torch.is_tensor(result)]
         return [recorder.node_of(stand_ins.fake_of(tensor)) for tensor in tensors]
 
@@ -148,8 +150,8 @@ def _export(
         elif node.op == "call_function":
             importer.emit(node)
     results = [importer.result(node).dense() for node in outputs]
-    for guard in dict.fromkeys(guard.expr for guard in stand_ins.shape_env.guards):
-        _require(importer, guard.xreplace(stand_ins.shape_env.replacements))
+    require_guards(importer, stand_ins.shape_env)
+    exclude_sizes(importer, small_sizes.excluded())
     function, sizes = importer.finish("main", results)
     if sizes:
         raise UnsupportedError(f"no input has the size {importer.size_named(sizes[0])}")
@@ -165,28 +167,3 @@ def _export(
     if weights := range(input_count, len(arguments)):
         set_positions(function, "weights", weights)
     return Exported(ModuleOp([function]), tuple(arguments))
-
-
-def _require(importer: ItemImporter, guard: Any) -> None:
-    """Has the module test what the model's Python took for granted about sizes."""
-    if guard is sympy.true or free_unbacked_symbols(guard):
-        return
-    if isinstance(guard, sympy.And):
-        for part in guard.args:
-            _require(importer, part)
-        return
-    if not isinstance(guard, sympy.Rel):
-        raise UnsupportedError(f"a module cannot test that {guard}")
-    left, right = (importer.symbols.polynomial(side) for side in guard.args)
-    gap = left - right
-    margins: dict[str, list[Dim]] = {
-        "==": [gap, -gap],
-        "!=": [gap * gap - 1],
-        ">=": [gap],
-        ">": [gap - 1],
-        "<=": [-gap],
-        "<": [-gap - 1],
-    }
-    for margin in margins[guard.rel_op]:
-        if isinstance(margin, Size) and not is_never_negative(margin):
-            importer.builder.require(margin, f"the model needs {left} {guard.rel_op} {right}")

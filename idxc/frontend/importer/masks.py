@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -19,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from idxc.dialects.dtypes import BOOL, I64
 from idxc.dialects.shapes import replaced
 from idxc.dialects.sizes import product
-from idxc.errors import UnsupportedError
+from idxc.errors import IndexRangeError, UnsupportedError
 from idxc.frontend.importer.graph import Importer, fake_value, is_tensor_node, schema_arguments
 from idxc.frontend.record.functionalize import name_of
 from idxc.frontend.rules.registry import RULES, Call, OpClass, overloads
@@ -228,6 +230,8 @@ class MaskImporter(Importer):
         kind = _REDUCTIONS[op]
         x = x.to(BOOL) if name_of(op) in ("any", "all") else x
         arguments[0] = self._fill(x, fakes[0], x.dtype.identity(kind))
+        if name_of(op) in ("amax", "amin", "max", "min"):
+            return partial(self._extreme, emit)
         if name_of(op) != "mean":
             return emit
 
@@ -236,6 +240,20 @@ class MaskImporter(Importer):
             return emit(call, filled, *rest) / emit(call, ones, *rest)  # type: ignore[operator]
 
         return mean
+
+    def _extreme(self, emit: Any, call: Call, filled: Term, *rest: Any) -> Term:
+        """Eager has no maximum or minimum of no rows."""
+        result: Term = emit(call, filled, *rest)
+        origin = f"{IndexRangeError.VALUE_PREFIX}{call.origin}: its mask selects no element"
+        reduced = [dim % filled.rank for dim in rest[0]] if rest and rest[0] else range(filled.rank)
+        for axis, size in self.masked_axes(call.fakes[0]).items():
+            if axis in reduced:
+                is_empty = (self.masks[size][0].to(I64).reduce("add", [0]) < 1).to(I64)
+                zero = replace(
+                    is_empty, core=self.builder.check_index(is_empty.core, 1, False, origin)
+                )
+                result = where(zero < 1, result, 0)
+        return result
 
     def _loss(self, op: Any, arguments: list[Any], fake: Any, reduction: int) -> Any:
         emit: Any = RULES[op].emit

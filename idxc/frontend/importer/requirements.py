@@ -1,0 +1,56 @@
+"""Has a module test all that its trace took for granted about sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from idxc.dialects.sizes import Dim, Size, is_never_negative, total
+from idxc.errors import UnsupportedError
+from idxc.frontend.importer.graph import Importer
+from idxc.frontend.record.small_sizes import Sizes
+
+
+def require_guards(importer: Importer, shape_env: ShapeEnv) -> None:
+    for guard in dict.fromkeys(guard.expr for guard in shape_env.guards):
+        _require(importer, guard.xreplace(shape_env.replacements))
+    # An argument keeps its name for a size that a later op's import found to equal another.
+    for symbol, equal in shape_env.replacements.items():
+        if symbol in importer.symbols.names:
+            _require(importer, sympy.Eq(symbol, equal, evaluate=False))
+
+
+def exclude_sizes(importer: Importer, excluded: Iterable[Sizes]) -> None:
+    """The module refuses a call that has every size of one of these sets."""
+    for sizes in excluded:
+        dims = {importer.symbols.polynomial(symbol): value for symbol, value in sizes.items()}
+        distance = total(dim * dim - 2 * dim + 1 if value else dim for dim, value in dims.items())
+        needs = " or ".join(f"{dim} != {value}" for dim, value in dims.items())
+        importer.builder.require(distance - 1, f"the model was traced for {needs}")
+
+
+def _require(importer: Importer, guard: Any) -> None:
+    if guard is sympy.true or free_unbacked_symbols(guard):
+        return
+    if isinstance(guard, sympy.And):
+        for part in guard.args:
+            _require(importer, part)
+        return
+    if not isinstance(guard, sympy.Rel):
+        raise UnsupportedError(f"a module cannot test that {guard}")
+    left, right = (importer.symbols.polynomial(side) for side in guard.args)
+    gap = left - right
+    margins: dict[str, list[Dim]] = {
+        "==": [gap, -gap],
+        "!=": [gap * gap - 1],
+        ">=": [gap],
+        ">": [gap - 1],
+        "<=": [-gap],
+        "<": [-gap - 1],
+    }
+    for margin in margins[guard.rel_op]:
+        if isinstance(margin, Size) and not is_never_negative(margin):
+            importer.builder.require(margin, f"the model needs {left} {guard.rel_op} {right}")
