@@ -19,11 +19,13 @@ from idxc.api.function import MISS, UNFIT
 from idxc.errors import UnsupportedError
 from idxc.frontend.execute import steps
 from idxc.frontend.execute.code import Code
+from idxc.frontend.execute.replay import keeping_earlier_writes
 from idxc.frontend.locations import user_name
 from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved, carve
 from idxc.frontend.partition.regions import Region
 from idxc.frontend.record.effects import MAX_INLINE_RUNS, finish, is_random, parts_of, plain_tensors
+from idxc.frontend.record.failures import assumed_of_data
 from idxc.frontend.record.recorder import Recorder
 from idxc.frontend.record.standins import Policy, StandIn, StandIns, row_policy, static_policy
 from idxc.frontend.record.table_ops import StepRecorder
@@ -179,6 +181,10 @@ class _Tracer:
         result, changed = record(self.stand_ins, call, fn, self.modules)
         if changed:
             raise UnsupportedError(f"it sets the attribute {changed[0]}")
+        if self.recorder.writes_in_checkpoint and self.recorder.is_tracking:
+            raise UnsupportedError(
+                "a checkpoint writes in place, and would again in the backward pass"
+            )
         return result
 
     def _name_of(self, value: Any) -> Any:
@@ -238,10 +244,15 @@ class _Tracer:
         if guard := is_unfit or steps.aliasing_test(code, carved, inputs):
             code.lines.append(f"if {guard}: return {hold(UNFIT)}")
         code.lines += [f"{inputs[node]}.requires_grad_()" for node in self.recorder.new_leaves]
+        code.assumed = assumed_of_data(carved.recording.graph, stand_ins.shape_env)
         names = steps.write_draws(code, carved, inputs)
         is_forced = self.recorder.is_tracking and not torch.is_grad_enabled()
         with code.block("with torch.enable_grad():") if is_forced else nullcontext():
-            with code.block("try:"), steps.without_autocast(code, private.has_autocast()):
+            with (
+                code.block("try:"),
+                steps.without_autocast(code, private.has_autocast()),
+                keeping_earlier_writes(code, carved.recording, names),
+            ):
                 steps.write_eager_steps(code, carved, names, call_of=self._call_of)
             retry = "raise" if carved.changed_by_steps else f"return {hold(UNFIT)}"
             code.lines.append(f"except {hold(UnsupportedError)}: {retry}")

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from idxc.autodiff.functions import results_of
+from idxc.dialects.indexing import PlanOp
 from idxc.dialects.launches import LaunchOp
 from idxc.jit.compiled import CompiledModule
 from idxc.passes.plan_buffers import is_last_read, launch_order
@@ -72,8 +73,15 @@ class InPlaceModule(CompiledModule):
 
 def _can_share(result: SSAValue, argument: SSAValue) -> bool:
     launch = result.owner
-    # A bad index must leave the input as it was, so the kernel may have no checks.
+    # A bad index must leave the input as it was, so no check may come in or after the kernel.
     if not isinstance(launch, LaunchOp) or len(launch.results) > 1 or launch.origins:
         return False
     assert launch.parent is not None
-    return is_last_read(argument, launch, 0, launch_order(launch.parent))
+    order = launch_order(launch.parent)
+    if any(_may_fail(op) and op is not launch and order[op] >= order[launch] for op in order):
+        return False
+    return is_last_read(argument, launch, 0, order)
+
+
+def _may_fail(op: Operation) -> bool:
+    return isinstance(op, PlanOp) or (isinstance(op, LaunchOp) and bool(op.origins or op.plan))

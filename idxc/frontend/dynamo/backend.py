@@ -13,19 +13,20 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.utils.checkpoint import checkpoint
 
 from idxc import torch_private as private
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.dynamo.watch import Watch, refuse, unwatched
 from idxc.frontend.execute import inductor, steps
 from idxc.frontend.execute.code import Code
+from idxc.frontend.execute.replay import keeping_earlier_writes
 from idxc.frontend.locations import source_line
 from idxc.frontend.options import Options
 from idxc.frontend.partition.roles import ANCHORS, producer_of, role_of, value_of
 from idxc.frontend.record.effects import parts_of, plain_tensors
 from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.frontend.split import hoist_masks, sparse_products
+from idxc.frontend.split.checkpoints import checkpointed
 from idxc.frontend.split.cuda_graphs import wants_cuda_graphs
 from idxc.frontend.split.nodes import (
     CHECKPOINT,
@@ -77,10 +78,12 @@ installed = patches.install(watch_strictly)
 
 def split_graph(graph: GraphModule, options: Options) -> Split:
     """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
-    if not hoist_masks.has_unknown_size(graph.graph.nodes):
-        return split(graph, options, private.is_transformed())
+    # First, since a count that Dynamo has taken to equal another size is no longer unknown.
     if patches.is_trying_masks() and hoist_masks.assumes_sizes(graph.graph):
         raise patches.BreakAtMasks
+    if not hoist_masks.has_unknown_size(graph.graph.nodes):
+        return split(graph, options, private.is_transformed())
+    hoist_masks.leave_what_needs_rows(graph.graph)
     hoist_masks.apply_masks_first(graph.graph)
     parts = split(graph, options, private.is_transformed())
     for part in parts.parts if patches.is_trying_masks() else ():
@@ -89,7 +92,7 @@ def split_graph(graph: GraphModule, options: Options) -> Split:
             nodes = [part.node] if is_lost else []
         else:
             is_lost = bool(part.carved.left) or uses_inductor(part, parts, options)
-            nodes = part.nodes if is_lost or hoist_masks.repeats_along_mask(part.recording) else []
+            nodes = part.nodes if is_lost else []
         if hoist_masks.has_unknown_size(nodes):
             raise patches.BreakAtMasks
     return parts
@@ -160,9 +163,9 @@ class Builder:
         node, report = part.node, self.report
         made = graph.node_copy(node, copies.__getitem__)
         if part.is_compiled:
-            bodies = [self.build(body) for body in part.bodies]
+            bodies = [_hidden_from_dynamo(self.build(body)) for body in part.bodies]
             if name_of(node) == CHECKPOINT:
-                call = partial(checkpoint, *bodies, use_reentrant=False)
+                call = checkpointed(node, *bodies)
             else:
                 counts = [len(b.module.graph.find_nodes(op="placeholder")) for b in part.bodies]
                 call = partial(cast(Run, node.target), *map(calling, bodies, counts))
@@ -181,6 +184,12 @@ class Builder:
             if any(isinstance(example_of(n), Tensor) for n in node.all_input_nodes):
                 made.op, made.target = "call_function", watched
         return made
+
+
+def _hidden_from_dynamo(body: Run) -> Run:
+    """Autograd runs a body under Dynamo, where a compiled function asks for a gradient."""
+    hidden: Run = private.disable_dynamo(lambda *arguments: body(*arguments))
+    return hidden
 
 
 def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
@@ -231,7 +240,11 @@ def compile_stretch(
         reason = code.hold("they write to a tensor that shares memory with another")
         code.lines.append(f"if {shares}: return {code.hold(fall_back)}({reason}, {parameters})")
     names = steps.write_draws(code, carved, inputs)
-    with code.block("try:"), steps.without_autocast(code, stretch.has_autocast):
+    with (
+        code.block("try:"),
+        steps.without_autocast(code, stretch.has_autocast),
+        keeping_earlier_writes(code, recording, names),
+    ):
         if has_inductor:
             inductor.write_call(code, stretch, names, owners, options.inductor)
         else:

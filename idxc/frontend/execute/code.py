@@ -26,6 +26,7 @@ class Code:
         self.holders: dict[sympy.Symbol, str] = {}  # how to read each symbol
         self._reads: dict[sympy.Symbol, str] = {}  # those that the function reads as it starts
         self._count = 0
+        self.assumed: list[sympy.Basic] = []  # each is tested as soon as its symbols are known
 
     def hold(self, value: Any) -> str:
         self.scope[name := f"held{len(self.scope)}"] = value
@@ -53,6 +54,10 @@ class Code:
             if symbol not in self.holders:
                 (lines or self.lines).append(f"{symbol} = {source}{access}")
                 self.holders[symbol] = str(symbol)
+        for fact in [fact for fact in self.assumed if fact.free_symbols <= self.holders.keys()]:
+            self.assumed.remove(fact)
+            error = f"{self.hold(UnsupportedError)}({self.hold(f'it was recorded for {fact}')})"
+            self.lines.append(f"if not {self.expression(fact)}: raise {error}")
 
     def expression(self, expr: sympy.Basic) -> str:
         def spell(symbol: sympy.Symbol) -> str:

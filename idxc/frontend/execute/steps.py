@@ -56,12 +56,12 @@ def _permuted(source: str, order: Sequence[int]) -> str:
     return source if list(order) == sorted(order) else f"{source}.permute{tuple(order)}"
 
 
-def _write_op(code: Code, node: Node, names: Names) -> None:
+def write_op(code: Code, node: Node, names: Names) -> None:
     def known(item: Any) -> str | None:
         if not isinstance(item, Node):
             return None
         if item not in names:  # a draw's operand, which is blank
-            _write_op(code, item, names)
+            write_op(code, item, names)
         return names[item]
 
     if node.target is constant:
@@ -107,7 +107,7 @@ def without_autocast(code: Code, is_on: bool) -> AbstractContextManager[None]:
 def write_draws(code: Code, carved: Carved, inputs: Names) -> Names:
     names = dict(inputs)
     for node in carved.draws:
-        _write_op(code, node, names)
+        write_op(code, node, names)
     return names
 
 
@@ -120,7 +120,7 @@ def write_steps(code: Code, carved: Carved, names: Names, call_of: CallOf) -> No
         if isinstance(step, Region):
             _write_region(code, step, names, call_of(step), changing)
         else:
-            _write_op(code, step, names)
+            write_op(code, step, names)
         dead = [names[n] for n in operands_of(step) if last_use[n] is step and n not in kept]
         code.lines += [f"del {', '.join(dead)}"] if dead else []
 
@@ -196,6 +196,8 @@ def write_effects(code: Code, carved: Carved, inputs: Names, made: Names) -> Kno
         return code.assign(source) if output.views else source
 
     def known(item: Any) -> str | None:
+        if isinstance(item, Node):
+            return names[item]
         if isinstance(item, Tensor) and id(item) not in spelled:
             if output := carved.recording.outputs.get(id(item)):
                 spelled[id(item)] = view(output)

@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
+from idxc.dialects.builder import Builder
 from idxc.dialects.sizes import Dim, Size, is_never_negative, total
 from idxc.errors import UnsupportedError
 from idxc.frontend.importer.graph import Importer
@@ -25,11 +26,13 @@ def require_guards(importer: Importer, shape_env: ShapeEnv) -> None:
 
 def exclude_sizes(importer: Importer, excluded: Iterable[Sizes]) -> None:
     """The module refuses a call that has every size of one of these sets."""
+    first = importer.block.first_op  # so that the interpreter, too, gives this reason
+    builder = importer.builder if first is None else Builder.before(first)
     for sizes in excluded:
         dims = {importer.symbols.polynomial(symbol): value for symbol, value in sizes.items()}
         distance = total(dim * dim - 2 * dim + 1 if value else dim for dim, value in dims.items())
         needs = " or ".join(f"{dim} != {value}" for dim, value in dims.items())
-        importer.builder.require(distance - 1, f"the model was traced for {needs}")
+        builder.require(distance - 1, f"the model was traced for {needs}")
 
 
 def _require(importer: Importer, guard: Any) -> None:

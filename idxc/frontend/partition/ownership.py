@@ -18,17 +18,22 @@ from idxc.frontend.partition.roles import (
     ANCHORS,
     FREE,
     FUSIBLE,
+    REFUSAL,
     Role,
     Roles,
     aten,
     has_gpu_tensors,
+    is_view,
     packet_of,
     producer_of,
     role_of,
+    tensors_of,
     value_of,
     widest_operands,
 )
+from idxc.frontend.record.effects import binds_size, unbacked_symbols
 from idxc.frontend.record.small_writes import size_hint
+from idxc.frontend.rules.registry import RULES
 
 # A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
 MAX_RECOMPUTED_DEPTH = 32
@@ -72,6 +77,7 @@ def is_taken_whole(nodes: Sequence[Node]) -> bool:
 def choose_ownership(graph: Graph, options: Options) -> Ownership:
     nodes, roles = list(graph.nodes), Roles(has_gpu_tensors(graph.nodes))
     ownership = Ownership(roles, options.takes_all)
+    _leave_repeats_along_masks(nodes)
     for node in nodes:
         if roles.of(node) in ANCHORS:
             if (reason := roles.obstacle(node)) is None:
@@ -86,6 +92,28 @@ def choose_ownership(graph: Graph, options: Options) -> Ownership:
         work = (n for n in work if not (options.leaves_tuned and packet_of(n) in _TUNED_IN_TORCH))
         ownership.taken.update(node for node in work if roles.obstacle(node) is None)
     return ownership
+
+
+def _leave_repeats_along_masks(nodes: Sequence[Node]) -> None:
+    """Torch keeps the work on one value that is repeated for each of a mask's rows.
+
+    A region would do it only once. With no rows its gradient would then be 0 times a slope that may
+    be infinite, where eager has no terms at all.
+    """
+    varying: set[Node] = set()
+    repeated: set[Node] = set()
+    for node in nodes:
+        if not unbacked_symbols(node) and repeated.isdisjoint(node.all_input_nodes):
+            continue
+        lends = node.target in RULES and not RULES[node.target].reads_first
+        is_source = node.op == "placeholder" or node.target not in RULES or binds_size(node)
+        if is_source or not varying.isdisjoint(node.all_input_nodes[lends:]):
+            varying.add(node)
+        elif is_view(node) or not any(tensor.requires_grad for tensor in tensors_of(node)):
+            repeated.update([node] if unbacked_symbols(node) else [])
+        else:
+            node.meta.setdefault(REFUSAL, "it repeats a value for each of a mask's rows")
+            varying.add(node)
 
 
 def _take_consumers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:

@@ -14,7 +14,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from idxc import torch_private as private
-from idxc.frontend.record.recorder import DRAWS, Recorder, Value, new_leaf, with_defaults
+from idxc.frontend.record.failures import Timeline, check_unused, timeline_of
+from idxc.frontend.record.recorder import DRAWS, Recorder, Value, Write, new_leaf, with_defaults
 from idxc.frontend.strides import is_dense, repeated_axes
 from idxc.torch_private import FakeTensor, OpOverload
 
@@ -33,19 +34,13 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Write:
-    target: Node
-    result: Node
-    has_history: bool
-
-
-@dataclass(frozen=True)
 class Recording:
     graph: Graph
     inputs: list[Node]
     results: list[Node]
     writes: list[Write]
     outputs: dict[int, Output]  # by the identity of the fake
+    timeline: Timeline | None  # if an error could follow a write
 
     @property
     def is_tracked(self) -> bool:
@@ -55,48 +50,70 @@ class Recording:
 def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     """Tensors that share memory in eager are views of one result, and so share it here."""
     values = {id(fake): recorder.value_of(fake) for fake in given_out}
-    sharing = Counter(_base_of(value) for value in values.values())
     inputs = {value: node for node, value in recorder.inputs.items()}
+    histories = Counter(base.root for base in set(map(_base_of, values.values())))
+    # A tensor with a history of its own is a result by itself, unless another shows its memory.
+    bases = {
+        value: value.root if value.root in inputs or histories[value.root] > 1 else _base_of(value)
+        for value in values.values()
+    }
+    sharing = Counter(bases[value] for value in values.values())
     outputs = {}
     for key, value in values.items():
-        root = _base_of(value)
+        root = bases[value]
         is_whole = statically_known_true(value.fake.numel() == root.fake.numel())
         is_untracked_view = value is not root and value.stops and value.fake.requires_grad
         if root in inputs or root.node.target is new_leaf:
-            outputs[key] = Output(inputs.get(root, root.node), _views(value))
+            outputs[key] = Output(inputs.get(root, root.node), _views(recorder, value, root))
         elif sharing[root] == 1 and is_whole and is_dense(value.fake) and not is_untracked_view:
             outputs[key] = Output(recorder.node_of(value.fake), ())
         else:
-            outputs[key] = Output(recorder.current(root), _views(value))
+            outputs[key] = Output(recorder.current(root), _views(recorder, value, root))
     writes = [Write(n, v.node, v.has_history) for n, v in recorder.inputs.items() if v.is_written]
-    bases = [output.base for output in outputs.values() if output.base.op != "placeholder"]
-    results = list(dict.fromkeys([*bases, *(write.result for write in writes)]))
+    read = private.tree_leaves([(output.base, output.views) for output in outputs.values()])
+    made = [node for node in read if isinstance(node, Node) and node.op != "placeholder"]
+    results = list(dict.fromkeys([*made, *(write.result for write in writes)]))
+    timeline = timeline_of(recorder)
+    with apart_from_caller():
+        results += check_unused(recorder.graph, _needed_for(recorder.graph, results), results)
     _close(recorder.graph, results)
-    return Recording(recorder.graph, list(recorder.inputs), results, writes, outputs)
+    return Recording(recorder.graph, list(recorder.inputs), results, writes, outputs, timeline)
+
+
+def _needed_for(graph: Graph, results: Sequence[Node]) -> set[Node]:
+    """The nodes that these, or an effect, depend on."""
+    needed = set(results)
+    for node in reversed(graph.nodes):
+        if node in needed or node.meta.get("val") is None or is_random(node) or binds_size(node):
+            needed.update([node, *node.all_input_nodes])
+    return needed
 
 
 def _close(graph: Graph, results: Sequence[Node]) -> None:
-    """Gives the graph its results, and drops what neither they nor an effect depend on."""
+    """Gives the graph its results, and drops what is not needed."""
+    for node in graph.find_nodes(op="call_function", target=new_leaf):
+        if node not in results:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+    needed = _needed_for(graph, results)
     graph.output(list(results))
     for node in reversed(graph.nodes):
-        if node.target is new_leaf and node not in results:
-            node.replace_all_uses_with(node.all_input_nodes[0])
-        has_effect = node.meta.get("val") is None or is_random(node) or binds_size(node)
-        if node.op == "call_function" and not node.users and not has_effect:
+        if node.op == "call_function" and node not in needed:
             graph.erase_node(node)
 
 
 def _base_of(value: Value) -> Value:
-    """What it is a view of, to autograd: a write can give a detached tensor its own history."""
-    has_own_history = value.stops and value.has_history and value.fake.grad_fn is not None
-    return value if value.parent is None or has_own_history else _base_of(value.parent)
+    """What it is a view of, to autograd."""
+    return value if value.parent is None or value.has_own_history else _base_of(value.parent)
 
 
-def _views(value: Value) -> tuple[View, ...]:
-    if value is _base_of(value) or value.parent is None or value.view is None:
+def _views(recorder: Recorder, value: Value, base: Value) -> tuple[View, ...]:
+    if value is base or value.parent is None or value.view is None:
         return ()
+    views: tuple[View, ...] = (*_views(recorder, value.parent, base), value.view)
+    if value.has_own_history:  # The values are there already, so this only brings the history.
+        return *views, (Tensor.copy_, [recorder.current(value)], None)
     is_stopped = value.stops and value.view[0] is not aten.detach.default
-    return (*_views(value.parent), value.view, *[(_untracked_view, (), None)] * is_stopped)
+    return *views, *[(_untracked_view, (), None)] * is_stopped
 
 
 def _untracked_view(tensor: Tensor) -> Tensor:

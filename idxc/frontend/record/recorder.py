@@ -18,6 +18,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.fx.node import map_aggregate, map_arg
+from torch.utils import checkpoint
 
 from idxc import torch_private as private
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
@@ -96,10 +97,23 @@ class Value:
     writes: int = 0  # of a root: how many there were; of a view: how many `node` has seen
     is_written: bool = False
     has_history: bool = False  # whether autograd saw any write to it
+    given: Node | None = None  # of an input: the node of its first value
 
     @property
     def root(self) -> Value:
         return self.parent.root if self.parent else self
+
+    @property
+    def has_own_history(self) -> bool:
+        """A write can give a detached tensor a history, apart from the one that its memory has."""
+        return self.stops and self.has_history and self.fake.grad_fn is not None
+
+
+@dataclass(frozen=True)
+class Write:
+    target: Node
+    result: Node
+    has_history: bool
 
 
 class Recorder(TorchDispatchMode):
@@ -117,23 +131,26 @@ class Recorder(TorchDispatchMode):
         self.values: dict[int, Value] = {}
         self.inputs: dict[Node, Value] = {}
         self.new_leaves: set[Node] = set()  # inputs that were made to require a gradient
+        self.writes: list[tuple[int, Write]] = []  # to inputs, each after so many nodes
         self.stack_trace = ""
         self.fixed_trace: str | None = None  # set while a graph, rather than source, is run
         self.called: Any = None  # what that graph calls: a custom op brings its own derivative
         self.grad_modes: set[bool] = set()  # those that ops have run under
-        self._updates_statistics = False
+        self.writes_in_checkpoint = False  # which eager makes again in the backward pass
+        self._updates_statistics = self._is_in_checkpoint = False
 
     def add_input(self, fake: torch.Tensor) -> Node:
         node = self.graph.placeholder("input")
         node.meta["val"] = fake
         self.inputs[node] = self._bind(fake, node)
+        self.inputs[node].given = node
         return node
 
     def make_leaf(self, fake: torch.Tensor) -> None:
         """After `fake.requires_grad_()`. For an input the caller does that, before the graph."""
         value = self.values.get(id(fake))
-        if inputs := [node for node, given in self.inputs.items() if given is value]:
-            self.new_leaves.update(inputs)
+        if value is not None and value.given is not None:
+            self.new_leaves.add(value.given)
         elif value is not None:
             self._bind(fake, self._add(new_leaf, [self.current(value)], {}, fake))
 
@@ -161,6 +178,8 @@ class Recorder(TorchDispatchMode):
             if piece is not None:
                 node.meta["val"] = value.node.meta["pieces"]
                 node = self._piece(node, piece)
+            if _is_detached(value) and value.has_own_history:
+                node = self._add(keep_gradient, [node, value.node], {}, value.fake)
             value.node, value.writes = node, value.root.writes
         return value.node
 
@@ -207,6 +226,9 @@ class Recorder(TorchDispatchMode):
             value.writes += 1
         value.node, value.is_written = node, True
         value.has_history |= is_seen
+        if value.given is not None:
+            self.writes_in_checkpoint |= self._is_in_checkpoint
+            self.writes.append((len(self.graph.nodes), Write(value.given, node, value.has_history)))
 
     def _unseen(self, value: Value, node: Node) -> Node:
         if not value.fake.is_floating_point():
@@ -333,6 +355,7 @@ class Recorder(TorchDispatchMode):
             if frame.f_code is run_recorded.__code__:
                 break
             places.insert(0, (frame.f_code.co_filename, line))
+        self._is_in_checkpoint = any(file == checkpoint.__file__ for file, _ in places)
         file, line = blamed(places) or ("", 0)
         self.stack_trace = self.fixed_trace or (file and f'File "{file}", line {line}')
 

@@ -125,7 +125,7 @@ class SmallSizes(TorchFunctionMode):
         return found
 
     def _try(self, symbols: list[Any], holds: Callable[[Sizes], bool], found: list[Sizes]) -> None:
-        env = self.shape_env
+        env: Any = self.shape_env
         hints = {s: env.create_symintnode(s, hint=None).node.hint for s in symbols}
         least = {s: 2 if hints[s] is None else int(env.var_to_range[s].lower) for s in symbols}
         guards = [guard.expr.xreplace(env.replacements) for guard in env.guards] if symbols else []

@@ -16,11 +16,10 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from idxc import torch_private as private
-from idxc.frontend.partition.roles import is_view, tensors_of
-from idxc.frontend.record.effects import Recording, is_plain, plain_tensors, unbacked_symbols
-from idxc.frontend.rules.registry import RULES
+from idxc.frontend.record.effects import is_plain, plain_tensors
+from idxc.frontend.record.failures import EXTREMES
 from idxc.frontend.rules.symbols import SYMBOLIC
-from idxc.frontend.split.nodes import example_of, name_of, storages_of
+from idxc.frontend.split.nodes import LEFT, example_of, name_of, storages_of
 
 # What masks are made and applied with. None of these is random, or depends on a mode.
 _MOVABLE = """
@@ -30,14 +29,17 @@ _MOVABLE = """
 """
 _WAITS = ("stream", "event", "synchronize")  # an input may not be ready before one of these
 # These differ on one row or on none, and Dynamo does not note that it has assumed otherwise.
-_NEED_ROWS = {"squeeze", "squeeze_", "max", "min", "amax", "amin", "argmax", "argmin", "aminmax"}
+_NEED_ROWS = {"squeeze", "squeeze_", *EXTREMES}
+
+
+def _unknown_sizes(nodes: Iterable[Node]) -> set[Any]:
+    examples = private.tree_leaves([example_of(node) for node in nodes])
+    return set(free_unbacked_symbols([v for v in examples if isinstance(v, (Tensor, *SYMBOLIC))]))
 
 
 def has_unknown_size(nodes: Iterable[Node]) -> bool:
     """Whether any of Dynamo's nodes has or takes a size that depends on data."""
-    examples = [example_of(n) for node in nodes for n in (node, *node.all_input_nodes)]
-    leaves = [v for v in private.tree_leaves(examples) if isinstance(v, (Tensor, *SYMBOLIC))]
-    return bool(free_unbacked_symbols(leaves))
+    return bool(_unknown_sizes(n for node in nodes for n in (node, *node.all_input_nodes)))
 
 
 def assumes_sizes(graph: Graph) -> bool:
@@ -50,21 +52,29 @@ def assumes_sizes(graph: Graph) -> bool:
     return any(shape_env.deferred_runtime_asserts.values()) or has_unknown_size(doubtful)
 
 
-def repeats_along_mask(recording: Recording) -> bool:
-    """Whether it computes on one value, repeated for each of a mask's rows.
+def leave_what_needs_rows(graph: Graph) -> None:
+    """Where the graph cannot break, torch runs the ops that differ on one row or on none.
 
-    A region does that only once. With no rows its gradient would be 0 times a slope that may be
-    infinite, where eager has no terms at all.
+    After a `squeeze` even the ranks are in doubt, so it also runs all that follows from one.
     """
-    varying: set[Node] = set()
-    for node in filter(unbacked_symbols, recording.graph.nodes):
-        lends = node.target in RULES and not RULES[node.target].reads_first
-        is_source = node.op == "placeholder" or node.target is torch.ops.idxc.call_module.default
-        if is_source or not varying.isdisjoint(node.all_input_nodes[lends:]):
-            varying.add(node)
-        elif not is_view(node) and any(tensor.requires_grad for tensor in tensors_of(node)):
-            return True
-    return False
+    doubtful: set[Node] = set()
+    for node in graph.nodes:
+        name = name_of(node).partition(".")[0]
+        if not doubtful.isdisjoint(node.all_input_nodes) or _squeezes_unknown_size(node):
+            doubtful.add(node)
+        elif name not in _NEED_ROWS or not _unknown_sizes(node.all_input_nodes) - _unknown_sizes(
+            [node]
+        ):
+            continue
+        node.meta[LEFT] = "it depends on whether a mask selects several rows"
+
+
+def _squeezes_unknown_size(node: Node) -> bool:
+    if not name_of(node).startswith("squeeze"):
+        return False
+    shape = example_of(node.all_input_nodes[0]).shape
+    axes = private.tree_leaves([node.args[1:], node.kwargs.get("dim", ())]) or range(len(shape))
+    return bool(free_unbacked_symbols([shape[axis] for axis in axes if shape]))
 
 
 def apply_masks_first(graph: Graph) -> None:

@@ -55,6 +55,7 @@ from idxc.frontend.record.recorder import DRAWS, Recorder, new_leaf, run_recorde
 from idxc.frontend.record.table_ops import StepRecorder
 from idxc.frontend.rules.symbols import SYMBOLIC, symbols_held
 from idxc.frontend.split import nodes as dynamo
+from idxc.frontend.split.checkpoints import mark_last_save
 from idxc.frontend.split.cuda_graphs import wants_cuda_graphs
 from idxc.frontend.split.late import put_off_arrivals
 from idxc.frontend.split.nodes import example_of, name_of
@@ -96,6 +97,7 @@ class Split:
     given: list[Node]  # what is known before anything runs
     parts: list[Stretch | Between]
     has_transform: bool
+    written: set[int]  # the storages that it may write to
 
 
 class _TroubleError(Exception):
@@ -137,7 +139,9 @@ def split(
             written |= dynamo.storages_of(_written_inputs(part))
         else:
             written |= dynamo.storages_of(dynamo.written_by(part.node))
-    return Split(module, splitter.given, parts, splitter.has_transform and not splitter.span)
+            written.update(*(body.written for body in part.bodies))
+    has_transform = splitter.has_transform and not splitter.span
+    return Split(module, splitter.given, parts, has_transform, written)
 
 
 class _Splitter:
@@ -206,6 +210,8 @@ class _Splitter:
         is_function = name_of(node) == "autograd_function_apply"
         if is_function:
             dynamo.follow_callers_grad_mode(bodies[1])
+        elif name_of(node) == dynamo.CHECKPOINT:
+            mark_last_save(bodies[0].graph)
         # Autocast is off in a backward pass, but Dynamo traces a custom one with it on.
         is_compiled = name_of(node) == dynamo.CHECKPOINT or (
             is_function and not private.has_autocast()

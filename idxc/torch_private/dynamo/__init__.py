@@ -5,8 +5,10 @@ from idxc.torch_private.dynamo.leftovers import forgetting
 from idxc.torch_private.dynamo.sparse_variables import sparse_spellings
 from idxc.torch_private.dynamo.table import install
 from idxc.torch_private.dynamo.traces import BreakAtMasks, is_trying_masks
+from idxc.torch_private.dynamo.variables import CHECKPOINT_ARGUMENTS
 
 __all__ = [
+    "CHECKPOINT_ARGUMENTS",
     "BreakAtMasks",
     "forgetting",
     "install",

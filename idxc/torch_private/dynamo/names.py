@@ -16,6 +16,10 @@ PATHS = {
     ),
     "make_fake": "torch._subclasses.meta_utils:MetaConverter.__call__",
     "apply_function": "torch._dynamo.variables:AutogradFunctionVariable.call_apply",
+    "call_checkpoint": (
+        "torch._dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable._call_function"
+    ),
+    "remove_node": "torch._dynamo.output_graph:OutputGraph.remove_node",
     "view_attributes": "torch._dynamo.variables.dicts:SideEffectsProxyDict.__init__",
     "wrap_value": "torch._dynamo.variables.builder:VariableBuilder._wrap",
     "call_builtin": "torch._dynamo.variables:BuiltinVariable.call_function",

@@ -113,6 +113,18 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             uses="install_guard GlobalStateSource guard_dual_level unimplemented",
             replaces={"apply_function": variables.keeping_custom_functions},
         ),
+        "checkpoints": Patch(
+            "tell a checkpoint's arguments from the other tensors that it reads",
+            "Dynamo passes them all alike, and torch treats only the arguments as inputs.",
+            lambda: _takes(names.call_checkpoint, "tx args kwargs"),
+            replaces={"call_checkpoint": variables.noting_checkpoint_arguments},
+        ),
+        "unused lookups": Patch(
+            "raise the error of an `x[i]` whose result is not used",
+            "Dynamo removes it from the graph, as it does an unused item of a tuple.",
+            lambda: _mentions(names.remove_node, "current_tracer"),
+            replaces={"remove_node": variables.keeping_lookups},
+        ),
         "attributes": Patch(
             "keep a write to an attribute that follows `register_hook`",
             "A traced hook replaces the table of side effects, and a `__dict__` holds the old one.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import getitem
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,8 @@ from idxc import torch_private as private
 from idxc.torch_private.dynamo import names
 
 Method = Callable[..., Any]
+# In the `meta` of a checkpoint's node: the fakes of the tensors that the program passed to it.
+CHECKPOINT_ARGUMENTS = "idxc_checkpoint_arguments"
 
 
 def break_graph(reason: str) -> NoReturn:
@@ -53,6 +56,30 @@ def keeping_custom_functions(original: Method) -> Method:
         return original(function, tx, *arguments)
 
     return apply
+
+
+def noting_checkpoint_arguments(original: Method) -> Method:
+    def call(operator: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        result = original(operator, tx, args, kwargs)
+        node = next(n for n in reversed(tx.output.graph.nodes) if n.target is operator.value)
+        tensors = [value.as_proxy().node for value in args[1:] if value.is_tensor()]
+        node.meta[CHECKPOINT_ARGUMENTS] = [tensor.meta["example_value"] for tensor in tensors]
+        return result
+
+    return call
+
+
+def keeping_lookups(original: Method) -> Method:
+    def is_index(node: torch.fx.Node) -> bool:
+        value = node.meta.get("example_value")
+        is_array = isinstance(value, torch.Tensor) and value.dim() > 0
+        return is_array and getattr(value, "dtype", None) in (torch.int32, torch.int64)
+
+    def remove(output: Any, node: torch.fx.Node) -> None:
+        if not (node.target is getitem and any(map(is_index, node.all_input_nodes[1:]))):
+            original(output, node)
+
+    return remove
 
 
 class _CurrentTable:
