@@ -22,6 +22,7 @@ from idxc.dialects.kernels import inputs_of
 from idxc.dialects.sizes import Dim
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
 from idxc.dialects.typical import inherit_typical
+from idxc.dialects.volatile import SnapshotOp, set_volatile, volatile_of
 from idxc.errors import UnsupportedError
 
 
@@ -80,7 +81,7 @@ class Batcher:
             return self._batch_bmm(op)
         changes: dict[str, Any] = {}
         match op:
-            case ElementwiseOp() | CheckIndexOp() | shapes.ReshapeOp():
+            case ElementwiseOp() | CheckIndexOp() | shapes.ReshapeOp() | SnapshotOp():
                 pass
             case shapes.PermuteOp():
                 order, place = [self._shift(axis) for axis in op.order], self._place(op.order)
@@ -169,4 +170,5 @@ def batch_function(
         for a in function.args
     ]
     batched = build_function(function.sym_name.data, types, body)
+    set_volatile(batched, *volatile_of(function))
     return inherit_typical(batched, function), tuple(has_axis)

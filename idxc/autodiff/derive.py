@@ -15,7 +15,9 @@ from idxc.autodiff.functions import copy_ops, live_ops, results_of
 from idxc.autodiff.jvp import push_tangents
 from idxc.autodiff.transpose import accumulate, pull_cotangents
 from idxc.dialects.builder import Builder, build_function, erase_dead_ops
+from idxc.dialects.rewiring import Rewiring
 from idxc.dialects.typical import inherit_typical
+from idxc.dialects.volatile import SnapshotOp, set_volatile, volatile_of
 
 
 class _Copy(NamedTuple):
@@ -44,11 +46,23 @@ def _extend(
         results = [copies[result] for result in results_of(function)]
         ops = list(b.point.block.ops)
         copy = _Copy(ops, arguments[:count], results, arguments[count:], copies)
-        return [*results, *derive(b, copy)]
+        derivatives = derive(b, copy)
+        _read_snapshots(ops)
+        return [*results, *derivatives]
 
     derived = build_function(name, [value.type for value in (*function.args, *seeded)], body)
     erase_dead_ops(derived.body.block)
     return inherit_typical(derived, function)
+
+
+def _read_snapshots(ops: list[Operation]) -> None:
+    """An op's rule may read its own result, and must get the snapshot of that, as others do."""
+    forward = set(ops)
+    with Rewiring() as rewiring:
+        for op in ops:
+            for use in tuple(op.source.uses) if isinstance(op, SnapshotOp) else ():
+                if use.operation not in forward:
+                    rewiring.set_operand(use.operation, use.index, op.results[0])
 
 
 def _or_zeros(b: Builder, derivative: SSAValue | None, like: SSAValue) -> SSAValue:
@@ -101,4 +115,5 @@ def vjp_function(
         pull_cotangents(b, linear_ops, linear, cotangents)
         return [_or_zeros(b, cotangents.get(unknown), unknown) for unknown in unknowns]
 
-    return _extend(function, name, [results_of(function)[i] for i in outputs], derive)
+    joint = _extend(function, name, [results_of(function)[i] for i in outputs], derive)
+    return set_volatile(joint, *volatile_of(function))

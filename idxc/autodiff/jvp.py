@@ -18,6 +18,7 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import inputs_of
 from idxc.dialects.shapes import ConcatOp, DenseReduceOp, UpdateSliceOp, ViewOp
+from idxc.dialects.volatile import SnapshotOp
 from idxc.errors import UnsupportedError
 
 
@@ -49,6 +50,8 @@ def _jvp(b: Builder, op: Operation, tangents: Sequence[Tangent]) -> Tangent:
             if op.kind == "mul":
                 return product_jvp(reduction, tangents)
             return extremum_jvp(reduction, tangents)
+        case SnapshotOp():
+            return tangents[0]
         case CofactorsOp():
             return cofactors_jvp(b, op, tangents)
         case BmmOp():

@@ -122,16 +122,16 @@ class Reduction:
         return self.reduce("add", kept)
 
 
-def _is_no_tie(value: SSAValue) -> bool:
+def is_no_tie(value: SSAValue) -> bool:
     op = value.owner
-    return _is_no_tie(op.source) if isinstance(op, ViewOp) else isinstance(op, NoTieOp)
+    return is_no_tie(op.source) if isinstance(op, ViewOp) else isinstance(op, NoTieOp)
 
 
 def extremum_jvp(r: Reduction, tangents: Sequence[Tangent]) -> SSAValue:
     """The mean tangent of the candidates that tie. A NaN among them is what the result took."""
     b, values, wide = r.b, r.candidates, r.op.dtype.computed
     wins = r.each("or", r.each("eq", values, r.spread(r.op.result)), r.each("ne", values, values))
-    if len(values) == 2 and _is_no_tie(values[0]):
+    if len(values) == 2 and is_no_tie(values[0]):
         wins[0] = b.full_like(wins[0], False)
     ties = b.cast(b.apply("maximum", r.count(wins), 1), wide)
     shared = r.sum_where(wins, [None if t is None else b.cast(t, wide) for t in tangents])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, SSAValue
 
 from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import (
@@ -20,6 +22,7 @@ from idxc.autodiff.links import positions_of
 from idxc.dialects.cofactors import CofactorsOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import SegmentReduceOp
+from idxc.dialects.kernels import inputs_of
 
 
 def backward_for(backward: FuncOp, wanted: Sequence[int], present: Sequence[int]) -> FuncOp:
@@ -64,9 +67,38 @@ def vjp_from_saved(
     outputs: Sequence[int],
 ) -> FuncOp:
     """From `kept`, `sizes` and cotangents to gradients. `kept` counts arguments, then results."""
-    joint, count = vjp_function(forward, forward.sym_name.data, inputs, outputs), len(forward.args)
+    joint = vjp_function(forward, f"{forward.sym_name.data}_vjp", inputs, outputs)
+    return from_saved(joint, len(forward.args), kept, sizes, results_of(joint)[-len(inputs) :])
+
+
+def from_saved(
+    joint: FuncOp,
+    count: int,
+    kept: Sequence[int],
+    sizes: Sequence[Attribute],
+    gradients: Sequence[SSAValue],
+) -> FuncOp:
+    """The same, for some results of a joint gradient whose cotangents follow `count` arguments."""
     values = (*joint.args[:count], *results_of(joint))
-    given, gradients = [values[k] for k in kept], results_of(joint)[-len(inputs) :]
+    given = [values[k] for k in kept]
     needed, _ = ancestors(gradients, set(given).__contains__)
     ops = [op for op in body_of(joint) if op in needed]
     return extract(joint.sym_name.data, [*given, *sizes, *joint.args[count:]], ops, gradients)
+
+
+def read_by_seeds(
+    function: FuncOp, seeds: Sequence[SSAValue], values: Sequence[SSAValue]
+) -> list[set[int]]:
+    """For each of the seeds of a function of `values`, those that are read when it is present."""
+    bits: dict[SSAValue, int] = {seed: 1 << k for k, seed in enumerate(seeds)}
+    for op in body_of(function):
+        if found := reduce(or_, (bits.get(value, 0) for value in inputs_of(op)), 0):
+            bits.update(dict.fromkeys(op.results, found))
+    # A result that no seed reaches, such as a sparse gradient's ids, is computed for any of them.
+    readers = {result: -1 for result in results_of(function) if result not in bits}
+    for op in reversed(body_of(function)):
+        found = reduce(or_, (bits.get(r) or readers.get(r, 0) for r in op.results), 0)
+        for value in inputs_of(op):
+            readers[value] = readers.get(value, 0) | found
+    masks = [readers.get(value, 0) for value in values]
+    return [{n for n, mask in enumerate(masks) if mask >> k & 1} for k in range(len(seeds))]

@@ -32,8 +32,9 @@ class SparseJoint:
 
 
 def table_of(op: SparseLookupOp) -> int:
-    assert isinstance(op.table, BlockArgument)
-    return op.table.index
+    table = op.given
+    assert isinstance(table, BlockArgument)
+    return table.index
 
 
 def sparse_vjp(

@@ -17,6 +17,7 @@ from idxc.dialects import (
     schedule,
     shapes,
     types,
+    volatile,
 )
 
 Idx = Dialect(
@@ -45,6 +46,7 @@ Idx = Dialect(
         indexing.SegmentReduceOp,
         gemm.BmmOp,
         cofactors.CofactorsOp,
+        volatile.SnapshotOp,
         kernels.FusedOp,
         kernels.LoadOp,
         kernels.ReduceOp,

@@ -45,6 +45,7 @@ from idxc.dialects.verifier import (
     verify_structure,
     verify_type,
 )
+from idxc.dialects.volatile import verify_volatile
 
 
 def name_sizes(module: ModuleOp) -> None:
@@ -232,6 +233,7 @@ def _verify(function: FuncOp, ops: list[IdxOp], undetermined: set[str]) -> None:
     bound = bound_names(function)
     verify_names(function, [dim for value in function.args for dim in dims_of(value.type)], bound)
     verify_typical(function)
+    verify_volatile(function)
     for op in ops:
         used = sizes_used(op)
         if undetermined.intersection(names_in(*used)):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, BlockArgument, SSAValue
 
 from idxc.autodiff.batch import batch_function
 from idxc.autodiff.derive import jvp_function, vjp_function
@@ -28,10 +28,18 @@ from idxc.autodiff.functions import (
     unbound_names,
 )
 from idxc.autodiff.links import link, positions_of
-from idxc.autodiff.saved import backward_for, may_reuse, vjp_from_saved, worth_reusing
+from idxc.autodiff.saved import (
+    backward_for,
+    may_reuse,
+    read_by_seeds,
+    vjp_from_saved,
+    worth_reusing,
+)
+from idxc.autodiff.snapshots import with_snapshots
 from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Size, names_in
 from idxc.dialects.types import is_tensor
+from idxc.dialects.volatile import SnapshotOp, volatile_of
 from idxc.pipeline import FUSED, PREPARED, SPLIT, compile_schedules, lower
 from idxc.runtime import progress
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Reuse, Run, Split
@@ -107,7 +115,8 @@ def _debug(title: str, module: ModuleOp) -> None:
 class CompiledModule(Differentiable):
     """`function` is at the tensor level, and is never changed.
 
-    `paths` gives each result more arguments to have a gradient for, which is then zeros.
+    `paths` gives each result more arguments to have a gradient for, which is then zeros. If it
+    `is_separate`, each result is a node of its own to autograd.
     """
 
     def __init__(
@@ -120,6 +129,7 @@ class CompiledModule(Differentiable):
         paths: Influences = (),
         is_derived: bool = False,
         tunes: bool = False,
+        is_separate: bool = False,
     ) -> None:
         if target is not None:
             find_target(target)
@@ -127,7 +137,7 @@ class CompiledModule(Differentiable):
         found = influences(function, through_masks=is_derived)
         found = tuple(map(or_, found, paths)) if paths else found
         super().__init__(Interface(function.sym_name.data, kinds, gives, found), device)
-        self.function = function
+        self.function, self.is_separate = function, is_separate
         self.settings: dict[str, Any] = {"target": target, "atomics": atomics, "device": device}
         self.settings["tunes"] = tunes
         self.can_be_traced = all(gives) and not any(op.regions for op in body_of(function))
@@ -175,12 +185,28 @@ class CompiledModule(Differentiable):
 
         return self.remember(("primal", target), make)
 
+    def with_snapshots(self, inputs: Positions) -> FuncOp:
+        return self.remember(("snapshots", inputs), lambda: with_snapshots(self.function, inputs))
+
+    def showing_snapshots(self, inputs: Positions) -> CompiledModule:
+        def make() -> CompiledModule:
+            whole, paths = self.with_snapshots(inputs), self.interface.influences
+            paths += (frozenset(),) * (len(results_of(whole)) - len(paths))
+            return self._showing(inputs, **self.settings, paths=paths)
+
+        if self.with_snapshots(inputs) is self.function:
+            return self
+        return self.remember(("showing", inputs), make)
+
+    def _showing(self, inputs: Positions, **settings: Any) -> CompiledModule:
+        return CompiledModule(self.with_snapshots(inputs), **settings)
+
     def joint(self, inputs: Positions) -> FuncOp:
         name, outputs = self.interface.name, self.interface.outputs_of(inputs)
         return self.remember(
             ("joint", inputs),
             lambda: link(
-                vjp_function(self.function, f"{name}_vjp", inputs, outputs),
+                vjp_function(self.with_snapshots(inputs), f"{name}_vjp", inputs, outputs),
                 "vjp",
                 name,
                 inputs=inputs,
@@ -206,8 +232,33 @@ class CompiledModule(Differentiable):
         reuse, count = None, len(self.interface.influences)
         if can_reuse and (exposed := worth_reusing(forward, backward, count)):
             reuse = self._reuse(forward.clone(), backward, target, exposed)
-        run, overwritten = self.load(forward, target, inputs, saved)
-        return Split(run, kinds, saved, load_backward, overwritten, None if overwritten else reuse)
+        kept = (*saved, *self.residuals(inputs, inputs).kept)
+        run, overwritten = self.load(forward, target, inputs, kept)
+        reuse, needs = None if overwritten else reuse, self._needs(inputs, backward)
+        return Split(run, kinds, saved, load_backward, overwritten, reuse, needs)
+
+    def _needs(self, inputs: Positions, backward: FuncOp) -> dict[int, Positions] | None:
+        """For each separate result, the values that its derivatives of any order read."""
+        outputs, first = self.interface.outputs_of(inputs), len(self.function.args)
+        if not self.is_separate or len(outputs) < 2:
+            return None
+        saved, residuals = positions_of(backward, "saved"), self.residuals(inputs, inputs)
+        direct = read_by_seeds(backward, backward.args[len(saved) :], backward.args[: len(saved)])
+        seeded = self._seeded(inputs, inputs)
+        again = self._recomputed(residuals, inputs, seeded)
+        found = read_by_seeds(again, again.args[-len(seeded) :], again.args[: len(residuals.kept)])
+        reads = {
+            first + k: {residuals.kept[n] for n in own}
+            for k, own in zip(seeded, found, strict=True)
+        }
+        needs = {}
+        for k, own in zip(outputs, direct, strict=True):
+            needed = {saved[n] for n in own} | reads[first + k]
+            # A second derivative goes on from each result that the first reads.
+            while more := set[int]().union(*(reads.get(p, ()) for p in needed)) - needed:
+                needed |= more
+            needs[k] = tuple(sorted(needed))
+        return needs
 
     def _reuse(
         self, forward: FuncOp, backward: FuncOp, target: Target, exposed: Positions
@@ -241,29 +292,48 @@ class CompiledModule(Differentiable):
             if isinstance(dim, Size) and dim.name
         }
 
-    def residuals(self, inputs: Positions) -> Residuals:
-        def make() -> Residuals:
-            joint = self.joint(inputs)
-            _, sources = ancestors(results_of(joint)[-len(inputs) :])
-            arguments = joint.args[: len(self.function.args)]
-            kept = [a for a in arguments if a in sources or not is_tensor(a)]
-            names = unbound_names(kept, (), arguments)
-            return Residuals(tuple(a.index for a in kept), tuple(self._extents[n] for n in names))
+    def _seeded(self, inputs: Positions, taken_for: Positions) -> Positions:
+        """The results that can have a cotangent, snapshots included."""
+        count = len(self.interface.influences)
+        hidden = enumerate(influences(self.with_snapshots(taken_for))[count:], count)
+        snapshots = (k for k, found in hidden if not found.isdisjoint(inputs))
+        return (*self.interface.outputs_of(inputs), *snapshots)
 
-        return self.remember(("residuals", inputs), make)
+    def residuals(self, inputs: Positions, taken_for: Positions) -> Residuals:
+        def make() -> Residuals:
+            whole, count = self.with_snapshots(taken_for), len(self.interface.influences)
+            seeded, first = self._seeded(inputs, taken_for), len(whole.args)
+            if taken_for == inputs and seeded == self.interface.outputs_of(inputs):
+                joint = self.joint(inputs)
+            else:
+                joint = vjp_function(whole, self.interface.name, inputs, seeded)
+            arguments, results = joint.args[:first], results_of(joint)[: -len(inputs)]
+            places: dict[SSAValue, int] = {argument: argument.index for argument in arguments}
+            for k, result in enumerate(results):
+                if isinstance(result.owner, SnapshotOp) and k not in volatile_of(whole).results:
+                    places.setdefault(result, first + k)
+            _, sources = ancestors(results_of(joint)[-len(inputs) :], places.__contains__)
+            kept = [value for value in places if value in sources or not is_tensor(value)]
+            extents = tuple(self._extents[name] for name in unbound_names(kept, (), arguments))
+            hidden = [(k, result.owner) for k, result in enumerate(results) if k >= count]
+            copied = [(k, op.source) for k, op in hidden if isinstance(op, SnapshotOp)]
+            copies = tuple(
+                (k, source.index) for k, source in copied if isinstance(source, BlockArgument)
+            )
+            positions = tuple(places[value] for value in kept)
+            return Residuals(positions, extents, taken_for, influences(whole)[count:], copies)
+
+        return self.remember(("residuals", inputs, taken_for), make)
+
+    def _recomputed(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> FuncOp:
+        whole, sizes = self.with_snapshots(residuals.taken_for), self._size_types(residuals)
+        return vjp_from_saved(whole, residuals.kept, sizes, inputs, outputs)
 
     def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
-        def transform(function: FuncOp) -> FuncOp:
-            joint = vjp_function(function, f"{self.interface.name}_vjp", inputs, outputs)
-            arguments: list[SSAValue | Attribute] = [
-                *(joint.args[i] for i in residuals.arguments),
-                *self._size_types(residuals),
-                *joint.args[len(function.args) :],
-            ]
-            return restrict(joint, arguments, results_of(joint)[-len(inputs) :])
+        def make() -> CompiledModule:
+            return self.derive(lambda _: self._recomputed(residuals, inputs, outputs))
 
-        key = ("pullback", residuals, inputs, outputs)
-        return self.remember(key, lambda: self.derive(transform)).call
+        return self.remember(("pullback", residuals, inputs, outputs), make).call
 
     def pushforward(self, inputs: Positions, outputs: Positions) -> Run:
         def transform(function: FuncOp) -> FuncOp:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 
 from idxc.autodiff.functions import restrict, results_of
 from idxc.autodiff.links import link, positions_of
-from idxc.autodiff.saved import backward_for
+from idxc.autodiff.saved import backward_for, from_saved
+from idxc.autodiff.snapshots import with_snapshots
 from idxc.autodiff.sparse import sparse_vjp, summed_by_id
 from idxc.dialects.builder import Builder, functions, returned
 from idxc.dialects.elementwise import ConstantOp
@@ -74,21 +75,35 @@ class _Backward:
     sums: FuncOp  # also takes their plans, and gives the dense parts and then the tables' rows
 
 
+def _dense(marked: FuncOp) -> FuncOp:
+    dense = ModuleOp([marked.clone()])
+    return next(functions(lower(dense, find_target(), start_after=PREPARED, stop_after=DERIVED)))
+
+
 class SparseModule(CompiledModule):
     """`marked` holds `idx.sparse_lookup`. Under `torch.func` the gradients are dense."""
 
     def __init__(self, marked: FuncOp, **settings: Any) -> None:
-        dense = ModuleOp([marked.clone()])
-        lower(dense, find_target(), start_after=PREPARED, stop_after=DERIVED)
-        super().__init__(next(functions(dense)), **settings)
+        super().__init__(_dense(marked), **settings)
         self.marked, self.can_be_traced = marked, False
         self.is_padded = any(op.padding >= 0 for op in lookups_in(marked))
+
+    def _marked(self, inputs: Positions) -> FuncOp:
+        return self.remember(("marked", inputs), lambda: with_snapshots(self.marked, inputs))
+
+    def with_snapshots(self, inputs: Positions) -> FuncOp:
+        if self._marked(inputs) is self.marked:
+            return self.function
+        return self.remember(("snapshots", inputs), lambda: _dense(self._marked(inputs)))
+
+    def _showing(self, inputs: Positions, **settings: Any) -> CompiledModule:
+        return SparseModule(self._marked(inputs), **settings)
 
     def _halves(self, inputs: Positions, target: Target) -> tuple[FuncOp, FuncOp, Positions]:
         """The backward's results are numbered as if each were the gradient of an argument."""
         name, outputs = self.interface.name, self.interface.outputs_of(inputs)
         joint, first = (
-            sparse_vjp(self.marked, f"{name}_vjp", inputs, outputs),
+            sparse_vjp(self._marked(inputs), f"{name}_vjp", inputs, outputs),
             len(self.marked.args),
         )
         numbers = (*inputs, *range(first, first + 3 * len(joint.tables)))
@@ -131,9 +146,8 @@ class SparseModule(CompiledModule):
             return self._load(self._backward(backward, tables, wanted, present), wanted, target)
 
         kinds = tuple(map(is_tensor, results_of(forward)))
-        return Split(
-            load_function(forward, target), kinds, positions_of(backward, "saved"), load_backward
-        )
+        run, saved = load_function(forward, target), positions_of(backward, "saved")
+        return Split(run, kinds, saved, load_backward, needs=self._needs(inputs, backward))
 
     def _load(self, backward: _Backward, wanted: Positions, target: Target) -> Run:
         list_ids, add_up = (
@@ -167,14 +181,14 @@ class SparseModule(CompiledModule):
 
     def _pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
         """Its module keeps the lookups, so that a second derivative is sparse too."""
-        joint = sparse_vjp(self.marked, f"{self.interface.name}_vjp", inputs, outputs)
+        marked = self._marked(residuals.taken_for)
+        joint = sparse_vjp(marked, f"{self.interface.name}_vjp", inputs, outputs)
         function, count = joint.function, len(joint.tables)
-        gradients = results_of(function)[len(self.interface.influences) :]
+        gradients = results_of(function)[len(results_of(marked)) :]
         parts = _Parts.of(inputs, joint.tables, gradients[: len(inputs) + count])
-        arguments: list[SSAValue | Attribute] = [function.args[i] for i in residuals.arguments]
-        arguments += [*self._size_types(residuals), *function.args[len(self.marked.args) :]]
         results = [*(gradients[inputs.index(i)] for i in parts.dense), *gradients[len(inputs) :]]
-        derived = restrict(function, arguments, results)
+        sizes = self._size_types(residuals)
+        derived = from_saved(function, len(marked.args), residuals.kept, sizes, results)
         module = module_for(derived, **self.settings, is_derived=True)
 
         def merged(lookups: list[int], listed: Sequence[Any]) -> Tensor:

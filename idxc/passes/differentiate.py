@@ -7,19 +7,34 @@ function, its two halves share plans by plain CSE; `split-gradient` parts them a
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 
 from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import float_positions, results_of
 from idxc.autodiff.links import fresh_name, link, underived
+from idxc.autodiff.snapshots import with_snapshots
+from idxc.dialects.builder import erase_dead_ops, returned
 from idxc.passes.base import IdxPass
 from idxc.passes.lookups_to_gathers import lookups_to_gathers
 from idxc.targets import Target
 
 
+def _joint(function: FuncOp, name: str, inputs: Sequence[int], outputs: Sequence[int]) -> FuncOp:
+    """Only a higher derivative would need its snapshots as results."""
+    joint = vjp_function(with_snapshots(function, inputs), name, inputs, outputs)
+    results = results_of(joint)
+    returned(joint).operands = [*results[: len(results_of(function))], *results[-len(inputs) :]]
+    joint.update_function_type()
+    erase_dead_ops(joint.body.block)
+    return joint
+
+
 def add_derivatives(module: ModuleOp, role: str) -> None:
     """`role` is vjp or jvp."""
-    derive = vjp_function if role == "vjp" else jvp_function
+    derive = _joint if role == "vjp" else jvp_function
     for function in underived(module, *(("vjp", "backward") if role == "vjp" else (role,))):
         inputs, outputs = float_positions(function.args), float_positions(results_of(function))
         if inputs and outputs:

@@ -4,6 +4,9 @@ The backward takes what it needs of the arguments and the results, and of the fo
 reductions and products, which the forward returns after its results. It recomputes gathers, views,
 unrolled products and elementwise ops, so that they fuse and no entries x features tensor is kept.
 The exception is a value that can take the place of saved ones, as their sum can.
+
+It takes no volatile argument or result. It has snapshots for those, or else the forward returns a
+copy.
 """
 
 from __future__ import annotations
@@ -33,12 +36,22 @@ from idxc.dialects.indexing import GatherOp, PlanOp, ScatterOp, SegmentIdsOp, Se
 from idxc.dialects.kernels import RegionOp, inputs_of
 from idxc.dialects.shapes import ConcatOp, DenseReduceOp
 from idxc.dialects.types import SizeType, dtype_of
+from idxc.dialects.volatile import SnapshotOp, drop_snapshots, volatile_of
 from idxc.errors import InvalidModuleError
 from idxc.passes.base import IdxPass
 from idxc.targets import Target
 
 MAX_REPEATED_GATHERS = 3
-_SAVED = (PlanOp, SegmentIdsOp, DenseReduceOp, ScatterOp, SegmentReduceOp, BmmOp, RegionOp)
+_SAVED = (
+    SnapshotOp,
+    PlanOp,
+    SegmentIdsOp,
+    DenseReduceOp,
+    ScatterOp,
+    SegmentReduceOp,
+    BmmOp,
+    RegionOp,
+)
 
 
 class SplitGradient(IdxPass):
@@ -144,8 +157,11 @@ def _split(
             f"@{joint.sym_name.data} is not what `differentiate` makes: its idx.inputs and "
             "idx.outputs do not match its gradients and cotangents"
         )
-    forward_ops = live_ops(joint, results)
-    computed, at_hand, chosen = set(forward_ops), set(results), set[SSAValue]()
+    snapshots = [op.result for op in body_of(joint) if isinstance(op, SnapshotOp)]
+    forward_ops, stated = live_ops(joint, [*results, *snapshots]), volatile_of(joint)
+    volatile = {*stated.arguments, *(argument_count + k for k in stated.results)}
+    at_hand = {v for place, v in enumerate((*arguments, *results)) if place not in volatile}
+    computed, chosen = set(forward_ops), set[SSAValue]()
 
     def is_saved(value: SSAValue) -> bool:
         assert isinstance(value, OpResult)
@@ -163,16 +179,18 @@ def _split(
     if chosen:
         needed, sources = ancestors(gradients, is_saved)
     backward_ops = _recomputed_late([op for op in body_of(joint) if op in needed], cotangents)
-    extra = [v for op in forward_ops for v in op.results if v in sources and v not in at_hand]
+    made = (*arguments, *(result for op in forward_ops for result in op.results))
+    extra = [value for value in made if value in sources and value not in at_hand]
     values = [*arguments, *results, *extra]
     taken = [value for value in dict.fromkeys(values) if value in sources]
     # One of several cotangents may turn out to be absent, so it cannot be relied on for a size.
     binders = [*taken, *cotangents] if len(cotangents) == 1 else taken
     sizes = [size_type(name) for name in unbound_names(binders, backward_ops, cotangents)]
     returned: list[SSAValue | SizeType] = [*results, *extra, *sizes]
-    first = {value: place for place, value in reversed(list(enumerate(values)))}
+    first = {v: place for place, v in reversed(list(enumerate(values))) if place not in volatile}
     saved = [*(first[value] for value in taken), *range(len(values), len(values) + len(sizes))]
     forward = extract(forward_name, arguments, forward_ops, returned)
+    drop_snapshots(forward.body.block)
     backward = extract(backward_name, [*taken, *sizes, *cotangents], backward_ops, gradients)
     return [
         link(forward, "forward", primal),

@@ -20,6 +20,7 @@ from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
 from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, kernels_in
 from idxc.dialects.lookup import SparseLookupOp
 from idxc.dialects.types import SizeType, dtype_of, is_tensor, plan_type_of, shape_of
+from idxc.dialects.volatile import SnapshotOp
 from idxc.errors import ArgumentError, DivisionByZeroError, UnsupportedError
 from idxc.reference.elements import Array, apply, check_index, convert, reduce, scatter, widen
 from idxc.reference.frame import Frame, Plan
@@ -116,6 +117,8 @@ def _evaluate(op: Operation, frame: Frame) -> Any:
             return _unwritten(shape, op.dtype)
         case FilledOp():
             return frame[op.whole]
+        case SnapshotOp():
+            return frame[op.source]
         case CofactorsOp():
             return frame[op.value]
         case BmmOp():

@@ -3,12 +3,15 @@
 An ordinary call that needs a gradient runs a forward that saves what its backward needs. Any other
 derivative (`create_graph`, a tangent, a batch) is a call of another `Differentiable`, which can
 therefore be differentiated in its turn.
+
+Snapshots, which stand in for volatile arguments, are results that the caller never sees. A gradient
+is a function of them, so a higher derivative flows back through them to those arguments.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -22,6 +25,7 @@ from torch.compiler import is_dynamo_compiling
 
 from idxc import torch_private as private
 from idxc.errors import ArgumentError, UnsupportedError
+from idxc.runtime.fork import Fork, add_into, used_by_engine
 from idxc.torch_private import (
     dispatch_mode_count,
     has_hidden_axis,
@@ -60,10 +64,13 @@ class Interface:
 
 @dataclass(frozen=True)
 class Residuals:
-    """What a recomputed gradient needs of the arguments: some of them, and sizes of others."""
+    """What a recomputed gradient needs: some arguments and snapshots, and sizes of others."""
 
-    arguments: Positions = ()
+    kept: Positions = ()  # among the arguments and then the results
     extents: tuple[tuple[int, int], ...] = ()  # an argument and an axis
+    taken_for: Positions = ()  # the inputs whose gradients the snapshots serve
+    influences: tuple[frozenset[int], ...] = ()  # of each snapshot that is a new result
+    copies: tuple[tuple[int, int], ...] = ()  # such a result, and the argument that it is
 
     def sizes(self, arguments: Sequence[Any]) -> list[int]:
         return [arguments[position].shape[axis] for position, axis in self.extents]
@@ -97,6 +104,7 @@ class Split:
     backward: Callable[[Positions, Positions], Run]
     overwritten: Positions = ()  # results that are arguments, changed in place
     reuse: Reuse | None = None
+    needs: Mapping[int, Positions] | None = None  # if results are separate, what each one's reads
 
 
 class Differentiable(ABC):
@@ -126,7 +134,12 @@ class Differentiable(ABC):
     def split(self, device: torch.device, inputs: Positions) -> Split: ...
 
     @abstractmethod
-    def residuals(self, inputs: Positions) -> Residuals: ...
+    def residuals(self, inputs: Positions, taken_for: Positions) -> Residuals:
+        """For the gradients of `inputs`, given the snapshots that are taken for some."""
+
+    def showing_snapshots(self, inputs: Positions) -> Differentiable:
+        """This function, with the snapshots for these inputs as further results."""
+        return self
 
     @abstractmethod
     def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
@@ -161,7 +174,9 @@ class Differentiable(ABC):
             results = self.call_traced(arguments)
         elif is_transformed():
             self.check_arguments(arguments)
-            results = Transformed.apply(self, *arguments)
+            inputs = self.inputs if is_grad_enabled() else ()
+            whole = self.showing_snapshots(tuple(i for i in inputs if arguments[i].requires_grad))
+            results = Transformed.apply(whole, *arguments)[: len(self.interface.influences)]
         else:
             results = self.run_for(arguments, is_grad_enabled())(*arguments)
         return results
@@ -231,18 +246,22 @@ class _Recording:
 
     def __init__(self, function: Differentiable, device: torch.device, inputs: Positions) -> None:
         try:
-            self.split, self.residuals = function.split(device, inputs), function.residuals(inputs)
+            self.split = function.split(device, inputs)
+            self.residuals = function.residuals(inputs, inputs)
         except UnsupportedError as error:
             self.split, self.residuals = _refusing(function, device, str(error)), Residuals()
         self.function, self.interface, self.inputs = function, function.interface, inputs
         self.outputs = self.interface.outputs_of(inputs)
         self.is_tensor = self.interface.is_tensor + self.split.is_tensor
-        kept = sorted({*self.split.saved, *self.residuals.arguments})
+        kept = sorted({*self.split.saved, *self.residuals.kept})
         self.tensors = [k for k in kept if self.is_tensor[k]]
         self.others = [k for k in kept if not self.is_tensor[k]]
-        self.exposed = self.split.reuse.exposed if self.split.reuse else ()
+        self.influences = self.interface.influences + self.residuals.influences
+        hidden = range(len(self.interface.influences), len(self.influences))
+        snapshots = tuple(k for k in hidden if not self.influences[k].isdisjoint(inputs))
+        self.exposed = self.split.reuse.exposed if self.split.reuse else snapshots
         self.worth_asking = WORTH_ASKING * len(inputs)
-        self.backward_for, self.reached = cache(self.split.backward), cache(_reached)
+        self.backward_for, self.reached = cache(self.split.backward), cache(self._reached)
         self.scope: dict[str, Any] = {
             **{f.__name__: f for f in (is_grad_enabled, is_transformed)},
             "has_hidden_axis": has_hidden_axis,
@@ -253,6 +272,8 @@ class _Recording:
         }
 
     def build(self) -> Run:
+        if self.split.needs and len(self.outputs) > 1:
+            return _Separate(self, self.split.needs)
         exec(compile(self._forward() + self._backward(), "<idxc autograd>", "exec"), self.scope)
         methods = {name: staticmethod(self.scope[name]) for name in ("forward", "backward")}
         # `Differentiable.call` has made the checks that this skips.
@@ -316,31 +337,101 @@ class _Recording:
         others = getattr(ctx, "others", ())
         values = dict(zip(self.tensors + self.others, (*tensors, *others), strict=False))
         places = (*range(len(self.interface.influences)), *self.exposed)
-        seeds = dict(zip(places, cotangents, strict=True))
-        present = tuple(k for k in (*self.outputs, *self.exposed) if seeds[k] is not None)
-        given = [
-            g if g.layout is strided else g.to_dense() for g in map(seeds.__getitem__, present)
-        ]
+        given = dict(zip(places, cotangents, strict=True))
+        seeds = {k: given[k] for k in (*self.outputs, *self.exposed) if given[k] is not None}
         wanted = self.inputs
         may_drop = len(wanted) > 1 and not uses_all_gradients()
-        if may_drop and sum(map(Tensor.numel, (*tensors, *given))) >= self.worth_asking:
+        if may_drop and sum(map(Tensor.numel, (*tensors, *seeds.values()))) >= self.worth_asking:
             wanted = _used_by_engine(ctx, self.interface, wanted)
-        reuse = self.split.reuse
-        is_merged = reuse is not None and not set(present).isdisjoint(self.exposed)
-        function = reuse.forward if reuse and is_merged else self.function
+        return self.gradients(values, others[len(self.others) :], seeds, wanted)
+
+    def gradients(
+        self,
+        values: dict[int, Any],
+        sizes: Sequence[int],
+        seeds: dict[int, Tensor],
+        wanted: Positions,
+        stand_ins: Mapping[int, Tensor] = {},
+    ) -> tuple[Tensor | None, ...]:
+        """One, or None, for each argument. `stand_ins` are for what these seeds do not read."""
+        reuse, count = self.split.reuse, len(self.interface.is_tensor)
+        copies = () if reuse else self.residuals.copies
+        direct = {i: seeds.pop(k) for k, i in copies if k in seeds}
+        present = tuple(sorted(seeds))
+        given = [_dense(seeds[k]) for k in present]
+        is_merged = not seeds.keys().isdisjoint(self.exposed)
         is_plain = not (is_transformed() or any(map(has_hidden_axis, given)))
-        if not is_plain or (is_grad_enabled() and (is_merged or not reuse)):
-            residuals = [*map(values.get, self.residuals.arguments), *others[len(self.others) :]]
-            return _pull(function, self.residuals, wanted, present, [*residuals, *given])
-        wanted = self.reached(function, present, wanted)
-        gradients: tuple[Any, ...] = ()
-        if wanted and reuse and is_merged:
-            run = reuse.merged(tuple(values), self.residuals, wanted, present)
-            gradients = run(*tensors, *others, *given)
-        elif wanted:
-            find = reuse.backward if reuse and is_grad_enabled() else self.backward_for
-            gradients = find(wanted, present)(*map(values.get, self.split.saved), *given)
-        return _spread(gradients, wanted, len(self.interface.is_tensor))
+        # Any other stand-in would be taken for the value, where that can be computed again.
+        values.update((k, stand_ins[k]) for k in self.residuals.kept if k not in values)
+
+        def saved() -> list[Any]:
+            return [values[k] if k in values else stand_ins[k] for k in self.split.saved]
+
+        found: tuple[Any, ...]
+        if not (inputs := self.reached(present, wanted)):
+            found = ()
+        elif is_plain and not is_merged and not is_grad_enabled():
+            donated = [*saved(), *given]
+            values.clear()
+            found = self.backward_for(inputs, present)(donated=donated)
+        elif is_plain and reuse and not is_merged:
+            found = reuse.backward(inputs, present)(*saved(), *given)
+        elif is_plain and reuse and not is_grad_enabled():
+            kept = tuple(sorted(values))
+            run = reuse.merged(kept, self.residuals, inputs, present)
+            found = run(*map(values.get, kept), *sizes, *given)
+        else:
+            function = reuse.forward if reuse and is_merged else self.function
+            run = function.pullback(self.residuals, inputs, present)
+            found = _call(run, [*map(values.get, self.residuals.kept), *sizes, *given])
+        add_into(direct, dict(zip(inputs, found, strict=True)))
+        return tuple(map(direct.get, range(count)))
+
+    def _reached(self, present: Positions, wanted: Positions) -> Positions:
+        reuse = self.split.reuse
+        influences = reuse.forward.interface.influences if reuse else self.influences
+        return tuple(i for i in wanted if any(i in influences[k] for k in present))
+
+
+class _Separate(Fork):
+    """An ordinary call whose results are separate nodes."""
+
+    def __init__(self, recording: _Recording, needs: Mapping[int, Positions]) -> None:
+        interface, self.recording = recording.interface, recording
+        super().__init__(
+            len(interface.is_tensor),
+            len(interface.influences),
+            {k: recording.reached((k,), recording.inputs) for k in recording.outputs},
+            {k: tuple(p for p in own if recording.is_tensor[p]) for k, own in needs.items()},
+            {*recording.outputs, *recording.exposed},
+        )
+        shared = set(recording.tensors).intersection(*needs.values())
+        self.optional = [p for p in recording.tensors if p not in shared]
+
+    def forward(self, *arguments: Any) -> tuple[Sequence[Any], Any]:
+        recording = self.recording
+        results = recording.split.forward(*arguments)
+        values = (*arguments, *results)
+        others = {p: values[p] for p in recording.others}
+        kinds = {p: (values[p].shape, values[p].dtype) for p in self.optional}
+        return results, (others, recording.residuals.sizes(arguments), kinds)
+
+    def backward(
+        self, state: Any, values: dict[int, Any], seeds: dict[int, Tensor], wanted: Positions
+    ) -> Sequence[Tensor | None]:
+        others, sizes, kinds = state
+        device = next(iter(seeds.values())).device
+        stand_ins = {
+            p: torch.zeros((), dtype=dtype, device=device).expand(shape)
+            for p, (shape, dtype) in kinds.items()
+            if p not in values
+        }
+        values.update(others)
+        return self.recording.gradients(values, sizes, seeds, wanted, stand_ins)
+
+
+def _dense(cotangent: Any) -> Any:
+    return cotangent if cotangent.layout is strided else cotangent.to_dense()
 
 
 def _names(prefix: str, positions: Iterable[int]) -> str:
@@ -356,34 +447,8 @@ def _used_by_engine(ctx: Any, interface: Interface, inputs: Positions) -> Positi
     # True in a plain `backward()`, and false where `autograd.grad` names what it wants.
     if uses_all_gradients():
         return inputs
-    nodes, unused, refusals = ctx.next_functions, [], 0
-    places = [*accumulate(interface.is_tensor, initial=0)]
-    for position in inputs:
-        try:
-            node = nodes[places[position]][0]
-            unused += [position] * (not private.will_execute(node))
-        except RuntimeError:  # the slow way in which torch answers for a leaf that was asked for
-            refusals += 1
-            if refusals > len(unused) + 1:
-                break
-    return tuple(position for position in inputs if position not in unused)
-
-
-def _reached(function: Differentiable, outputs: Positions, wanted: Positions) -> Positions:
-    return tuple(i for i in function.interface.inputs_of(outputs) if i in wanted)
-
-
-def _pull(
-    function: Differentiable,
-    residuals: Residuals,
-    wanted: Positions,
-    present: Positions,
-    values: Sequence[Any],
-) -> tuple[Tensor | None, ...]:
-    """A gradient, or None, for each argument, by a call that can itself be differentiated."""
-    inputs = _reached(function, present, wanted)
-    gradients = _call(function.pullback(residuals, inputs, present), values) if inputs else ()
-    return _spread(gradients, inputs, len(function.interface.is_tensor))
+    edges, places = ctx.next_functions, [*accumulate(interface.is_tensor, initial=0)]
+    return used_by_engine({position: edges[places[position]] for position in inputs})
 
 
 def _call(run: Run, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -402,6 +467,10 @@ def _call(run: Run, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(private.hide_axis(result, 0, level) for result in results)
 
 
+def _only_tensors(values: Iterable[Any]) -> list[Tensor | None]:
+    return [value if isinstance(value, Tensor) else None for value in values]
+
+
 class Transformed(Function):
     """A call under `torch.func` or forward mode. Its first argument is the `Differentiable`."""
 
@@ -412,11 +481,16 @@ class Transformed(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         ctx.function, *arguments = inputs
-        tensors = [a if isinstance(a, Tensor) else None for a in arguments]
         ctx.others = [None if isinstance(a, Tensor) else a for a in arguments]
-        if any(ctx.needs_input_grad):
-            ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+        ctx.inputs = tuple(i for i in ctx.function.inputs if ctx.needs_input_grad[i + 1])
+        try:
+            residuals = ctx.function.residuals(ctx.inputs, ()) if ctx.inputs else Residuals()
+        except UnsupportedError:  # which the backward raises, if there is one
+            residuals = Residuals()
+        values = (*arguments, *output)
+        ctx.residuals, ctx.sizes = residuals, residuals.sizes(arguments)
+        ctx.save_for_backward(*_only_tensors(values[k] for k in residuals.kept))
+        ctx.save_for_forward(*_only_tensors(arguments))
         ctx.set_materialize_grads(False)
         pairs = zip(output, ctx.function.interface.influences, strict=True)
         ctx.mark_non_differentiable(
@@ -424,31 +498,24 @@ class Transformed(Function):
         )
 
     @staticmethod
-    def arguments(ctx: Any) -> list[Any]:
-        return [o if t is None else t for t, o in zip(ctx.saved_tensors, ctx.others, strict=True)]
-
-    @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        function, arguments = ctx.function, Transformed.arguments(ctx)
-        inputs = tuple(i for i in function.inputs if ctx.needs_input_grad[i + 1])
-        inputs = _used_by_engine(ctx, function.interface, inputs) if len(inputs) > 1 else inputs
-        present = tuple(
-            k for k in function.interface.outputs_of(inputs) if cotangents[k] is not None
-        )
-        residuals = function.residuals(inputs) if present else Residuals()
-        values = [
-            *(arguments[i] for i in residuals.arguments),
-            *residuals.sizes(arguments),
-            *(cotangents[k] for k in present),
-        ]
-        return (None, *_pull(function, residuals, inputs, present, values))
+        interface, residuals, wanted = ctx.function.interface, ctx.residuals, ctx.inputs
+        wanted = _used_by_engine(ctx, interface, wanted) if len(wanted) > 1 else wanted
+        present = tuple(k for k in interface.outputs_of(wanted) if cotangents[k] is not None)
+        inputs = tuple(i for i in interface.inputs_of(present) if i in wanted)
+        pairs = zip(residuals.kept, ctx.saved_tensors, strict=True)
+        values = [ctx.others[k] if tensor is None else tensor for k, tensor in pairs]
+        values += [*ctx.sizes, *(_dense(cotangents[k]) for k in present)]
+        found = _call(ctx.function.pullback(residuals, inputs, present), values) if inputs else ()
+        return None, *_spread(found, inputs, len(interface.is_tensor))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         function = ctx.function
         inputs = tuple(i for i in function.inputs if tangents[i] is not None)
         outputs = function.interface.outputs_of(function.inputs)
-        values = [*Transformed.arguments(ctx), *(tangents[i] for i in inputs)]
+        values = [o if t is None else t for t, o in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        values += [tangents[i] for i in inputs]
         pushed = _call(function.pushforward(inputs, outputs), values) if outputs else ()
         return _spread(pushed, outputs, len(function.interface.influences))
 

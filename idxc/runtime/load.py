@@ -115,7 +115,7 @@ class _Final(Differentiable):
     def split(self, device: torch.device, inputs: Positions) -> Split:
         self._refuse("higher derivatives")
 
-    def residuals(self, inputs: Positions) -> Residuals:
+    def residuals(self, inputs: Positions, taken_for: Positions) -> Residuals:
         return Residuals()
 
     def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:

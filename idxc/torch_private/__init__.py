@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -57,6 +58,7 @@ PATHS = {
     "uses_all_gradients": "torch.autograd:Variable._execution_engine.is_checkpoint_valid",
     "is_forward_mode_allowed": "torch._C:_is_fwd_grad_enabled",
     "allow_forward_mode": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "hooks_of": "torch:Tensor._backward_hooks.__get__",
     "suspend_saved_hooks": "torch._C._autograd:_saved_tensors_hooks_set_tracing",
     # torch.func, and the older batching of `is_grads_batched`
     "without_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
@@ -69,6 +71,7 @@ PATHS = {
     "empty_on_cpu": "torch._C._dynamo.guards:_empty_strided_cpu",
     "empty_on_gpu": "torch._C._dynamo.guards:_empty_strided_cuda",
     "reinterpret": "torch._C._dynamo.guards:_reinterpret_tensor",
+    "copy_each": "torch:_foreach_copy_",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "is_view_tensor": "torch:Tensor._is_view",
     "is_flattenable": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
@@ -156,6 +159,23 @@ def restoring_transforms() -> Iterator[None]:
             _forward_ad.exit_dual_level()
         if allowed_hooks:
             hooks._saved_tensors_hooks_enable()
+
+
+def saved_by(node: Any) -> list[torch.Tensor]:
+    """What a node of autograd's graph holds, as it lies: with no check of versions."""
+    kind: Any = type(node)
+    slots = tree_leaves([getattr(node, name) for name in _saved_slots(kind)])
+    return [slot.data for slot in slots if isinstance(slot.data, torch.Tensor)]
+
+
+@cache
+def _saved_slots(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether another tensor has the same storage. Python's object for that storage counts once."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def cuda_graph_trees() -> Any:

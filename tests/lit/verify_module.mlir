@@ -214,3 +214,29 @@ func.func @f(%n: !idx.size<"N">) attributes {idx.typical = {N = -1}} {
 func.func @f(%n: !idx.size<"N">) attributes {idx.typical = {N = "5"}} {
   func.return
 }
+
+// -----
+// CHECK: error: func.func: write idx.volatile_arguments as in [0, 2]
+func.func @f(%x: tensor<3xf32>) attributes {idx.volatile_arguments = "x"} {
+  func.return
+}
+
+// -----
+// CHECK: error: func.func: idx.volatile_results has 0, which is no tensor's place
+func.func @f(%x: tensor<3xf32>) attributes {idx.volatile_results = [0]} {
+  func.return
+}
+
+// -----
+// CHECK: error: idx.snapshot: the result must have the shape {{.*}} (C1)
+func.func @f(%x: tensor<3xf32>) {
+  %y = idx.snapshot %x : tensor<4xf32>
+  func.return
+}
+
+// -----
+// CHECK: error: idx.snapshot: element types differ: f32 and f64 (C2)
+func.func @f(%x: tensor<3xf32>) {
+  %y = idx.snapshot %x : tensor<3xf64>
+  func.return
+}

@@ -102,6 +102,21 @@ def test_autograd():
         private.suspend_saved_hooks(False)
 
 
+def test_what_autograd_holds():
+    x = leaf() * 2
+    y = x[torch.tensor([1])].exp()
+    assert not private.is_shared(x) and private.is_shared(y)
+    y.add_(1)
+    exponential = y.grad_fn.next_functions[0][0]
+    assert [t.data_ptr() for t in private.saved_by(exponential)] == [y.data_ptr()]
+    assert [t.tolist() for t in private.saved_by(exponential.next_functions[0][0])] == [[1]]
+    assert not private.hooks_of(x)
+    x.register_hook(print)
+    assert private.hooks_of(x)
+    private.copy_each(copies := [torch.empty(2), torch.empty(1)], [x.detach(), y.detach()])
+    assert copies[0].tolist() == [2, 2] and copies[1] == y
+
+
 def test_direct_apply_hides_the_backward_from_dynamo():
     class Double(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)

@@ -1,14 +1,9 @@
-"""Has Inductor compile a stretch and its first derivative, with each region as an opaque op.
-
-A higher derivative runs the stretch again under autograd, which Inductor's graphs know nothing of.
-"""
+"""Has Inductor compile a stretch and its first derivative, with each region as an opaque op."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import import_module
-from itertools import compress
 from typing import Any
 
 import torch
@@ -20,8 +15,8 @@ from idxc import torch_private as private
 from idxc.autodiff.functions import restrict, results_of
 from idxc.autodiff.links import positions_of
 from idxc.dialects.types import SizeType, is_tensor
-from idxc.errors import UnsupportedError
 from idxc.frontend.execute.code import Code
+from idxc.frontend.execute.inductor_autograd import differentiable, uses_of
 from idxc.frontend.execute.steps import CallOf, Names, call_of, write_steps
 from idxc.frontend.partition.carve import Carved
 from idxc.frontend.partition.regions import Region
@@ -35,7 +30,6 @@ from idxc.jit.torch_op import evaluate, record_call
 from idxc.pipeline import PLANNING_PASSES
 from idxc.runtime import progress
 from idxc.runtime.autograd import Positions
-from idxc.torch_private import has_hidden_axis, is_transformed
 
 Patches = Mapping[str, Any]  # to Inductor's settings
 
@@ -64,15 +58,25 @@ def write_call(
         return body.define(", ".join(parameters))
 
     traced = write(lambda region: partial(_call_traced, region, rewritten[region]))
-    module = calling(traced, len(values), len(recording.results))
-    static = [node in owners and private.is_static_input(owners[node]) for node in inputs]
-    private.mark_static_inputs(module, static + [False] * len(numbers))
-    grad_mode = partial(torch.set_grad_enabled, stretch.is_grad_enabled)
-    with apart_from_caller(), private.without_autocast(), grad_mode():
-        run = _differentiable(*_compile(module, values, patches), write(call_of), tracked)
+    gives_gradient: list[bool] = []
+
+    def observed(*arguments: Any) -> Any:
+        results = traced(*arguments)
+        gives_gradient[:] = [result.requires_grad for result in results]
+        return results
 
     changed = {write.target for write in recording.writes}
     changed |= {node for node, owner in owners.items() if owner in stretch.changed_later}
+    uses = uses_of(recording, inputs, changed)
+    module = calling(observed, len(values), len(recording.results))
+    static = [node in owners and private.is_static_input(owners[node]) for node in inputs]
+    static = [flag and k not in uses.copied for k, flag in enumerate(static)]
+    private.mark_static_inputs(module, static + [False] * len(numbers))
+    grad_mode = partial(torch.set_grad_enabled, stretch.is_grad_enabled)
+    with apart_from_caller(), private.without_autocast(), grad_mode():
+        compiled, flags = _compile(module, values, patches, uses.copied)
+        run = differentiable(compiled, write(call_of), flags, gives_gradient, uses, tracked)
+
     arguments = [names[n] + ".clone()" * (recording.is_tracked and n in changed) for n in inputs]
     as_tensor = "torch.tensor({}, dtype=torch.float64, device='cpu')"
     arguments += [("{}" if n.is_integer else as_tensor).format(code.expression(n)) for n in numbers]
@@ -81,10 +85,14 @@ def write_call(
 
 
 @progress.stage("Inductor")
-def _compile(module: GraphModule, values: list[Any], patches: Patches) -> tuple[Any, list[bool]]:
+def _compile(
+    module: GraphModule, values: list[Any], patches: Patches, copied: Positions
+) -> tuple[Any, list[bool]]:
     """Also gives, for each argument, whether it was taken to require a gradient."""
     with (fake_mode := private.TracingContext.get().fake_mode):
         fakes = [*map(_example, values)]
+        for k in copied:
+            fakes[k] = torch.empty_like(fakes[k], requires_grad=fakes[k].requires_grad)
     # A donated buffer would forbid `retain_graph`, and this cache knows nothing of regions.
     off = "donated_buffer", "enable_autograd_cache", "enable_remote_autograd_cache"
     context, settings = private.TracingContext(fake_mode), dict.fromkeys(off, False)
@@ -162,48 +170,3 @@ class _Halves(Function):
         arguments = [next(tensors) if size is None else size for size in ctx.sizes]
         gradients = dict(zip(ctx.inputs, record_call(ctx.backward, arguments), strict=True))
         return None, *map(gradients.get, range(ctx.count))
-
-
-def _differentiable(compiled: Any, flags: list[bool], eager: Any, tracked: list[int]) -> Any:
-    def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
-        with torch.enable_grad():
-            made = compiled(*arguments)
-            # Before torch 2.13 a node lives only as long as a tensor or another node leads to it.
-            ctx.owner = next((r.view_as(r).grad_fn for r in made if r.grad_fn), None)
-        # The engine never reaches this node: `backward` calls it.
-        ctx.node, *others = {result.grad_fn for result in made} - {None} or [None]
-        if others:
-            raise UnsupportedError("Inductor gives results that are views of one another")
-        results = tuple(result.detach() for result in made)
-        ctx.mark_non_differentiable(*(r for k, r in enumerate(results) if not made[k].grad_fn))
-        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
-        ctx.numbers = [None if isinstance(a, Tensor) else a for a in arguments]
-        return results
-
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        seeds, is_higher = [g.to_dense() for g in cotangents], torch.is_grad_enabled()
-        if not (is_higher or is_transformed() or any(map(has_hidden_axis, seeds))):
-            return ctx.node.apply(*seeds)
-        with torch.enable_grad(), private.without_autocast():
-            # A view keeps each gradient to this stretch, where one input leads to another.
-            pairs = zip(ctx.saved_tensors, ctx.numbers, flags, strict=True)
-            arguments = [n if t is None else t.view_as(t) if flag else t for t, n, flag in pairs]
-            results = eager(*arguments)
-        live = [result.requires_grad for result in results]
-        ends = [*compress(results, live)], [*compress(arguments, flags)], [*compress(seeds, live)]
-        found = iter(torch.autograd.grad(*ends, create_graph=is_higher, allow_unused=True))
-        return tuple(next(found) if flag else None for flag in flags)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    apply = private.direct_apply(type("Inductor", (Function,), methods))
-    expected = flags if torch.is_grad_enabled() else [False] * len(flags)
-
-    def run(*arguments: Any) -> Any:
-        wanted = torch.is_grad_enabled() and [getattr(a, "requires_grad", False) for a in arguments]
-        if is_transformed() or (wanted and wanted != expected):
-            return eager(*arguments)
-        for position in tracked:
-            import_module("idxc.runtime.gpu").track_version(arguments[position])
-        return apply(*arguments) if wanted and any(expected) else compiled(*arguments)
-
-    return run

@@ -75,17 +75,21 @@ def write_op(code: Code, node: Node, names: Names) -> None:
             code.bind(piece, f"{names[node]}[{number}]")
 
 
-def _write_region(
-    code: Code, region: Region, names: Names, call: Callable[..., Any], changing: Collection[Node]
-) -> None:
-    """It gets a copy of an input that it would save, if steps change that input."""
+def _write_region(code: Code, region: Region, names: Names, call: Callable[..., Any]) -> None:
     imported, device = region.imported, code.hold(region.device)
-    copied = [node for node in _saved_by(region, changing) if storage_owner(node) in changing]
+
+    def operand(position: int, node: Node) -> str:
+        """Autograd would run on into an input that has no gradient here, and hand it None."""
+        name = names[node]
+        if position in region.module.inputs or not value_of(node).is_floating_point():
+            return name
+        return f"({name}.detach() if {name}.requires_grad else {name})"
+
     arguments = [
-        _permuted(names[node] + ".clone()" * (node in copied), order)
+        _permuted(operand(position, node), order)
         if value_of(node).device == region.device
-        else f"{code.hold(_filled_with)}({names[node]}, {device})"
-        for node, order in imported.tensors.items()
+        else f"{code.hold(_filled_with)}({operand(position, node)}, {device})"
+        for position, (node, order) in enumerate(imported.tensors.items())
     ]
     arguments += [f"{code.hold(_scalar)}({code.expression(n)}, {device})" for n in imported.numbers]
     arguments += map(code.expression, imported.sizes)
@@ -115,10 +119,9 @@ def write_steps(code: Code, carved: Carved, names: Names, call_of: CallOf) -> No
     """`names` has the inputs and the draws, and gains the results."""
     kept = {*names, *carved.recording.results}
     last_use = {node: step for step in carved.steps for node in operands_of(step)}
-    changing = carved.changed_by_steps if carved.recording.is_tracked else ()
     for step in carved.steps:
         if isinstance(step, Region):
-            _write_region(code, step, names, call_of(step), changing)
+            _write_region(code, step, names, call_of(step))
         else:
             write_op(code, step, names)
         dead = [names[n] for n in operands_of(step) if last_use[n] is step and n not in kept]
@@ -138,7 +141,7 @@ def write_eager_steps(
     saved = _saved_inputs(carved, changed)
     for node in changed:
         copy = f"{names[node]}.clone()"
-        if node not in saved:  # `torch.func` saves every argument
+        if node not in saved:  # an outer level of `torch.func` may save it
             copy += f" if {code.hold(is_transformed)}() else {names[node]}"
         names[node] = code.assign(copy)
     places = {w.result: w.target for w in writes if w.has_history and w.target not in saved}
@@ -154,27 +157,20 @@ def _overwriting(region: Region, places: Mapping[Node, Node]) -> Callable[..., A
         for edge in (region.imported.tensors, region.imported.results)
     )
     pairs = {results[r]: arguments[t] for r, t in places.items() if r in results and t in arguments}
-    if not pairs or isinstance(region.module, SparseModule):  # whose gradients would become dense
+    tracked = {arguments.get(t) for t in places.values() if value_of(t).requires_grad}
+    if not pairs or region.module.is_separate or not tracked.issubset(region.module.inputs):
+        return region.module.call
+    if isinstance(region.module, SparseModule):  # whose gradients would become dense
         return region.module.call
     return InPlaceModule(region.module, pairs).call
 
 
 def _saved_inputs(carved: Carved, changed: Collection[Node]) -> set[Node]:
-    """Those of `changed` whose values a gradient may read."""
+    """Those of `changed` that torch's steps may save. To a region they are volatile."""
     if not changed or not carved.recording.is_tracked:
         return set()
-    read = (node for step in carved.steps for node in _saved_by(step, changed))
+    read = (n for step in carved.steps if isinstance(step, Node) for n in step.all_input_nodes)
     return {storage_owner(node) for node in read}.intersection(changed)
-
-
-def _saved_by(step: Node | Region, changed: Collection[Node]) -> list[Node]:
-    """The operands that its gradient may read. It is exact only if it has one of `changed`."""
-    operands = operands_of(step)
-    if not (isinstance(step, Region) and any(storage_owner(n) in changed for n in operands)):
-        return operands
-    module = step.module
-    kept = module.residuals(module.inputs).arguments if module.inputs else ()
-    return [node for position, node in enumerate(operands) if position in kept]
 
 
 def write_effects(code: Code, carved: Carved, inputs: Names, made: Names) -> Known:

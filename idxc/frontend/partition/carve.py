@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from idxc.errors import UnsupportedError
 from idxc.frontend.options import Options
+from idxc.frontend.partition.exposure import Exposure
 from idxc.frontend.partition.ownership import Ownership, choose_ownership
 from idxc.frontend.partition.regions import Region, make_region
 from idxc.frontend.partition.roles import (
@@ -88,15 +89,16 @@ def carve(recording: Recording, options: Options) -> Carved:
     observed = {node for node in used if value_of(node).requires_grad}
     if (changed := _changed_by_steps(recording)) and recording.is_tracked:
         observed |= _lookups_in(changed, nodes)
-    has_masks = any(map(binds_size, nodes))
-    if has_masks and not observed and (region := _whole(recording, draws, options)):
+    has_masks, exposure = any(map(binds_size, nodes)), Exposure(recording)
+    if has_masks and not observed and (region := _whole(recording, draws, options, exposure)):
         return Carved(recording, draws, [region], {}, leaves_work=False)
     while True:
         ownership = choose_ownership(recording.graph, options)
         if changed:
             ownership.recomputed.clear()
         with suppress(_RefusedError):
-            steps = _Carver(nodes, ownership, options, observed).run([*recording.inputs, *draws])
+            carver = _Carver(nodes, ownership, options, observed, exposure)
+            steps = carver.run([*recording.inputs, *draws])
             return Carved(recording, draws, steps, ownership.left, ownership.leaves_work(nodes))
 
 
@@ -104,7 +106,9 @@ class _RefusedError(Exception):
     """A region could not be imported, though each of its ops can. They are now torch's."""
 
 
-def _whole(recording: Recording, draws: list[Node], options: Options) -> Region | None:
+def _whole(
+    recording: Recording, draws: list[Node], options: Options, exposure: Exposure
+) -> Region | None:
     """One region with the masks inside it, where no result shows how many rows they select."""
     inputs = [node for node in (*recording.inputs, *draws) if node.users]
     nodes = [n for n in recording.graph.nodes if n.op == "call_function" and n not in draws]
@@ -117,15 +121,21 @@ def _whole(recording: Recording, draws: list[Node], options: Options) -> Region 
     if needs_torch or len(devices) > 1 or not recording.results:
         return None
     try:
-        return make_region(nodes, inputs, recording.results, options, is_whole=True)
+        return make_region(nodes, inputs, recording.results, options, exposure, is_whole=True)
     except UnsupportedError:
         return None
 
 
 class _Carver:
     def __init__(
-        self, nodes: list[Node], ownership: Ownership, options: Options, observed: set[Node]
+        self,
+        nodes: list[Node],
+        ownership: Ownership,
+        options: Options,
+        observed: set[Node],
+        exposure: Exposure,
     ) -> None:
+        self.exposure = exposure
         self.nodes, self.options, self.observed = nodes, options, observed
         self.roles, self.taken = ownership.roles, set(ownership.taken)
         self.recomputed = ownership.recomputed
@@ -269,7 +279,7 @@ class _Carver:
         for node in inputs:
             self._make(node)
         try:
-            self.steps.append(make_region(nodes, inputs, outputs, self.options))
+            self.steps.append(make_region(nodes, inputs, outputs, self.options, self.exposure))
         except UnsupportedError as error:
             for node in nodes:
                 producer_of(node).meta[REFUSAL] = str(error)

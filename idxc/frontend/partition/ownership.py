@@ -27,6 +27,7 @@ from idxc.frontend.partition.roles import (
     packet_of,
     producer_of,
     role_of,
+    storage_owner,
     tensors_of,
     value_of,
     widest_operands,
@@ -37,6 +38,7 @@ from idxc.frontend.rules.registry import RULES
 
 # A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
 MAX_RECOMPUTED_DEPTH = 32
+MIN_LARGE_TABLE = 1 << 20  # elements
 # Torch's kernels for these beat what idxc would import: a pass for each of k, or all the scores.
 _TUNED_IN_TORCH = {aten.topk, aten._scaled_dot_product_flash_attention_for_cpu}
 _READ_TABLES = {aten._embedding_bag, aten._embedding_bag_forward_only}
@@ -192,6 +194,18 @@ def _trains_larger_table(gather: Node) -> bool:
     """Each region that repeated such a gather would write a gradient for the whole table."""
     table, rows = value_of(gather.all_input_nodes[0]), value_of(gather)
     return table.requires_grad and size_hint(table.numel()) > size_hint(rows.numel())
+
+
+def is_large_lookup(node: Node) -> bool:
+    """Whether it reads a small part of a large table that is an input."""
+    is_bag = packet_of(node) in _READ_TABLES
+    if node is not producer_of(node) or not (is_bag or role_of(node) is Role.GATHER):
+        return False
+    source, *indices = node.all_input_nodes
+    table, rows = value_of(source), tensors_of(node)[0]
+    read = value_of(indices[0]).numel() * table.shape[1] if is_bag else rows.numel()
+    is_input = storage_owner(source).op == "placeholder"
+    return is_input and size_hint(table.numel()) > max(size_hint(read), MIN_LARGE_TABLE)
 
 
 def _choose_recomputed(nodes: Sequence[Node], ownership: Ownership, wide: set[Node]) -> None:

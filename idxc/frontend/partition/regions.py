@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import getitem
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from torch.fx import Node
 
 from idxc import torch_private as private
 from idxc.dialects.locations import set_name
+from idxc.dialects.volatile import set_volatile
 from idxc.frontend.importer.subgraph import Imported, import_subgraph
 from idxc.frontend.options import Options
-from idxc.frontend.partition.roles import aten, tensors_of, value_of
-from idxc.frontend.record.recorder import keep_gradient
-from idxc.jit.compiled import CompiledModule, Influences
+from idxc.frontend.partition.exposure import Exposure, paths
+from idxc.frontend.partition.roles import value_of
+from idxc.jit.compiled import CompiledModule
 from idxc.jit.sparse_module import module_for
 from idxc.passes.instrumentation import is_instrumented
 
@@ -38,12 +38,15 @@ def make_region(
     inputs: Sequence[Node],
     outputs: Sequence[Node],
     options: Options,
+    exposure: Exposure,
     is_whole: bool = False,
 ) -> Region:
     imported = import_subgraph(nodes, inputs, outputs, is_whole)
+    set_volatile(imported.function, *map(exposure.volatile_among, (inputs, outputs)))
     device = value_of(outputs[0]).device
     settings: dict[str, Any] = {"target": options.target, "atomics": options.atomics}
-    settings |= {"device": device, "paths": _paths(nodes, inputs, outputs)}
+    settings |= {"device": device, "paths": paths(nodes, inputs, outputs)}
+    settings["is_separate"] = exposure.can_part(outputs)
     settings["tunes"] = options.tunes
     key = str(imported.function), *settings.values()
     artifact = {"name": "idxc_region", "encoding": "string"}
@@ -55,18 +58,3 @@ def make_region(
             set_name(argument, node.meta.get("name"))
         _remembered[key] = module_for(imported.function, **settings)
     return Region(nodes, imported, _remembered[key], device)
-
-
-def _paths(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Influences:
-    """For each output, the inputs that eager's autograd joins to it.
-
-    The IR may have lost such a path, as in a gather of no rows, whose gradient is zeros.
-    """
-    found = {node: frozenset([k]) for k, node in enumerate(inputs) if value_of(node).requires_grad}
-    for node in nodes:
-        is_float = any(tensor.is_floating_point() for tensor in tensors_of(node))
-        is_cut = node.target is getitem and not value_of(node).requires_grad
-        if is_float and not is_cut and node.target is not aten.detach.default:
-            operands = node.all_input_nodes[node.target is keep_gradient :]
-            found[node] = frozenset[int]().union(*(found.get(operand, ()) for operand in operands))
-    return tuple(found.get(node, frozenset()) for node in outputs)

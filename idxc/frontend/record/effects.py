@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from idxc import torch_private as private
 from idxc.frontend.record.failures import Timeline, check_unused, timeline_of
+from idxc.frontend.record.held import Held
 from idxc.frontend.record.recorder import DRAWS, Recorder, Value, Write, new_leaf, with_defaults
 from idxc.frontend.strides import is_dense, repeated_axes
 from idxc.torch_private import FakeTensor, OpOverload
@@ -41,6 +42,7 @@ class Recording:
     writes: list[Write]
     outputs: dict[int, Output]  # by the identity of the fake
     timeline: Timeline | None  # if an error could follow a write
+    volatile: frozenset[Node]  # inputs and results that eager lets change before a backward pass
 
     @property
     def is_tracked(self) -> bool:
@@ -77,7 +79,23 @@ def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     with apart_from_caller():
         results += check_unused(recorder.graph, _needed_for(recorder.graph, results), results)
     _close(recorder.graph, results)
-    return Recording(recorder.graph, list(recorder.inputs), results, writes, outputs, timeline)
+    volatile: set[Node] = set()
+    if torch.is_grad_enabled() or any(node.meta.get("is_tracked") for node in recorder.graph.nodes):
+        roots = [value.fake for value in (*values.values(), *inputs)]
+        held = Held(roots, lambda saved: [*filter(is_plain, plain_tensors(saved))])
+        volatile = {n for v, n in inputs.items() if v.is_written or not held.covers_uses(n)}
+        for key, output in outputs.items():
+            if output.base.op != "placeholder" and not held.covers(bases[values[key]].fake):
+                volatile.add(output.base)
+    return Recording(
+        recorder.graph,
+        list(recorder.inputs),
+        results,
+        writes,
+        outputs,
+        timeline,
+        frozenset(volatile),
+    )
 
 
 def _needed_for(graph: Graph, results: Sequence[Node]) -> set[Node]:

@@ -25,7 +25,7 @@ from idxc.frontend.importer.hints import note_masks
 from idxc.frontend.locations import user_name
 from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved, carve
-from idxc.frontend.partition.ownership import is_taken_whole
+from idxc.frontend.partition.ownership import is_large_lookup, is_taken_whole
 from idxc.frontend.partition.roles import (
     PRODUCTS,
     SPARSE_GRADIENT,
@@ -80,7 +80,7 @@ class Stretch:
 
     @property
     def is_eager(self) -> bool:
-        return any(map(needs_eager_steps, self.recording.graph.nodes))
+        return any(map(_keeps_from_inductor, self.recording.graph.nodes))
 
 
 @dataclass(eq=False)
@@ -120,6 +120,9 @@ def split(
     splitter = _Splitter(module, options, is_transformed, isolates)
     with apart_from_caller(), ExitStack() as contexts:
         parts = list(splitter.parts(contexts))
+        written = _note_changes(
+            parts, [*splitter.given, *module.graph.output_node().all_input_nodes]
+        )
         stretches = [part for part in parts if isinstance(part, Stretch)]
         nodes = [node for stretch in stretches for node in stretch.recording.graph.nodes]
         if not options.takes_all and is_taken_whole(nodes):
@@ -132,6 +135,12 @@ def split(
             stretch.carved = carve(stretch.recording, own)
     if is_mixed:
         return split(module, options, is_transformed, isolates=True)
+    has_transform = splitter.has_transform and not splitter.span
+    return Split(module, splitter.given, parts, has_transform, written)
+
+
+def _note_changes(parts: list[Stretch | Between], ends: list[Node]) -> set[int]:
+    """Gives the storages that are written. One that only this graph sees is volatile only then."""
     written: set[int] = set()
     for part in reversed(parts):
         if isinstance(part, Stretch):
@@ -140,8 +149,27 @@ def split(
         else:
             written |= dynamo.storages_of(dynamo.written_by(part.node))
             written.update(*(body.written for body in part.bodies))
-    has_transform = splitter.has_transform and not splitter.span
-    return Split(module, splitter.given, parts, has_transform, written)
+    # A node that is run as it is written may keep its tensors, or change them, unless it is a mask.
+    opaque = [p.node for p in parts if isinstance(p, Between) and p.reason != dynamo.SIZE_DEPENDS]
+    shown = [*ends, *opaque, *(operand for node in opaque for operand in node.all_input_nodes)]
+    exposed = written | dynamo.storages_of(shown)
+    for part in parts:
+        if isinstance(part, Stretch):
+            part.recording = replace(part.recording, volatile=_volatile_in(part, exposed))
+    return written
+
+
+def _volatile_in(stretch: Stretch, exposed: set[int]) -> frozenset[Node]:
+    recording = stretch.recording
+    places = {id(node.meta["val"]): node for node in recording.inputs}
+    places |= {key: output.base for key, output in recording.outputs.items() if key not in places}
+    reached, changed = set(stretch.constants), set[Node]()
+    values = (*stretch.arguments, *stretch.returned)
+    for owner, value in zip((*stretch.inputs, *stretch.outputs), values, strict=True):
+        nodes = [places[id(fake)] for fake in plain_tensors(value) if id(fake) in places]
+        reached.update(nodes if dynamo.storages_of([owner]) & exposed else ())
+        changed.update(nodes if owner in stretch.changed_later else ())
+    return (recording.volatile & reached) | (changed if recording.is_tracked else set())
 
 
 class _Splitter:
@@ -267,7 +295,9 @@ class _Splitter:
                     raise UnsupportedError("it runs under a mode that idxc does not follow")
                 with private.without_overrides():
                     added = self._check(recorder, last, position in self.span)
-                    if any(map(needs_eager_steps, added)):
+                    for new in added if torch.is_grad_enabled() else ():
+                        new.meta["is_large_lookup"] = is_large_lookup(new)
+                    if any(map(_keeps_from_inductor, added)):
                         kinds.add("eager")
                     elif any(map(_is_dense_work, added)):
                         kinds.add("dense")
@@ -330,6 +360,11 @@ class _Splitter:
         if op in DRAWS:
             return bool(self.span) or not self.has_transform
         return not (self.has_transform or torch.Tag.generated in op.tags)
+
+
+def _keeps_from_inductor(node: Node) -> bool:
+    """Inductor's graphs get copies of their volatile inputs, so they get no large table."""
+    return needs_eager_steps(node) or bool(node.meta.get("is_large_lookup"))
 
 
 def _is_dense_work(node: Node) -> bool:

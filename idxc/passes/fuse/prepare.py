@@ -17,6 +17,7 @@ from idxc.dialects.shapes import DenseReduceOp, ReshapeOp, ViewOp, WindowOp
 from idxc.dialects.sizes import Dim, is_never_negative, product
 from idxc.dialects.types import is_tensor, shape_of
 from idxc.dialects.typical import estimate
+from idxc.dialects.volatile import drop_snapshots
 from idxc.passes.scatter_to_segments import is_atomic, is_keyed, merge_indices
 from idxc.targets import Target, atomic_accumulator
 
@@ -27,6 +28,7 @@ def prepare(block: Block, target: Target) -> set[SSAValue]:
     """Returns the values that need memory of their own, whatever it costs."""
     private: set[SSAValue] = set()
     required: set[Dim] = set()
+    drop_snapshots(block)
     for op in reversed(list(block.ops)) if target.architecture.pays_for_launches else ():
         if isinstance(op, ScatterOp | SegmentReduceOp) and _is_better_apart(op):
             _part_from_base(op)

@@ -21,8 +21,8 @@ def test_the_backward_frees_each_saved_tensor_after_its_last_use():
     x, w, i = parameter(ROWS, WIDTH), parameter(WIDTH, WIDTH), torch.randperm(ROWS)
     ours = compiled(layers)
     ours(x, w, i).backward()
-    # Six products are saved. Holding them all to the end takes nine such tensors or more.
-    assert peak_bytes(lambda: ours(x, w, i).backward()) < 8.5 * ONE
+    # The rows and six products are saved. Holding them to the end takes ten such tensors or more.
+    assert peak_bytes(lambda: ours(x, w, i).backward()) < 9.5 * ONE
 
 
 def test_a_retained_graph_keeps_them():
