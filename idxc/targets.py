@@ -39,6 +39,7 @@ class Architecture:
 
 VECTOR_BYTES = 16  # that one instruction of a GPU's thread moves
 HIP_THREADS = 256  # in a block of a fused kernel
+HIP_MAX_LANES = 32  # in a team of threads: the narrowest wave
 # The partial results that one HIP thread merges without a team. Stored folders have it compiled in.
 HIP_FEW_PARTIALS = 64
 MOST_CHUNKS = 4096  # of a dense row on a GPU, so that its fix-up stays short

@@ -1,14 +1,16 @@
-"""How C and HIP spell scalars. The helpers that these call are in `scalars.h`."""
+"""How C and HIP spell scalars and tests. The helpers that these call are in `scalars.h`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
+from idxc.codegen.printer import StagePrinter
 from idxc.codegen.text import packaged_text
 from idxc.dialects.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.functions import COMBINERS, FUNCTIONS
+from idxc.dialects.schedule import IfOp
 from idxc.dialects.types import dtype_of
 
 # Half types are held as their bits, and i1 as a byte that is 0 or 1.
@@ -69,6 +71,14 @@ def expression(op: ElementwiseOp, operands: Sequence[str], language: str = "c") 
     if op.function == "cast":
         return cast(operands[0], dtype, op.dtype)
     return op.FUNCTION.spell(language, operands, dtype)
+
+
+def write_if(printer: StagePrinter, op: IfOp, test: str) -> None:
+    with printer.out.indented(f"if ({test}) {{", "" if op.otherwise else "}"):
+        printer.print_block(op.body)
+    if op.otherwise:
+        with printer.out.braces("} else"):
+            printer.print_block(op.otherwise.block)
 
 
 def identity(kind: str, dtype: DType) -> str:

@@ -14,7 +14,6 @@ from idxc.codegen.text import Writer
 from idxc.dialects import schedule as sched
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
 from idxc.dialects.locations import line_of
-from idxc.errors import UnsupportedError
 
 
 class KernelInfo:
@@ -70,7 +69,10 @@ def _method(kind: type[Operation]) -> str:
 
 
 class StagePrinter:
-    """Prints the op `sched.for` by the method `print_for`, and so on."""
+    """Prints the op `sched.for` by the method `print_for`, and so on.
+
+    The target's `limits.py` has already refused whatever these methods cannot print.
+    """
 
     COMMENT = "//"
 
@@ -94,14 +96,11 @@ class StagePrinter:
 
     def print_ops(self, ops: Iterable[Operation]) -> None:
         for op in ops:
-            method = getattr(self, _method(type(op)), None)
-            if method is None:
-                raise UnsupportedError(f"this target cannot print {op.name} where it stands")
             if (line := line_of(op.location)) and line != self._line:
                 self._line = line
                 place = re.sub(r"[^\w.:<>-]", "_", line, flags=re.ASCII)
                 self.out.line(f"{self.COMMENT} from {place}")
-            method(op)
+            getattr(self, _method(type(op)))(op)
 
 
 def constant_of(value: SSAValue) -> float | None:

@@ -22,7 +22,7 @@ class Source:
 
 class Writer:
     def __init__(self, indent: str = "    ") -> None:
-        self._lines: list[str] = []
+        self.lines: list[str] = []
         self._step = indent
         self._depth = 0
 
@@ -30,7 +30,7 @@ class Writer:
         """Add lines at the current depth. A text may hold several."""
         for text in texts:
             for line in text.split("\n"):
-                self._lines.append(self._step * self._depth + line if line else "")
+                self.lines.append(self._step * self._depth + line if line else "")
 
     @contextmanager
     def indented(self, header: str, footer: str = "") -> Iterator[None]:
@@ -47,7 +47,7 @@ class Writer:
             yield
 
     def text(self) -> str:
-        return "\n".join(self._lines) + "\n"
+        return "\n".join(self.lines) + "\n"
 
 
 @cache

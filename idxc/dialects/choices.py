@@ -31,10 +31,6 @@ class Count(Int):
     def takes(self, value: Written) -> bool:
         return isinstance(value, int) and self.default <= value <= self.most
 
-    def decode(self, attribute: Attribute) -> int | None:
-        value = super().decode(attribute)
-        return value if value is not None and self.takes(value) else None
-
 
 class PowerOfTwo(Count):
     def __init__(self, default: int = 0, most: int = LARGEST) -> None:
@@ -55,10 +51,6 @@ class Counts(Ints):
 
     def takes(self, value: Written) -> bool:
         return isinstance(value, tuple) and all(map(self.item.takes, value))
-
-    def decode(self, attribute: Attribute) -> tuple[int, ...] | None:
-        value = super().decode(attribute)
-        return value if value is not None and self.takes(value) else None
 
 
 class Switch(Flag):
@@ -133,6 +125,12 @@ class OpWithChoices(IdxOp):
         return {
             name: field.encode(value) for name, field, value in fields if value != field.default
         }
+
+    def verify_fields(self) -> None:
+        super().verify_fields()
+        for name, field in choices_of(type(self)).items():
+            if name in self.properties and not field.takes(getattr(self, name)):
+                raise VerifyException(f"needs {name!r} to be {field.description}")
 
     @classmethod
     def parse_fields(cls, parser: Parser) -> dict[str, Any]:

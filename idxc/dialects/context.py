@@ -14,6 +14,7 @@ from idxc.dialects import (
     kernels,
     launches,
     lookup,
+    nesting,
     schedule,
     shapes,
     types,
@@ -58,6 +59,7 @@ Idx = Dialect(
     ],
     [types.DimsAttr, types.SizeType, types.PlanType],
 )
+schedule.KernelOp.traits.add_trait(nesting.WellNested())  # which inspects all the other ops
 Sched = Dialect(
     "sched", [*schedule.OPS, *launches.OPS], [schedule.ArrayType, choices.WrittenChoices]
 )

@@ -22,7 +22,8 @@ from idxc.dialects.base import Equate, IdxOp, PureOp
 from idxc.dialects.builder import returned
 from idxc.dialects.dtypes import DTYPES, DType
 from idxc.dialects.fields import Choice, Extents, Flag, Ints, Symbol, Text, Texts
-from idxc.dialects.schedule import KernelOp, element_of, rank_of
+from idxc.dialects.indexing import PlanOp
+from idxc.dialects.schedule import CheckOp, KernelOp, LoadOp, element_of, inside, rank_of
 from idxc.dialects.shapes import ReshapeOp
 from idxc.dialects.sizes import Shape
 from idxc.dialects.types import PlanType, dtype_of, is_tensor, shape_of
@@ -126,6 +127,19 @@ class LaunchOp(IdxOp):
         ]
         given = tensors, len(self.results), len(self.sizes), self.plan is not None
         self.require(given == wanted, 3, f"its arguments do not fit @{self.kernel}")
+        if isinstance(kernel, KernelOp):
+            self._check_uses(kernel)
+
+    def _check_uses(self, kernel: KernelOp) -> None:
+        origins = all(0 <= op.origin < len(self.origins) for op in inside(kernel, CheckOp))
+        self.require(origins, 3, f"it needs an origin for each check in @{self.kernel}")
+        plan = None if self.plan is None else self.plan.owner
+        carried = dict(enumerate(plan.payload if isinstance(plan, PlanOp) else ()))
+        given = dict(zip(kernel.buffers, self.reads, strict=False))
+        loads = (op for op in inside(kernel, LoadOp) if op.column >= 0)
+        fits = all(carried.get(op.column, ()) is given.get(op.buffer) for op in loads)
+        complaint = f"its plan does not carry what 'payload' and 'column' say in @{self.kernel}"
+        self.require(fits and kernel.payload >= len(carried), 3, complaint)
 
 
 @irdl_op_definition

@@ -41,6 +41,7 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
+from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.base import Equate, IdxOp
 from idxc.dialects.choices import Count, Counts, OpWithChoices, PowerOfTwo, Switch
@@ -124,6 +125,11 @@ class ScopeOp(SchedOp):
     @property
     def positions(self) -> dict[int, SSAValue]:
         return dict(zip(getattr(self, "axes", ()), self.body.args, strict=True))
+
+    @property
+    def fixes(self) -> Axes:
+        """The axes that have a position in its body, thanks to it."""
+        return Axes(getattr(self, "axes", ()))
 
     def check(self, equate: Equate) -> None:
         super().check(equate)
@@ -297,6 +303,10 @@ class InSegmentOp(ScopeOp):
     name = "sched.in_segment"
     SYNTAX: ClassVar[str] = "$segment"
     segment = operand_def(i64)
+
+    @property
+    def fixes(self) -> Axes:
+        return Axes(self.kernel.axes_of("segment"))
 
 
 @irdl_op_definition
@@ -510,7 +520,10 @@ class CheckOp(SchedOp):
 
 
 class AccessOp(SchedOp):
-    """The base of ops on an element of a buffer. C2: an i64 coordinate for each dimension."""
+    """The base of ops on an element of a buffer. C2: an i64 coordinate for each dimension.
+
+    C3: the value has the buffer's element type. C4: a store's buffer is one that the kernel writes.
+    """
 
     walks = Count(-1)  # HIP: the dimension along which a thread's vector lies
 
@@ -528,6 +541,9 @@ class AccessOp(SchedOp):
         rank, at = rank_of(self.buffer), self.coordinates
         fits = len(at) == rank and all(dtype_of(value) == I64 for value in at)
         self.require(fits, 2, f"needs {rank} coordinates of type i64")
+        moved = [self.value] if isinstance(self, LoadOp | StoreOp) else []
+        fits = all(element_of(value) == element_of(self.buffer) for value in moved)
+        self.require(fits, 3, "element types differ")
 
 
 @irdl_op_definition
@@ -577,6 +593,11 @@ class StoreOp(AccessOp):
     atomic = Flag()
     streams = Switch()  # C: a large output may bypass the caches
 
+    def check(self, equate: Equate) -> None:
+        super().check(equate)
+        written = self.kernel.buffers[-self.kernel.writes :]
+        self.require(self.buffer in written, 4, "the kernel only reads this buffer")
+
 
 @irdl_op_definition
 class PrefetchOp(AccessOp):
@@ -625,7 +646,7 @@ class KernelOp(OpWithChoices):
 
     A width of 0 is known only at run time. A kernel with a segment axis has a plan, unless it is
     `keyed`. C1: a known role and a width for each axis, and a size for each too. C2: its arguments
-    are buffers. C3: it holds only stages.
+    are buffers. C3: it holds only stages. `nesting.py` has the rest.
     """
 
     name = "sched.kernel"
@@ -711,6 +732,43 @@ class _Matches(dict[type, bool]):
 
 
 _matcher = cache(_Matches)
+
+
+class MisplacedOp(VerifyException):
+    """A fault in one op, which only the whole kernel shows."""
+
+    def __init__(self, op: Operation, complaint: str) -> None:
+        super().__init__(complaint)
+        self.op = op
+
+
+def require_of(op: Operation, holds: object, number: int, complaint: str) -> None:
+    if not holds:
+        raise MisplacedOp(op, f"{complaint} (sched.kernel's C{number})")
+
+
+def scopes_around(op: Operation) -> list[ScopeOp]:
+    """From its stage inwards."""
+    found, parent = list[ScopeOp](), op.parent_op()
+    while isinstance(parent, ScopeOp):
+        found.append(parent)
+        parent = parent.parent_op()
+    return found[::-1]
+
+
+def scopes_between(made: Operation, user: Operation) -> list[ScopeOp]:
+    """Those around a value's user that are not around the op that made it."""
+    return scopes_around(user)[len(scopes_around(made)) :]
+
+
+def fixed_axes(op: Operation) -> Axes:
+    return Axes().union(*(scope.fixes for scope in scopes_around(op)))
+
+
+def branches_around(op: Operation) -> dict[IfOp, bool]:
+    """Each `sched.if` around it, outermost first, and whether its condition holds there."""
+    tests = (scope for scope in scopes_around(op) if isinstance(scope, IfOp))
+    return {test: test.body.is_ancestor(op) for test in tests}
 
 
 def axis_of(value: SSAValue) -> int | None:

@@ -18,7 +18,7 @@ from idxc.dialects.builder import functions, returned
 from idxc.dialects.dtypes import I64
 from idxc.dialects.kernels import YieldOp
 from idxc.dialects.launches import GemmOp, LaunchOp, kernels_in
-from idxc.dialects.schedule import KernelOp
+from idxc.dialects.schedule import KernelOp, MisplacedOp
 from idxc.dialects.sizes import Dim, Size, is_never_negative, names_in
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, shape_of
 from idxc.errors import InvalidModuleError
@@ -37,6 +37,8 @@ class InvalidOpError(InvalidModuleError):
 def blaming(op: Operation) -> Iterator[None]:
     try:
         yield
+    except MisplacedOp as error:
+        raise InvalidOpError(error.op, str(error).partition("\n")[0]) from None
     except (VerifyException, ValueError) as error:  # size arithmetic raises ValueError
         raise InvalidOpError(op, str(error).partition("\n")[0]) from None
     except RecursionError:
@@ -117,7 +119,10 @@ def verify_structure(module: ModuleOp) -> None:
 
 
 def _verify_kernel(kernel: KernelOp | GemmOp) -> None:
-    for op in kernel.walk():
+    with blaming(kernel):
+        kernel.verify_fields()
+    _, *inner = kernel.walk()
+    for op in (*inner, kernel):  # its own constraints rely on those of its ops
         with blaming(op):
             if not isinstance(op, IdxOp):
                 raise VerifyException("a kernel holds only idx and sched ops")

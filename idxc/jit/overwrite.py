@@ -51,9 +51,7 @@ class InPlaceModule(CompiledModule):
         safe = {
             k: i
             for k, i in self.places.items()
-            # A GPU reads through a read-only cache, and may read an element again after another
-            # thread has written it.
-            if target.name == "cpu"
+            if target.architecture.overwrites_inputs
             # Autograd must see the write, and must not keep what a later write would spoil.
             and (not inputs or k in outputs)
             and count + k not in saved

@@ -150,7 +150,6 @@ class _Run:
         first, is_last = start[inner.sources] + number * size, number == counts[inner.sources] - 1
         inner.known["start", axis] = first
         inner.known["end", axis] = np.where(is_last, end[inner.sources], first + size)
-        inner.known["first"], inner.known["whole"] = number == 0, is_last & (number == 0)
         return inner
 
     def tiles(self, points: _Points, axis: int, size: int) -> _Points:
@@ -183,6 +182,10 @@ class _Run:
                 inner = self.cut(
                     points, self.entry, points["chunk"].max(initial=1), points["chunks"]
                 )
+                inner.known["first"] = (
+                    inner["start", self.entry] == points["start", self.entry][inner.sources]
+                )
+                inner.known["whole"] = inner["chunks"] == 1
             case sched.InSegmentOp():
                 inner = _Points(points, np.arange(points.count))
                 key = inner.known["position", self.segment] = points[op.segment]

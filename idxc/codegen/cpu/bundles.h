@@ -1,4 +1,4 @@
-/* Four rows that share an index are turned side by side, so that each entry moves one vector. */
+/* Four rows that share an index are transposed, so that each entry moves one vector. */
 
 _Static_assert(IDX_BUNDLE == 4, "a bundle is transposed as four vectors of four");
 

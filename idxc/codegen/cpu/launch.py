@@ -14,6 +14,7 @@ from idxc.codegen.c_family import scalars_header
 from idxc.codegen.cpu.bundles import BundlePrinter
 from idxc.codegen.cpu.cells import CellPrinter
 from idxc.codegen.cpu.layout import Layout
+from idxc.codegen.cpu.limits import BUNDLE, block_of_bundles, require_printable
 from idxc.codegen.cpu.scalars import streamed
 from idxc.codegen.cpu.tasks import TaskPrinter
 from idxc.codegen.printer import KernelInfo
@@ -34,6 +35,7 @@ def print_launch(members: Sequence[KernelInfo], target: Target) -> Source:
     out.line(INCLUDE, "")
     layouts: dict[KernelInfo, Layout] = {}
     for kernel in dict.fromkeys(members):
+        require_printable(kernel)
         layouts[kernel] = Layout(f"kernel{len(layouts)}", kernel)
         _print_kernel(out, layouts[kernel])
 
@@ -51,16 +53,10 @@ def print_launch(members: Sequence[KernelInfo], target: Target) -> Source:
                 plan += PLAN_WORDS if member.has_plan else 0
         out.line(f"return idx_run_members(members, {len(members)}, arguments);")
     unsorted = [n for n, member in enumerate(members) if layouts[member].can_skip_sort]
-    bundled = [stage for kernel in layouts for stage in kernel.stages if stage.when == "bundled"]
-    tiles = [
-        next(sched.inside(stage, kind)).tile
-        for stage in bundled[:1]
-        for kind in (sched.ParallelOp, sched.TilesOp)
-    ]
     details: dict[str, Any] = {"assumptions": assumptions, "unsorted": unsorted}
     if any(op.FUNCTION.is_chain for k in layouts for op in sched.inside(k.op, ElementwiseOp)):
         details["has_chains"] = True
-    return Source(out.text(), details, _header(bool(unsorted), *tiles))
+    return Source(out.text(), details, _header(bool(unsorted), block_of_bundles(layouts)))
 
 
 def _print_kernel(out: Writer, layout: Layout) -> None:
@@ -103,14 +99,14 @@ def _printer(layout: Layout, stage: sched.StageOp, out: Writer) -> Any:
 
 
 @cache
-def _header(has_unsorted: bool, bundle: int = 0, block: int = 0) -> str:
+def _header(has_unsorted: bool, block: int) -> str:
     out = Writer()
     out.line(packaged_text(__package__, "prelude.h"), scalars_header())
     for header in ("maths.h", "maths_f64.h", "memory.h", "tasks.h"):
         out.line(packaged_text(__package__, header))
     out.line(f'_Static_assert(sizeof(idx_plan) == 8 * {PLAN_WORDS}, "as the host passes it");')
-    if bundle:
-        out.line(f"enum {{ IDX_BUNDLE = {bundle}, IDX_BUNDLE_BLOCK = {block} }};")
+    if block:
+        out.line(f"enum {{ IDX_BUNDLE = {BUNDLE}, IDX_BUNDLE_BLOCK = {block} }};")
         out.line(packaged_text(__package__, "bundles.h"))
     if has_unsorted:
         out.line(packaged_text(__package__, "unsorted.h"))

@@ -81,7 +81,8 @@ class ScalarPrinter(StagePrinter):
 
     def fix(self, position: SSAValue, axis: int, text: str) -> None:
         self.texts[position] = self.kernel.position(axis)
-        if position.first_use:
+        is_looked_past = any(op.steps and axis in op.axes for op in self.all_of(sched.AheadOp))
+        if position.first_use or (is_looked_past and axis != self.kernel.entry):
             self.define(position, text)
 
     def offset(self, op: sched.AccessOp) -> str:
@@ -232,7 +233,7 @@ class ScalarPrinter(StagePrinter):
 
     def print_fold(self, op: sched.FoldOp) -> None:
         """Combines the upper half of the lanes into the lower, until one is left."""
-        for array in op.arrays:
+        for array in (array for array in op.arrays if accumulator_of(array).lanes):
             source, count = self.names[array], accumulator_of(array).lanes
             while count := count // 2:
                 half = f"{self.names[array]}_{count}"

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
+from idxc.codegen.c_family import write_if
 from idxc.codegen.cpu.layout import Layout
 from idxc.codegen.cpu.scalars import ScalarPrinter, ctype, merging, rounds, settled, streamed
 from idxc.codegen.text import Writer
@@ -206,17 +207,14 @@ class TaskPrinter(ScalarPrinter):
             self.out.line("low = high;", "if (low >= end || low + s >= to) break;")
 
     def print_if(self, op: sched.IfOp) -> None:
-        """An empty segment, and one that is a whole chunk, are done when their branch is."""
-        test, leave = {
-            "empty": ("begin == end", "continue;"),
-            "whole": (f"!IDX_RARELY(end - begin > {self.chunk})", "break;"),
-            "first": ("low == begin", ""),
-        }[op.condition]
-        with self.out.braces(f"if ({test})"):
-            self.print_block(op.body)
-            self.out.line(*filter(None, [leave]))
-        if op.otherwise:
-            self.print_block(op.otherwise.block)
+        tests = {
+            "any": f"{self.entries} > 0",
+            "empty": "begin == end",
+            "filled": "begin < end",
+            "first": "low == begin",
+            "whole": f"!IDX_RARELY(end - begin > {self.chunk})",
+        }
+        write_if(self, op, tests[op.condition])
 
     def print_for(self, op: sched.ForOp) -> None:
         if op.axes != (self.kernel.entry,) or self.in_lanes:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from idxc.codegen.hip.arguments import PackedAccesses
+from idxc.codegen.hip.limits import require_printable
 from idxc.codegen.hip.prelude import prelude
 from idxc.codegen.hip.threads import ThreadPrinter
 from idxc.codegen.printer import KernelInfo
@@ -27,6 +28,7 @@ def print_launch(members: Sequence[KernelInfo], target: Target) -> Source:
     """A part is a main stage with its fix-up, and each part of each member is a task."""
     accesses, parts, numbers = PackedAccesses(), list[dict[str, ThreadPrinter]](), {}
     for kernel in dict.fromkeys(members):
+        require_printable(kernel)
         first = len(parts)
         for stage in kernel.stages:
             if stage.kind == "main":

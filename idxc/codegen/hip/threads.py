@@ -203,15 +203,15 @@ class ThreadPrinter(PackPrinter):
         return items, run
 
     def print_if(self, op: sched.IfOp) -> None:
-        if op.condition == "filled":
-            with self.out.braces("if (run.begin < run.end)"):
-                self.print_block(op.body)
-            return
-        with self.out.braces("if (run.chunks > 1)"):
-            if op.otherwise:
-                self.print_block(op.otherwise.block)
-            self.out.line("return;")
-        self.print_block(op.body)
+        start = "idx_plan_at(plan.offsets, segment)" if self.kernel.has_plan else 0
+        tests = {
+            "empty": "run.begin == run.end",
+            "filled": "run.begin < run.end",
+            "first": f"run.begin == {start}",
+            "whole": "run.chunks <= 1",
+        }
+        test = tests.get(op.condition) or f"{self.arguments.extent(self.kernel.entry)} > 0"
+        c_family.write_if(self, op, test)
 
     @property
     def _has_vectors_of_entries(self) -> bool:
@@ -356,8 +356,10 @@ def is_run(loop: sched.ForOp) -> bool:
 
 
 def _has_another_pass(fold: Operation) -> bool:
-    """Whether the team's lanes go along the row again, each with the total."""
+    """Whether the team's lanes are needed again, to go along the row or for another fold."""
     op = fold.next_op
-    while op is not None and not (isinstance(op, sched.ForOp) and op.lanes):
+    while op is not None:
+        if isinstance(op, sched.FoldOp) or (isinstance(op, sched.ForOp) and op.lanes):
+            return True
         op = op.next_op
-    return op is not None
+    return False

@@ -94,7 +94,7 @@ class BlockPrinter(StagePrinter):
         axes: frozenset[int],
         inputs: Sequence[SSAValue],
         guard: SSAValue | None = None,
-        stored: BlockValue | None = None,
+        is_store: bool = False,
     ) -> BlockValue:
         """Where an access may run: inside its axes, and behind no failed check."""
         implied = self.kernel.segment if self.kernel.entry in axes else None
@@ -103,8 +103,8 @@ class BlockPrinter(StagePrinter):
         ]
         masks += [self.is_inside[check] for check in checks_behind(inputs)]
         masks += [] if guard is None else [self.values[guard]]
-        used = [*masks, *(self.values[value] for value in inputs), *([stored] if stored else [])]
-        if self.active and self.active.dimensions & spanned(used):
+        used = [*masks, *(self.values[value] for value in inputs)]
+        if self.active and (is_store or self.active.dimensions & spanned(used)):
             masks.insert(0, self.active)
         return both(masks)
 
@@ -180,7 +180,7 @@ class BlockPrinter(StagePrinter):
 
     def print_store(self, op: sched.StoreOp) -> None:
         address, value = self._address(op), self.values[op.value]
-        mask = self.mask(self.kernel.axes_of_store(op), op.coordinates, stored=value)
+        mask = self.mask(self.kernel.axes_of_store(op), op.coordinates, is_store=True)
         dimensions = spanned([value, mask])
         if op.atomic:
             dimensions |= frozenset(range(len(self.shape)))

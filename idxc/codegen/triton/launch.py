@@ -14,7 +14,15 @@ from typing import Any
 from idxc.codegen.printer import KernelInfo
 from idxc.codegen.text import Source, Writer
 from idxc.codegen.triton.helpers import with_helpers
-from idxc.codegen.triton.programs import ProgramPrinter, call_lines, kind_of, partial_axes
+from idxc.codegen.triton.limits import require_printable
+from idxc.codegen.triton.programs import (
+    ProgramPrinter,
+    call_lines,
+    has_own_fix_up_blocks,
+    kind_of,
+    partial_axes,
+    suite,
+)
 from idxc.dialects import schedule as sched
 from idxc.targets import MOST_CHUNKS, Target, lane_type
 
@@ -26,7 +34,7 @@ class Member:
 
     def __init__(self, kernel: KernelInfo) -> None:
         self.kernel, self.kind, main = kernel, kind_of(kernel), kernel.stages[0]
-        self.has_checks = any(sched.inside(main, sched.CheckOp))
+        self.has_checks = any(sched.inside(kernel.op, sched.CheckOp))
         self.partials = next((op.arrays for op in sched.inside(main, sched.SaveOp)), ())
         widths = [*kernel.widths, *[None] * (kernel.size_count - len(kernel.widths))]
         self.sizes = [n for n, width in enumerate(widths) if width is None]
@@ -47,12 +55,14 @@ class Member:
         parameters += ["ROWS: tl.constexpr", "WIDTH: tl.constexpr"]
         *head, last = call_lines(f"def {name}", parameters, ":")
         out.line("", "", "@triton.jit", *head)
-        with out.indented(last):
+        with suite(out, last):
             ProgramPrinter(self.kernel, stage, out).print_block(stage.body)
 
 
 def print_launch(members: Sequence[KernelInfo], target: Target) -> Source:
     distinct = list(dict.fromkeys(members))
+    for kernel in distinct:
+        require_printable(kernel)
     functions = list(map(Member, distinct))
     function_of = [distinct.index(kernel) for kernel in members]
     out, kernels = Writer(), []
@@ -145,7 +155,7 @@ def _describe(member: Member) -> dict[str, Any]:
     fix_up_rows = fix_up[0].rows if fix_up else [0] * len(main.rows)
     tiles = zip(main.widths, main.rows, fix_up_rows, main.least, strict=True)
     fix_up_blocks = []
-    if fix_up and widths and not kernel.outer and member.kind == "dense":
+    if fix_up and has_own_fix_up_blocks(kernel):
         fix_up_blocks = [*fix_up[0].blocks, *fix_up[0].widths]
     walked, segments = kernel.op.walked, next(sched.inside(stage, sched.SegmentsOp), None)
     return {

@@ -9,7 +9,8 @@ after its first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from textwrap import wrap
 
 from xdsl.ir import Block, SSAValue
@@ -38,6 +39,22 @@ def kind_of(kernel: KernelInfo) -> str:
     if segments is None:
         return "map"
     return "dense" if not kernel.has_plan else "sorted" if segments.chunk else "last"
+
+
+def has_own_fix_up_blocks(kernel: KernelInfo) -> bool:
+    """Whether it sums the columns of one matrix. Any other fix-up has its main stage's blocks."""
+    is_static = bool(kernel.features) and all(kernel.widths[axis] for axis in kernel.features)
+    return is_static and not kernel.outer and kind_of(kernel) == "dense"
+
+
+@contextmanager
+def suite(out: Writer, header: str) -> Iterator[None]:
+    """Python needs a statement under each header."""
+    with out.indented(header):
+        start = len(out.lines)
+        yield
+        if all(line.lstrip().startswith("#") for line in out.lines[start:]):
+            out.line("pass")
 
 
 def partial_axes(kernel: KernelInfo, array: SSAValue) -> list[int]:
@@ -148,10 +165,10 @@ class ProgramPrinter(BlockPrinter):
         elif self.kernel.widths == [None] and self.kernel.op.walked:
             # Its length is a count, of which nothing is known: a mask would forbid vectors.
             mask = self.masks.pop(0)
-            with self.out.indented("if (program + 1) * WIDTH <= n0:"):
+            with suite(self.out, "if (program + 1) * WIDTH <= n0:"):
                 self.print_block(op.body)
             self.masks[0] = mask
-            with self.out.indented("else:"):
+            with suite(self.out, "else:"):
                 self.print_block(op.body)
             return
         self.print_block(op.body)
@@ -186,38 +203,66 @@ class ProgramPrinter(BlockPrinter):
             )
         if self.kind == "last":
             line("first, size = find_segment(offsets, segment, segment_ok)")
-            if any(sched.inside(op, sched.ForOp)):
+            if any(sched.inside(op, sched.ForOp | sched.IfOp)):
                 line("count = tl.minimum(size, 1).to(tl.int32)", "start = first + size - count")
         if not op.long:
             self.print_block(op.body)
             return
         line("longest = tl.max(count)")
-        with self.out.indented("if longest > 0:"):
-            self.active = self.let("finishes", "count > 0", self.rows)
+        with (
+            self.out.indented("if longest > 0:"),
+            self._only(self.let("finishes", "count > 0", self.rows)),
+        ):
             self.print_block(op.body)
 
     def print_chunks(self, op: sched.ChunksOp) -> None:
         self.print_block(op.body)
 
-    def print_if(self, op: sched.IfOp) -> None:
-        """A test that differs between rows is a mask."""
-        if op.condition in ("any", "filled"):
-            with self.out.indented(f"if n{self.kernel.entry} > 0:"):
-                if op.condition == "filled":
-                    self.active = self.let("has_entries", "count > 0", self.rows)
-                self.print_block(op.body)
-            return
-        if op.condition == "first":
-            self.let(
-                "finishes", f"live & (task {'== 0' if self.kind == 'dense' else '>= windows'})"
+    @contextmanager
+    def _only(self, rows: BlockValue) -> Iterator[None]:
+        outer, self.active = self.active, both(filter(None, [self.active, rows]))
+        yield
+        self.active = outer
+
+    def _rows_where(self, condition: str, holds: bool) -> BlockValue:
+        is_dense = self.kind == "dense"
+        if condition == "whole":
+            if holds:
+                return BlockValue("finishes", self.rows)
+            name, test = "is_partial", "(count > 0) & (finishes == 0)"
+        elif condition == "first" and holds:
+            name, test = "is_first", f"live & (task {'== 0' if is_dense else '>= windows'})"
+        elif condition == "first":
+            name, test = "is_later", f"(count > 0) & (task {'> 0' if is_dense else '< windows'})"
+        elif holds == (condition == "filled"):
+            name, test = "has_entries", "count > 0"
+        else:
+            name, test = (
+                "is_empty",
+                f"live & ({f'n{self.kernel.entry}' if is_dense else 'size'} == 0)",
             )
-        elif self.kind == "dense":
+        return self.let(name, test, self.rows)
+
+    def print_if(self, op: sched.IfOp) -> None:
+        """A program holds several rows, so a test that differs between them is a mask."""
+        has_entries = f"if n{self.kernel.entry} > 0:"
+        if op.condition == "any":
+            self.report()
+            for header, region in zip((has_entries, "else:"), op.regions, strict=False):
+                with suite(self.out, header):
+                    self.print_block(region.block)
+            return
+        if op.condition == "whole" and self.kind == "dense":
             self.let("finishes", "live & (chunks == 1)")
-        if op.otherwise:
-            self.active = self.let("is_partial", "(count > 0) & (finishes == 0)", self.rows)
-            self.print_block(op.otherwise.block)
-        self.active = BlockValue("finishes", self.rows)
-        self.print_ops(op.body.ops)
+        for holds, region in reversed([*zip((True, False), op.regions, strict=False)]):
+            # A mask cannot stop a load that all rows share, and with no entries it may be invalid.
+            if (op.condition, holds) in (("filled", True), ("empty", False)):
+                self.report()
+                with suite(self.out, has_entries), self._only(self._rows_where("filled", True)):
+                    self.print_block(region.block)
+            else:
+                with self._only(self._rows_where(op.condition, holds)):
+                    self.print_block(region.block)
 
     def print_accumulator(self, op: sched.AccumulatorOp) -> None:
         array, dtype = op.result, element_of(op.result)
@@ -231,7 +276,8 @@ class ProgramPrinter(BlockPrinter):
 
     def print_for(self, op: sched.ForOp) -> None:
         self.report()
-        self.active, entry, dimensions = None, self.kernel.entry, {self.lane, *self.rows}
+        entry, dimensions = self.kernel.entry, {self.lane, *self.rows}
+        outer, self.active = self.active, None  # a row with no entries has no lane to mask
         self.let("lane", self.arange(self.lane))
         with self.out.indented(
             f"for step in range(0, {1 if op.final else 'tl.max(count)'}, {self.lanes}):"
@@ -250,6 +296,7 @@ class ProgramPrinter(BlockPrinter):
                 )
             self.positions[entry] = self.let("entry", place, dimensions)
             self.print_block(op.body)
+        self.active = outer
 
     def print_store(self, op: sched.StoreOp) -> None:
         if isinstance(op.parent_op(), sched.ForOp):

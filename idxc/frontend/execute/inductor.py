@@ -35,7 +35,7 @@ Patches = Mapping[str, Any]  # to Inductor's settings
 
 
 def is_on_gpu(region: Region) -> bool:
-    return region.module.target_for(region.device).name != "cpu"
+    return region.module.target_for(region.device).architecture.is_gpu
 
 
 def write_call(

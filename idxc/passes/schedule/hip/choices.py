@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 
 from idxc.dialects.dtypes import F32
 from idxc.passes.schedule.shared.kernel import Fused, Store
-from idxc.targets import HIP_THREADS, VECTOR_BYTES, Target
+from idxc.targets import HIP_MAX_LANES, HIP_THREADS, VECTOR_BYTES, Target
 
-MAX_LANES = 32  # in a team: the narrowest wave
 _MAX_THREAD_BYTES = 64  # of one buffer, in a thread's vector
 _BUSY_THREADS = 1 << 17  # that keep a large GPU's memory busy
 
@@ -111,7 +110,7 @@ def _mapping_part(fused: Fused, stores: Sequence[Store], target: Target) -> Part
     # Up to four steps to a lane mean more loads in flight, and fewer shuffles.
     vectors = _static_width(fused, span) // vector
     lanes = max(min(8, _power_of_two(vectors)), _power_of_two(-(-vectors // 4)))
-    return replace(part, team=Team(reductions, span, vectors, min(lanes, MAX_LANES)))
+    return replace(part, team=Team(reductions, span, vectors, min(lanes, HIP_MAX_LANES)))
 
 
 def _reducing_part(
@@ -135,29 +134,29 @@ def _reducing_part(
     if reductions:
         widest = max(_walked_sizes(fused, stores, span[-1]), default=8)
         while (
-            _static_width(fused, span) > MAX_LANES * vector
+            _static_width(fused, span) > HIP_MAX_LANES * vector
             and _static_width(fused, span[-1:]) % (2 * vector) == 0
             and 2 * vector * widest <= _MAX_THREAD_BYTES
         ):
             vector *= 2
         vectors = _static_width(fused, span) // vector
-        team = Team(reductions, span, vectors, min(_power_of_two(vectors), MAX_LANES))
+        team = Team(reductions, span, vectors, min(_power_of_two(vectors), HIP_MAX_LANES))
 
     columns = width / vector if features else 1
     has_strands = may_share and columns < 8
     batch = _batch(fused, stores, axis, vector)
-    fix_up_lanes = HIP_THREADS if columns <= 4 else MAX_LANES
+    fix_up_lanes = HIP_THREADS if columns <= 4 else HIP_MAX_LANES
     if fused.has_plan:
         # A thread waits for three dependent loads in each batch, so short chunks end sooner. Wide
         # rows get longer ones, to spend less on partial results.
         runs = Runs(sums, batch, 16 if width <= 128 else 32, has_strands, fix_up_lanes)
         return Part(stores, axes, axis, vector, team, runs)
     if is_static and "outer" not in fused.roles:  # one row, whose few columns can each have a block
-        fix_up_lanes = HIP_THREADS if columns <= MAX_LANES else MAX_LANES
-    strands = MAX_LANES if has_strands else 1
+        fix_up_lanes = HIP_THREADS if columns <= HIP_MAX_LANES else HIP_MAX_LANES
+    strands = HIP_MAX_LANES if has_strands else 1
     step = strands * (vector if axis == entry else 1)
     chunk, least = (16 * step, 4 * step) if has_strands else (64, 8)
-    threads = strands * (int(columns) if is_static else MAX_LANES)
+    threads = strands * (int(columns) if is_static else HIP_MAX_LANES)
     most = max(_BUSY_THREADS // threads, 1024)
     runs = Runs(sums, batch, chunk, has_strands, fix_up_lanes, least, most)
     return Part(stores, axes, axis, vector, team, runs)
