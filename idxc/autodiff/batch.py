@@ -19,6 +19,7 @@ from idxc.dialects.fields import Property
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckIndexOp, GatherOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import inputs_of
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.sizes import Dim
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
 from idxc.dialects.typical import inherit_typical
@@ -98,7 +99,7 @@ class Batcher:
                 groups = self.b.apply("add", self.b.apply("mul", groups, self.size), members)
                 operands = [value, factors, groups, *directions]
                 return self._again(op, operands, count=op.count * self.size)
-            case shapes.WindowOp() | shapes.ConcatOp():
+            case shapes.WindowOp() | shapes.ConcatOp() | CumsumOp():
                 changes = {"axis": self._shift(op.axis)}
             case _:
                 raise UnsupportedError(

@@ -17,6 +17,7 @@ from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import inputs_of
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import ConcatOp, DenseReduceOp, UpdateSliceOp, ViewOp
 from idxc.dialects.volatile import SnapshotOp
 from idxc.errors import UnsupportedError
@@ -38,7 +39,7 @@ def _jvp(b: Builder, op: Operation, tangents: Sequence[Tangent]) -> Tangent:
     match op:
         case ElementwiseOp():
             return elementwise_jvp(b, op, tangents)
-        case ViewOp() | GatherOp() | ConcatOp() | UpdateSliceOp():
+        case ViewOp() | GatherOp() | ConcatOp() | UpdateSliceOp() | CumsumOp():
             return _linear_jvp(b, op, tangents)
         case ScatterOp(kind="add") | SegmentReduceOp(kind="add") if tangents[1] is None:
             return tangents[0]

@@ -17,6 +17,7 @@ from idxc.dialects.dtypes import I64
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, ScatterOp, SegmentReduceOp
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, shape_of
 
@@ -170,6 +171,8 @@ def _transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValu
             return b.reduce("add", g, op.axes)
         case shapes.SumOp():
             return b.broadcast(g, shape, op.axes)
+        case CumsumOp():
+            return b.cumsum(g, op.axis, not op.reversed)
         case shapes.UpdateSliceOp() if position == 0:
             return b.update_slice(g, b.full_like(op.update, 0), op.axis, op.start, op.step)
         case shapes.UpdateSliceOp():

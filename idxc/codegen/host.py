@@ -17,7 +17,14 @@ from idxc.codegen.names import Names
 from idxc.codegen.printer import KernelInfo
 from idxc.dialects.builder import functions, returned
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
-from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, kernels_in, returned_shapes
+from idxc.dialects.launches import (
+    AllocOp,
+    FilledOp,
+    FixedKernelOp,
+    LaunchOp,
+    kernels_in,
+    returned_shapes,
+)
 from idxc.dialects.schedule import KernelOp
 from idxc.dialects.shapes import RequireOp, SizeOp, ViewOp
 from idxc.dialects.sizes import Shape, format_shape, is_never_negative
@@ -52,17 +59,17 @@ class _Files:
             self._names[symbols] = self.kernels.setdefault(kernel.name, kernel).name
         return self._names[symbols]
 
-    def _print(self, ops: Sequence[KernelOp | GemmOp]) -> artifact.Kernel:
+    def _print(self, ops: Sequence[KernelOp | FixedKernelOp]) -> artifact.Kernel:
         names = Names()
-        if len(ops) == 1 and isinstance(ops[0], GemmOp):
-            kind, source = "gemm", self.language.print_gemm(ops[0])
+        if len(ops) == 1 and isinstance(ops[0], FixedKernelOp):
+            kind, source = ops[0].KIND, getattr(self.language, f"print_{ops[0].KIND}")(ops[0])
             readable = plain = source.text
         else:
             kernels = {
                 op: KernelInfo(op, names) for op in dict.fromkeys(ops) if isinstance(op, KernelOp)
             }
             if kernels.keys() != set(ops):
-                raise UnsupportedError("a GEMM cannot share a launch")
+                raise UnsupportedError("a GEMM or a scan cannot share a launch")
             kind, members = "fused", [kernels[op] for op in ops if isinstance(op, KernelOp)]
             source = self.language.print_launch(members, self.target)
             readable, plain = names.readable(source.text, source.header), names.plain(source.text)

@@ -16,6 +16,7 @@ from idxc.dialects.dtypes import BOOL, I64, DType
 from idxc.dialects.elementwise import ELEMENTWISE, CastOp, CompareOp, ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.locations import NOWHERE
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import replaced, without
 from idxc.dialects.sizes import Dim, Size, product, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, shape_of, tensor_type
@@ -143,6 +144,9 @@ class Builder:
             return source
         op, shape = shapes.DENSE_REDUCTIONS[kind], without(shape_of(source), axes)
         return self._make(op, shape, dtype_of(source), source=source, axes=tuple(sorted(axes)))
+
+    def cumsum(self, source: SSAValue, axis: int, reverse: bool = False) -> SSAValue:
+        return self.insert(CumsumOp.make(source.type, source=source, axis=axis, reversed=reverse))
 
     def gather(
         self,

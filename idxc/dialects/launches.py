@@ -20,7 +20,7 @@ from xdsl.parser import Parser
 
 from idxc.dialects.base import Equate, IdxOp, PureOp
 from idxc.dialects.builder import returned
-from idxc.dialects.dtypes import DTYPES, DType
+from idxc.dialects.dtypes import BOOL, DTYPES, DType
 from idxc.dialects.fields import Choice, Extents, Flag, Ints, Symbol, Text, Texts
 from idxc.dialects.indexing import PlanOp
 from idxc.dialects.schedule import CheckOp, KernelOp, LoadOp, element_of, inside, rank_of
@@ -29,20 +29,14 @@ from idxc.dialects.sizes import Shape
 from idxc.dialects.types import PlanType, dtype_of, is_tensor, shape_of
 
 
-@irdl_op_definition
-class GemmOp(IdxOp):
-    """Names a target's GEMM for one layout, as in `idx.bmm`. Its sizes are those of the letters, in
-    the order in which they first appear. The runtime tiles it, once it knows the strides. One that
-    is `biased` reads the bias first, and then the two operands.
+class FixedKernelOp(IdxOp):
+    """Names a kernel that is written by hand for each target. It has one result, and its sizes are
+    those of its `letters`, in the order in which they first appear.
     """
 
-    name = "sched.gemm"
-    SYNTAX: ClassVar[str] = "$sym_name $layout ?pairing ?biased of $element"
+    KIND: ClassVar[str]
     sym_name = Symbol()
-    layout = Text()
-    pairing = Text(default="")
-    biased = Flag()
-    element = Choice(*(name for name, dtype in DTYPES.items() if dtype.is_float))
+    element = Choice(*(name for name, dtype in DTYPES.items() if dtype != BOOL))
 
     @property
     def dtype(self) -> DType:
@@ -51,6 +45,52 @@ class GemmOp(IdxOp):
     @property
     def letters(self) -> list[str]:
         """Of each tensor that a launch has."""
+        raise NotImplementedError
+
+    @property
+    def has_plan(self) -> bool:
+        return False
+
+
+@irdl_op_definition
+class ScanOp(FixedKernelOp):
+    """A target's `idx.cumsum` along the middle of three axes."""
+
+    name = "sched.scan"
+    SYNTAX: ClassVar[str] = "$sym_name ?reversed of $element"
+    KIND: ClassVar[str] = "scan"
+    reversed = Flag()
+
+    @property
+    def letters(self) -> list[str]:
+        return ["oli"] * 2
+
+
+@irdl_op_definition
+class GemmOp(FixedKernelOp):
+    """A target's GEMM for one layout, as in `idx.bmm`. The runtime tiles it, once it knows the
+    strides. One that is `biased` reads the bias first, and then the two operands.
+
+    C1: a float type, and a half type if it is `biased`.
+    """
+
+    name = "sched.gemm"
+    SYNTAX: ClassVar[str] = "$sym_name $layout ?pairing ?biased of $element"
+    KIND: ClassVar[str] = "gemm"
+    layout = Text()
+    pairing = Text(default="")
+    biased = Flag()
+
+    def check(self, equate: Equate) -> None:
+        fits = self.dtype.is_half if self.biased else self.dtype.is_float
+        self.require(fits, 1, f"is not defined on {self.dtype}{' with a bias' * self.biased}")
+
+    @property
+    def has_plan(self) -> bool:
+        return bool(self.pairing)
+
+    @property
+    def letters(self) -> list[str]:
         letters = self.layout.replace("->", ",").split(",")
         return letters[-1:] * self.biased + letters
 
@@ -114,14 +154,14 @@ class LaunchOp(IdxOp):
         self.require(fits or not (self.into or self.adds), 1, "`into` must match the results")
         self.require(not self.joins or isinstance(self.prev_op, LaunchOp), 2, "has nothing to join")
 
-    def check_kernel(self, kernel: KernelOp | GemmOp | None) -> None:
+    def check_kernel(self, kernel: KernelOp | FixedKernelOp | None) -> None:
         self.require(kernel is not None, 3, f"there is no kernel @{self.kernel}")
         if isinstance(kernel, KernelOp):
             buffers = [(element_of(buffer), rank_of(buffer)) for buffer in kernel.buffers]
             wanted = buffers, kernel.writes, kernel.sizes, kernel.has_plan
         elif kernel is not None:
             buffers = [(kernel.dtype, len(letters)) for letters in kernel.letters]
-            wanted = buffers, 1, len(set("".join(kernel.letters))), bool(kernel.pairing)
+            wanted = buffers, 1, len(set("".join(kernel.letters))), kernel.has_plan
         tensors = [
             (dtype_of(value), len(shape_of(value))) for value in (*self.reads, *self.results)
         ]
@@ -187,8 +227,8 @@ def returned_shapes(function: FuncOp) -> dict[SSAValue, Shape]:
     return found
 
 
-def kernels_in(module: ModuleOp) -> dict[str, KernelOp | GemmOp]:
-    return {op.sym_name: op for op in module.ops if isinstance(op, KernelOp | GemmOp)}
+def kernels_in(module: ModuleOp) -> dict[str, KernelOp | FixedKernelOp]:
+    return {op.sym_name: op for op in module.ops if isinstance(op, KernelOp | FixedKernelOp)}
 
 
-OPS = (GemmOp, LaunchOp, AllocOp, FilledOp)
+OPS = (GemmOp, ScanOp, LaunchOp, AllocOp, FilledOp)

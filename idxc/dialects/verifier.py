@@ -17,7 +17,7 @@ from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import functions, returned
 from idxc.dialects.dtypes import I64
 from idxc.dialects.kernels import YieldOp
-from idxc.dialects.launches import GemmOp, LaunchOp, kernels_in
+from idxc.dialects.launches import FixedKernelOp, LaunchOp, kernels_in
 from idxc.dialects.schedule import KernelOp, MisplacedOp
 from idxc.dialects.sizes import Dim, Size, is_never_negative, names_in
 from idxc.dialects.types import DimsAttr, PlanType, SizeType, dtype_of, shape_of
@@ -99,7 +99,7 @@ def verify_structure(module: ModuleOp) -> None:
         raise InvalidOpError(module, "there is no func.func to compile")
     names: set[str] = set()
     for function in module.ops:
-        if isinstance(function, KernelOp | GemmOp):
+        if isinstance(function, KernelOp | FixedKernelOp):
             _verify_kernel(function)
             continue
         if not isinstance(function, FuncOp):
@@ -118,7 +118,7 @@ def verify_structure(module: ModuleOp) -> None:
         module.verify_()
 
 
-def _verify_kernel(kernel: KernelOp | GemmOp) -> None:
+def _verify_kernel(kernel: KernelOp | FixedKernelOp) -> None:
     with blaming(kernel):
         kernel.verify_fields()
     _, *inner = kernel.walk()
@@ -154,7 +154,7 @@ def _verify_member(op: Operation, function: FuncOp) -> None:
         if op.results or op.regions or op.successors or op.properties or op.attributes:
             raise VerifyException("takes nothing but operands")
         return
-    if not isinstance(op, IdxOp) or isinstance(op, KernelOp | GemmOp):
+    if not isinstance(op, IdxOp) or isinstance(op, KernelOp | FixedKernelOp):
         raise VerifyException("a function holds only idx ops, and one func.return at its end")
     for kind in op.result_types:
         verify_type(kind)

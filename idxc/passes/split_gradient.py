@@ -34,6 +34,7 @@ from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
 from idxc.dialects.kernels import RegionOp, inputs_of
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import ConcatOp, DenseReduceOp
 from idxc.dialects.types import SizeType, dtype_of
 from idxc.dialects.volatile import SnapshotOp, drop_snapshots, volatile_of
@@ -49,6 +50,7 @@ _SAVED = (
     DenseReduceOp,
     ScatterOp,
     SegmentReduceOp,
+    CumsumOp,
     BmmOp,
     RegionOp,
 )

@@ -125,7 +125,7 @@ class MakePlans:
 
 @dataclass(frozen=True)
 class Member:
-    """The arguments of one fused op or GEMM.
+    """The arguments of one fused op, GEMM or scan.
 
     Its numbers are each view's offset and strides, in order, and then `sizes`.
     """
@@ -192,7 +192,7 @@ class Kernel:
     """One source file. `details` is JSON that passes from a printer to its own driver."""
 
     name: str
-    kind: str  # "fused" or "gemm"
+    kind: str  # "fused", "gemm" or "scan"
     suffix: str
     source: str
     details: dict[str, Any] = field(default_factory=dict)

@@ -17,8 +17,9 @@ from idxc.dialects.dtypes import DType
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
-from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, kernels_in
+from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, ScanOp, kernels_in
 from idxc.dialects.lookup import SparseLookupOp
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.types import SizeType, dtype_of, is_tensor, plan_type_of, shape_of
 from idxc.dialects.volatile import SnapshotOp
 from idxc.errors import ArgumentError, DivisionByZeroError, UnsupportedError
@@ -85,6 +86,8 @@ def _evaluate(op: Operation, frame: Frame) -> Any:
             return np.concatenate([frame[piece] for piece in op.pieces], op.axis)
         case shapes.DenseReduceOp():
             return reduce(op.kind, frame[op.source], op.axes, op.dtype).reshape(shape)
+        case CumsumOp():
+            return _cumsum(frame[op.source], op.axis, op.reversed, op.dtype)
         case shapes.SizeOp():
             assert isinstance(op.result.type, SizeType)
             return frame.size(op.result.type.dim)
@@ -145,6 +148,8 @@ def _launch(op: LaunchOp, frame: Frame) -> list[Array]:
         results[0][...] = _bmm(
             kernel.layout, kernel.pairing, reads, plan, results[0].shape, kernel.dtype
         )
+    elif isinstance(kernel, ScanOp):
+        results[0][...] = _cumsum(reads[0], 1, kernel.reversed, kernel.dtype)
     else:
         run_schedule(kernel, reads + results, list(map(frame.size, op.sizes)), plan, op.origins)
     return results
@@ -183,6 +188,11 @@ def _segment_ids(offsets: Array, count: int, origin: str) -> Array:
     if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != count or (lengths < 0).any():
         raise ArgumentError(f"{origin}: offsets must start at 0, never decrease and end at {count}")
     return np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
+
+
+def _cumsum(values: Array, axis: int, is_reversed: bool, dtype: DType) -> Array:
+    order = (*[slice(None)] * axis, slice(None, None, -1 if is_reversed else 1))
+    return convert(np.cumsum(widen(values)[order], axis)[order], dtype)
 
 
 def _bmm(

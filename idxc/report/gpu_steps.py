@@ -15,6 +15,7 @@ from idxc.runtime.gemm_layout import Layout
 from idxc.runtime.gpu.gemm import schedule_for, worth_blas
 from idxc.runtime.gpu.kernels import cover
 from idxc.runtime.gpu.offsets import expansions as expansions
+from idxc.runtime.gpu.scan import cut_scan
 from idxc.runtime.gpu.slots import CHECK, DISTINCT, EXPAND, MERGE, RANK, REPAIR, Routine
 from idxc.runtime.gpu.small_sorts import are_small_together, is_small, sorts_at_once
 from idxc.targets import Target
@@ -38,6 +39,10 @@ def gemm_launches(layout: Layout, itemsize: int, target: Target) -> int:
         return call.count * (2 if layout.has_bias and not call.adds_vector else 1)
     largest = import_module(f"idxc.runtime.{target.name}.gemm").LARGEST_TILES[itemsize]
     return 2 if schedule_for(layout, largest).joins else 1
+
+
+def scan_launches(kernel: Kernel, shape: Sequence[int]) -> int:
+    return 2 if cut_scan(kernel.details["tile"], *shape).chunks > 1 else 1
 
 
 def _slot_launches(kinds: Iterable[Hashable], routine: Routine) -> int:

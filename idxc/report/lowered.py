@@ -15,6 +15,7 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import OCCUPIED, PlanOp
 from idxc.dialects.kernels import FusedOp, GroupOp
 from idxc.dialects.locations import line_of
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
 from idxc.dialects.sizes import Dim, format_shape, product, substitute, total
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, shape_of
@@ -119,7 +120,7 @@ class _Describer:
         block, compiled = self.function.body.block, work.function
         arguments = tuple(map(self._value, block.args))
         launches = [step for step in compiled.steps if isinstance(step, artifact.Launch)]
-        launched = [op for op in block.ops if isinstance(op, FusedOp | GroupOp | BmmOp)]
+        launched = [op for op in block.ops if isinstance(op, FusedOp | GroupOp | BmmOp | CumsumOp)]
         plans = tuple(self._plans())
         kernels = tuple(
             KernelReport(launch.kernel, tuple(self._loops(op)))
@@ -173,6 +174,11 @@ class _Describer:
     def _loops(self, op: Operation) -> Iterator[LoopReport]:
         if isinstance(op, BmmOp):
             yield self._gemm(op)
+            return
+        if isinstance(op, CumsumOp):
+            schedule = f"{'reversed ' * op.reversed}scan along {op.shape[op.axis]}"
+            read, written = self._name(op.source), self._value(op.result)
+            yield LoopReport(schedule, ("cumsum",), (read,), (written,), None, _lines(op))
             return
         assert isinstance(op, FusedOp | GroupOp)
         results = iter(op.results)

@@ -16,7 +16,8 @@ from idxc.dialects.builder import functions
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import OCCUPIED
 from idxc.dialects.kernels import FusedOp, GroupOp
-from idxc.dialects.launches import GemmOp, LaunchOp, kernels_in
+from idxc.dialects.launches import FixedKernelOp, LaunchOp, kernels_in
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.sizes import Dim, dense_strides, names_in, substitute
 from idxc.passes.schedule.shared.kernel import Fused, describe_fused
 from idxc.pipeline import compile_schedules
@@ -75,7 +76,11 @@ def works_of(module: ModuleOp, target: Target) -> list[Work]:
     sources |= {jvp.name: jvp.function for jvp in program.jvps}
 
     def work(fused: FuncOp, lowered: FuncOp, host: artifact.Function) -> Work:
-        ops = [op for op in fused.body.block.ops if isinstance(op, FusedOp | GroupOp | BmmOp)]
+        ops = [
+            op
+            for op in fused.body.block.ops
+            if isinstance(op, FusedOp | GroupOp | BmmOp | CumsumOp)
+        ]
         steps = [step for step in host.steps if isinstance(step, artifact.Launch)]
         own = (kernels[op.kernel] for op in lowered.body.block.ops if isinstance(op, LaunchOp))
         launched = []
@@ -89,8 +94,8 @@ def works_of(module: ModuleOp, target: Target) -> list[Work]:
     return [*map(work, functions(module), functions(scheduled), program.functions)]
 
 
-def _least_split(kernel: sched.KernelOp | GemmOp) -> int | None:
-    for stage in () if isinstance(kernel, GemmOp) else kernel.stages:
+def _least_split(kernel: sched.KernelOp | FixedKernelOp) -> int | None:
+    for stage in () if isinstance(kernel, FixedKernelOp) else kernel.stages:
         for op in sched.inside(stage, sched.SegmentsOp) if stage.kind == "fix_up" else ():
             return int(2 * op.chunk if op.merged else op.chunk + 1)
     return None
@@ -176,6 +181,8 @@ class _Call:
                     kernel, records = next(launched)
                     if kernel.kind == "gemm":
                         cost += self._gemm(Signature(kernel), *members)
+                    elif kernel.kind == "scan":
+                        cost += self._scan(kernel, *members)
                     else:
                         cost += self._fused(kernel, records, members)
         return cost
@@ -252,6 +259,13 @@ class _Call:
         target = self.work.target
         launches = self.gpu.fused_launches(kernel, busy, split, target) if self.gpu else bool(busy)
         return summed(busy.values()) + Cost(launches=int(launches))
+
+    def _scan(self, kernel: artifact.Kernel, member: artifact.Member) -> Cost:
+        source, result = map(self._viewed, member.views)
+        if not result.numel:
+            return Cost()
+        launches = self.gpu.scan_launches(kernel, result.shape) if self.gpu else 1
+        return streamed(launches * source.nbytes + result.nbytes, launches)
 
     def _gemm(self, signature: Signature, member: artifact.Member) -> Cost:
         layout, itemsize = signature.layout(self._numbers(member.numbers)), signature.dtype.itemsize

@@ -2,6 +2,7 @@
 
 from idxc.codegen.cpu.gemm import print_gemm
 from idxc.codegen.cpu.launch import print_launch
+from idxc.codegen.cpu.scan import print_scan
 
 SUFFIX = ".c"
-__all__ = ["SUFFIX", "print_gemm", "print_launch"]
+__all__ = ["SUFFIX", "print_gemm", "print_launch", "print_scan"]

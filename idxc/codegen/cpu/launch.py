@@ -56,7 +56,7 @@ def print_launch(members: Sequence[KernelInfo], target: Target) -> Source:
     details: dict[str, Any] = {"assumptions": assumptions, "unsorted": unsorted}
     if any(op.FUNCTION.is_chain for k in layouts for op in sched.inside(k.op, ElementwiseOp)):
         details["has_chains"] = True
-    return Source(out.text(), details, _header(bool(unsorted), block_of_bundles(layouts)))
+    return Source(out.text(), details, c_header(bool(unsorted), block_of_bundles(layouts)))
 
 
 def _print_kernel(out: Writer, layout: Layout) -> None:
@@ -99,7 +99,7 @@ def _printer(layout: Layout, stage: sched.StageOp, out: Writer) -> Any:
 
 
 @cache
-def _header(has_unsorted: bool, block: int) -> str:
+def c_header(has_unsorted: bool, block: int = 0) -> str:
     out = Writer()
     out.line(packaged_text(__package__, "prelude.h"), scalars_header())
     for header in ("maths.h", "maths_f64.h", "memory.h", "tasks.h"):

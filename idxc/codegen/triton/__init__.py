@@ -2,6 +2,7 @@
 
 from idxc.codegen.triton.gemm import print_gemm
 from idxc.codegen.triton.launch import print_launch
+from idxc.codegen.triton.scan import print_scan
 
 SUFFIX = ".py"
-__all__ = ["SUFFIX", "print_gemm", "print_launch"]
+__all__ = ["SUFFIX", "print_gemm", "print_launch", "print_scan"]

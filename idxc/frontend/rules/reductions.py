@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from idxc.dialects.dtypes import BOOL, I64
-from idxc.dialects.shapes import replaced
 from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
@@ -19,7 +18,6 @@ from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_
 
 REDUCTION = OpClass.REDUCTION
 INFINITY = float("inf")
-SCAN_BLOCK = 64
 MAX_TOP_K = 16
 
 
@@ -190,28 +188,11 @@ def topk(call: Call, x: Term, k: Any, dim: int, largest: bool, _: bool) -> list[
     return [Selection.per_element(axis, positions, call.origin).gather(x), positions]
 
 
-def running_sum(x: Term, axis: int, levels: int = 2) -> Term:
-    """The dialect has no scan, so this sums within blocks, and then over the blocks' totals."""
-    if axis != x.rank - 1:
-        return running_sum(x.moved(axis, x.rank - 1), x.rank - 1, levels).moved(x.rank - 1, axis)
-    length, outer = x.shape[axis], x.shape[:axis]
-    if levels == 0 or (isinstance(length, int) and length <= SCAN_BLOCK):
-        square = (*outer, length, length)
-        is_earlier = Term.iota(x.builder, square, axis + 1) <= Term.iota(x.builder, square, axis)
-        return where(is_earlier, x.unsqueeze(axis), 0).reduce("add", [axis + 1])
-    count = length // SCAN_BLOCK + 1
-    zeros = Term.full(x.builder, 0, (*outer, count * SCAN_BLOCK), x.dtype)
-    blocks = running_sum(zeros.updated(x, axis, 0).reshape((*outer, count, SCAN_BLOCK)), axis + 1)
-    ends = running_sum(blocks.at(axis + 1, SCAN_BLOCK - 1), axis, levels - 1)
-    starts = concat([Term.full(x.builder, 0, replaced(x.shape, axis, 1), x.dtype), ends], axis)
-    joined = blocks + starts.slice(axis, 0, count).unsqueeze(axis + 1)
-    return joined.reshape(zeros.shape).slice(axis, 0, length)
-
-
 @rule("cumsum", OpClass.OTHER)
 def cumsum(call: Call, x: Term, dim: int, _: Any) -> Term:
-    x = x.to(call.dtype).widened()
-    return running_sum(x, axis_of(dim, x.rank)) if x.rank else x
+    check(call.dtype != BOOL, "a running sum is not defined on booleans")
+    x = x.to(call.dtype)
+    return x.cumsum(axis_of(dim, x.rank)) if x.rank else x
 
 
 def _softmax_parts(

@@ -9,7 +9,6 @@ from idxc.dialects.dtypes import I64
 from idxc.dialects.sizes import Dim, Shape, product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.indexing import check_index_type
-from idxc.frontend.rules.reductions import running_sum
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.rules.terms import Operand, Term, apply, concat, where
@@ -29,7 +28,7 @@ def _prepend_zero(call: Call, x: Term) -> Term:
 def repeat_interleave(call: Call, repeats: Term, output_size: Dim | None) -> Term:
     if output_size is None:
         raise UnsupportedError("without output_size, the result's size depends on data")
-    ends = running_sum(check_index_type(repeats).to(I64).flatten(), 0)
+    ends = check_index_type(repeats).to(I64).flatten().cumsum(0)
     return segment_ids(call, _prepend_zero(call, ends), output_size)
 
 
@@ -57,7 +56,7 @@ class _Segments:
         outer, count, inner = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
         bounds = check_index_type(bounds).to(I64)
         if offsets is None:
-            lengths, bounds = bounds, _prepend_zero(call, running_sum(bounds, axis))
+            lengths, bounds = bounds, _prepend_zero(call, bounds.cumsum(axis))
         else:
             segments = bounds.shape[axis] - 1
             lengths = bounds.slice(axis, 1, segments) - bounds.slice(axis, 0, segments)

@@ -209,6 +209,13 @@ class Term:
         is_constant = not self.dtype.is_float or self.constant is not None
         return self if is_constant else apply("stop_gradient", self)
 
+    def cumsum(self, axis: int) -> Term:
+        if self.shape[axis] == 1:
+            return self
+        axes = sorted({*self.axes, axis})
+        sums = self.builder.cumsum(self.over(axes), axes.index(axis))
+        return Term.placed(self.builder, sums, axes, self.shape)
+
     def reduce(self, kind: str, axes: Iterable[int], keep: bool = False) -> Term:
         """`kind` is add, mul, max or min. With `keep` the axes stay, with size 1."""
         axes = sorted(axes)

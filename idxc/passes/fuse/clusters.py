@@ -18,6 +18,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import BroadcastOp, DenseReduceOp
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
@@ -234,7 +235,7 @@ class _Steps:
         delayed: list[Step] = [cluster]
         if cluster.wanted:
             later = takewhile(lambda step: step is not cluster, reversed(self.times))
-            launches = (step for step in later if isinstance(step, Cluster | BmmOp))
+            launches = (step for step in later if isinstance(step, Cluster | BmmOp | CumsumOp))
             if not self.machine.pays_for_launches or any(islice(launches, MAX_DELAY, None)):
                 return False
             for step in delayed:

@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp, ReduceOp, inputs_of
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
@@ -24,7 +25,7 @@ from idxc.targets import UNSPLIT_ENTRIES
 GROWTH = 1.2
 SPARE_BYTES = 1 << 24
 
-_LAUNCHES = FusedOp | GroupOp | BmmOp
+_LAUNCHES = FusedOp | GroupOp | BmmOp | CumsumOp
 _RANKS: dict[type[Operation], int] = {RequireOp: 0, SegmentIdsOp: 2, PlanOp: 3}
 
 

@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp, inputs_of
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import RequireOp
 
 # A kernel moves up past at most this many launches, since its results then live longer.
@@ -28,7 +29,7 @@ def with_neighbours(block: Block, most: int) -> Iterator[list[Operation]]:
 
     for op in list(block.ops)[:-1]:
         earliest = max((ready.get(value, 0) for value in inputs_of(op)), default=0)
-        if isinstance(op, FusedOp | GroupOp | BmmOp | SegmentIdsOp):
+        if isinstance(op, FusedOp | GroupOp | BmmOp | CumsumOp | SegmentIdsOp):
             rounds = range(max(earliest, len(launches) - REACH), len(launches))
             chosen = next((n for n in rounds if can_join(op, launches[n])), len(launches))
             if chosen == len(launches):

@@ -18,8 +18,10 @@ from idxc.dialects.contents import label_of
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp, LoadOp, StoreOp
-from idxc.dialects.launches import GemmOp, LaunchOp
+from idxc.dialects.launches import GemmOp, LaunchOp, ScanOp
 from idxc.dialects.rewiring import Rewiring
+from idxc.dialects.scan import CumsumOp
+from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.passes.base import SCHEDULED_FOR, IdxPass, describe
 from idxc.passes.schedule import cpu, hip, triton
@@ -60,7 +62,10 @@ class _Outliner:
             _add_payloads(block)
         with Rewiring() as rewiring:
             for op in list(block.ops):
-                if isinstance(op, BmmOp | FusedOp | GroupOp):
+                if isinstance(op, CumsumOp):
+                    rewiring.settle(op)
+                    rewiring.replace_op(op, self._scan(op))
+                elif isinstance(op, BmmOp | FusedOp | GroupOp):
                     launches = [self._gemm(op)] if isinstance(op, BmmOp) else self._fused(op)
                     block.insert_ops_before(launches, op)
                     results = (result for launch in launches for result in launch.results)
@@ -68,6 +73,19 @@ class _Outliner:
                     op.drop_all_references()
                     for old, new in zip(op.results, results, strict=True):
                         rewiring.replace(old, new)
+
+    def _scan(self, op: CumsumOp) -> SSAValue:
+        build, shape, axis = Builder.before(op), op.shape, op.axis
+        fields = {"element": op.dtype.name, "reversed": op.reversed}
+        name = self._symbol(
+            "scan", tuple(fields.values()), lambda name: ScanOp.make(None, sym_name=name, **fields)
+        )
+        sizes = product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
+        source = build.reshape(op.source, sizes)
+        launch = LaunchOp.of(
+            [source.type], kernel=name, reads=[source], sizes=sizes, label="cumsum"
+        )
+        return build.reshape(build.insert(launch), shape)
 
     def _gemm(self, op: BmmOp) -> LaunchOp:
         bias = [] if op.bias is None else [op.bias]

@@ -46,7 +46,7 @@ class CpuDriver:
 
     def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
         builds: list[Callable[[], object]] = [plans.library] * self._sorts
-        builds += [partial(_load, k) for k in kernels if k.kind == "fused"]
+        builds += [partial(_load, k) for k in kernels if k.kind != "gemm"]
         with ThreadPoolExecutor(thread_count()) as pool:
             for build in [pool.submit(build) for build in builds]:
                 build.result()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from importlib.resources import files
 
 import torch
 
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.program.artifact import Kernel
-from idxc.runtime.gpu import GpuDriver, slots
+from idxc.runtime.gpu import GpuDriver, scan, slots
 from idxc.runtime.gpu.driver import GUARD_SLEEPS
 from idxc.runtime.gpu.kernels import check_parameters
 from idxc.runtime.gpu.launcher import Steps
@@ -61,6 +62,9 @@ class HipDriver(GpuDriver):
             check_parameters(max(kernel.details.get("capacities", {}).values(), default=0), device)
 
     def steps(self, kernel: Kernel) -> Steps:
+        if kernel.kind == "scan":
+            shape = {"threads": scan.THREADS, "capacity": 3 + scan.NUMBERS}
+            return scan.ScanSteps(kernel, partial(entry, kernel.code, "idx_scan", **shape))
         return gemm.gemm_steps(kernel) if kernel.kind == "gemm" else HipSteps(kernel)
 
     def slot_kernel(

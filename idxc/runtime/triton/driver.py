@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.resources import files
 from itertools import chain, pairwise
 
 import torch
 
-from idxc.dialects.dtypes import I64
+from idxc.dialects.dtypes import DTYPES, I64
 from idxc.errors import ArgumentError, ToolchainError
 from idxc.program.artifact import Kernel, Program
 from idxc.runtime.dtypes import FROM_TORCH
+from idxc.runtime.gpu import scan
 from idxc.runtime.gpu.driver import GUARD_SLEEPS, GpuDriver
 from idxc.runtime.gpu.kernels import DeviceKernel
 from idxc.runtime.gpu.launcher import Steps
@@ -90,6 +91,11 @@ def _guard(device: torch.device) -> DeviceKernel:
     return _build(Variant(_plan_kernels(), "idxc_guard", (pointer(I64), number()), 32), device)
 
 
+def scan_variant(kernel: Kernel) -> Variant:
+    addresses = [pointer(DTYPES[kernel.details[key]]) for key in ("dtype", "dtype", "sum")]
+    return Variant(kernel.code, "idxc_scan", addresses + [number()] * scan.NUMBERS, scan.THREADS)
+
+
 class TritonDriver(GpuDriver):
     def __init__(self, program: Program) -> None:
         _require_triton()
@@ -114,6 +120,8 @@ class TritonDriver(GpuDriver):
         return _build(variant._replace(parameters=tuple(variant.parameters)), device)
 
     def steps(self, kernel: Kernel) -> Steps:
+        if kernel.kind == "scan":
+            return scan.ScanSteps(kernel, partial(self.build, scan_variant(kernel)))
         return (gemm.gemm_steps if kernel.kind == "gemm" else TritonSteps)(self.build, kernel)
 
     def slot_kernel(

@@ -457,6 +457,15 @@ def two_batch_axes_bf16(b, x, y):
     return [b.bmm(x, y, "bhmk,hkn->bhmn")]
 
 
+@case(
+    "f32[B,E,D]",
+    lambda x: [x.cumsum(1).sin(), x.flip(2).cumsum(2).flip(2)],
+    sizes=({}, {"D": 0}, {"E": 1}, {"D": 19, "B": 3}),
+)
+def running_sums(b, x):
+    return [b.apply("sin", b.cumsum(x, 1)), b.cumsum(x, 2, True)]
+
+
 @case("bf16[N,24] bf16[M,24] bf16[M]", lambda x, w, bias: [x @ w.t() + bias])
 def layer_with_bias_bf16(b, x, w, bias):
     return [b.bmm(x, w, "mk,nk->mn", bias=b.broadcast(bias, [N, M], [0]))]

@@ -170,6 +170,13 @@ RULES = [
     Rule(
         "permute", ((1, 2, 3),), lambda b, x: b.permute(x, [2, 0, 1]), lambda x: x.permute(2, 0, 1)
     ),
+    Rule("cumsum", ((2, 3),), lambda b, x: b.cumsum(x, 1), lambda x: x.cumsum(1)),
+    Rule(
+        "cumsum_reversed",
+        ((3, 2),),
+        lambda b, x: b.cumsum(x, 0, True),
+        lambda x: x.flip(0).cumsum(0).flip(0),
+    ),
     Rule("reshape", ((2, 3),), lambda b, x: b.reshape(x, [3, 2]), lambda x: x.reshape(3, 2)),
     Rule(
         "broadcast",
