@@ -20,6 +20,7 @@ from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
 from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, ScanOp, kernels_in
 from idxc.dialects.lookup import SparseLookupOp
 from idxc.dialects.scan import CumsumOp
+from idxc.dialects.schedule import KernelOp
 from idxc.dialects.types import SizeType, dtype_of, is_tensor, plan_type_of, shape_of
 from idxc.dialects.volatile import SnapshotOp
 from idxc.errors import ArgumentError, DivisionByZeroError, UnsupportedError
@@ -151,6 +152,7 @@ def _launch(op: LaunchOp, frame: Frame) -> list[Array]:
     elif isinstance(kernel, ScanOp):
         results[0][...] = _cumsum(reads[0], 1, kernel.reversed, kernel.dtype)
     else:
+        assert isinstance(kernel, KernelOp)
         run_schedule(kernel, reads + results, list(map(frame.size, op.sizes)), plan, op.origins)
     return results
 

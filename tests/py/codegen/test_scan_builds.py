@@ -1,4 +1,4 @@
-"""The Triton and HIP scans, built for each architecture. test_eager_running_sums.py runs them."""
+"""The Triton and HIP scans, built in the types that the shared suite does not have."""
 
 from importlib import import_module
 
@@ -12,31 +12,25 @@ from idxc.program.artifact import Kernel
 from idxc.runtime.triton.driver import scan_variant
 from idxc.targets import GPUS
 
-IN_CI = [("f32", "sm_90"), ("i64", "gfx942")]
-BUILDS = pytest.mark.parametrize(
-    ("dtype", "architecture"),
-    [
-        pytest.param(d, a, marks=pytest.mark.ci if (d, a) in IN_CI else pytest.mark.long)
-        for d in ("f32", "i64", "bf16", "ui8")
-        for a in GPUS
-    ],
-)
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.parametrize("architecture", GPUS),
+    pytest.mark.parametrize("dtype", ["f64", "i64", "bf16", "ui8"]),
+]
 
 
 def kernel_of(dtype, target):
-    scan = ScanOp.make(None, sym_name="scan", element=dtype, reversed=dtype != "f32")
+    scan = ScanOp.make(None, sym_name="scan", element=dtype, reversed=dtype != "f64")
     source = import_module(f"idxc.codegen.{target}").print_scan(scan)
     return Kernel("scan", "scan", "", source.text + source.footer, source.details, source.header)
 
 
 @needs_triton
-@BUILDS
 def test_triton_builds(dtype, architecture):
     built = triton_assembly.assemble(scan_variant(kernel_of(dtype, "triton")), GPUS[architecture])
     assert not built.spilled_bytes and not built.atomics
 
 
-@BUILDS
 def test_hip_builds(dtype, architecture):
     built = hip_assembly.assemble(kernel_of(dtype, "hip").code, GPUS[architecture])
     assert not built.stack_accesses and not built.atomics

@@ -165,12 +165,15 @@ def test_a_later_format_is_refused(written):
 
 @pytest.mark.parametrize("version", range(1, folder.FORMAT_VERSION + 1))
 def test_a_folder_of_each_format_still_runs(version, monkeypatch):
-    """Each is examples/gcn.mlir. Never compile them again: users cannot be made to."""
+    """Each has examples/gcn.mlir. Never compile them again: users cannot be made to."""
     import torch
 
     monkeypatch.setattr("idxc.runtime.cpu.plans.MIN_PAYLOAD_ENTRIES", 0)
     x, weight, (src, dst) = torch.randn(9, 64), torch.rand(900), torch.randint(9, (2, 900))
-    found = idxc.load(SAVED / "folders" / str(version))(x, src, dst, weight)
+    loaded = idxc.load(SAVED / "folders" / str(version))
+    found = loaded(x, src, dst, weight)
+    if version >= 4:
+        assert torch.equal(loaded.cumulated(x), x.cumsum(0))
     wanted = torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, None])
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 

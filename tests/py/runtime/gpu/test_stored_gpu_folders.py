@@ -1,6 +1,7 @@
 """Triton and HIP folders of each format, as they were first written. Never compile them again.
 
-Each holds `gcn` of examples/gcn.mlir and a GEMM, with their gradients, under --no-atomics.
+Each holds `gcn` of examples/gcn.mlir and a GEMM, with their gradients, under --no-atomics. From
+format 4 they also have `cumulated`, a bf16 layer with a bias and then a running sum.
 """
 
 import pytest
@@ -38,6 +39,9 @@ def test_a_folder_of_each_format_runs(target, version):
     src, dst = torch.randint(3, (2, 500), device=DEVICE)
     assert_agrees(loaded.gcn, gcn, x, src, dst, weight)
     assert_agrees(loaded.scores, scores, *torch.randn(2, 2, 9, 4, 16, device=DEVICE))
+    if version >= 4:
+        layer = [torch.randint(3, s, device=DEVICE).bfloat16() for s in ([5, 12], [3, 12], [3])]
+        assert torch.equal(loaded.cumulated(*layer), torch.nn.functional.linear(*layer).cumsum(0))
     src[7] = 3
     with pytest.raises(idxc.IndexRangeError, match="index 3 is out of range for an axis of size 3"):
         loaded.gcn(x, src, dst, weight)
