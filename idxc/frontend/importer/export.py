@@ -133,7 +133,7 @@ def _export(
         hint = "it draws random numbers (for dropout, call model.eval() first)"
         raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
 
-    importer, arguments = ItemImporter(), []
+    importer, arguments = ItemImporter(stands_alone=True), []
     for number, stand_in in enumerate(stand_ins.all):
         fake = stand_in.fake
         is_written = recorder.inputs[stand_in.node].is_written

@@ -27,7 +27,7 @@ from idxc.frontend.record.functionalize import name_of
 from idxc.frontend.rules.registry import RULES, Call, OpClass, overloads
 from idxc.frontend.rules.terms import Term, apply, common_shape, concat, where
 from idxc.runtime.dtypes import dtype_for
-from idxc.torch_private import OpOverload, schema_of
+from idxc.torch_private import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
 _ADDS = set(overloads("index_add scatter_add"))
@@ -74,8 +74,9 @@ def _refuse(what: str) -> UnsupportedError:
 
 
 class MaskImporter(Importer):
-    def __init__(self) -> None:
+    def __init__(self, stands_alone: bool = False) -> None:
         super().__init__()
+        self.stands_alone = stands_alone
         # For each size that a mask gave: which rows are real, and what that was made from.
         self.masks: dict[sympy.Expr, tuple[Term, Any]] = {}
         self._repeats: dict[sympy.Expr, sympy.Expr] = {}  # from masks that were computed twice
@@ -186,6 +187,12 @@ class MaskImporter(Importer):
             emit = self._loss(op, arguments, fakes[0], named["reduction"])
         elif op in _REDUCTIONS and self._works_along_mask(named, fakes[0], every=True):
             emit = self._reduce(op, arguments, fakes)
+        elif name_of(op) == "squeeze" and (axes := self._masked_among(fakes)):
+            # Eager drops the axis if it has one row. Beside torch, that call can be left to it.
+            if not self.stands_alone:
+                raise _refuse("it squeezes")
+            self._check_rowwise(op, named, inputs, outputs)
+            emit = partial(self._refusing, emit, axes, 1)
         else:
             self._check_rowwise(op, named, inputs if rule.reads_first else inputs[1:], outputs)
             if op in _BROADCASTING or (rule.kind is OpClass.ELEMENTWISE and op not in _PLACING):
@@ -231,7 +238,7 @@ class MaskImporter(Importer):
         x = x.to(BOOL) if name_of(op) in ("any", "all") else x
         arguments[0] = self._fill(x, fakes[0], x.dtype.identity(kind))
         if name_of(op) in ("amax", "amin", "max", "min"):
-            return partial(self._extreme, emit)
+            return partial(self._refusing, emit, self._masked_among(fakes), 0)
         if name_of(op) != "mean":
             return emit
 
@@ -241,19 +248,22 @@ class MaskImporter(Importer):
 
         return mean
 
-    def _extreme(self, emit: Any, call: Call, filled: Term, *rest: Any) -> Term:
-        """Eager has no maximum or minimum of no rows."""
-        result: Term = emit(call, filled, *rest)
-        origin = f"{IndexRangeError.VALUE_PREFIX}{call.origin}: its mask selects no element"
-        reduced = [dim % filled.rank for dim in rest[0]] if rest and rest[0] else range(filled.rank)
-        for axis, size in self.masked_axes(call.fakes[0]).items():
-            if axis in reduced:
-                is_empty = (self.masks[size][0].to(I64).reduce("add", [0]) < 1).to(I64)
-                zero = replace(
-                    is_empty, core=self.builder.check_index(is_empty.core, 1, False, origin)
-                )
-                result = where(zero < 1, result, 0)
+    def _refusing(self, emit: Any, axes: Any, count: int, call: Call, x: Term, *rest: Any) -> Term:
+        """The op, with an error where a mask selects just `count` along one of these axes."""
+        result: Term = emit(call, x, *rest)
+        selected = "only one element" if count else "no element"
+        origin = f"{IndexRangeError.VALUE_PREFIX}{call.origin}: its mask selects {selected}"
+        for axis in axes:
+            found = self.masks[self.masked_axes(call.fakes[0])[axis]][0].to(I64).reduce("add", [0])
+            is_bad = apply("eq", found, count).to(I64)
+            zero = replace(is_bad, core=self.builder.check_index(is_bad.core, 1, False, origin))
+            result = where(zero < 1, result, 0)
         return result
+
+    def _masked_among(self, fakes: Sequence[Any]) -> list[int]:
+        """Of the axes that an op's second argument names. Naming none means all."""
+        dims = tree_leaves(fakes[1:2]) or range(fakes[0].dim())
+        return sorted({dim % fakes[0].dim() for dim in dims} & self.masked_axes(fakes[0]).keys())
 
     def _loss(self, op: Any, arguments: list[Any], fake: Any, reduction: int) -> Any:
         emit: Any = RULES[op].emit

@@ -4,13 +4,14 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from backend_checks import fresh_dynamo  # noqa: F401
+from backend_checks import fresh_dynamo, smoothed  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from test_promises import IDS, WAYS, agrees, by_dynamo, every_way, nothing_falls_back, takes_over  # noqa: F401
 from torch import nn
 from torch import tensor as T
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMemory
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -105,6 +106,32 @@ def test_a_custom_function_gives_forces_at_each_size(way):
     agrees(way, scenario)
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [pytest.param("eager", marks=pytest.mark.ci), pytest.param("inductor", marks=pytest.mark.long)],
+)
+def test_a_temporal_network_updates_its_memory(rest):
+    def scenario(compile):
+        memory = TGNMemory(9, 2, 4, 3, IdentityMessage(2, 4, 3), LastAggregator())
+
+        @compile
+        def model(source, target, time, message):
+            state, _ = memory(torch.cat([source, target]))
+            memory.update_state(source, target, time, message)
+            return state.sin().sum()
+
+        found = []
+        for step in range(2):
+            ends = torch.randperm(9)[: 4 + 2 * (step % 2)].view(2, -1)
+            time = torch.arange(ends.shape[1]) + 5 * step
+            loss = model(*ends, time, torch.randn(len(time), 2))
+            found += [loss, *grad(loss, [*memory.parameters()], materialize_grads=True)]
+            memory.detach()
+        return found, memory.memory, memory.last_update
+
+    agrees(backend(options={"rest": rest}), scenario)
+
+
 def test_a_value_repeated_for_no_rows_has_no_gradient():
     def weighted(x, mask, s):
         rows = x[IDS][mask]
@@ -158,8 +185,8 @@ def test_a_detached_alias_that_gains_a_history_shares_its_memory(way):
 def test_a_whole_graph_squeezes_one_row_and_has_no_maximum_of_none(count):
     whole = backend(fullgraph=True, options={"rest": "eager"})
     x, mask = torch.randn(3, 2), torch.arange(4) < count
-    agrees(whole, lambda compile: compile(lambda x: x[IDS][mask].squeeze().cumsum(0))(x))
     for way in (whole, WAYS["pure"]):
+        agrees(way, lambda compile: compile(lambda x: x[IDS][mask].squeeze().sum(0))(x))
         with pytest.raises((IndexError, RuntimeError)) if count == 0 else nullcontext():
             assert way(lambda x: x[IDS][mask].max())(x) == x[2].max()
 
@@ -185,3 +212,24 @@ def test_an_unused_result_still_has_its_error(name, way):
     torch.testing.assert_close(compiled(x, IDS.clone()), function(x, IDS))
     with pytest.raises((IndexError, RuntimeError), match=r"(?i)index|bounds|zero"):
         compiled(x, T([2, 0, 3, 1]))
+
+
+@pytest.mark.long
+def test_beside_inductor_writes_errors_and_aliases_are_eagers():
+    def layer(x, i, steps):
+        steps += 1
+        x.index_select(0, i)
+        rows = smoothed(x[IDS]).sin().cos()
+        alias = rows.detach()
+        alias += x[0]
+        return rows, alias
+
+    def scenario(compile):
+        x, steps, compiled = torch.randn(3, 4, requires_grad=True), torch.zeros(()), compile(layer)
+        rows, alias = compiled(x, IDS.clone(), steps)
+        assert rows.data_ptr() == alias.data_ptr()
+        with pytest.raises(IndexError):
+            compiled(x, IDS + 1, steps)
+        return rows, grad((rows.sin() + alias).sum(), x), steps
+
+    agrees(backend(), scenario)

@@ -97,3 +97,16 @@ def test_an_exported_programs_limits_are_required():
     for count in (1, 3, 10):
         with pytest.raises(idxc.ArgumentError, match="the model"):
             module(torch.randn(count, 2))
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_a_squeezed_mask_of_one_row_is_refused():
+    def model(d, i):
+        return d[(i > 0).nonzero().squeeze()].sum(0)
+
+    d = torch.randn(4, 3)
+    module = idxc.compile(idxc.import_fx(model, (d, torch.arange(4))))
+    for i in (torch.arange(4), torch.zeros(4, dtype=torch.int64)):
+        assert_close(module(d, i), model(d, i))
+    with pytest.raises(RuntimeError, match="selects only one element"):
+        module(d, torch.tensor([0, 0, 1, 0]))
