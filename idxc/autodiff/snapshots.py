@@ -18,6 +18,7 @@ from idxc.autodiff.functions import ancestors, is_float, live_ops, results_of
 from idxc.autodiff.jvp import push_tangents
 from idxc.autodiff.reductions import is_no_tie
 from idxc.dialects.builder import Builder, erase_dead_ops, returned
+from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import inputs_of
 from idxc.dialects.lookup import SparseLookupOp
@@ -39,14 +40,16 @@ def with_snapshots(function: FuncOp, inputs: Sequence[int]) -> FuncOp:
     Each snapshot is a result: one that was there already and is not volatile, or a new one.
     """
     volatile = volatile_of(function)
-    if not (volatile.arguments and inputs):
+    if not (any(volatile) and inputs):
         return function
     made = function.clone()
     results, ops = results_of(made), live_ops(made, results_of(made))
     reads, active = _read_by_derivatives(made, ops, inputs)
     relevant = reads | {v for op in ancestors(reads)[0] for v in inputs_of(op)}
     stable = {value for k, value in enumerate(results) if k not in volatile.results}
-    chosen: dict[SSAValue, None] = {}
+    # These cost nothing, and a second derivative then passes their hooks, as it does in eager.
+    own = (value for value in results if isinstance(value.owner, ElementwiseOp) and is_float(value))
+    chosen = dict.fromkeys(value for value in own if value in stable and value in reads)
 
     def cost(value: SSAValue) -> int:
         if not is_tensor(value) or is_no_tie(value):

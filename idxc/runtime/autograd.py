@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -260,6 +261,9 @@ class _Recording:
         hidden = range(len(self.interface.influences), len(self.influences))
         snapshots = tuple(k for k in hidden if not self.influences[k].isdisjoint(inputs))
         self.exposed = self.split.reuse.exposed if self.split.reuse else snapshots
+        # Torch loses track of `retain_grad` at a write to any result but a node's first.
+        visible = sorted(range(len(self.interface.influences)), key=lambda k: k not in self.outputs)
+        self.order = (*visible, *self.exposed)
         self.worth_asking = WORTH_ASKING * len(inputs)
         self.backward_for, self.reached = cache(self.split.backward), cache(self._reached)
         self.scope: dict[str, Any] = {
@@ -279,6 +283,9 @@ class _Recording:
         # `Differentiable.call` has made the checks that this skips.
         apply: Run = private.direct_apply(type("Compiled", (Function,), methods))
         count = len(self.interface.influences)
+        if self.order[:count] != tuple(range(count)):
+            in_order = itemgetter(*map(self.order.index, range(count)))
+            return lambda *arguments: in_order(apply(*arguments))
         return (lambda *arguments: apply(*arguments)[:count]) if self.exposed else apply
 
     def _forward(self) -> str:
@@ -295,12 +302,12 @@ class _Recording:
             f"ctx.mark_dirty({_names('v', dirty)})" if dirty else "",
             f"ctx.mark_non_differentiable({_names('v', constants)})" if constants else "",
             "ctx.materialize_grads = False",
-            f"return ({_names('v', [*results, *(first + k for k in self.exposed)])})",
+            f"return ({_names('v', (first + k for k in self.order))})",
         )
 
     def _backward(self) -> str:
         tensors, cotangents = _names("v", self.tensors), _names("g", self.outputs)
-        everything = _names("g", [*range(len(self.interface.influences)), *self.exposed])
+        everything = _names("g", self.order)
         sizes = "_, " * len(self.residuals.extents)
         guards = ["is_grad_enabled() or is_transformed()"]
         for g in (f"g{k}" for k in self.outputs):
@@ -336,8 +343,7 @@ class _Recording:
     ) -> tuple[Tensor | None, ...]:
         others = getattr(ctx, "others", ())
         values = dict(zip(self.tensors + self.others, (*tensors, *others), strict=False))
-        places = (*range(len(self.interface.influences)), *self.exposed)
-        given = dict(zip(places, cotangents, strict=True))
+        given = dict(zip(self.order, cotangents, strict=True))
         seeds = {k: given[k] for k in (*self.outputs, *self.exposed) if given[k] is not None}
         wanted = self.inputs
         may_drop = len(wanted) > 1 and not uses_all_gradients()

@@ -291,3 +291,24 @@ def test_separate_results_have_higher_derivatives():
         return first, alone, torch.autograd.grad(first.square().sum() + b.sum(), sources)
 
     same_as_eager(program, "pure")
+
+
+def test_an_input_that_only_lends_its_values_is_no_part_of_the_graph():
+    x, rows = parameter(7, 4), parameter(5, 4) * 2
+    rows.register_hook(lambda gradient: pytest.fail("eager does not call this hook"))
+    fn = WAYS["pure"](lambda x, rows: x.index_add(0, IDS, rows.detach()))
+    fn(x, rows).sum().backward()
+    assert x.grad.tolist() == [[1] * 4] * 7
+
+
+def test_a_result_after_others_keeps_its_hooks():
+    def program(compile_):
+        x = parameter(7, 4)
+        _, rows = compile_(lambda x: (IDS[IDS % 2], (x[IDS] * x[OTHERS]).tanh()))(x)
+        rows.register_hook(lambda gradient: gradient * 3)
+        (first,) = torch.autograd.grad(rows.sum(), x, create_graph=True)
+        second = torch.autograd.grad(first.square().sum(), x)
+        rows.retain_grad()
+        return second, rows.relu_()
+
+    same_as_eager(program, "pure")
