@@ -82,13 +82,6 @@ def with_own_code(function: Any) -> Any:
     return FunctionType(code, function.__globals__, name, closure=function.__closure__)
 
 
-def under_dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    return torch.compile(with_own_code(call), backend=backend)
-
-
 class CompiledFunction:
     def __init__(self, function: Callable[..., Any], target: str | None, atomics: bool) -> None:
         update_wrapper(self, function, updated=())
@@ -115,16 +108,24 @@ class CompiledFunction:
         if is_dynamo_compiling() or (dispatch_mode_count() and is_traced()):
             return self.definition[0](*args, **kwargs)
         if self._guarded is None:
-            options = self.options  # Its import prepares Dynamo, so it comes before any tracing.
-            self._guarded = under_dynamo(self.definition[0], lambda g, _: self._compile(g, options))
+            self._guarded = self._under_dynamo()
         return self._guarded(*args, **kwargs)
 
-    def _compile(self, module: GraphModule, options: Options) -> Any:
+    def _under_dynamo(self) -> Callable[..., Any]:
+        # This import patches Dynamo, so it has to come before any tracing.
         from idxc.frontend.dynamo.backend import compile_with
 
-        for node in module.graph.find_nodes(op="placeholder"):
-            node.meta["name"] = user_name(node.name, self.definition[0])
-        return compile_with(module, options)
+        function, options = self.definition[0], self.options
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        def backend(module: GraphModule, inputs: object) -> Any:
+            for node in module.graph.find_nodes(op="placeholder"):
+                node.meta["name"] = user_name(node.name, function)
+            return compile_with(module, options)
+
+        return torch.compile(with_own_code(call), backend=backend)
 
 
 class PureFunction(CompiledFunction):

@@ -22,6 +22,7 @@ from idxc.frontend.split.stretches import Stretch, split
 from idxc.jit.compiled import CompiledModule
 from idxc.runtime.autograd import IN_GRAPH, in_graph
 from idxc.torch_private import tree_leaves, tree_map_only
+from idxc.torch_private.dynamo import CompileApart, is_trying_any_size
 
 
 @dataclass
@@ -52,6 +53,8 @@ def _describing(region: Region) -> Callable[..., Any]:
 
 
 def _backend(options: Options, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    if is_trying_any_size():
+        raise CompileApart
     parts = split(graph, options, is_transformed=True)
     stretches = [part for part in parts.parts if isinstance(part, Stretch)]
     if any(stretch.carved.recording.writes for stretch in stretches):

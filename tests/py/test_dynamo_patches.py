@@ -1,6 +1,8 @@
 """Each patch does its job for idxc alone, and one that no longer fits torch is all that is lost."""
 
 import re
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -103,6 +105,19 @@ def test_another_backend_sees_dynamos_own_code():
     assert all(function.__module__.startswith("torch.") for function in stock)
     assert is_compiled(look_as_ours) and is_compiled(look)
     assert not set(seen[0]) & set(stock) and seen[1] == stock
+
+
+@pytest.mark.ci
+def test_idxc_compile_patches_dynamo_before_its_first_trace():
+    code = """if True:
+        import idxc, torch
+        ours = idxc.compile(lambda x: (x.sum(), torch.compiler.is_dynamo_compiling()))
+        def outer(x):
+            assert ours(x)[1]
+            return x
+        torch.vmap(outer)(torch.ones(2, 2))
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_only_idxcs_backends_are_ours():

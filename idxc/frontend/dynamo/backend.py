@@ -19,13 +19,14 @@ from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.dynamo.watch import Watch, refuse, unwatched
 from idxc.frontend.execute import inductor, steps
 from idxc.frontend.execute.code import Code
+from idxc.frontend.execute.modes import leaving_blocks
 from idxc.frontend.execute.replay import keeping_earlier_writes
 from idxc.frontend.locations import source_line
 from idxc.frontend.options import Options
 from idxc.frontend.partition.roles import ANCHORS, producer_of, role_of, value_of
 from idxc.frontend.record.effects import parts_of, plain_tensors
 from idxc.frontend.rules.symbols import SYMBOLIC
-from idxc.frontend.split import hoist_masks, sparse_products
+from idxc.frontend.split import hoist_masks, small_counts, sparse_products
 from idxc.frontend.split.checkpoints import checkpointed
 from idxc.frontend.split.cuda_graphs import wants_cuda_graphs
 from idxc.frontend.split.nodes import (
@@ -77,6 +78,20 @@ installed = patches.install(watch_strictly)
 
 
 def split_graph(graph: GraphModule, options: Options) -> Split:
+    """A graph for any count is kept only if idxc takes as much of it as it would of the others."""
+    if not patches.is_trying_any_size():
+        return _split_with_masks(graph, options)
+    small_counts.guard_small_counts(graph)
+    parts = _split_with_masks(graph, options)
+    if any(left_in(parts)) or any(map(small_counts.was_refused, parts.parts)):
+        raise patches.CompileApart
+    for stretch, within in stretches_in(parts):
+        if uses_inductor(stretch, within, options):  # whose code takes a size to be at least 2
+            small_counts.require_rows(small_counts.sizes_in([*stretch.inputs, *stretch.nodes]))
+    return parts
+
+
+def _split_with_masks(graph: GraphModule, options: Options) -> Split:
     """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
     # First, since a count that Dynamo has taken to equal another size is no longer unknown.
     if patches.is_trying_masks() and hoist_masks.assumes_sizes(graph.graph):
@@ -156,7 +171,7 @@ class Builder:
                 for node in part.nodes:
                     copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.node_copy(parts.module.graph.output_node(), copies.__getitem__)
-        forward = GraphModule(parts.module, graph).forward
+        forward = leaving_blocks(GraphModule(parts.module, graph).forward, graph)
         return unwatched(forward) if self.report else forward
 
     def _between(self, graph: Graph, part: Between, copies: dict[Node, Node]) -> Node:

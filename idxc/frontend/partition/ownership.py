@@ -105,17 +105,26 @@ def _leave_repeats_along_masks(nodes: Sequence[Node]) -> None:
     varying: set[Node] = set()
     repeated: set[Node] = set()
     for node in nodes:
-        if not unbacked_symbols(node) and repeated.isdisjoint(node.all_input_nodes):
+        if not _may_have_no_rows(node) and repeated.isdisjoint(node.all_input_nodes):
             continue
         lends = node.target in RULES and not RULES[node.target].reads_first
         is_source = node.op == "placeholder" or node.target not in RULES or binds_size(node)
         if is_source or not varying.isdisjoint(node.all_input_nodes[lends:]):
             varying.add(node)
         elif is_view(node) or not any(tensor.requires_grad for tensor in tensors_of(node)):
-            repeated.update([node] if unbacked_symbols(node) else [])
+            repeated.update([node] if _may_have_no_rows(node) else [])
         else:
             node.meta.setdefault(REFUSAL, "it repeats a value for each of a mask's rows")
             varying.add(node)
+
+
+def _may_have_no_rows(node: Node) -> bool:
+    """By a mask, or along an axis that was traced for any size."""
+    shapes = (tensor.shape for tensor in tensors_of(node))
+    sizes = [n.node.expr for shape in shapes for n in shape if isinstance(n, torch.SymInt)]
+    symbols = (symbol for size in sizes for symbol in size.free_symbols)
+    is_open = any(symbol.is_nonnegative and not symbol.is_positive for symbol in symbols)
+    return is_open or bool(unbacked_symbols(node))
 
 
 def _take_consumers(nodes: Sequence[Node], ownership: Ownership) -> set[Node]:

@@ -1,5 +1,6 @@
 """What idxc changes in Dynamo. `table.py` lists every change, with its reason and its probe."""
 
+from idxc.torch_private.dynamo.any_size import CompileApart, is_trying_any_size
 from idxc.torch_private.dynamo.backends import is_tracing_for_us
 from idxc.torch_private.dynamo.leftovers import forgetting
 from idxc.torch_private.dynamo.sparse_variables import sparse_spellings
@@ -10,9 +11,11 @@ from idxc.torch_private.dynamo.variables import CHECKPOINT_ARGUMENTS
 __all__ = [
     "CHECKPOINT_ARGUMENTS",
     "BreakAtMasks",
+    "CompileApart",
     "forgetting",
     "install",
     "is_tracing_for_us",
+    "is_trying_any_size",
     "is_trying_masks",
     "sparse_spellings",
 ]

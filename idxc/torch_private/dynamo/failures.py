@@ -8,7 +8,7 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -53,8 +53,8 @@ def kind_of(variables: Mapping[str, Any]) -> Hashable:
     return is_transformed(), *(_kind(value, _DEPTH) for value in variables.values())
 
 
-def _kind(value: Any, depth: int) -> Hashable:
-    kind = type(value)
+def _kind(value: Any, depth: int) -> Any:
+    kind: Any = type(value)
     if issubclass(kind, torch.Tensor):
         return kind, value.dtype, value.dim(), value.layout
     if issubclass(kind, torch.nn.Module):
@@ -117,20 +117,18 @@ def warn_of(code: CodeType, message: str) -> None:
     warnings.warn_explicit(text, UserWarning, code.co_filename, code.co_firstlineno)
 
 
-def discard(error: BaseException) -> None:
-    """Frees what the error's frames hold, and keeps this thread's state as it is.
+def printing_safely(original: Callable[..., str]) -> Callable[..., str]:
+    """Frees, as soon as printing a tensor fails, the guard that a variable of torch's holds."""
 
-    Some hold one of torch's guards, which sets that state when it is freed. Left to the garbage
-    collector, it would do so at any time, and might turn autograd off.
-    """
-    logging.getLogger("idxc").debug("Dynamo gave up a trace: %s", error)
-    pending, seen = [error], set()
-    with names.keeping_dispatch_keys(), torch.set_grad_enabled(torch.is_grad_enabled()):
-        while pending:
-            if id(link := pending.pop()) not in seen:
-                seen.add(id(link))
-                traceback.clear_frames(link.__traceback__)
-                pending += [cause for cause in (link.__cause__, link.__context__) if cause]
+    def show(*args: Any, **kwargs: Any) -> str:
+        with names.keeping_dispatch_keys():
+            try:
+                return original(*args, **kwargs)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)
+                raise
+
+    return show
 
 
 @contextmanager

@@ -22,6 +22,8 @@ class History:
     backend: Any
     # Its compilations, by which of their sizes are 0 or 1.
     compilations: Counter[Hashable] = field(default_factory=Counter)
+    small_axes: set[Hashable] = field(default_factory=set)  # each with its tensor's source
+    has_broken: bool = False  # whether a graph of it ends at a break
     failures: set[Hashable] = field(default_factory=set)  # the kinds of call that torch runs
     has_eager_entry: bool = False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from idxc import torch_private as private
-from idxc.torch_private.dynamo import failures, names
+from idxc.torch_private.dynamo import any_size, failures, names
 from idxc.torch_private.dynamo.frames import Frame
 
 # idxc's limit stands in for torch's, unless the user has changed that.
@@ -30,13 +30,18 @@ def counting(frame: Frame) -> Iterator[Callable[..., Any]]:
     settings = {"recompile_limit": limit if is_spent else sys.maxsize}
     if not is_spent:
         settings["accumulated_recompile_limit"] = sys.maxsize
-    small: Hashable = frozenset()
+    small = frozenset[tuple[Any, int, int]]()
 
     @wraps(backend)
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def noting(graph: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal small
         small = frozenset(_small_sizes())
-        return backend(*args, **kwargs)
+        history.small_axes.update((source, axis) for source, axis, _ in small)
+        if getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False):
+            if any_size.is_trying_any_size() and not history.has_broken:
+                raise any_size.CompileApart  # It broke at a test of a size that it left open.
+            history.has_broken = True
+        return backend(graph, *args, **kwargs)
 
     vars(noting)["_torchdynamo_orig_backend"] = backend
     with private.dynamo_config.patch(settings):
@@ -48,10 +53,10 @@ def counting(frame: Frame) -> Iterator[Callable[..., Any]]:
     history.compilations[small] += 1
 
 
-def _small_sizes() -> Iterator[Hashable]:
+def _small_sizes() -> Iterator[tuple[Any, int, int]]:
     """Of the tensors that the trace has read, even those that its graph does not take."""
     for tracked in private.TracingContext.get().fake_mode.shape_env.tracked_fakes or ():
         sizes = tracked.fake.shape if isinstance(tracked.fake, torch.Tensor) else ()
         for axis, size in enumerate(sizes):
-            if (known := size if isinstance(size, int) else size.node.maybe_as_int()) in (0, 1):
+            if (known := size if isinstance(size, int) else size.node.hint) in (0, 1):
                 yield tracked.source, axis, known

@@ -24,8 +24,13 @@ PATHS = {
     "wrap_value": "torch._dynamo.variables.builder:VariableBuilder._wrap",
     "call_builtin": "torch._dynamo.variables:BuiltinVariable.call_function",
     "call_torch": "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function",
+    "print_tensor": "torch._tensor_str:_str",
     "sizes_seen": "torch._dynamo.pgo:_CODE_STATE",
+    "symbol_for": "torch.fx.experimental.symbolic_shapes:ShapeEnv.create_symbol",
+    "make_symbol": "torch.fx.experimental.symbolic_shapes:make_symbol",
+    "strides_of": "torch.fx.experimental.symbolic_shapes:ShapeEnv._compute_symbolic_stride",
     # Settings
+    "shape_config": "torch.fx.experimental:_config",
     "limit": "torch._dynamo:config.recompile_limit",
     "overall_limit": "torch._dynamo:config.accumulated_recompile_limit",
     "captures_masks": "torch._dynamo:config.capture_dynamic_output_shape_ops",
@@ -48,6 +53,9 @@ PATHS = {
     "SizesOfCode": "torch._dynamo.pgo:CodeState",
     "exceeds_limit": "torch._dynamo.cache_size:exceeds_recompile_limit",
     "keeping_dispatch_keys": "torch._C:_PreserveDispatchKeyGuard",
+    # Sizes
+    "Max": "torch.utils._sympy.functions:Max",
+    "SIZE_SYMBOL": "torch.utils._sympy.symbol:SymT.SIZE",
     # Errors
     "Unsupported": "torch._dynamo.exc:Unsupported",
     "BackendFailed": "torch._dynamo.exc:BackendCompilerFailed",

@@ -18,7 +18,7 @@ class Patch:
     feature: str  # what a user loses without it
     reason: str  # why Dynamo's public interface will not do
     probe: Callable[[], object]  # true if torch is as the patch expects; it takes microseconds
-    uses: str = ""  # keys of `names.PATHS`
+    uses: str = ""  # keys of `names.PATHS`, which it reads, or replaces for some traces only
     # For each such key, what makes the replacement out of the original.
     replaces: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     is_lasting: bool = False  # else it is in place only while Dynamo traces for idxc

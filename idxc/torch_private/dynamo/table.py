@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from idxc.torch_private.dynamo import calls, failures, marks, names, traces, variables
+from idxc.torch_private.dynamo import any_size, calls, failures, marks, names, traces, variables
 from idxc.torch_private.dynamo import sparse_variables as sparse
 from idxc.torch_private.dynamo.frames import PARAMETERS, unmarked
 from idxc.torch_private.dynamo.patch import Patch, adopt, in_force
@@ -64,14 +64,28 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             "leave to torch a frame on which Dynamo fails",
             "Dynamo raises, or with `suppress_errors` hides the backend's own bugs as well.",
             _guards_on_kinds,
-            uses="Guards GuardedCode Outcome Strategy Action original_codes keeping_dispatch_keys"
+            uses="Guards GuardedCode Outcome Strategy Action original_codes"
             " Unsupported BackendFailed LimitHit RecompileError",
+        ),
+        "printing": Patch(
+            "keep a trace that fails from turning autograd off",
+            "Torch prints tensors for its errors, which fails for dual numbers. That leaves a"
+            " guard to the garbage collector, and freeing it restores that moment's dispatch keys.",
+            lambda: hasattr(names.keeping_dispatch_keys, "__enter__"),
+            uses="keeping_dispatch_keys",
+            replaces={"print_tensor": failures.printing_safely},
         ),
         "limits": Patch(
             "count its own compilations, apart from those for sizes of 0 and 1",
             "Dynamo allows a frame eight in all, which three small counts use up.",
             lambda: _takes(names.exceeds_limit, "cache_size compile_id"),
             uses="limit overall_limit exceeds_limit",
+        ),
+        "any size": Patch(
+            "compile one graph for sizes of 0, 1 and more",
+            "Dynamo compiles those apart. Torch's setting against that is global, and wrong at 0.",
+            any_size.probe,
+            uses="symbol_for make_symbol strides_of shape_config Max SIZE_SYMBOL",
         ),
         "marks": Patch(
             "compile a function that another backend has given up on",
@@ -90,7 +104,7 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             "keep boolean masks inside a graph",
             "Dynamo breaks at a mask, and gives up on any loop around it. Its setting is global.",
             lambda: isinstance(names.captures_masks, bool),
-            uses="captures_masks Unsupported keeping_dispatch_keys",
+            uses="captures_masks Unsupported",
         ),
         "transforms": Patch(
             "compile a function that is called under torch.func",

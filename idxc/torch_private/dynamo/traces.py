@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
 from idxc import torch_private as private
-from idxc.torch_private.dynamo import calls, failures, leftovers, limits, marks, names
+from idxc.torch_private.dynamo import any_size, calls, failures, leftovers, limits, marks, names
 from idxc.torch_private.dynamo.backends import is_ours, is_strict
 from idxc.torch_private.dynamo.frames import Frame
 from idxc.torch_private.dynamo.patch import in_force, patched
@@ -20,6 +21,7 @@ class BreakAtMasks(Exception):
     """A backend raises it to have the frame traced again, with Dynamo's own settings."""
 
 
+_log = logging.getLogger("idxc")
 _trying_masks = ContextVar("trying_masks", default=False)
 is_second_try = ContextVar("is_second_try", default=False)
 is_trying_masks = _trying_masks.get
@@ -43,17 +45,18 @@ def tracing(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _trace(frame: Frame) -> Any:
-    is_lenient = "failures" in in_force and not is_strict(frame.backend)
-    counting = limits.counting if "limits" in in_force else _not_counting
+    must_raise = is_strict(frame.backend) or frame.given["one_graph"]
+    is_lenient = "failures" in in_force and not must_raise
     quiet = failures.without_tracebacks if is_lenient else nullcontext
+    counting = limits.counting if "limits" in in_force else _not_counting
     try:
         with leftovers.around_trace(frame), counting(frame) as backend, quiet():
             return _try_in_turn(frame, backend)
     except Exception as error:
         if not is_lenient or frame.must_be_whole or not failures.is_dynamos_own(error):
             raise
+        _log.debug("torch runs %s", frame.code.co_name, exc_info=True)
         outcome, failure = failures.leave_to_torch(frame, error)
-        failures.discard(error)
     calls.report(frame.backend, failure)
     return outcome
 
@@ -63,9 +66,18 @@ def _not_counting(frame: Frame) -> Any:
 
 
 def _try_in_turn(frame: Frame, backend: Callable[..., Any]) -> Any:
-    """First with boolean masks and sparse tensors in the graph, and then as Dynamo would."""
-    is_plain = frame.given["one_graph"] or private.is_transformed() or not is_ours(backend)  # DDP
-    if is_plain or "masks" not in in_force:
+    """From the trace that would serve best, to the one that Dynamo would make by itself."""
+    if private.is_transformed() or not is_ours(backend):  # DDP would cut the graph into pieces.
+        return frame.trace(compiler_fn=backend)
+    if "any size" in in_force and any_size.is_worth_trying(frame.history):
+        with suppress(Exception), any_size.tracing_for_any_size(frame.history):
+            return _try_masks(frame, backend)
+    return _try_masks(frame, backend)
+
+
+def _try_masks(frame: Frame, backend: Callable[..., Any]) -> Any:
+    """First with boolean masks and sparse tensors in the graph, and then breaking at them."""
+    if frame.given["one_graph"] or "masks" not in in_force:
         return frame.trace(compiler_fn=backend)
     try:
         with (
@@ -74,9 +86,10 @@ def _try_in_turn(frame: Frame, backend: Callable[..., Any]) -> Any:
         ):
             return frame.trace(compiler_fn=backend)
     except Exception as error:  # One that idxc did not cause is raised again below.
-        if isinstance(error, names.Unsupported) and not frame.must_be_whole:
+        is_apart = isinstance(getattr(error, "inner_exception", None), any_size.CompileApart)
+        if is_apart or (isinstance(error, names.Unsupported) and not frame.must_be_whole):
             raise
-        failures.discard(error)
+        _log.debug("tracing again, as Dynamo would: %s", error)
     with _setting(is_second_try, True):
         return frame.trace(compiler_fn=backend)
 

@@ -103,6 +103,7 @@ def relations(x, edges, weights):
 @pytest.mark.ci
 def test_rare_relations_stay_compiled():
     ours, x = backend(relations), torch.randn(6, 2, requires_grad=True)
+    before = traces()
     for step, counts in enumerate(itertools.product((3, 1, 0), repeat=3)):
         edges = [tuple(torch.randint(6, (count,)) for _ in "st") for count in counts]
         weights = [torch.randn(1 if step % 5 == 4 else count, 1) for count in counts]  # broadcast
@@ -110,6 +111,7 @@ def test_rare_relations_stay_compiled():
         assert is_compiled
         slopes = [torch.autograd.grad(out.square().sum(), x) for out in (found, wanted)]
         assert_close((found, slopes[0]), (wanted, slopes[1]))
+    assert traces() - before <= 12
 
 
 @by_dynamo
@@ -256,6 +258,29 @@ def test_dual_numbers_through_a_training_batch_norm(way):
     gc.collect()
     assert (torch.ones(1, requires_grad=True) * 2).requires_grad
     assert_close(found, step(x, tangent))
+
+
+# --- An error leaves no mode switched ---
+
+
+@pytest.mark.parametrize(
+    "block",
+    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), forward_ad.dual_level],
+    ids=["no_grad", "inference_mode", "autocast", "dual_level"],
+)
+def test_an_error_inside_a_with_block(block):
+    def scaled(x, i):
+        with block():
+            rows = x.index_select(0, i) * 2
+        with block():
+            return rows + 1
+
+    with pytest.raises(IndexError):
+        idxc.compile(scaled)(torch.ones(2), IDS)
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    assert not torch.is_autocast_enabled("cpu")
+    with forward_ad.dual_level():  # which may not be nested
+        pass
 
 
 # --- A compiled table is still a table ---
