@@ -73,9 +73,11 @@ def expression(op: ElementwiseOp, operands: Sequence[str], language: str = "c") 
     return op.FUNCTION.spell(language, operands, dtype)
 
 
-def write_if(printer: StagePrinter, op: IfOp, test: str) -> None:
+def write_if(printer: StagePrinter, op: IfOp, test: str, *ending: str) -> None:
+    """The lines of `ending` follow the first branch's own."""
     with printer.out.indented(f"if ({test}) {{", "" if op.otherwise else "}"):
         printer.print_block(op.body)
+        printer.out.line(*ending)
     if op.otherwise:
         with printer.out.braces("} else"):
             printer.print_block(op.otherwise.block)

@@ -448,7 +448,7 @@ class TransposeOp(SchedOp):
 
 @irdl_op_definition
 class TableOp(ScopeOp):
-    """Copies a run of `length` elements for each position of `axes`, and lays them side by side.
+    """Copies a run of `length` elements for each position of `axes`, and interleaves the runs.
 
     The body ends with a `sched.load` of the run's first element, and runs go along `dimension`.
     C3: there is such a load.

@@ -1,4 +1,4 @@
-"""Prints the stages in which a thread takes a bundle of rows, side by side. `j` counts its rows
+"""Prints the stages in which a thread takes a bundle of rows, transposed. `j` counts its rows
 from `start_row`, and `l` counts within a block of entries or segments.
 """
 
@@ -43,7 +43,7 @@ class BundlePrinter(TaskPrinter):
         return " && ".join(dict.fromkeys(tests))
 
     def measure(self) -> None:
-        """Each task starts with a pass over the index, so there are few."""
+        """Few tasks, since each starts with a pass over the whole index."""
         tasks = f"call->threads * (1 + {self.bundles} / call->threads / 16)"
         self.out.line(f"call->most_tasks = {tasks}, call->partial_bytes = 0;")
 

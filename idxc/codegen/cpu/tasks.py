@@ -154,7 +154,9 @@ class TaskPrinter(ScalarPrinter):
             out.line("row += to - from;")
 
     def _print_long_segments(self, op: sched.ParallelOp) -> None:
-        """A long segment is finished by whoever has the first stretch that starts inside it."""
+        """The sorted entries are cut into stretches, each a chunk long, which threads share. A long
+        segment is merged by the thread that has the first stretch to start inside it.
+        """
         out, chunk = self.out, self.chunk
         out.line("const int64_t last = idx_share(rows * stretches, part + 1, parts);")
         with out.braces(
@@ -214,7 +216,10 @@ class TaskPrinter(ScalarPrinter):
             "first": "low == begin",
             "whole": f"!IDX_RARELY(end - begin > {self.chunk})",
         }
-        write_if(self, op, tests[op.condition])
+        # A whole segment has no next chunk, which a C compiler cannot work out.
+        is_last = op.next_op is None and isinstance(op.parent_op(), sched.ChunksOp)
+        ends_segment = is_last and op.condition == "whole"
+        write_if(self, op, tests[op.condition], *["break;"] * ends_segment)
 
     def print_for(self, op: sched.ForOp) -> None:
         if op.axes != (self.kernel.entry,) or self.in_lanes:

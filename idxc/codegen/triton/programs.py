@@ -150,7 +150,7 @@ class ProgramPrinter(BlockPrinter):
             rest = f"{rest} // {span}"
 
     def _tasks(self) -> str:
-        """How many a row has."""
+        """How many tasks a row has."""
         if self.stage.kind == "fix_up":
             return "windows" if self.kind == "sorted" else "" if self.kernel.outer else "1"
         segments = self._span(self.kernel.segment)
@@ -163,7 +163,7 @@ class ProgramPrinter(BlockPrinter):
         if self.rows:
             self._place_rows(self._tasks())
         elif self.kernel.widths == [None] and self.kernel.op.walked:
-            # Its length is a count, of which nothing is known: a mask would forbid vectors.
+            # Triton vectorises no masked access of unknown length, so full blocks get no mask.
             mask = self.masks.pop(0)
             with suite(self.out, "if (program + 1) * WIDTH <= n0:"):
                 self.print_block(op.body)

@@ -52,7 +52,7 @@ class Body(Nest):
         self.follow(tiling)
 
     def follow(self, tiling: CpuTiling) -> None:
-        """Each stage may have a tiling of its own."""
+        """Switch to the tiling of the stage that is written next."""
         self.tiling, self.features = tiling, tiling.features
         dense_entry = None if "segment" in self.fused.roles else self.entry
         self.vector = tiling.features[-1] if tiling.features else dense_entry
@@ -289,8 +289,8 @@ class Body(Nest):
         assert self.vector is not None
         outer = {**self.arrays}
         self._stage_gathers(steps)
-        # A loop that can fail part-way cannot be a vector loop, a bundle is too strided to gain by
-        # one, and the shortest loops are better unrolled.
+        # No SIMD for a loop with a check, which may return early; for a bundle, whose accesses are
+        # strided; or for the shortest loops, which are faster unrolled.
         is_short = (self._width() or LANES) < 4 and not self.tiling.merged
         is_vector = not (self._checks(steps) or self.tiling.bundled or is_short)
         # Building a vector from scattered elements costs more than moving them one by one.

@@ -1,6 +1,6 @@
 """Loop nests for many rows that share an index along their last axis, as in `x[:, i]`.
 
-A thread takes a bundle of four rows and turns them side by side, so that an entry moves one vector
+A thread takes a bundle of four rows and transposes them, so that an entry moves one vector
 and not four elements.
 """
 
@@ -61,7 +61,7 @@ def write_gather(body: Body) -> None:
         return
     body.follow(replace(chosen, tile=BUNDLE_BLOCK))
     indices = {n: body.nodes[n].arguments[dimension] for n, dimension in loads.items()}
-    # A row is read whole, so much of it must be wanted.
+    # It copies whole rows, which pays only if the index picks much of each.
     with body.stage(when="bundled", least_entries=MIN_ENTRIES, longest_row=MAX_TABLE):
         body.hoist(body.stores)
         for index in dict.fromkeys(indices.values()):
@@ -93,7 +93,7 @@ def _table(body: Body, n: int, dimension: int) -> SSAValue:
 
 
 def write_scatter(body: Body) -> None:
-    """Adds the entries up in their own order, by chunks, to the sorted schedule's bits."""
+    """Adds entries in their unsorted order, but chunk by chunk, so the bits are the sort's."""
     rows, [segment], [entry] = map(body.fused.axes_of, ("outer", "segment", "entry"))
     body.follow(replace(body.tiling, rows=rows, features=(), tile=None, bundled=False))
     steps = list(map(body.accumulation, body.sums))

@@ -32,7 +32,7 @@ class CpuTiling:
     merged: tuple[int, ...]  # axes that join the last one where the strides allow
     chunk: int | None  # entries are reduced this many at a time
     look_ahead: int  # how many entries or rows ahead to prefetch
-    # Rows with no features walk the plan a few at a time: the last outer axis stands in for one.
+    # With no feature axis, the last outer axis is looped over as one, a few rows at a time.
     bundled: bool = False
     unsorted: bool = False  # the kernel can also do without the sort
 

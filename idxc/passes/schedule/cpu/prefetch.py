@@ -36,7 +36,7 @@ def write_prefetches(body: Body, moving: Sequence[int]) -> None:
 
 
 def _stores_out_of_order(body: Body) -> Iterator[tuple[Node, frozenset[int]]]:
-    """As loads, since a store in a plan's order has to wait for its cache line too."""
+    """Each store as a load: in a plan's order it too has to wait for its cache line."""
     for store in body.fused.stores if body.fused.has_plan else ():
         if not body.can_stream(store):
             dtype = body.fused.buffers[store.buffer].dtype

@@ -14,8 +14,8 @@ from idxc.passes.schedule.cpu.prefetch import write_prefetches
 from idxc.passes.schedule.shared.nest import ChunkedReduction
 
 ROWS_PER_CHECK = 64
-PLAIN_NODES = 24  # an epilogue of more is not worth compiling twice
-# A compiler spells out the loops over a row this short, so its sums can stay in registers.
+PLAIN_NODES = 24  # a longer epilogue gets no second copy for empty segments
+# A compiler unrolls the loops over a row this short, so its sums can stay in registers.
 MAX_UNROLLED_WIDTH = 256
 
 

@@ -89,7 +89,7 @@ def _write_map(threads: _Threads) -> None:
 
 
 def _write_pass(threads: _Threads, done: int, stores: Sequence[Store]) -> None:
-    """A team's loop along a row, once so many have ended. A later one finds the row in cache."""
+    """A team's loop along a row, after `done` earlier ones. Those leave the row in the cache."""
     fused, team = threads.fused, threads.part.team
     assert team
     reductions = [n for n in team.reductions if fused.passes[n] == done + 1]

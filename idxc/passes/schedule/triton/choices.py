@@ -91,7 +91,7 @@ def _broadcasts_along_last_axis(fused: Fused) -> bool:
 
 
 def wanted_threads(fused: Fused) -> int:
-    """Few for a loop over segments, since a program runs as long as its longest one."""
+    """A loop over segments gets few, since all wait for the program's longest segment."""
     least = 64 if fused.has_plan and Phases.of(fused).has_loop and not _is_narrow(fused) else 128
     whole = prod(_ceiling(fused.widths[axis] or 1) for axis in _reduced_axes(fused))
     return min(max(least, whole // 8), 512 if whole > 4096 else 256)
@@ -158,7 +158,7 @@ def choose(fused: Fused, threads: int) -> TritonTiling:
     kind, vector = _kind(fused, phases), vector_length(fused)
     has_lanes, has_rows = kind in ("sorted", "dense"), kind != "map" or "outer" in fused.roles
     # The elements of one lane that fill the program's threads.
-    if kind == "map":  # which may be long, and whose registers all in its launch must then have
+    if kind == "map":  # a long body raises the register count of every kernel in its launch
         temporaries = _temporary_words(fused, phases.epilogue)
         room = _elements_per_thread(fused, phases.epilogue, phases.final_stores, temporaries)
     else:
@@ -166,7 +166,7 @@ def choose(fused: Fused, threads: int) -> TritonTiling:
     budget = threads * min(vector if has_lanes else max(2 * vector, 4), room)
     if not features or fused.widths[-1] is not None:
         reduced, widest = _reduced_axes(fused), budget
-        if _sums_columns(fused, kind) and not reduced:  # more programs, and no more partial results
+        if _sums_columns(fused, kind) and not reduced:  # narrow blocks give more programs
             widest = _LINE_VECTORS * vector
         *blocks, width = _static_blocks(fused, widest, reduced) or [1]
         classes = {width: 0}
@@ -207,12 +207,12 @@ def _with_lanes(tiling: TritonTiling, fused: Fused, phases: Phases) -> TritonTil
     room = min(32 // words, _elements_per_thread(fused, phases.per_entry, phases.entry_stores))
     lanes = min(_floor(room // -(-tile.rows * size // threads)), _LANES)
     if size > tile.width == lanes * vector and _broadcasts_along_last_axis(fused):
-        lanes = _floor(lanes // 2)  # or such a block would have an element for every thread
+        lanes = _floor(lanes // 2)  # with an element for every thread, it needs shared memory
     return replace(tiling, lanes=lanes, chunk=CHUNK if lanes == _LANES else CHUNK // 2)
 
 
 def _with_chunks(tiling: TritonTiling, fused: Fused) -> TritonTiling:
-    """The shortest chunk takes two steps of the loop, and is never a tiny share of the usual."""
+    """A launch may shorten chunks to a quarter or an eighth, but not below two loop steps."""
     if tiling.kind == "sorted" and not fused.may_regroup:
         return replace(tiling, least_chunk=tiling.chunk)
     lanes, least = tiling.lanes, tiling.chunk // (4 if tiling.kind == "sorted" else 8)
