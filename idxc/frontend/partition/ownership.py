@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -120,7 +121,7 @@ def _leave_repeats_along_masks(nodes: Sequence[Node]) -> None:
 
 def _may_have_no_rows(node: Node) -> bool:
     """By a mask, or along an axis that was traced for any size."""
-    shapes = (tensor.shape for tensor in tensors_of(node))
+    shapes: list[Any] = [tensor.shape for tensor in tensors_of(node)]
     sizes = [n.node.expr for shape in shapes for n in shape if isinstance(n, torch.SymInt)]
     symbols = (symbol for size in sizes for symbol in size.free_symbols)
     is_open = any(symbol.is_nonnegative and not symbol.is_positive for symbol in symbols)
