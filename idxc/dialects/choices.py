@@ -112,7 +112,7 @@ class OpWithChoices(IdxOp):
         return values
 
     @classmethod
-    def create(cls, **parts: Any) -> Self:  # type: ignore[override]
+    def create(cls, **parts: Any) -> Self:
         properties = parts.get("properties", {})
         if isinstance(written := properties.get("hints"), WrittenChoices):
             del properties["hints"]

@@ -59,7 +59,9 @@ class _Limits(StageLimits):
     def word_of_loop(self, axes: tuple[int, ...]) -> str | None:
         kernel = self.kernel
         entries = (kernel.segment, kernel.entry) if kernel.has_plan else (kernel.entry,)
-        return {entries: "entries", (kernel.segment,): "each_segment"}.get(axes)
+        if axes == entries:
+            return "entries"
+        return "each_segment" if axes == (kernel.segment,) else None
 
     def check(self) -> None:
         stage, roles = self.stage, self.kernel.roles
@@ -118,6 +120,7 @@ class _Limits(StageLimits):
             users = [use.operation for use in op.array.uses]
             is_folded = any(isinstance(user, sched.FoldOp) for user in users)
             self.require(op, is_folded or not op.lanes, "with 'lanes' and no sched.fold")
+            self.require(op, op.kind != "last" or not op.lanes, "of `last` in 'lanes'")
             for user in users:
                 loop = self.vector_loop_around(user)
                 if isinstance(user, sched.MergeOp):
@@ -161,7 +164,7 @@ class _Limits(StageLimits):
             for use in (use for a, at in loop.positions.items() if a in axes for use in at.uses):
                 op = use.operation
                 is_plain = isinstance(op, sched.AccessOp) and use.index <= len(op.coordinates)
-                along = list(map(axis_of, op.coordinates)) if is_plain else []  # type: ignore[attr-defined]
+                along = list(map(axis_of, op.coordinates)) if is_plain else []
                 is_plain = isinstance(op, sched.PrefetchOp) or all(
                     along.count(a) == 1 for a in axes
                 )

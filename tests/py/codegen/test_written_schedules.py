@@ -1,4 +1,4 @@
-"""Each `sched.if` prints as the test that it names, on every target."""
+"""Schedules written by hand: each `sched.if` prints as its test, and a target refuses by name."""
 
 from contextlib import nullcontext
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from backend_triton import interpreting
 from emulator import emulate
+from hip_forms import FORMS, compile_form
 
 from idxc.errors import UnsupportedError
 from idxc.pipeline import compile_module
@@ -93,3 +94,10 @@ def test_a_target_refuses_by_name_what_it_cannot_print(name):
     complaint = f"<string>:15: the {name} target cannot print sched.segments .*`merged`"
     with pytest.raises(UnsupportedError, match=complaint):
         compile_module(*module_for(name, merged=name != "hip"))
+
+
+def test_c_refuses_to_keep_the_last_of_several_lanes():
+    """Its lanes have no order. Only a kernel that is written by hand asks for this."""
+    [form] = (form for form in FORMS if form.name == "last_of_a_dense_row")
+    with pytest.raises(UnsupportedError, match=r"cannot print sched\.accumulator of `last`"):
+        compile_form(form, find_target("cpu"))
