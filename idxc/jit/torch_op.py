@@ -17,6 +17,7 @@ from idxc.autodiff.functions import results_of
 from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Dim, render
 from idxc.dialects.types import dtype_of, shape_of
+from idxc.dialects.volatile import volatile_of
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.jit.compiled import CompiledModule
 from idxc.runtime.autograd import Transformed
@@ -87,6 +88,14 @@ class _Traced(Transformed):
     def forward(function: Any, *arguments: Any) -> tuple[Any, ...]:
         with torch.enable_grad():  # or the tracer would stop gradients here
             return record_call(function, arguments, may_be_saved=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        """`held` tells a recording what a call that is not traced would hold."""
+        Transformed.setup_context(ctx, inputs, output)
+        volatile = volatile_of(ctx.function.function).arguments
+        kept = (k for k in ctx.residuals.kept if k not in volatile and k < len(inputs) - 1)
+        ctx.held = [inputs[1 + k] for k in kept]
 
 
 def evaluate(dim: Dim, bound: Mapping[str, Any]) -> Any:

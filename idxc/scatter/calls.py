@@ -20,6 +20,7 @@ from idxc.dialects.dtypes import BOOL, I32
 from idxc.dialects.shapes import replaced
 from idxc.dialects.sizes import Dim, Size
 from idxc.dialects.types import SizeType, dtype_of, tensor_type
+from idxc.dialects.volatile import set_volatile
 from idxc.errors import ArgumentError
 from idxc.library.specialise import Specialisations, element_type, require_tensor
 from idxc.runtime.autograd import is_traced, is_transformed, outside_dynamo
@@ -80,7 +81,9 @@ def _build(call: _Signature, widths: tuple[int, ...] | None) -> FuncOp:
         results = FORMULAS[call.formula](g, src, out, *call.options)
         return [b.cast(r, dtype) if dtype_of(r) == I32 else r for r in results]
 
-    return build_function(call.name, types, body)
+    function = build_function(call.name, types, body)
+    # As in torch_scatter, only a product's gradient holds `src` and the result.
+    return function if call.formula == "mul" else set_volatile(function, [0], [0])
 
 
 _MODULES = Specialisations(_build)

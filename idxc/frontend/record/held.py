@@ -53,7 +53,10 @@ class Held:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
                 pending += [earlier for earlier, _ in node.next_functions]
-                for fake in arrays_of(private.saved_by(node)):
+                # A traced call of a module says for itself.
+                for fake in arrays_of(
+                    node.held if hasattr(node, "held") else private.saved_by(node)
+                ):
                     self._views[id(fake.untyped_storage())].append(fake)
 
     def covers(self, fake: Tensor) -> bool:

@@ -172,6 +172,16 @@ def test_scatter_max_into_out():
     same_as_eager(program)
 
 
+@pytest.mark.parametrize("way", [None, "pure"])
+def test_scatter_holds_neither_its_source_nor_its_result(way):
+    x, groups, weights = parameter(5), IDS % 2, torch.randn(5)
+    fn = lambda src, index: idxc.scatter.scatter_softmax(src, index, dim_size=2)  # noqa: E731
+    wanted = torch.autograd.grad(fn(x, groups) @ weights, x)
+    shares = (WAYS[way](fn) if way else fn)(source := x * 1, groups)
+    source.zero_()
+    torch.testing.assert_close(torch.autograd.grad(shares.mul_(weights).sum(), x), wanted)
+
+
 def layered(table, w, bias):
     return ((table[IDS] * table[OTHERS]) @ w + bias).tanh()
 
