@@ -45,6 +45,7 @@ def compile(
     target: str | None = None,
     atomics: bool = True,
     pure: bool = False,
+    fallback_random: bool = False,
 ) -> Any:
     """Compile a function, an `nn.Module`, a module, or the path of an `.mlir` file.
 
@@ -54,11 +55,16 @@ def compile(
 
     With `pure=True` you vouch that the function depends only on its arguments, parameters and
     buffers. It is then recorded without Dynamo, and costs less to call.
+
+    Dropout's masks are drawn inside kernels. With `fallback_random=True` torch draws them, so that
+    a seed gives eager's own numbers.
     """
     if target is not None:
         find_target(target)
     if function is None:
-        return partial(compile, target=target, atomics=atomics, pure=pure)
+        return partial(
+            compile, target=target, atomics=atomics, pure=pure, fallback_random=fallback_random
+        )
     if isinstance(function, str | os.PathLike | ModuleOp):
         module = function if isinstance(function, ModuleOp) else read_module(function)
         ready = [prepare(each.clone()) for each in functions(module)]
@@ -68,7 +74,8 @@ def compile(
             "idxc.compile takes a function, an nn.Module or the path of an .mlir file, "
             f"not a {type(function).__name__}"
         )
-    compiled = (PureFunction if pure else CompiledFunction)(function, target, atomics)
+    make = PureFunction if pure else CompiledFunction
+    compiled = make(function, target, atomics, fallback_random)
     if not isinstance(function, nn.Module):
         return compiled
     kinds = (proxy for kind, proxy in _TABLES.items() if isinstance(function, kind))
@@ -83,9 +90,15 @@ def with_own_code(function: Any) -> Any:
 
 
 class CompiledFunction:
-    def __init__(self, function: Callable[..., Any], target: str | None, atomics: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        target: str | None,
+        atomics: bool,
+        fallback_random: bool = False,
+    ) -> None:
         update_wrapper(self, function, updated=())
-        self.definition = function, target, atomics
+        self.definition = function, target, atomics, fallback_random
         self._guarded: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
@@ -101,8 +114,14 @@ class CompiledFunction:
     def options(self) -> Options:
         from idxc.frontend.options import Options
 
-        _, target, atomics = self.definition
-        return Options(rest="eager", target=target, atomics=atomics, takes_all=True)
+        _, target, atomics, fallback_random = self.definition
+        return Options(
+            rest="eager",
+            target=target,
+            atomics=atomics,
+            fallback_random=fallback_random,
+            takes_all=True,
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (dispatch_mode_count() and is_traced()):

@@ -23,6 +23,7 @@ from idxc.frontend.execute.replay import keeping_earlier_writes
 from idxc.frontend.locations import user_name
 from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved, carve
+from idxc.frontend.partition.keys import draw_from_keys
 from idxc.frontend.partition.regions import Region
 from idxc.frontend.record.effects import MAX_INLINE_RUNS, finish, is_random, parts_of, plain_tensors
 from idxc.frontend.record.failures import assumed_of_data
@@ -233,7 +234,9 @@ class _Tracer:
         for leaf in tree_leaves(given_out):
             if not isinstance(leaf, (Tensor, *SYMBOLIC, *_CONSTANTS)):
                 raise UnsupportedError(f"it returns a {type(leaf).__name__}")
-        carved = carve(finish(self.recorder, plain_tensors(given_out)), options)
+        recording = finish(self.recorder, plain_tensors(given_out))
+        draw_from_keys(recording.graph, options)
+        carved = carve(recording, options)
         inputs = {stand_in.node: self._guard_tensor(stand_in) for stand_in in stand_ins.all}
 
         # Forward mode passes through `no_grad`, and `vmap` has its own rules for random numbers.

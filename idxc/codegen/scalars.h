@@ -36,3 +36,16 @@ IDX_INLINE int64_t idx_floordiv(int64_t a, int64_t b) {
 IDX_INLINE int64_t idx_rem(int64_t a, int64_t b) {
     return b == 0 ? 0 : (int64_t)((uint64_t)a - (uint64_t)idx_floordiv(a, b) * (uint64_t)b);
 }
+
+IDX_INLINE uint32_t idx_mix(uint32_t word) {
+    word = (word ^ word >> 16) * 0x7feb352du;
+    word = (word ^ word >> 15) * 0x846ca68bu;
+    return word ^ word >> 16;
+}
+
+/* As dialects/random_bits.py. It multiplies only 32 bits, so that a loop can vectorise. */
+IDX_INLINE int32_t idx_random(int64_t key, int64_t position) {
+    uint32_t low = (uint32_t)key, second = (uint32_t)((uint64_t)key >> 32) + low * 0x9e3779b1u;
+    uint32_t word = idx_mix((uint32_t)position + low);
+    return (int32_t)(idx_mix((word ^ (uint32_t)((uint64_t)position >> 32)) + second) >> 1);
+}

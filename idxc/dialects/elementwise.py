@@ -78,7 +78,7 @@ class ElementwiseOp(PureOp):
         self.require_shape(equate, 2, "the result", self.shape, shape_of(first))
         self.check_dtypes()
         dtype = dtype_of(self.inputs[-1])
-        self.require(dtype.kind in self.FUNCTION.kinds, 4, f"is not defined on {dtype}")
+        self.require(self.FUNCTION.takes(dtype), 4, f"is not defined on {dtype}")
 
     def check_dtypes(self) -> None:
         self.require_dtype(3, *self.inputs, self.result)

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from idxc.dialects.dtypes import F32, DType
+from idxc.dialects.random_bits import random_bits
 
 FLOATS = ("float",)
 INTEGERS = ("signed", "unsigned")
@@ -41,7 +42,7 @@ class Function:
     derivatives: Sequence[Derivative | None] = ()
     torch: str = ""  # the ATen ops that are this function
     arity: int = 1
-    kinds: tuple[str, ...] = FLOATS
+    kinds: tuple[str, ...] = FLOATS  # of the types that it takes, or their names
     cost: int = 16  # roughly, in vector instructions
     compares: bool = False  # so its result is i1
 
@@ -49,6 +50,9 @@ class Function:
     def is_chain(self) -> bool:
         """Whether it is a long run of instructions, each of which waits for the last."""
         return self.cost >= 16
+
+    def takes(self, dtype: DType) -> bool:
+        return dtype.kind in self.kinds or dtype.name in self.kinds
 
     def spell(self, language: str, operands: Sequence[str], dtype: DType) -> str:
         """`dtype` is that of the last operand."""
@@ -291,6 +295,15 @@ _ROWS = (
         ],
         arity=3,
         cost=1,
+    ),
+    Function(
+        "random",
+        random_bits,
+        c="idx_random({0}, {1})",
+        triton="random_bits({0}, {1})",
+        derivatives=[None, None],
+        arity=2,
+        kinds=("i64",),
     ),
     Function(
         "select",

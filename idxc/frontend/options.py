@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -12,7 +13,7 @@ from idxc.errors import ArgumentError
 from idxc.targets import DEFAULT_ARCHITECTURES
 
 RESTS = ("inductor", "eager")
-_OWN = ("strict", "rest", "target", "atomics")
+_OWN = ("strict", "rest", "target", "atomics", "fallback_random")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Options:
     rest: str = "inductor"  # what runs the ops that idxc does not take
     target: str | None = None  # None follows the tensors' device
     atomics: bool = True
+    fallback_random: bool = False  # torch draws every random tensor, as in eager
     takes_all: bool = False  # as `idxc.compile` does
     leaves_tuned: bool = False  # even then, the few ops that torch runs better
     inductor: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -30,14 +32,23 @@ class Options:
         """Both of the modes `max-autotune` set this option of Inductor's."""
         return bool(self.inductor.get("max_autotune"))
 
+    @property
+    def has_eagers_numbers(self) -> bool:
+        """Inductor's own setting counts too."""
+        is_loaded = private.PATHS["inductor_config"] in sys.modules
+        is_set = is_loaded and private.inductor_config.fallback_random
+        return self.fallback_random or bool(self.inductor.get("fallback_random", is_set))
+
     @classmethod
     def parse(cls, given: Mapping[str, Any], mode: str | None = None) -> Options:
         others = {str(name).replace("-", "_"): v for name, v in given.items() if name not in _OWN}
         if others:
             _check_for_inductor(others)
         patches = (private.mode_options(mode) if mode else {}) | others
+        if given.get("fallback_random"):
+            patches["fallback_random"] = True
         options = cls(**{name: given[name] for name in _OWN if name in given}, inductor=patches)
-        for name in ("strict", "atomics"):
+        for name in ("strict", "atomics", "fallback_random"):
             if not isinstance(value := getattr(options, name), bool):
                 raise ArgumentError(f"the option {name!r} must be True or False, not {value!r}")
         if options.rest not in RESTS:

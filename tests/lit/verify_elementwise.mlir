@@ -90,3 +90,10 @@ func.func @f(%x: tensor<4x3xf32>) {
   %y = idx.and %x, %x : tensor<4x3xf32>
   func.return
 }
+
+// -----
+// CHECK: error: idx.random: is not defined on i32 (C4)
+func.func @f(%x: tensor<2xi32>) {
+  %y = idx.random %x, %x : tensor<2xi32>
+  func.return
+}

@@ -68,6 +68,23 @@ def remainder(a, b):
 
 
 @triton.jit
+def mix_word(word):
+    word = (word ^ (word >> 16)) * 0x7FEB352D
+    word = (word ^ (word >> 15)) * 0x846CA68B
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def random_bits(key, position):
+    """As `dialects/random_bits.py`."""
+    key, position = key.to(tl.int64), position.to(tl.int64)
+    low = key.to(tl.uint32)
+    second = (key >> 32).to(tl.uint32) + low * 0x9E3779B1
+    word = mix_word(position.to(tl.uint32) + low)
+    return (mix_word((word ^ (position >> 32).to(tl.uint32)) + second) >> 1).to(tl.int64)
+
+
+@triton.jit
 def check_index(index, bound, WRAP: tl.constexpr):
     """The position, and whether it is in range."""
     if WRAP:

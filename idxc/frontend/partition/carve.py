@@ -41,6 +41,7 @@ from idxc.frontend.partition.roles import (
 from idxc.frontend.record.effects import Recording, binds_size, is_random, unbacked_symbols
 from idxc.frontend.record.recorder import DRAWS
 from idxc.frontend.record.small_writes import WRITES, written
+from idxc.frontend.rules.draws import KEYED
 from idxc.frontend.strides import is_dense
 
 
@@ -118,6 +119,8 @@ def _whole(
         value_of(n) is None or is_random(n) or has_sparse_gradient(n) or needs_eager_steps(n)
         for n in nodes
     )
+    # Inside a region a mask's rows keep their old positions, and would get other numbers.
+    needs_torch |= any(n.target in KEYED and unbacked_symbols(n) for n in nodes)
     if needs_torch or len(devices) > 1 or not recording.results:
         return None
     try:

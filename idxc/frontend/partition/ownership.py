@@ -35,6 +35,7 @@ from idxc.frontend.partition.roles import (
 )
 from idxc.frontend.record.effects import binds_size, unbacked_symbols
 from idxc.frontend.record.small_writes import size_hint
+from idxc.frontend.rules.draws import KEYED
 from idxc.frontend.rules.registry import RULES
 
 # A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
@@ -89,7 +90,8 @@ def choose_ownership(graph: Graph, options: Options) -> Ownership:
                 ownership.left[node] = reason
     per_entry = _take_consumers(nodes, ownership)
     producers = _take_producers(nodes, ownership)
-    _choose_recomputed(nodes, ownership, per_entry | producers)
+    drawn = {node for node in nodes if node.target in KEYED and roles.obstacle(node) is None}
+    _choose_recomputed(nodes, ownership, per_entry | producers | drawn)
     if options.takes_all:
         work = (n for n in nodes if n.op == "call_function" and roles.of(n) not in FREE)
         work = (n for n in work if not (options.leaves_tuned and packet_of(n) in _TUNED_IN_TORCH))

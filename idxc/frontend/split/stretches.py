@@ -25,6 +25,7 @@ from idxc.frontend.importer.hints import note_masks
 from idxc.frontend.locations import user_name
 from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved, carve
+from idxc.frontend.partition.keys import draw_from_keys
 from idxc.frontend.partition.ownership import is_large_lookup, is_taken_whole
 from idxc.frontend.partition.roles import (
     PRODUCTS,
@@ -132,6 +133,7 @@ def split(
         is_mixed = options.rest == "inductor" and needs_inductor and any(is_eager) and not isolates
         for stretch, takes_all in zip(stretches, is_eager, strict=True) if not is_mixed else ():
             own = replace(options, takes_all=True) if takes_all and isolates else options
+            draw_from_keys(stretch.recording.graph, options)
             stretch.carved = carve(stretch.recording, own)
     if is_mixed:
         return split(module, options, is_transformed, isolates=True)

@@ -19,11 +19,14 @@ from torch_geometric.data import HeteroData
 import idxc
 
 WIDTH = 3
+EAGERS = {"fallback_random": True}
 WAYS = {
-    "backend": lambda model: torch.compile(model, backend="idxc", options={"rest": "eager"}),
-    "guarded": idxc.compile,
-    "pure": lambda model: idxc.compile(model, pure=True),
-    "inductor": lambda model: torch.compile(model, backend="idxc"),
+    "backend": lambda model: torch.compile(
+        model, backend="idxc", options={"rest": "eager", **EAGERS}
+    ),
+    "guarded": lambda model: idxc.compile(model, **EAGERS),
+    "pure": lambda model: idxc.compile(model, pure=True, **EAGERS),
+    "inductor": lambda model: torch.compile(model, backend="idxc", options=EAGERS),
 }
 # `n` and `m` have a row for each node, `e` and `f` one for each edge, and `i` is an index.
 STEPS = {

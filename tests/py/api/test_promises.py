@@ -21,10 +21,11 @@ from torch_geometric.nn import GATConv, SAGEConv, global_add_pool
 
 import idxc
 
+EAGERS = {"fallback_random": True}  # test_random_numbers.py has the numbers that kernels draw
 WAYS = {
-    "backend": lambda fn: torch.compile(fn, backend="idxc", options={"rest": "eager"}),
-    "guarded": idxc.compile,
-    "pure": lambda fn: idxc.compile(fn, pure=True),
+    "backend": lambda fn: torch.compile(fn, backend="idxc", options={"rest": "eager", **EAGERS}),
+    "guarded": lambda fn: idxc.compile(fn, **EAGERS),
+    "pure": lambda fn: idxc.compile(fn, pure=True, **EAGERS),
 }
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 by_dynamo = pytest.mark.parametrize("way", [*WAYS.values()][:2], ids=[*WAYS][:2])

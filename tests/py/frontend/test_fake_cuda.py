@@ -159,9 +159,18 @@ def test_large_layers_go_to_the_blas(monkeypatch):
     assert [event.name for event in profiled(lambda: step(ours, *given))].count("aten::mm") == 3
 
 
-def test_dropouts_mask_is_drawn_first():
-    found = on_gpu(lambda x, w, i, j: summed(x, j, F.dropout(x[i] @ w, 0.3)), *graph())
+@pytest.mark.parametrize("target", ["triton", "hip"])
+def test_dropouts_mask_is_drawn_in_a_kernel_or_else_first(target):
+    def fn(x, w, i, j):
+        return summed(x, j, F.dropout(x[i] @ w, 0.3))
+
+    found = on_gpu(fn, *graph(), target=target)
     assert_is_one_region(found)
+    assert any("bernoulli" in op for op in found["regions"][0])
+    with torch._inductor.config.patch(fallback_random=True):
+        found = on_gpu(fn, *graph(), target=target)
+    assert_is_one_region(found)
+    assert not any("bernoulli" in op for op in found["regions"][0])
 
 
 @pytest.mark.parametrize("name", ["layer", "edge layer", "attention", "layer norm", "losses"])

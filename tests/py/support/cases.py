@@ -411,6 +411,31 @@ def integer_functions(b, x, y, p):
     return [*binary, *unary, *logic, b.apply("floordiv", x, y), b.apply("rem", x, y)]
 
 
+def torch_random_bits(k):
+    """In Python's integers, with keys and positions that fill both of their words."""
+
+    def mixed(word):
+        word = (word ^ word >> 16) * 0x7FEB352D % 2**32
+        word = (word ^ word >> 15) * 0x846CA68B % 2**32
+        return word ^ word >> 16
+
+    def bits(key, position):
+        second = (key >> 32) + key * 0x9E3779B1
+        return mixed(((mixed((position + key) % 2**32) ^ position >> 32) + second) % 2**32) >> 1
+
+    keys = (k * 0x2545F4914F6CDD1D).tolist()
+    found = [[bits(key, n * step) for n, key in enumerate(keys)] for step in (1, 3 * 2**30 + 1)]
+    return [torch.tensor(row, dtype=torch.int64) for row in found]
+
+
+@case("i64[E]", torch_random_bits, grad=False)
+def random_bits(b, k):
+    key, position = b.apply("mul", k, 0x2545F4914F6CDD1D), b.iota(shape_of(k), 0)
+    return [
+        b.apply("random", key, at) for at in (position, b.apply("mul", position, 3 * 2**30 + 1))
+    ]
+
+
 CASTS = (F16, BF16, F64, I8, I64, BOOL)
 
 

@@ -52,7 +52,9 @@ def whole_trace(fn, args, kwargs=None, earlier=()):
         patch.multiple(regions, CompiledModule=_Module, _remembered={}),
         patch.object(steps, "InPlaceModule", lambda fresh, places: fresh),
     ):
-        traced = trace(fn, args, kwargs or {}, Options(takes_all=True), earlier)
+        traced = trace(
+            fn, args, kwargs or {}, Options(takes_all=True, fallback_random=True), earlier
+        )
     for step in traced.carved.steps:
         is_work = isinstance(step, torch.fx.Node) and step.meta["val"] is not None
         if is_work and not Roles().is_free(step):

@@ -16,7 +16,7 @@ def elementwise_module(dtype):
     ops = {
         name: op
         for name, op in ELEMENTWISE.items()
-        if dtype.kind in op.FUNCTION.kinds and op.ON_SCALARS and name not in ("select", "cast")
+        if op.FUNCTION.takes(dtype) and op.ON_SCALARS and name not in ("select", "cast")
     }
 
     def body(b, x, y):

@@ -75,7 +75,7 @@ def test_higher_derivatives_run_the_stretch_again_with_the_same_random_numbers()
             tangent = forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()), w, *ends)).tangent
         return y, batched, first, second, again, tangent
 
-    (x, w, *ends), ours = arguments(), with_inductor(fn)
+    (x, w, *ends), ours = arguments(), with_inductor(fn, fallback_random=True)
     torch.testing.assert_close(derivatives(ours), derivatives(fn), atol=2e-3, rtol=2e-3)
     assert has_regions(lambda: ours(x, w, *ends))
 

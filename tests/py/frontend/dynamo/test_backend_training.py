@@ -314,7 +314,7 @@ def test_a_random_op_that_reads_its_operand_is_a_step_in_eagers_order(rest):
         return y, first, torch.autograd.grad(first[0].square().sum(), w), torch.rand(1)
 
     x, w, i = parameter(7, 4), parameter(4, 4), torch.randint(7, (23,))
-    found = derivatives(compiled(fn, rest=rest))
+    found = derivatives(compiled(fn, rest=rest, fallback_random=True))
     torch.testing.assert_close(found, derivatives(fn), atol=1e-3, rtol=1e-3)
     parts = [part for part in idxc.explain(fn, x, w, i).graphs if part.direction == "forward"]
     assert (len(parts) == 1) == (rest == "eager")

@@ -9,7 +9,10 @@ from derivative_cases import interpreted  # noqa: F401
 import idxc
 
 pytestmark = pytest.mark.usefixtures("interpreted")
-WAYS = {"backend": lambda f: torch.compile(f, backend="idxc"), "guarded": idxc.compile}
+WAYS = {
+    "backend": lambda f, **options: torch.compile(f, backend="idxc", options=options or None),
+    "guarded": idxc.compile,
+}
 
 
 def layers(x, w, edges):
@@ -86,7 +89,7 @@ def outcome(function, values, is_shared):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", CORNERS)
 def test_any_count_of_rows_gives_what_eager_gives(name, way):
-    compiled = WAYS[way](CORNERS[name])
+    compiled = WAYS[way](CORNERS[name], fallback_random=True)
     for call, values in enumerate(([2, 3, 4, 2], [0, 3, 1, 1], [0, 1, 0, 1], [1, 2, 2, 3])):
         found, wanted = (outcome(f, values, call > 0) for f in (compiled, CORNERS[name]))
         torch.testing.assert_close(found, wanted, equal_nan=True)
