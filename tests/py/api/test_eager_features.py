@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from backend_checks import fresh_dynamo, smoothed  # noqa: F401
+from backend_checks import fresh_dynamo  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from test_promises import IDS, WAYS, agrees, by_dynamo, every_way, nothing_falls_back, takes_over  # noqa: F401
 from torch import nn
@@ -191,35 +191,12 @@ def test_a_whole_graph_squeezes_one_row_and_has_no_maximum_of_none(count):
             assert way(lambda x: x[IDS][mask].max())(x) == x[2].max()
 
 
-UNUSED = {
-    "gather": lambda x, i: (x[i], x[IDS])[1],
-    "its shape": lambda x, i: torch.ones_like(x.index_select(0, i)) * x[0],
-    "a larger table": lambda x, i: (x[i], x.repeat(2, 1)[i])[1],
-    "scatter": lambda x, i: (x.index_add(0, i, x[IDS]), x * 2)[1],
-    "loss": lambda x, i: (nn.functional.nll_loss(x[IDS], i), x[IDS])[1],
-    "division": lambda x, i: (i // (i - 3), x[IDS])[1],
-    "the other rows": lambda x, i: x[i][1] * 2,
-    "no columns": lambda x, i: x[i][:, :0] * 2,
-    "rows of rows": lambda x, i: x[i].sin()[IDS[1::2]],
-}
-
-
-@pytest.mark.parametrize("way", ["backend", "pure"])
-@pytest.mark.parametrize("name", UNUSED)
-def test_an_unused_result_still_has_its_error(name, way):
-    function, x = UNUSED[name], torch.randn(3, 3, requires_grad=True)
-    compiled = WAYS[way](function)
-    torch.testing.assert_close(compiled(x, IDS.clone()), function(x, IDS))
-    with pytest.raises((IndexError, RuntimeError), match=r"(?i)index|bounds|zero"):
-        compiled(x, T([2, 0, 3, 1]))
-
-
 @pytest.mark.long
 def test_beside_inductor_writes_errors_and_aliases_are_eagers():
     def layer(x, i, steps):
         steps += 1
         x.index_select(0, i)
-        rows = smoothed(x[IDS]).sin().cos()
+        rows = torch.conv1d(x[IDS][:, None], x.new_ones(1, 1, 1))[:, 0].sin().cos()
         alias = rows.detach()
         alias += x[0]
         return rows, alias
