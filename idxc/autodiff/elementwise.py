@@ -111,5 +111,7 @@ def _power_jvp(b: Builder, x: SSAValue, y: SSAValue, known: float | None, t: SSA
         return f("mul", t, f("mul", y, f("pow", x, lowered)))
     if known in (0, 1):
         return t if known else None
+    if known == 1.5:
+        return f("mul", t, f("mul", known, f("sqrt", x)))
     power = x if known == 2 else f("mul", x, x) if known == 3 else f("pow", x, known - 1)
     return f("mul", t, f("mul", known, power))

@@ -142,13 +142,21 @@ def _erf_slope(f: Callable[..., Any], x: Any, y: Any, t: Any) -> Any:
     return f("mul", t, f("mul", 2 / math.sqrt(math.pi), f("exp", f("neg", f("mul", x, x)))))
 
 
+def _angle_slope(f: Callable[..., Any], x: Any, y: Any, t: Any) -> Any:
+    """At the origin it is 0, as in torch."""
+    square = f("add", f("mul", x, x), f("mul", y, y))
+    is_origin = f("eq", square, 0)
+    scale = f("select", is_origin, 0, f("div", 1, f("select", is_origin, 1, square)))
+    return f("mul", t, f("mul", x, scale))
+
+
 def _fmod_slope(f: Callable[..., Any], x: Any, y: Any, z: Any, t: Any) -> Any:
     ratio = f("stop_gradient", f("div", x, y))
     return f("neg", f("mul", t, f("copysign", f("floor", f("abs", ratio)), ratio)))
 
 
 def _copysign_slope(f: Callable[..., Any], x: Any, y: Any, z: Any, t: Any) -> Any:
-    sign = f("select", f("eq", x, 0), 0, f("mul", f("copysign", 1, x), f("copysign", 1, y)))
+    sign = f("select", f("eq", x, 0), 0, f("div", z, x))
     return f("mul", t, f("stop_gradient", sign))
 
 
@@ -253,6 +261,22 @@ _ROWS = (
     _maths(
         "cos", np.cos, lambda f, x, y, t: f("mul", t, f("neg", f("sin", x))), vectorised=("f32",)
     ),
+    _maths(
+        "tan",
+        np.tan,
+        lambda f, x, y, t: f("mul", t, f("add", 1, f("mul", y, y))),
+        vectorised=("f32",),
+    ),
+    _maths("sinh", np.sinh, lambda f, x, y, t: f("mul", t, f("cosh", x)), vectorised=("f32",)),
+    _maths("cosh", np.cosh, lambda f, x, y, t: f("mul", t, f("sinh", x)), vectorised=("f32",)),
+    _maths(
+        "atan2",
+        np.arctan2,
+        lambda f, y, x, z, t: _angle_slope(f, x, y, t),
+        lambda f, y, x, z, t: _angle_slope(f, f("neg", y), x, t),
+        vectorised=("f32",),
+        cost=40,
+    ),
     _maths("erf", np.vectorize(math.erf, [np.float64]), _erf_slope, vectorised=("f32",)),
     _maths(
         "erfc",
@@ -269,7 +293,7 @@ _ROWS = (
     _maths(
         "acosh",
         np.arccosh,
-        lambda f, x, y, t: f("div", t, f("sqrt", f("mul", f("sub", x, 1), f("add", x, 1)))),
+        lambda f, x, y, t: f("div", t, f("sqrt", f("fma", x, x, -1))),
         cost=40,
     ),
     replace(_maths("pow", np.power, None, None, vectorised=("f32",), cost=40), derivatives=()),

@@ -74,7 +74,30 @@ IDX_INLINE float idx_tanh_f32(float x) {
     float size = idx_abs_f32(x), rest = idx_exp_parts(size + size, 127, &power);
     float scale = idx_f32_from_bits(power << 23), t = idx_fma_f32(rest, scale, scale - 1.0f);
     float ratio = t / (t + 2.0f);
+    ratio = size < 0x1p-12f ? size : ratio;
     return __builtin_copysignf(size > 10.0f ? 1.0f : ratio, x);
+}
+
+/* exp(|x|) / 2, which overflows only when the hyperbolic functions do. */
+IDX_INLINE float idx_half_exp(float x) {
+    uint32_t power;
+    float size = idx_abs_f32(x), rest = idx_exp_parts(size, 253, &power);
+    float half = idx_exp_of_parts(power, rest);
+    return size > 104.0f ? __builtin_inff() : half;
+}
+
+IDX_INLINE float idx_cosh_f32(float x) {
+    float half = idx_half_exp(x);
+    return half + 0.25f / half;
+}
+
+/* Below 1 the difference would cancel, so Taylor's series takes over. */
+IDX_INLINE float idx_sinh_f32(float x) {
+    float half = idx_half_exp(x), size = idx_abs_f32(x), z = x * x;
+    float p = idx_fma_f32(z, idx_fma_f32(z, 1.0f / 39916800, 1.0f / 362880), 1.0f / 5040);
+    p = idx_fma_f32(z, idx_fma_f32(z, p, 1.0f / 120), 1.0f / 6);
+    float near = idx_fma_f32(size * z, p, size), far = half - 0.25f / half;
+    return __builtin_copysignf(size < 1.0f ? near : far, x);
 }
 
 /* The squares cannot overflow in f64. An infinity wins over a NaN. */
@@ -193,7 +216,7 @@ IDX_INLINE float idx_erf_f32(float x) {
     near = idx_fma_f32(z, near, -0.0268543288f);
     near = idx_fma_f32(z, near, 0.112835975f);
     near = idx_fma_f32(z, near, -0.376126269f);
-    near = idx_fma_f32(z, near, 1.12837917f);
+    near = idx_fma_f32(z, near, 0.12837917f); /* the 1 that is left is added last */
     float far = 0.000154331755f;
     far = idx_fma_f32(t, far, -0.00171417514f);
     far = idx_fma_f32(t, far, 0.00975009884f);
@@ -201,7 +224,7 @@ IDX_INLINE float idx_erf_f32(float x) {
     far = idx_fma_f32(t, far, -0.843135298f);
     far = idx_fma_f32(t, far, -2.63896555f);
     far = idx_fma_f32(t, far, -1.84960553f);
-    near *= x;
+    near = idx_fma_f32(x, near, x);
     far = __builtin_copysignf(1.0f - idx_exp_f32(far), x);
     return size < 1.0f ? near : far;
 }

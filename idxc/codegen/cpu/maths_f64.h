@@ -1,5 +1,5 @@
-/* The exponentials and logarithms in f64, by the methods of maths.h, and the f32 power, which
-   needs their precision. */
+/* The exponentials and logarithms in f64, by the methods of maths.h, and the f32 functions that
+   need f64's precision. */
 
 IDX_INLINE double idx_f64_from_bits(uint64_t bits) {
     union { uint64_t bits; double value; } word = {bits};
@@ -81,8 +81,9 @@ IDX_INLINE double idx_log10_f64(double x) {
     return idx_log_in_base_f64(x, 0.4342944819032518, 1.098319650216765e-17, 0x1.34413508p-2, 1.1451100898021838e-10);
 }
 
+/* The second term is what the rounding of 1 + x lost. */
 IDX_INLINE double idx_log1p_f64(double x) {
-    double u = 1.0 + x, corrected = idx_log_f64(u) * (x / (u - 1.0));
+    double u = 1.0 + x, corrected = idx_log_f64(u) + (x - (u - 1.0)) / (u == 0.0 ? 1.0 : u);
     return (u == 1.0) | (x == __builtin_inf()) ? x : corrected;
 }
 
@@ -93,6 +94,33 @@ IDX_INLINE float idx_pow_f32(float x, float y) {
     float of_whole = __builtin_rintf(0.5f * y) != 0.5f * y ? __builtin_copysignf(size, x) : size;
     float of_fraction = (x < 0.0f) & (x > -__builtin_inff()) ? __builtin_nanf("") : size;
     return __builtin_rintf(y) == y ? of_whole : of_fraction;
+}
+
+/* A Pade approximant, within an eighth of a turn of the nearest quarter. */
+IDX_INLINE float idx_tan_f32(float x) {
+    double turns = idx_turns(x), nearest = __builtin_rint(4 * turns);
+    double r = idx_fma_f64(nearest, -0.25, turns) * 6.283185307179586, z = r * r;
+    double odd = r * idx_fma_f64(z, idx_fma_f64(z, 21, -1260), 10395);
+    double even = idx_fma_f64(z, idx_fma_f64(z, 210 - z, -4725), 10395);
+    double above = idx_abs_f64(nearest) == 1.0 ? -even : odd, below = idx_abs_f64(nearest) == 1.0 ? odd : even;
+    float tangent = (float)(above / below);
+    return x == 0.0f ? x : tangent;
+}
+
+/* Taylor's series for the angle to the nearest axis or diagonal. The corners are those of C's. */
+IDX_INLINE float idx_atan2_f32(float y, float x) {
+    const double pi = 3.141592653589793, along = idx_abs_f32(x), across = idx_abs_f32(y);
+    double small = along < across ? along : across, large = along < across ? across : along;
+    large = large > 0x1p900 ? 0x1p900 : large + 0x1p-900, small = small > 0x1p900 ? 0x1p900 : small;
+    double diagonal = small > 0.41421356 * large ? 1.0 : 0.0;
+    double t = (small - diagonal * large) / (large + diagonal * small), z = t * t;
+    double p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, -1.0 / 19, 1.0 / 17), -1.0 / 15), 1.0 / 13);
+    p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, p, -1.0 / 11), 1.0 / 9), -1.0 / 7);
+    p = idx_fma_f64(z, idx_fma_f64(z, idx_fma_f64(z, p, 1.0 / 5), -1.0 / 3), 1.0);
+    double angle = idx_fma_f64(t, p, diagonal * (pi / 4)), steep = pi / 2 - angle;
+    angle = along < across ? steep : angle;
+    double left = pi - angle;
+    return __builtin_copysignf((float)(__builtin_copysign(1.0, x) < 0.0 ? left : angle), y);
 }
 
 /* For a constant power below 64 in size, which leaves only a few products. */

@@ -156,8 +156,11 @@ class Importer:
         if rule.emit is None:
             return self._decompose(node, origin)
         fakes = fake_value(schema_arguments(node))
-        is_sparse = self.keeps_sparse and bool(node.meta.get("is_sparse_lookup"))
-        return self.apply(rule.emit, self.arguments(node), fakes, fake, origin, is_sparse)
+        marks = {
+            "has_sparse_gradient": self.keeps_sparse and bool(node.meta.get("is_sparse_lookup")),
+            "in_batch_norm": bool(node.meta.get("in_batch_norm")),
+        }
+        return self.apply(rule.emit, self.arguments(node), fakes, fake, origin, **marks)
 
     def apply(
         self,
@@ -166,13 +169,13 @@ class Importer:
         fakes: Any,
         fake: Any,
         origin: str,
-        is_sparse: bool = False,
+        **marks: bool,
     ) -> Any:
         is_many = isinstance(fake, list | tuple)
         results = fake if is_many else [fake]
         shapes = [self.symbols.shape(result) for result in results]
         dtypes = [dtype_for(result.dtype) for result in results]
-        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin, is_sparse)
+        call = Call(self.builder, self.symbols, fakes, shapes, dtypes, origin, **marks)
         before = self.block.last_op
         try:
             made = emit(call, *arguments)

@@ -31,6 +31,7 @@ from idxc.frontend.record.functionalize import (
     writes_first,
 )
 from idxc.frontend.rules.constants import runs_of
+from idxc.frontend.rules.decomposed import rounding_once
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.torch_private import FakeTensor, OpOverload, TorchDispatchMode, schema_of, tree_map_only
@@ -163,6 +164,7 @@ class Recorder(TorchDispatchMode):
         # Set afterwards, since sizes stay symbols here, and are not nodes as fx expects.
         node.args, node.kwargs = tuple(args), kwargs
         node.meta.update(val=fake, stack_trace=self.stack_trace)
+        node.meta["in_batch_norm"] = self._updates_statistics
         return node
 
     def _stopped(self, node: Node) -> Node:
@@ -534,7 +536,7 @@ def decompose(node: Node) -> tuple[Graph, dict[Node, Node], Any]:
     assert isinstance(node.target, OpOverload)
     recorder, inputs = Recorder(refuse, MAX_CONSTANT_RUNS, is_tracking=False), {}
     fake_mode = _tensors_in(node.meta["val"])[0].fake_mode
-    function = _decomposition(node.target)
+    function = rounding_once(node.target, _decomposition(node.target), node.meta["val"])
 
     def operand(outer: Node) -> Any:
         fake = outer.meta["val"]

@@ -232,16 +232,19 @@ for _names, _how in {
 
 
 def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    if low and high and low.constant is None:  # Where the bounds meet, the lower has no gradient.
-        low = where(low.equals(high), low.detached(), low)
+    value, carrier = x, x
     for bound, beyond, within in ((low, "lt", "ge"), (high, "gt", "le")):
         if bound is not None:
             is_number = bound.constant is not None and not math.isnan(bound.constant)
-            is_out = apply(beyond, x, bound)
-            value = where(is_out if is_number else is_out | bound.is_nan(), bound, x)
-            # Where either is NaN, neither has a gradient.
-            x = with_gradient_of(value, where(apply(within, x, bound), x, where(is_out, bound, 0)))
-    return x
+            is_out = apply(beyond, value, bound)
+            value = where(is_out if is_number else is_out | bound.is_nan(), bound, value)
+            carrier = where(apply(within, x, bound), carrier, 0)
+    # These are torch's tests, which also settle bounds that meet or cross, and NaN.
+    if low is not None and low.constant is None:
+        carrier = where(x < low if high is None else (x < low) & (low < high), low, carrier)
+    if high is not None and high.constant is None:
+        carrier = where(x > high if low is None else (x > high) | (high < low), high, carrier)
+    return with_gradient_of(value, carrier)
 
 
 def _gelu_parts(x: Term, approximate: str) -> tuple[Term, Term]:
@@ -301,47 +304,35 @@ def log_sigmoid(call: Call, x: Term) -> list[Term]:
     return [_log_sigmoid(x.widened()), buffer if call.shapes[1] == x.shape else call.full(0, ())]
 
 
-def _angle(y: Term, x: Term, guess: Term) -> Term:
-    """Newton's method on y cos(a) = x sin(a). Each step triples the digits that are right."""
-    for _ in range(3):
-        sine, cosine = apply("sin", guess), apply("cos", guess)
-        guess = guess + (y * cosine - x * sine) / (x * cosine + y * sine)
-    return guess
-
-
-def _atan2(y: Term, x: Term) -> Term:
-    # Only the direction counts, so both are scaled to at most 1.
-    size = apply("maximum", magnitude(x), magnitude(y)).detached()
-    is_origin, is_far = size.equals(0), size.equals(INFINITY)
-    is_below, is_left = (y < 0) | (1 / y < 0), (x < 0) | (1 / x < 0)
-    size = where(is_origin | is_far, 1, size)
-    y, x = (
-        where(is_far, where(magnitude(v).equals(INFINITY), _sign(v), 0), v / size) for v in (y, x)
-    )
-    x = where(is_origin, where(is_left, x.filled(-1), 1), x)
-    turn = (1 - x / (magnitude(x) + magnitude(y))).detached() * (math.pi / 2)
-    return _angle(y, x, where(is_below, -turn, turn))
-
-
-def _angle_between(y: Term, x: Term) -> Term:
-    square = x * x + y * y
-    scale = where(square.equals(0), 0, 1 / where(square.equals(0), 1, square))
-    return with_slopes(copysign(_atan2(y, x), y), (y, x * scale), (x, -y * scale))
-
-
 def _arc(x: Term, is_sine: bool) -> Term:
     side = sqrt((1 - x) * (1 + x))
-    angle = copysign(_atan2(x, side), x) if is_sine else _atan2(side, x)
-    return with_slopes(angle, (x, (1 if is_sine else -1) / side))
+    angle = apply("atan2", x, side) if is_sine else apply("atan2", side, x)
+    return with_slopes(angle, (x, (1 if is_sine else -1) / sqrt(apply("fma", -x, x, 1))))
 
 
-def _hyperbolic(x: Term, is_odd: bool) -> Term:
-    """From exp(x / 2), since exp(x) overflows a little before the result does."""
-    up, down = exp(x * 0.5), exp(x * -0.5)
-    if not is_odd:
-        return up * 0.5 * up + down * 0.5 * down
-    near = (apply("expm1", x * 0.5) - apply("expm1", x * -0.5)) * 0.5 * (up + down)
-    return with_slopes(copysign(near, x), (x, _hyperbolic(x, False)))
+def _atanh(x: Term) -> Term:
+    return with_slopes((log1p(x) - log1p(-x)) * 0.5, (x, 1 / apply("fma", -x, x, 1)))
+
+
+def _logit(x: Term, eps: Term | None) -> Term:
+    low, high = (x.filled(0), x.filled(1)) if eps is None else (eps, 1 - eps)
+    inside = x if eps is None else where(x < low, low, where(x > high, high, x))
+    beyond = math.nan if eps is None else 0
+    slope = where((x >= low) & (x <= high), 1 / (inside * (1 - inside)), beyond)
+    return with_slopes(log(inside / (1 - inside)), (x, slope))
+
+
+@rule("lerp.Scalar lerp.Tensor", ELEMENTWISE)
+def lerp(call: Call, start: Term, end: Term, weight: Operand) -> Term:
+    """From the nearer end. A number is taken from 1 before it is rounded, as 0.999 must be."""
+    dtype = call.dtype.computed
+    if isinstance(weight, Term) and isinstance(call.fakes[2], torch.Tensor):
+        weight = weight.to(dtype)
+    given = start, end, weight, 1 - weight
+    a, b, w, rest = (x.to(dtype) if isinstance(x, Term) else call.full(x, (), dtype) for x in given)
+    is_near = magnitude(w) < 0.5
+    value = apply("fma", where(is_near, w, w - 1), b - a, where(is_near, a, b))
+    return with_slopes(value, (a, rest), (b, w), (w, b - a))
 
 
 def _sinc(x: Term) -> Term:
@@ -360,18 +351,16 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar prims::pow": _power,
     "reciprocal prims::reciprocal": lambda x: 1 / x,
     "rsqrt prims::rsqrt": lambda x: 1 / sqrt(x),
-    "tan prims::tan": lambda x: apply("sin", x) / apply("cos", x),
-    "sinh prims::sinh": partial(_hyperbolic, is_odd=True),
-    "cosh prims::cosh": partial(_hyperbolic, is_odd=False),
-    "atan prims::atan": lambda x: _angle_between(x, x.filled(1)),
-    "atan2 prims::atan2": _angle_between,
+    "atan prims::atan": lambda x: with_slopes(apply("atan2", x, 1), (x, 1 / (x * x + 1))),
+    "atan2 prims::atan2": partial(apply, "atan2"),
     "asin prims::asin": partial(_arc, is_sine=True),
     "acos prims::acos": partial(_arc, is_sine=False),
     "hypot prims::hypot": partial(apply, "hypot"),
     "sinc": _sinc,
     "copysign.Tensor copysign.Scalar": copysign,
     "frac": lambda x: with_gradient_of(x - _trunc(x), x),
-    "atanh prims::atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
+    "atanh prims::atanh": _atanh,
+    "logit": _logit,
     "floor prims::floor": _rounding(floor),
     "ceil prims::ceil": _rounding(_ceil),
     "trunc prims::trunc": _rounding(_trunc),
@@ -386,7 +375,9 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
         x * _clamp(x + 3, x.filled(0), x.filled(6)) / 6,
         (x, where(x <= -3, 0, where(x < 3, x / 3 + 0.5, 1))),
     ),
-    "hardsigmoid": lambda x: where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6)),
+    "hardsigmoid": lambda x: with_gradient_of(
+        where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6)), where(magnitude(x) < 3, x / 6, 0)
+    ),
     "_prelu_kernel": lambda x, w: where(
         x > 0, x, where(x > 0, 0, x) * where(x.equals(0), w.detached(), w)
     ),
@@ -424,6 +415,16 @@ def _huber(x: Term, target: Term, delta: float) -> Term:
 
 def _smooth_l1(x: Term, target: Term, beta: float) -> Term:
     return magnitude(x - target) if beta == 0 else _huber(x, target, beta) / beta
+
+
+@rule("smooth_l1_loss_backward", OpClass.OTHER)
+def smooth_l1_backward(
+    call: Call, grad: Term, x: Term, target: Term, reduction: int, beta: float
+) -> Term:
+    """Torch's decomposition would give a NaN the gradient 0."""
+    gap = x.to(call.dtype.computed) - target.to(call.dtype.computed)
+    slope = where(magnitude(gap) >= beta, _sign(gap), gap / (beta or 1)) * grad.to(gap.dtype)
+    return slope / product(gap.shape) if reduction == 1 else slope
 
 
 def _cross_entropy(x: Term, target: Term, weight: Term | None) -> Term:

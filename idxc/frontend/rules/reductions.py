@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
-from idxc.dialects.dtypes import BOOL, I64
+from idxc.dialects.dtypes import BOOL, F32, F64, I64, DType
 from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_of, with_slopes
+from idxc.frontend.rules.views import diagonal
 
 REDUCTION = OpClass.REDUCTION
 INFINITY = float("inf")
@@ -78,24 +81,47 @@ def mean(call: Call, x: Term, dims: Any = None, *_: Any) -> Term:
     return _mean(call, x.to(call.dtype.computed), _axes(x, dims)).reshape(call.shape)
 
 
-def _variance(call: Call, x: Term, axes: Sequence[int], correction: Any) -> tuple[Term, Term]:
-    centre = _mean(call, x, axes)
-    deviation = x - centre
-    freedom = _count(call, x, axes)
+def _summed_in(call: Call, x: Term) -> DType:
+    """On a CPU, eager adds up a variance or a trace of f32 in f64. That takes twice as long, and
+    a batch norm is as accurate as eager's without it.
+    """
+    is_wide = x.dtype == F32 and call.fakes[0].is_cpu and not call.in_batch_norm
+    return F64 if is_wide else x.dtype.computed
+
+
+@rule("trace", OpClass.OTHER)
+def trace(call: Call, x: Term) -> Term:
+    length = call.symbols.dim(torch.sym_min(*call.fakes[0].shape))
+    terms = diagonal(replace(call, shapes=[(length,)]), x, 0, 0, 1)
+    return terms.to(_summed_in(call, x) if x.dtype.is_float else call.dtype).reduce("add", [0])
+
+
+def _variance(
+    call: Call, x: Term, axes: Sequence[int], correction: Any, dtype: DType
+) -> tuple[Term, Term]:
+    """The variance and the mean. Their values are summed in `dtype`, and their derivatives not."""
+    centre, count = _mean(call, x, axes), _count(call, x, axes)
+    freedom = count
     if correction != 0:
         freedom = apply("maximum", freedom - (1 if correction is None else correction), 0)
-    squares = (deviation * deviation).reduce("add", axes, keep=True)
+    deviation, wide = x - centre, x.to(dtype) - centre.to(dtype)
+    squares = (wide * wide).reduce("add", axes, keep=True)
     # The mean was rounded. The deviations' own mean says by how much, in the same pass as their
     # squares, and has no derivative. Without it equal values would not all be at the centre.
-    error = _mean(call, deviation, axes).detached()
+    error = _mean(call, wide, axes).detached()
     error = where(error.is_nan(), 0, error)
-    excess = apply("minimum", error * error * _count(call, x, axes), squares.detached())
-    return (squares - where(excess < math.inf, excess, 0)) / freedom, centre + error
+    excess = apply("minimum", error * error * count.to(dtype), squares.detached())
+    variance = (squares - where(excess < math.inf, excess, 0)) / freedom.to(dtype)
+    if dtype == x.dtype:  # Far from the centre a deviation is itself rounded, by more than that.
+        return variance, centre + where(variance <= centre * centre, error, 0)
+    carrier = (deviation * deviation).reduce("add", axes, keep=True) / freedom
+    return with_gradient_of(variance.to(x.dtype), carrier), centre + error.to(x.dtype)
 
 
 @rule("var_mean.correction", REDUCTION)
 def var_mean(call: Call, x: Term, dims: Any, correction: Any, *_: Any) -> list[Term]:
-    return [r.reshape(call.shape) for r in _variance(call, x.widened(), _axes(x, dims), correction)]
+    both = _variance(call, x.widened(), _axes(x, dims), correction, _summed_in(call, x))
+    return [result.reshape(call.shape) for result in both]
 
 
 @rule("var.correction prims::var", REDUCTION)
@@ -250,7 +276,7 @@ def layer_norm(
     call: Call, x: Term, shape: Sequence[Any], weight: Term | None, bias: Term | None, eps: float
 ) -> list[Term]:
     x = x.widened()
-    variance, centre = _variance(call, x, range(x.rank - len(shape), x.rank), 0)
+    variance, centre = _variance(call, x, range(x.rank - len(shape), x.rank), 0, x.dtype)
     scale = 1 / apply("sqrt", variance + eps)
     result = (x - centre) * scale
     result = result if weight is None else result * weight.to(x.dtype)

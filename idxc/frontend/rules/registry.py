@@ -39,6 +39,7 @@ class Call:
     dtypes: Sequence[DType]
     origin: str
     has_sparse_gradient: bool = False
+    in_batch_norm: bool = False  # so it is one step of an op
 
     @property
     def shape(self) -> Shape:

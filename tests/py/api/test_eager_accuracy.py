@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backend_checks import compiled, fresh_dynamo  # noqa: F401
+from backend_triton import HAS_GPU
 from torch.testing import assert_close
 
 import idxc
@@ -15,6 +16,11 @@ T, F64 = torch.tensor, torch.float64
 
 def same(found, wanted):
     assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def gpu():
+    """The device of the `target` fixture's tensors."""
+    return "cuda" if HAS_GPU else "cpu"
 
 
 def exact_points(twos, tens, whole):
@@ -39,10 +45,7 @@ def test_logarithms_of_powers_and_the_peaks_of_a_cosine_are_exact(dtype):
 
 @pytest.mark.ci
 def test_those_points_are_exact_on_a_gpu(target):
-    from backend_triton import HAS_GPU
-
-    device = "cuda" if HAS_GPU else "cpu"
-    check_exact_points(lambda fn: idxc.compile(fn, pure=True, target=target), torch.float32, device)
+    check_exact_points(lambda fn: idxc.compile(fn, pure=True, target=target), torch.float32, gpu())
 
 
 def test_a_gathered_power_of_two_has_its_own_logarithm():
@@ -54,6 +57,13 @@ def test_the_mean_of_twenty_million_gathered_values():
     index = torch.zeros(20_000_000, dtype=torch.int32)
     found = compiled(lambda x, i: x[i].mean())(torch.full((3,), 0.1), index)
     assert_close(found, T(0.1), rtol=3e-7, atol=0)
+
+
+@pytest.mark.long
+def test_a_long_mean_on_a_gpu(target):
+    x, index = torch.full((3,), 0.1), torch.zeros(2_000_000, dtype=torch.int32)
+    mean = idxc.compile(lambda x, i: x[i].mean(), pure=True, target=target)
+    assert_close(mean(x.to(gpu()), index.to(gpu())).cpu(), T(0.1), rtol=3e-7, atol=0)
 
 
 @pytest.mark.ci

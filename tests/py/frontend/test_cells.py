@@ -2,6 +2,7 @@
 
 import torch
 from any_order import floats
+from gru_shapes import gru_shapes
 from importing import Interpreted, with_gradients
 
 aten = torch.ops.aten
@@ -25,14 +26,6 @@ def test_lstm():
 
 
 def test_gru():
-    """Torch has no rule for this op's shapes: with a GPU, it runs the kernel to learn them."""
-
-    def shapes(inputs, hidden, state, *biases):
-        torch._check(inputs.shape[0] == state.shape[0])
-        return torch.empty_like(state), state.new_empty(state.shape[0], 5 * state.shape[1])
-
     cell = torch.nn.GRUCell(2, 3).double()
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
-            library.impl("_thnn_fused_gru_cell", shapes, "Meta")
+    with gru_shapes():
         check(cell, aten._thnn_fused_gru_cell, lambda x, hidden, _: (cell(x, hidden),))

@@ -354,6 +354,9 @@ OF_ANY = [
     "sigmoid",
     "sin",
     "cos",
+    "tan",
+    "sinh",
+    "cosh",
     "erf",
     "erfc",
     "asinh",
@@ -380,6 +383,7 @@ def torch_float_functions(x, y):
         x.fmod(y),
         y.copysign(x),
         x.hypot(y),
+        x.atan2(y),
         x * y + y,
         (y + 2).acosh(),
     ]
@@ -390,7 +394,7 @@ def float_functions(b, x, y):
     unary = [b.apply(name, x) for name in UNARY] + [b.apply(name, y) for name in OF_POSITIVE]
     binary = [b.apply(name, x, y) for name in [*BINARY, "div"]]
     rarer = [b.apply("fmod", x, y), b.apply("copysign", y, x), b.apply("hypot", x, y)]
-    rarer.append(b.apply("fma", x, y, y))
+    rarer += [b.apply("atan2", x, y), b.apply("fma", x, y, y)]
     return [*unary, *binary, b.apply("pow", y, x), *rarer, b.apply("acosh", b.apply("add", y, 2))]
 
 

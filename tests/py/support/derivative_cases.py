@@ -158,6 +158,7 @@ RULES = [
         ),
         torch.sin,
     ),
+    Rule("atan2", (SIGNED, -SIGNED.flip(0)), partial(_apply, "atan2"), torch.atan2),
     Rule("acosh", (SIGNED + 3,), partial(_apply, "acosh"), torch.acosh),
     Rule("abs_of_either_sign", (SIGNED,), partial(_apply, "abs"), torch.abs),
     Rule("square", ((3,),), lambda b, x: b.apply("mul", x, x), torch.square),

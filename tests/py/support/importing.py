@@ -1,5 +1,6 @@
 """Runs torch functions through the importer and the interpreter, which needs no C compiler."""
 
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -10,6 +11,7 @@ from idxc.api.function import MISS, UNFIT
 from idxc.api.pure import trace
 from idxc.autodiff.derive import vjp_function
 from idxc.autodiff.functions import float_positions, results_of
+from idxc.dialects.builder import functions
 from idxc.errors import UnsupportedError
 from idxc.frontend.execute import steps
 from idxc.frontend.options import Options
@@ -33,6 +35,12 @@ class _Interpreted(torch.autograd.Function):
         results = call_interpreter(derived, *ctx.arguments, *(cotangents[k] for k in outputs))
         gradients = dict(zip(inputs, results[-len(inputs) :], strict=True))
         return None, *map(gradients.get, range(len(ctx.arguments)))
+
+
+def interpret(module):
+    """The module's one function, with first derivatives."""
+    [function] = functions(module)
+    return partial(_Interpreted.apply, function)
 
 
 class _Module(CompiledModule):

@@ -206,7 +206,7 @@ def test_constant_whole_powers_are_within_a_rounding():
 
 def test_f32_functions_are_within_a_few_roundings():
     names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]
-    names += ["exp2", "log2", "log10"]
+    names += ["exp2", "log2", "log10", "tan", "sinh", "cosh"]
     run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F32))
     every_size = torch.arange(-(2**31), 2**31, 4099).int().view(torch.float32)
     corners = torch.tensor(
