@@ -111,7 +111,8 @@ def _leave_repeats_along_masks(nodes: Sequence[Node]) -> None:
         if not _may_have_no_rows(node) and repeated.isdisjoint(node.all_input_nodes):
             continue
         lends = node.target in RULES and not RULES[node.target].reads_first
-        is_source = node.op == "placeholder" or node.target not in RULES or binds_size(node)
+        # An index gives each row a value of its own, even in a tensor that began as zeros.
+        is_source = node.target not in RULES or binds_size(node) or role_of(node) in ANCHORS
         if is_source or not varying.isdisjoint(node.all_input_nodes[lends:]):
             varying.add(node)
         elif is_view(node) or not any(tensor.requires_grad for tensor in tensors_of(node)):
