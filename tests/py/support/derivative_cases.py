@@ -13,6 +13,10 @@ from idxc.dialects.builder import build_function
 from idxc.dialects.dtypes import DTYPES
 from idxc.dialects.types import shape_of, tensor_type
 from idxc.jit import compiled as api
+from idxc.jit import sparse_module
+from idxc.reference import frame
+from idxc.runtime.cpu import plans
+from idxc.runtime.occupied import segments_of
 
 _DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
@@ -24,16 +28,26 @@ def module_of(body, *examples, **options):
 
 @pytest.fixture
 def interpreted(monkeypatch):
+    use_interpreter(monkeypatch)
+
+
+def use_interpreter(monkeypatch):
     """Run the tensor-level IR on the interpreter, so that a test of a rule builds no kernel."""
+
+    def plain(argument):  # The runtime itself plans a sparse gradient's ids.
+        if isinstance(argument, plans.Plan):
+            return frame.Plan(segments_of("cpu", argument).numpy(), argument.segments)
+        return argument
 
     def load(function, target):
         function.verify()
         return lambda *arguments, donated=(): tuple(
             r.clone() if torch.is_tensor(r) else r
-            for r in call_interpreter(function, *arguments, *donated)
+            for r in call_interpreter(function, *map(plain, (*arguments, *donated)))
         )
 
-    monkeypatch.setattr(api, "load_function", load)
+    for module in (api, sparse_module):
+        monkeypatch.setattr(module, "load_function", load)
     monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
 
 
