@@ -164,7 +164,10 @@ def restoring_transforms() -> Iterator[None]:
 def saved_by(node: Any) -> list[torch.Tensor]:
     """What a node of autograd's graph holds, as it lies: with no check of versions."""
     kind: Any = type(node)
-    slots = tree_leaves([getattr(node, name) for name in _saved_slots(kind)])
+    try:
+        slots = tree_leaves([getattr(node, name) for name in _saved_slots(kind)])
+    except RuntimeError:  # a backward pass has freed them
+        return []
     return [slot.data for slot in slots if isinstance(slot.data, torch.Tensor)]
 
 

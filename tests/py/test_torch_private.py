@@ -110,6 +110,8 @@ def test_what_autograd_holds():
     exponential = y.grad_fn.next_functions[0][0]
     assert [t.data_ptr() for t in private.saved_by(exponential)] == [y.data_ptr()]
     assert [t.tolist() for t in private.saved_by(exponential.next_functions[0][0])] == [[1]]
+    (rows := x[torch.tensor([1])]).backward(torch.ones(1))
+    assert private.saved_by(rows.grad_fn) == []
     assert not private.hooks_of(x)
     x.register_hook(print)
     assert private.hooks_of(x)

@@ -217,6 +217,22 @@ def test_second_derivatives_start_from_the_old_values(fn, way):
     same_as_eager(program, way)
 
 
+@pytest.mark.long
+def test_a_large_table_is_not_copied_for_inductor():
+    def fn(table):
+        return smoothed(table[IDS].sin()).cos()
+
+    def program(compile_):
+        table, ours = parameter(1 << 19, 4), compile_(fn)
+        assert table.shape not in saved_shapes(ours, table)
+        loss = ours(table).sum()
+        through_numpy(table)
+        (first,) = torch.autograd.grad(loss, table, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), table)[0][:7]
+
+    same_as_eager(program)
+
+
 def test_a_table_is_changed_before_a_vjp_is_called():
     def program(compile_):
         table = torch.randn(900, 4)
@@ -236,7 +252,7 @@ def two_convolved_losses(a, b):
 
 
 @pytest.mark.parametrize(
-    "fn", [two_losses, pytest.param(two_convolved_losses, marks=pytest.mark.ci)]
+    "fn", [two_losses, pytest.param(two_convolved_losses, marks=pytest.mark.long)]
 )
 def test_two_losses_from_unrelated_inputs(fn):
     def program(compile_):
