@@ -138,7 +138,7 @@ class Recorder(TorchDispatchMode):
         self.called: Any = None  # what that graph calls: a custom op brings its own derivative
         self.grad_modes: set[bool] = set()  # those that ops have run under
         self.writes_in_checkpoint = False  # which eager makes again in the backward pass
-        self._updates_statistics = self._is_in_checkpoint = False
+        self.is_in_batch_norm = self._is_in_checkpoint = False
 
     def add_input(self, fake: torch.Tensor) -> Node:
         node = self.graph.placeholder("input")
@@ -164,7 +164,7 @@ class Recorder(TorchDispatchMode):
         # Set afterwards, since sizes stay symbols here, and are not nodes as fx expects.
         node.args, node.kwargs = tuple(args), kwargs
         node.meta.update(val=fake, stack_trace=self.stack_trace)
-        node.meta["in_batch_norm"] = self._updates_statistics
+        node.meta["in_batch_norm"] = self.is_in_batch_norm
         return node
 
     def _stopped(self, node: Node) -> Node:
@@ -286,12 +286,12 @@ class Recorder(TorchDispatchMode):
         if op is aten.miopen_batch_norm.default:  # ROCm's, which takes the same arguments
             op = aten.native_batch_norm.default
         if op in _BATCH_NORMS:
-            self._updates_statistics = True
+            self.is_in_batch_norm = True
             try:
                 with self:
                     return _decomposition(op)(*args, **kwargs)
             finally:
-                self._updates_statistics = False
+                self.is_in_batch_norm = False
         if op in RULES or not private.is_composite(op):
             return NotImplemented
         with self:
@@ -459,7 +459,7 @@ class Recorder(TorchDispatchMode):
                 continue
             if not _has_layout_of(new.meta["val"], target):
                 new = self._add(aten.copy.default, [self._blank(target), new], {}, target)
-            is_seen = is_tracked and not (self._updates_statistics and not value.root.has_history)
+            is_seen = is_tracked and not (self.is_in_batch_norm and not value.root.has_history)
             self._store(target, new, is_seen)
         return returned
 
@@ -536,6 +536,7 @@ def decompose(node: Node) -> tuple[Graph, dict[Node, Node], Any]:
     assert isinstance(node.target, OpOverload)
     recorder, inputs = Recorder(refuse, MAX_CONSTANT_RUNS, is_tracking=False), {}
     fake_mode = _tensors_in(node.meta["val"])[0].fake_mode
+    recorder.is_in_batch_norm = "batch_norm" in node.target.name()
     function = rounding_once(node.target, _decomposition(node.target), node.meta["val"])
 
     def operand(outer: Node) -> Any:

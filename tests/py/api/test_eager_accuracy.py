@@ -88,6 +88,12 @@ def test_a_long_sum_may_be_infinite():
     same(idxc.compile(lambda x: x.sum(1), pure=True)(x), x.sum(1))
 
 
+@pytest.mark.parametrize("has_statistics", [False, True])
+def test_a_batch_norm_does_not_pay_for_a_variance_in_f64(has_statistics):
+    model = torch.nn.BatchNorm1d(4, track_running_stats=has_statistics)
+    assert "xf64" not in str(idxc.import_fx(model, (torch.ones(5, 4),)))
+
+
 def normalised(x):
     flat = x.flatten(1)
     return [
