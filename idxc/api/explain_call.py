@@ -18,7 +18,7 @@ from idxc.api.explain_cost import Meter, computing
 from idxc.api.function import CompiledFunction, CompiledModel, PureFunction
 from idxc.dialects.locations import set_name
 from idxc.frontend.dynamo.backend import (
-    Builder,
+    GraphRewriter,
     left_in,
     split_graph,
     stretches_in,
@@ -70,7 +70,9 @@ def explain_call(
         if len(graphs) == first:
             graphs.append(GraphReport((), number, rest="eager torch"))
         graphs[first] = replace(graphs[first], left=tuple(left_in(parts)))
-        return Builder(lambda stretch, within: meter.metered(stretch), outside.append).build(parts)
+        return GraphRewriter(lambda stretch, within: meter.metered(stretch), outside.append).build(
+            parts
+        )
 
     def at_its_sizes() -> Iterator[GraphReport]:
         """Only the run has shown the sizes that come from data."""

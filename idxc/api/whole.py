@@ -15,7 +15,7 @@ from idxc import torch_private as private
 from idxc.api.function import with_own_code
 from idxc.autodiff.functions import restrict, results_of
 from idxc.errors import IdxcError, UnsupportedError
-from idxc.frontend.dynamo.backend import Builder, compile_stretch, fail
+from idxc.frontend.dynamo.backend import GraphRewriter, compile_stretch, fail
 from idxc.frontend.options import Options
 from idxc.frontend.partition.regions import Region
 from idxc.frontend.split.stretches import Stretch, split
@@ -66,7 +66,7 @@ def _backend(options: Options, graph: GraphModule, inputs: Sequence[Any]) -> Cal
         has_only_results = all(node.args[:1] == (_ROW_MAJOR,) for node in outputs)
         if has_only_results and len(carved.steps) == len(carved.regions) == 1:
             compile = partial(compile_stretch, options, call_of=_describing)
-            return Builder(compile, None).build(parts)
+            return GraphRewriter(compile, None).build(parts)
     return partial(fail, private.DynamoError, "torch runs a part of it")
 
 

@@ -37,7 +37,7 @@ from idxc.frontend.split.nodes import (
     name_of,
     run_node,
 )
-from idxc.frontend.split.stretches import Between, Split, Stretch, split
+from idxc.frontend.split.stretches import Between, SplitGraph, Stretch, split
 from idxc.report.explanation import LeftOp
 from idxc.runtime import progress
 from idxc.torch_private import dispatch_mode_count, is_traced
@@ -77,7 +77,7 @@ patches.sparse_spellings.update(sparse_products.SPELLINGS)
 installed = patches.install(watch_strictly)
 
 
-def split_graph(graph: GraphModule, options: Options) -> Split:
+def split_graph(graph: GraphModule, options: Options) -> SplitGraph:
     """A graph for any count is kept only if idxc takes as much of it as it would of the others."""
     if not patches.is_trying_any_size():
         return _split_with_masks(graph, options)
@@ -91,7 +91,7 @@ def split_graph(graph: GraphModule, options: Options) -> Split:
     return parts
 
 
-def _split_with_masks(graph: GraphModule, options: Options) -> Split:
+def _split_with_masks(graph: GraphModule, options: Options) -> SplitGraph:
     """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
     # First, since a count that Dynamo has taken to equal another size is no longer unknown.
     if patches.is_trying_masks() and hoist_masks.assumes_sizes(graph.graph):
@@ -118,11 +118,11 @@ def compile_with(graph: GraphModule, options: Options) -> Run:
     parts = split_graph(graph, options)
     if options.strict and (left := list(left_in(parts))):
         refuse(*left)
-    builder = Builder(partial(compile_stretch, options), refuse if options.strict else None)
+    builder = GraphRewriter(partial(compile_stretch, options), refuse if options.strict else None)
     return builder.build(parts)
 
 
-def stretches_in(parts: Split) -> Iterator[tuple[Stretch, Split]]:
+def stretches_in(parts: SplitGraph) -> Iterator[tuple[Stretch, SplitGraph]]:
     for part in parts.parts:
         if isinstance(part, Stretch):
             yield part, parts
@@ -131,7 +131,7 @@ def stretches_in(parts: Split) -> Iterator[tuple[Stretch, Split]]:
                 yield from stretches_in(body)
 
 
-def left_in(parts: Split, reason: str | None = None) -> Iterator[LeftOp]:
+def left_in(parts: SplitGraph, reason: str | None = None) -> Iterator[LeftOp]:
     """What is known to be left to torch before anything runs. With `reason`, everything is."""
     for part in parts.parts:
         if isinstance(part, Between):
@@ -146,13 +146,13 @@ def left_in(parts: Split, reason: str | None = None) -> Iterator[LeftOp]:
 
 
 @dataclass
-class Builder:
+class GraphRewriter:
     """Makes Dynamo's graph again, with a call in place of each stretch that `compile` gives one."""
 
-    compile: Callable[[Stretch, Split], Run | None]
+    compile: Callable[[Stretch, SplitGraph], Run | None]
     report: Callable[..., None] | None  # gets the indexing that torch runs between stretches
 
-    def build(self, parts: Split) -> Run:
+    def build(self, parts: SplitGraph) -> Run:
         graph, copies = Graph(), dict[Node, Node]()
         for node in parts.given:
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -213,7 +213,7 @@ def _register_hook(tensor: Tensor, body: Run, *captured: Any) -> Tensor:
     return tensor
 
 
-def uses_inductor(stretch: Stretch, parts: Split, options: Options) -> bool:
+def uses_inductor(stretch: Stretch, parts: SplitGraph, options: Options) -> bool:
     carved = stretch.carved
     has_use = carved.leaves_work or wants_cuda_graphs(carved.recording.results, options)
     is_allowed = options.rest == "inductor" and not (parts.has_transform or stretch.is_eager)
@@ -230,7 +230,7 @@ def as_written(stretch: Stretch) -> Run:
 
 
 def compile_stretch(
-    options: Options, stretch: Stretch, parts: Split, call_of: Any = steps.call_of
+    options: Options, stretch: Stretch, parts: SplitGraph, call_of: Any = steps.call_of
 ) -> Run | None:
     carved, recording = stretch.carved, stretch.recording
     has_inductor = uses_inductor(stretch, parts, options)

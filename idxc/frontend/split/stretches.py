@@ -88,12 +88,12 @@ class Stretch:
 class Between:
     node: Node
     reason: str
-    bodies: list[Split]  # of a higher-order op
+    bodies: list[SplitGraph]  # of a higher-order op
     is_compiled: bool  # whether idxc's bodies take the place of those
 
 
 @dataclass(eq=False)
-class Split:
+class SplitGraph:
     module: GraphModule
     given: list[Node]  # what is known before anything runs
     parts: list[Stretch | Between]
@@ -114,7 +114,7 @@ class _MixedError(Exception):
 
 def split(
     module: GraphModule, options: Options, is_transformed: bool, isolates: bool = False
-) -> Split:
+) -> SplitGraph:
     """Where Inductor has work to fuse or to capture, it `isolates` the ops that it cannot take."""
     put_off_arrivals(module.graph)
     note_masks(module.graph)
@@ -138,7 +138,7 @@ def split(
     if is_mixed:
         return split(module, options, is_transformed, isolates=True)
     has_transform = splitter.has_transform and not splitter.span
-    return Split(module, splitter.given, parts, has_transform, written)
+    return SplitGraph(module, splitter.given, parts, has_transform, written)
 
 
 def _note_changes(parts: list[Stretch | Between], ends: list[Node]) -> set[int]:
