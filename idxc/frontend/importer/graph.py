@@ -21,6 +21,7 @@ from idxc.dialects.sizes import Size
 from idxc.dialects.types import SizeType, tensor_type
 from idxc.dialects.typical import set_typical
 from idxc.errors import ArgumentError, IdxcError, UnsupportedError
+from idxc.frontend.importer.empty import joined
 from idxc.frontend.importer.hints import hints_for
 from idxc.frontend.locations import source_frame, source_line
 from idxc.frontend.record.recorder import constant, decompose, keep_gradient, with_defaults
@@ -160,7 +161,12 @@ class Importer:
             "has_sparse_gradient": self.keeps_sparse and bool(node.meta.get("is_sparse_lookup")),
             "in_batch_norm": bool(node.meta.get("in_batch_norm")),
         }
-        return self.apply(rule.emit, self.arguments(node), fakes, fake, origin, **marks)
+        made = self.apply(rule.emit, self.arguments(node), fakes, fake, origin, **marks)
+        is_cut = node.target is torch.ops.aten.detach.default or marks["has_sparse_gradient"]
+        if is_cut or not isinstance(made, Term):
+            return made
+        operands = [self.values[n] for n in node.all_input_nodes[not rule.reads_first :]]
+        return joined(made, [term for term in operands if isinstance(term, Term)])
 
     def apply(
         self,

@@ -1,0 +1,20 @@
+"""An op on no elements is part of autograd's graph, to any order."""
+
+import pytest
+import torch
+from backend_checks import compiled, fresh_dynamo, parameter  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    "energy",
+    [
+        lambda x, i: x[i].sin().sum(),
+        lambda x, i: x.gather(0, i[:, None].expand(-1, 3)).sqrt().sum(),
+        lambda x, i: torch.ones_like(x).index_add(0, i, x[i]).square().sum(),
+    ],
+)
+def test_forces_can_be_trained_on_with_no_edges(energy):
+    x, i = parameter(4, 3), torch.zeros(0, dtype=torch.long)
+    (force,) = torch.autograd.grad(compiled(energy)(x, i), x, create_graph=True)
+    force.sum().backward()
+    assert not force.any() and not x.grad.any()
