@@ -248,6 +248,8 @@ class _Tracer:
             code.lines.append(f"if {guard}: return {hold(UNFIT)}")
         code.lines += [f"{inputs[node]}.requires_grad_()" for node in self.recorder.new_leaves]
         code.assumed = assumed_of_data(carved.recording.graph, stand_ins.shape_env)
+        if code.assumed and carved.changed_by_steps:  # A call could not start again.
+            raise UnsupportedError(f"it writes to an input, and holds only for {code.assumed[0]}")
         names = steps.write_draws(code, carved, inputs)
         is_forced = self.recorder.is_tracking and not torch.is_grad_enabled()
         with code.block("with torch.enable_grad():") if is_forced else nullcontext():

@@ -77,6 +77,19 @@ def test_a_mask_of_one_row_broadcasts(way):
     agrees(way, scenario)
 
 
+@takes_over
+def test_a_mask_of_one_row_broadcasts_after_a_table_is_written():
+    def centred(x, table, mask):
+        return x - nn.functional.embedding(torch.arange(4), table, max_norm=1.0)[mask]
+
+    def scenario(compile):
+        x, table = torch.randn(2, 4, 3).unbind()
+        table = table.clone()
+        return compile(centred)(x, table, torch.arange(4) == 2), table
+
+    agrees(WAYS["pure"], scenario)
+
+
 class Lengths(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, i, j):

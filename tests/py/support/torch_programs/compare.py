@@ -16,6 +16,7 @@ import torch
 
 from torch_programs import prelude
 from torch_programs.observe import is_gradient, observe
+from torch_programs.true_norms import use_true_norms
 
 TOLERANCE = 1e-8
 
@@ -32,7 +33,16 @@ class Mismatch:
 
 def find_mismatch(source, builds_kernels=True):
     """The first one, or None. The interpreter can take the kernels' place, at half the cost."""
-    wanted = list(_history(_in_eager(source)))
+    mismatch = _compare(source, list(_history(_in_eager(source))), builds_kernels)
+    if mismatch and "slope(" in source and "norm(" in source:  # which may reach a third derivative
+        with pytest.MonkeyPatch.context() as patch:
+            use_true_norms(patch)
+            wanted = list(_history(_in_eager(source)))
+        return _compare(source, wanted, builds_kernels) and mismatch
+    return mismatch
+
+
+def _compare(source, wanted, builds_kernels):
     torch.compiler.reset()
     with (
         pytest.MonkeyPatch.context() as patch,
