@@ -74,7 +74,9 @@ def eager_allows(source):
     """
     source = _in_eager(source).replace(".data.", ".detach().")
     source = re.sub(r"(checkpoint\(lambda [^:]*):", r"\1, *_:", source)
-    source = source.replace("use_reentrant=False", "*self.parameters(), use_reentrant=False")
+    source = source.replace(
+        "use_reentrant", "*[p.detach() for p in self.parameters()], use_reentrant"
+    )
     try:
         with _isolated():
             exec(source, {})
