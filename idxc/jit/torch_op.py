@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -83,6 +84,10 @@ def record_call(
         return tuple(torch.ops.idxc.call_module(handle, tensors, sizes, list(rewritten)))
 
 
+# In a traced backward pass, the arguments of which a real one would have copies.
+_copied = ContextVar[Sequence[Any]]("copied", default=())
+
+
 class _Traced(Transformed):
     @staticmethod
     def forward(function: Any, *arguments: Any) -> tuple[Any, ...]:
@@ -93,9 +98,20 @@ class _Traced(Transformed):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         """`held` tells a recording what a call that is not traced would hold."""
         Transformed.setup_context(ctx, inputs, output)
-        volatile = volatile_of(ctx.function.function).arguments
-        kept = (k for k in ctx.residuals.kept if k not in volatile and k < len(inputs) - 1)
-        ctx.held = [inputs[1 + k] for k in kept]
+        volatile, (_, *arguments) = volatile_of(ctx.function.function).arguments, inputs
+        ctx.held, ctx.copied = [], []
+        for k in ctx.residuals.kept:
+            if k < len(arguments):
+                is_copied = k in volatile or any(arguments[k] is t for t in _copied.get())
+                (ctx.copied if is_copied else ctx.held).append(arguments[k])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        token = _copied.set(ctx.copied)
+        try:
+            return Transformed.backward(ctx, *cotangents)
+        finally:
+            _copied.reset(token)
 
 
 def evaluate(dim: Dim, bound: Mapping[str, Any]) -> Any:

@@ -172,6 +172,20 @@ def test_scatter_max_into_out():
     same_as_eager(program)
 
 
+@pytest.mark.ci
+def test_a_scatters_gradient_does_not_hold_its_source():
+    def slope(x, i):
+        energy = idxc.scatter.scatter_max(x, i, dim_size=2)[0].sin().sum()
+        return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    def program(compile_):
+        found = compile_(slope)(x := parameter(5), IDS % 2)
+        x.detach().add_(1)
+        return torch.autograd.grad(found.sum(), x)
+
+    same_as_eager(program, "pure")
+
+
 @pytest.mark.parametrize("way", [None, "pure"])
 def test_scatter_holds_neither_its_source_nor_its_result(way):
     x, groups, weights = parameter(5), IDS % 2, torch.randn(5)
