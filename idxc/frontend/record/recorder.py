@@ -289,7 +289,9 @@ class Recorder(TorchDispatchMode):
             self.is_in_batch_norm = True
             try:
                 with self:
-                    return _decomposition(op)(*args, **kwargs)
+                    result, *statistics = _decomposition(op)(*args, **kwargs)
+                    is_packed = result.is_cpu and result.dim() < 4  # whatever the input's strides
+                    return result.contiguous() if is_packed else result, *statistics
             finally:
                 self.is_in_batch_norm = False
         if op in RULES or not private.is_composite(op):

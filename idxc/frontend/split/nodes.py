@@ -89,6 +89,8 @@ def observed(nodes: list[Node]) -> set[int]:
         is_read = any(u.op == "output" or name_of(u) in _OBSERVERS for u in node.users)
         if is_read and getattr(example_of(node), "requires_grad", False):
             handed_over.add(id(example_of(node)))
+        inputs = (example_of(n) for n in written_by(node) if n.op == "placeholder")
+        handed_over.update(id(v) for v in inputs if getattr(v, "requires_grad", False))
     return {last[key] for key in handed_over & last.keys() if used.get(key, 0) > last[key]}
 
 

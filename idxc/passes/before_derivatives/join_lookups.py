@@ -33,7 +33,10 @@ class JoinLookups(IdxPass):
 
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
-            if len(lookups_in(function)) > 1 or _worth_joining(function):
+            lookups = lookups_in(function)
+            if any(0 in shape_of(op.result) for op in lookups):
+                continue  # Simplified away, such a lookup would have a dense gradient.
+            if len(lookups) > 1 or _worth_joining(function):
                 simplify(function)  # so that equal lookups are one
                 for op in _worth_joining(function):
                     applied(op, "its gradient shares a scatter with other lookups in its table")

@@ -18,3 +18,9 @@ def test_forces_can_be_trained_on_with_no_edges(energy):
     (force,) = torch.autograd.grad(compiled(energy)(x, i), x, create_graph=True)
     force.sum().backward()
     assert not force.any() and not x.grad.any()
+
+
+def test_sparse_lookups_of_no_ids_have_a_sparse_gradient():
+    table, i = torch.nn.Embedding(8, 3, sparse=True), torch.zeros(0, dtype=torch.long)
+    compiled(lambda i: table(i) * table(i + 1))(i).sum().backward()
+    assert table.weight.grad.is_sparse

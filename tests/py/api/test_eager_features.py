@@ -90,6 +90,21 @@ def test_a_mask_of_one_row_broadcasts_after_a_table_is_written():
     agrees(WAYS["pure"], scenario)
 
 
+@by_dynamo
+def test_a_gradient_is_taken_for_an_input_that_was_written(way):
+    def scenario(compile):
+        rows = torch.randn(4, 3, requires_grad=True) * 1
+        return grad(compile(lambda rows: rows.relu_()[IDS].sin())(rows).sum(), rows)
+
+    agrees(way, scenario)
+
+
+@every_way
+def test_a_batch_norm_of_columns_has_eagers_strides(way):
+    norm, x = nn.BatchNorm1d(3), torch.randn(3, 9)
+    assert way(lambda x: norm(x[:, IDS].t()))(x).stride() == norm(x[:, IDS].t()).stride()
+
+
 class Lengths(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, i, j):
