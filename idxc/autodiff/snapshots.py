@@ -18,16 +18,16 @@ from idxc.autodiff.functions import ancestors, is_float, live_ops, results_of
 from idxc.autodiff.jvp import push_tangents
 from idxc.autodiff.reductions import is_no_tie
 from idxc.dialects.builder import Builder, erase_dead_ops, returned
-from idxc.dialects.elementwise import ElementwiseOp
+from idxc.dialects.elementwise import CastOp, DerivativeHintOp, ElementwiseOp, StoredOp
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import inputs_of
 from idxc.dialects.lookup import SparseLookupOp
 from idxc.dialects.rewiring import Rewiring
-from idxc.dialects.shapes import DenseReduceOp, ViewOp
+from idxc.dialects.shapes import DenseReduceOp, ReshapeOp, ViewOp
 from idxc.dialects.sizes import product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
 from idxc.dialects.typical import estimate
-from idxc.dialects.volatile import SnapshotOp, volatile_of
+from idxc.dialects.volatile import SnapshotOp, is_exposed, volatile_of
 
 _NEVER = 1 << 256  # the cost of a value that cannot be a snapshot
 _MASK_BYTES = 9  # more than any float has
@@ -40,9 +40,10 @@ def with_snapshots(function: FuncOp, inputs: Sequence[int]) -> FuncOp:
     Each snapshot is a result: one that was there already and is not volatile, or a new one.
     """
     volatile = volatile_of(function)
-    if not (any(volatile) and inputs):
+    if not (is_exposed(function) and inputs):
         return function
     made = function.clone()
+    _reshape_first(made, volatile.results)
     results, ops = results_of(made), live_ops(made, results_of(made))
     reads, active = _read_by_derivatives(made, ops, inputs)
     relevant = reads | {v for op in ancestors(reads)[0] for v in inputs_of(op)}
@@ -65,6 +66,23 @@ def with_snapshots(function: FuncOp, inputs: Sequence[int]) -> FuncOp:
         return function
     _insert(made, chosen, volatile.results)
     return made
+
+
+def _reshape_first(function: FuncOp, volatile: Collection[int]) -> None:
+    """Makes a function such as `tanh` give the result itself, with its axes of size 1."""
+    end = returned(function)
+    b, results = Builder.before(end), [*end.operands]
+    for k, result in enumerate(results):
+        if k in volatile or not (isinstance(result.owner, ReshapeOp) and is_float(result)):
+            continue
+        op = result.owner.source.owner
+        if not isinstance(op, ElementwiseOp) or isinstance(
+            op, CastOp | DerivativeHintOp | StoredOp
+        ):
+            continue
+        if len(op.inputs) == 1 and op.result.has_one_use():
+            results[k] = b.apply(op.function, b.reshape(op.inputs[0], shape_of(result)))
+    end.operands = results
 
 
 def _read_by_derivatives(

@@ -39,6 +39,16 @@ def set_volatile(function: FuncOp, arguments: Iterable[int], results: Iterable[i
     return function
 
 
+def is_exposed(function: FuncOp) -> bool:
+    """Whether it says what is volatile, even if nothing is: a program then holds its results."""
+    return any(name in function.attributes for name in _NAMES)
+
+
+def set_exposed(function: FuncOp) -> None:
+    if not is_exposed(function):
+        function.attributes[_NAMES[1]] = Ints().encode(())
+
+
 def verify_volatile(function: FuncOp) -> None:
     signature = function.function_type
     for name, kinds in zip(_NAMES, (signature.inputs.data, signature.outputs.data), strict=True):

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from idxc import torch_private as private
 from idxc.dialects.locations import set_name
-from idxc.dialects.volatile import set_volatile
+from idxc.dialects.volatile import set_exposed, set_volatile
 from idxc.frontend.importer.subgraph import Imported, import_subgraph
 from idxc.frontend.options import Options
 from idxc.frontend.partition.exposure import Exposure, paths
@@ -43,6 +43,7 @@ def make_region(
 ) -> Region:
     imported = import_subgraph(nodes, inputs, outputs, is_whole)
     set_volatile(imported.function, *map(exposure.volatile_among, (inputs, outputs)))
+    set_exposed(imported.function)
     device = value_of(outputs[0]).device
     settings: dict[str, Any] = {"target": options.target, "atomics": options.atomics}
     settings |= {"device": device, "paths": paths(nodes, inputs, outputs)}

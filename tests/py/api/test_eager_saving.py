@@ -341,6 +341,19 @@ def test_an_input_that_only_lends_its_values_is_no_part_of_the_graph():
     assert x.grad.tolist() == [[1] * 4] * 7
 
 
+@pytest.mark.parametrize(
+    "layer", [lambda x, w: (x @ w).tanh(), lambda x, w: (x[IDS] * w[0]).sum(1, True).sigmoid()]
+)
+def test_a_second_derivative_passes_the_hook_of_a_result_that_the_first_reads(layer):
+    def program(compile_):
+        x, w = parameter(7, 4), parameter(4, 4)
+        (rows := compile_(layer)(x, w)).register_hook(lambda gradient: gradient * 3)
+        (first,) = torch.autograd.grad(rows.sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), w)
+
+    same_as_eager(program, "pure")
+
+
 def test_a_result_after_others_keeps_its_hooks():
     def program(compile_):
         x = parameter(7, 4)
