@@ -17,10 +17,11 @@ def joined(result: Term, operands: Sequence[Term]) -> Term:
     if not result.dtype.is_float or not any(0 in term.shape for term in (result, *operands)):
         return result
     floats = {term.core: term for term in operands if term.dtype.is_float and term.constant is None}
+    # Later ops then have no element to work on either, so no slope of theirs is 0 times infinity.
+    if floats and 0 in result.shape:
+        result = Term.of(result.builder, result.dense())
     _, reached = ancestors([result.core], floats.__contains__)
     for term in (term for core, term in floats.items() if core not in reached):
-        if 0 in result.shape:  # so that later ops have no element to work on either
-            result = Term.of(result.builder, result.dense())
         nothing = term.to(result.dtype).expand((0, *term.shape))
         result = result - nothing.reduce("add", range(nothing.rank))
     return result

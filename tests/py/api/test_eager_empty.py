@@ -4,6 +4,8 @@ import pytest
 import torch
 from backend_checks import compiled, fresh_dynamo, parameter  # noqa: F401
 
+import idxc
+
 
 @pytest.mark.parametrize(
     "energy",
@@ -24,3 +26,9 @@ def test_sparse_lookups_of_no_ids_have_a_sparse_gradient():
     table, i = torch.nn.Embedding(8, 3, sparse=True), torch.zeros(0, dtype=torch.long)
     compiled(lambda i: table(i) * table(i + 1))(i).sum().backward()
     assert table.weight.grad.is_sparse
+
+
+def test_an_infinite_slope_that_no_row_has_gives_no_nan():
+    rows, s = parameter(0, 3), torch.zeros(3, requires_grad=True)
+    fn = idxc.compile(lambda rows, s: (rows * s.expand(0, 3).sqrt()).sum(), pure=True)
+    assert not torch.autograd.grad(fn(rows, s), s)[0].any()

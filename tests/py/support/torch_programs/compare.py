@@ -34,7 +34,7 @@ class Mismatch:
 def find_mismatch(source, builds_kernels=True):
     """The first one, or None. The interpreter can take the kernels' place, at half the cost."""
     mismatch = _compare(source, list(_history(_in_eager(source))), builds_kernels)
-    if mismatch and "slope(" in source and "norm(" in source:  # which may reach a third derivative
+    if mismatch and "norm(" in source:
         with pytest.MonkeyPatch.context() as patch:
             use_true_norms(patch)
             wanted = list(_history(_in_eager(source)))

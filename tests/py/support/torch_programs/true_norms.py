@@ -1,4 +1,8 @@
-"""Norms by their formulas, since eager's third derivatives hold the mean and variance fixed."""
+"""Norms by their formulas, for where eager's own are inexact.
+
+Its third derivatives hold the mean and variance fixed, and its batch norm of equal rows is only
+nearly 0, which a `relu` turns into a whole gradient.
+"""
 
 import torch
 import torch.nn.functional as F
