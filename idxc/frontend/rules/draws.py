@@ -74,7 +74,8 @@ def _uniform(key: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
         whole = random_bits(key, position)
     else:
         whole = random_bits(key, position * 2) * (1 << BITS) + random_bits(key, position * 2 + 1)
-    return (whole & (1 << digits) - 1).to(dtype) * math.ldexp(1, -digits)
+    bits: Tensor = whole & (1 << digits) - 1
+    return bits.to(dtype) * math.ldexp(1, -digits)
 
 
 def _define(name: str, numbers: str, body: Callable[..., Tensor], emit: Callable[..., Term]) -> Any:
