@@ -195,3 +195,14 @@ def test_every_pass_is_in_the_order_and_has_a_lit_file():
     assert PASSES.keys() <= lit
     with pytest.raises(idxc.UnsupportedError, match="unknown pass 'fuze'"):
         lower(read_module(ROOT / "examples/gcn.mlir"), CPU, stop_after="fuze")
+
+
+def test_an_imported_module_lets_its_caller_change_what_eager_does():
+    def score(x, w, i, j):
+        return (x[i] - x[j]).norm(dim=1)
+
+    given = arguments(30, 7)
+    [wanted] = torch.autograd.grad(score(*given).sum(), given[0])
+    scores = idxc.compile(parse_module(imported(score, *given)))(*given)
+    given[0].data.normal_()
+    torch.testing.assert_close(torch.autograd.grad(scores.sum(), given[0])[0], wanted)

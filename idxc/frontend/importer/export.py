@@ -15,12 +15,13 @@ from xdsl.dialects.builtin import ModuleOp
 
 from idxc.autodiff.links import set_positions
 from idxc.dialects.locations import set_name
+from idxc.dialects.volatile import set_exposed, set_volatile
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.importer.graph import describe
 from idxc.frontend.importer.items import ItemImporter
 from idxc.frontend.importer.requirements import exclude_sizes, require_guards
 from idxc.frontend.locations import user_name
-from idxc.frontend.record.effects import is_random
+from idxc.frontend.record.effects import eager_holds, is_random
 from idxc.frontend.record.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
 from idxc.frontend.record.small_sizes import SmallSizes
 from idxc.frontend.record.standins import Policy, StandIns, row_policy
@@ -116,16 +117,18 @@ def _export(
         declare(tensor, is_argument=False)
     declared = len(stand_ins.all)
 
+    outputs: list[Node] = []
     small_sizes = SmallSizes(recorder.graph, stand_ins.shape_env)
 
-    def call() -> list[Node]:
+    def call() -> list[torch.Tensor]:
         with small_sizes.watching():
             results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
-        tensors = [result for result in results if torch.is_tensor(result)]
-        return [recorder.node_of(stand_ins.fake_of(tensor)) for tensor in tensors]
+        fakes = [stand_ins.fake_of(result) for result in results if torch.is_tensor(result)]
+        outputs.extend(map(recorder.node_of, fakes))
+        return fakes
 
     modules = [module for root in modules_behind(model) for module in root.modules()]
-    outputs, _ = record(stand_ins, call, model, modules)
+    fakes, _ = record(stand_ins, call, model, modules)
     outputs += [value.node for value in recorder.inputs.values() if value.is_written]
     if not outputs:
         raise ArgumentError("the model returns no tensor")
@@ -133,7 +136,8 @@ def _export(
         hint = "it draws random numbers (for dropout, call model.eval() first)"
         raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
 
-    importer, arguments = ItemImporter(stands_alone=True), []
+    held, changeable = eager_holds(recorder, fakes)
+    importer, arguments, volatile = ItemImporter(stands_alone=True), list[Any](), list[int]()
     for number, stand_in in enumerate(stand_ins.all):
         fake = stand_in.fake
         is_written = recorder.inputs[stand_in.node].is_written
@@ -141,6 +145,7 @@ def _export(
         runs = runs_of(stand_in.real, MAX_CONSTANT_RUNS) if is_constant else None
         if runs is None:
             importer.add_argument(stand_in.node)
+            volatile += [len(arguments)] * (stand_in.node in changeable)
             arguments.append(stand_in.real)
         else:
             importer.values[stand_in.node] = importer.apply(emit_runs, [runs], [], fake, "")
@@ -164,6 +169,9 @@ def _export(
     ):
         for argument, name in zip(function.args, names, strict=False):
             set_name(argument, name)
+    if any(fake.requires_grad for fake in fakes):  # or eager has no backward pass to follow
+        kept = [k for k, fake in enumerate(fakes) if held.covers(fake)]
+        set_exposed(set_volatile(function, volatile, sorted({*range(len(outputs))} - {*kept})))
     if weights := range(input_count, len(arguments)):
         set_positions(function, "weights", weights)
     return Exported(ModuleOp([function]), tuple(arguments))

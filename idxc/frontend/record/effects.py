@@ -81,9 +81,7 @@ def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     _close(recorder.graph, results)
     volatile: set[Node] = set()
     if torch.is_grad_enabled() or any(node.meta.get("is_tracked") for node in recorder.graph.nodes):
-        roots = [value.fake for value in (*values.values(), *inputs)]
-        held = Held(roots, lambda saved: [*filter(is_plain, plain_tensors(saved))])
-        volatile = {n for v, n in inputs.items() if v.is_written or not held.covers_uses(n)}
+        held, volatile = eager_holds(recorder, [value.fake for value in values.values()])
         for key, output in outputs.items():
             if output.base.op != "placeholder" and not held.covers(bases[values[key]].fake):
                 volatile.add(output.base)
@@ -96,6 +94,13 @@ def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
         timeline,
         frozenset(volatile),
     )
+
+
+def eager_holds(recorder: Recorder, results: Sequence[Tensor]) -> tuple[Held, set[Node]]:
+    """What eager's backward pass would hold, and the inputs that it lets a program change."""
+    roots = [*results, *(value.fake for value in recorder.inputs.values())]
+    held = Held(roots, lambda saved: [*filter(is_plain, plain_tensors(saved))])
+    return held, {n for n, v in recorder.inputs.items() if v.is_written or not held.covers_uses(n)}
 
 
 def _needed_for(graph: Graph, results: Sequence[Node]) -> set[Node]:
