@@ -182,14 +182,19 @@ def write_effects(code: Code, carved: Carved, inputs: Names, made: Names) -> Kno
         code.lines.append(f"if {result} is not {target}: {target}{unseen}.copy_({result}{unseen})")
     names = made | inputs
     spelled: dict[int, str] = {}
+    viewed: dict[tuple[str, int], str] = {}
 
     def view(output: Output) -> str:
+        """A view of a view is made from that very tensor, so that its hooks see the gradient."""
         source = names[output.base]
-        for op, arguments, piece in output.views:
-            rest = [code.build(argument, known) for argument in arguments]
-            source = f"{code.hold(_SPELLINGS.get(op, op))}({', '.join([source, *rest])})"
-            source += "" if piece is None else f"[{piece}]"
-        return code.assign(source) if output.views else source
+        for step in output.views:
+            if (key := (source, id(step))) not in viewed:
+                op, arguments, piece = step
+                rest = [code.build(argument, known) for argument in arguments]
+                call = f"{code.hold(_SPELLINGS.get(op, op))}({', '.join([source, *rest])})"
+                viewed[key] = code.assign(call if piece is None else f"{call}[{piece}]")
+            source = viewed[key]
+        return source
 
     def known(item: Any) -> str | None:
         if isinstance(item, Node):

@@ -131,6 +131,7 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             "tell a checkpoint's arguments from the other tensors that it reads",
             "Dynamo passes them all alike, and torch treats only the arguments as inputs.",
             lambda: _takes(names.call_checkpoint, "tx args kwargs"),
+            uses="unimplemented",
             replaces={"call_checkpoint": variables.noting_checkpoint_arguments},
         ),
         "unused lookups": Patch(

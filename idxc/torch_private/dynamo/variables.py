@@ -64,6 +64,13 @@ def noting_checkpoint_arguments(original: Method) -> Method:
         node = next(n for n in reversed(tx.output.graph.nodes) if n.target is operator.value)
         tensors = [value.as_proxy().node for value in args[1:] if value.is_tensor()]
         node.meta[CHECKPOINT_ARGUMENTS] = [tensor.meta["example_value"] for tensor in tensors]
+        # Dynamo traces a reentrant one as any other, but all its results require a gradient.
+        is_reentrant = "use_reentrant" in kwargs and kwargs["use_reentrant"].as_python_constant()
+        if is_reentrant and any(fake.requires_grad for fake in node.meta[CHECKPOINT_ARGUMENTS]):
+            made = private.tree_leaves(node.meta["example_value"])
+            floats = (t for t in made if isinstance(t, torch.Tensor) and t.is_floating_point())
+            if torch.is_grad_enabled() and not all(tensor.requires_grad for tensor in floats):
+                break_graph("a reentrant checkpoint has a result that depends on no argument")
         return result
 
     return call

@@ -238,3 +238,27 @@ def test_beside_inductor_writes_errors_and_aliases_are_eagers():
         return rows, grad((rows.sin() + alias).sum(), x), steps
 
     agrees(backend(), scenario)
+
+
+@pytest.mark.filterwarnings("ignore:idxc")
+def test_a_reentrant_checkpoint_that_reads_only_a_shape_requires_a_gradient():
+    def fn(a, x):
+        return checkpoint(lambda a, x: a[T([1, 0])] * x.size(0), a, x, use_reentrant=True)
+
+    given = torch.ones(2, 3), torch.ones(4, requires_grad=True)
+    assert fn(*given).requires_grad and backend()(fn)(*given).requires_grad
+
+
+@every_way
+def test_a_hook_on_a_view_sees_the_gradient_of_a_view_of_it(way):
+    def scenario(compile):
+        def fn(x, i):
+            view = x.view_as(x)
+            return view, view.t(), x[i]
+
+        seen, results = [], compile(fn)(torch.ones(2, 3, requires_grad=True), T([1, 1]))
+        results[0].register_hook(seen.append)
+        sum(result.sum() for result in results).backward()
+        return seen
+
+    agrees(way, scenario)

@@ -79,14 +79,31 @@ def through_torch(function):
 WAYS_IN = pytest.mark.parametrize("way_in", [idxc.compile, through_torch], ids=["idxc", "torch"])
 
 
+def bytes_free_to_change(function, arguments):
+    """Of the float arguments that eager's backward does not hold, since it has copied them."""
+    held = set()
+
+    def pack(tensor):
+        held.add(tensor.untyped_storage().data_ptr())
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
+        function(*arguments)
+    floats = (argument for argument in arguments if argument.is_floating_point())
+    return sum(a.nbytes for a in floats if a.untyped_storage().data_ptr() not in held)
+
+
 def check_without_copies(way_in, function, arguments, cotangent=None, spare_bytes=0):
-    """A copy would show as memory beyond that of the result and the gradients."""
+    """A copy would show as memory beyond that of the result, the gradients and the snapshots."""
     if cotangent is None:
         cotangent = torch.randn(function(*arguments).shape)
     compiled = way_in(function)
     found = step(compiled, arguments, cotangent)
     assert_agrees_with_float64(found, function, arguments, cotangent)
+    with torch.no_grad():
+        compiled(*arguments)
+        assert peak_bytes(lambda: compiled(*arguments)) <= found[0].nbytes + spare_bytes
     peak = peak_bytes(lambda: step(compiled, arguments, cotangent))
+    spare_bytes += bytes_free_to_change(function, arguments)
     assert peak <= sum(tensor.nbytes for tensor in found) + spare_bytes
     return peak
 

@@ -1,5 +1,6 @@
 """Every differentiable op, in the IR and in torch, on inputs small enough to perturb."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -48,7 +49,10 @@ def use_interpreter(monkeypatch):
 
     for module in (api, sparse_module):
         monkeypatch.setattr(module, "load_function", load)
+    # Or a later test would find a module that is half interpreted.
     monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
+    monkeypatch.setattr("idxc.scatter.calls._MODULES._modules", {})
+    monkeypatch.setattr("idxc.scatter.calls._MODULES._counts", Counter())
 
 
 @dataclass(frozen=True, repr=False)
