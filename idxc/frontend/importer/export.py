@@ -136,7 +136,7 @@ def _export(
         hint = "it draws random numbers (for dropout, call model.eval() first)"
         raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
 
-    held, changeable = eager_holds(recorder, fakes)
+    holds, changeable = eager_holds(recorder, fakes)
     importer, arguments, volatile = ItemImporter(stands_alone=True), list[Any](), list[int]()
     for number, stand_in in enumerate(stand_ins.all):
         fake = stand_in.fake
@@ -170,7 +170,7 @@ def _export(
         for argument, name in zip(function.args, names, strict=False):
             set_name(argument, name)
     if any(fake.requires_grad for fake in fakes):  # or eager has no backward pass to follow
-        kept = [k for k, fake in enumerate(fakes) if held.covers(fake)]
+        kept = [k for k, fake in enumerate(fakes) if holds.result(fake, outputs[k])]
         set_exposed(set_volatile(function, volatile, sorted({*range(len(outputs))} - {*kept})))
     if weights := range(input_count, len(arguments)):
         set_positions(function, "weights", weights)

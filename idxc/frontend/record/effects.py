@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from idxc import torch_private as private
 from idxc.frontend.record.failures import Timeline, check_unused, timeline_of
-from idxc.frontend.record.held import Held
+from idxc.frontend.record.held import Holds
 from idxc.frontend.record.recorder import DRAWS, Recorder, Value, Write, new_leaf, with_defaults
 from idxc.frontend.strides import is_dense, repeated_axes
 from idxc.torch_private import FakeTensor, OpOverload
@@ -81,9 +81,11 @@ def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     _close(recorder.graph, results)
     volatile: set[Node] = set()
     if torch.is_grad_enabled() or any(node.meta.get("is_tracked") for node in recorder.graph.nodes):
-        held, volatile = eager_holds(recorder, [value.fake for value in values.values()])
+        holds, volatile = eager_holds(recorder, [value.fake for value in values.values()])
         for key, output in outputs.items():
-            if output.base.op != "placeholder" and not held.covers(bases[values[key]].fake):
+            base = bases[values[key]]
+            is_held = not recorder.has_checkpoint and holds.result(base.fake, base.root.node)
+            if output.base.op != "placeholder" and not is_held:
                 volatile.add(output.base)
     return Recording(
         recorder.graph,
@@ -96,11 +98,14 @@ def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
     )
 
 
-def eager_holds(recorder: Recorder, results: Sequence[Tensor]) -> tuple[Held, set[Node]]:
-    """What eager's backward pass would hold, and the inputs that it lets a program change."""
-    roots = [*results, *(value.fake for value in recorder.inputs.values())]
-    held = Held(roots, lambda saved: [*filter(is_plain, plain_tensors(saved))])
-    return held, {n for n, v in recorder.inputs.items() if v.is_written or not held.covers_uses(n)}
+def eager_holds(recorder: Recorder, results: Sequence[Tensor]) -> tuple[Holds, set[Node]]:
+    """What eager's backward passes would hold, and the inputs that it lets a program change."""
+    values = [*map(recorder.value_of, results), *recorder.inputs.values()]
+    # An input that is not written, or a view of one, has no backward pass within this function.
+    given = {id(value) for value in recorder.inputs.values() if not value.is_written}
+    roots = [(value.fake, value.root.node) for value in values if id(value.root) not in given]
+    holds = Holds(recorder.graph, roots, lambda saved: [*filter(is_plain, plain_tensors(saved))])
+    return holds, {n for n, v in recorder.inputs.items() if v.is_written or not holds.uses_of(n)}
 
 
 def _needed_for(graph: Graph, results: Sequence[Node]) -> set[Node]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import sympy
 from torch import SymInt, Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from idxc import torch_private as private
 from idxc.frontend.strides import repeated_axes
@@ -39,15 +39,47 @@ def _extent(fake: Tensor) -> _Extent:
     return _Extent(*map(sympy.expand, parts))
 
 
-class Held:
-    """What the backward passes from `roots` hold. `arrays_of` gives a tensor's plain parts."""
+class Holds:
+    """A tensor counts as held only if each backward pass that could read it holds it. A program may
+    run the pass from one result, and change what only another's would have read.
 
-    def __init__(self, roots: Iterable[Tensor], arrays_of: Callable[[Any], list[Tensor]]) -> None:
-        self._views: dict[int, list[Tensor]] = defaultdict(list)  # by storage
-        pending: list[Any] = []
-        for root in roots:
+    Each root is a fake and its node. `arrays_of` gives a tensor's plain parts.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        roots: Iterable[tuple[Tensor, Node]],
+        arrays_of: Callable[[Any], list[Tensor]],
+    ) -> None:
+        self._passes: list[_Held] = []
+        self._readers: dict[Node, int] = defaultdict(int)  # a bit for each pass
+        for fake, node in roots:
             with suppress(RuntimeError):  # a view that autograd refuses has no backward pass
-                pending.append(root.grad_fn)
+                if fake.grad_fn is not None:
+                    self._readers[node] |= 1 << len(self._passes)
+                    self._passes.append(_Held(fake.grad_fn, arrays_of))
+        for node in reversed(graph.nodes):
+            for operand in node.all_input_nodes:
+                self._readers[operand] |= self._readers[node]
+
+    def _by_all(self, node: Node, holds: Callable[[_Held], bool]) -> bool:
+        own = [each for k, each in enumerate(self._passes) if self._readers[node] >> k & 1]
+        return all(map(holds, own)) if own else any(map(holds, self._passes))
+
+    def result(self, fake: Tensor, node: Node) -> bool:
+        return self._by_all(node, lambda held: held.covers(fake))
+
+    def uses_of(self, node: Node) -> bool:
+        return self._by_all(node, lambda held: held.covers_uses(node))
+
+
+class _Held:
+    """What the backward pass from one node of autograd's holds."""
+
+    def __init__(self, start: Any, arrays_of: Callable[[Any], list[Tensor]]) -> None:
+        self._views: dict[int, list[Tensor]] = defaultdict(list)  # by storage
+        pending = [start]
         seen: set[Any] = {None}
         while pending:
             if (node := pending.pop()) not in seen:

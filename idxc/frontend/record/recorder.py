@@ -138,6 +138,7 @@ class Recorder(TorchDispatchMode):
         self.called: Any = None  # what that graph calls: a custom op brings its own derivative
         self.grad_modes: set[bool] = set()  # those that ops have run under
         self.writes_in_checkpoint = False  # which eager makes again in the backward pass
+        self.has_checkpoint = False  # whose hooks are off here, so its ops seem to hold results
         self.is_in_batch_norm = self._is_in_checkpoint = False
 
     def add_input(self, fake: torch.Tensor) -> Node:
@@ -360,6 +361,7 @@ class Recorder(TorchDispatchMode):
                 break
             places.insert(0, (frame.f_code.co_filename, line))
         self._is_in_checkpoint = any(file == checkpoint.__file__ for file, _ in places)
+        self.has_checkpoint |= self._is_in_checkpoint
         file, line = blamed(places) or ("", 0)
         self.stack_trace = self.fixed_trace or (file and f'File "{file}", line {line}')
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from backend_checks import fresh_dynamo, parameter, saved_shapes, smoothed  # noqa: F401
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import idxc
 import idxc.scatter
@@ -365,3 +366,25 @@ def test_a_result_after_others_keeps_its_hooks():
         return second, rows.relu_()
 
     same_as_eager(program, "pure")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_what_only_another_result_holds_may_change(way):
+    def scenario(compile):
+        x, w = torch.randn(4, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+        i = torch.tensor([1, 0, 3, 3])
+        _, used = compile(lambda x, w: ((x @ w)[i], (x + 1)[i].square()))(x, w)
+        x.data.mul_(-2)
+        return torch.autograd.grad(used.sum(), x)
+
+    same_as_eager(scenario, way)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="pure=True takes no checkpoint there")
+def test_a_checkpoints_result_may_change_in_a_pure_function():
+    def scenario(compile):
+        x, i = torch.randn(4, 3, requires_grad=True), torch.tensor([1, 0, 3, 3])
+        result = compile(lambda x: checkpoint(lambda x: x[i].tanh(), x, use_reentrant=False))(x)
+        return torch.autograd.grad(result.relu_().sum(), x)
+
+    same_as_eager(scenario, "pure")
