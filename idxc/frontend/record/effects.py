@@ -84,7 +84,9 @@ def finish(recorder: Recorder, given_out: Sequence[Tensor]) -> Recording:
         holds, volatile = eager_holds(recorder, [value.fake for value in values.values()])
         for key, output in outputs.items():
             base = bases[values[key]]
-            is_held = not recorder.has_checkpoint and holds.result(base.fake, base.root.node)
+            # A checkpoint's hooks are off while it is recorded, so its ops only seem to hold it.
+            node = base.root.node
+            is_held = not node.meta.get("in_checkpoint") and holds.result(base.fake, node)
             if output.base.op != "placeholder" and not is_held:
                 volatile.add(output.base)
     return Recording(

@@ -138,7 +138,6 @@ class Recorder(TorchDispatchMode):
         self.called: Any = None  # what that graph calls: a custom op brings its own derivative
         self.grad_modes: set[bool] = set()  # those that ops have run under
         self.writes_in_checkpoint = False  # which eager makes again in the backward pass
-        self.has_checkpoint = False  # whose hooks are off here, so its ops seem to hold results
         self.is_in_batch_norm = self._is_in_checkpoint = False
 
     def add_input(self, fake: torch.Tensor) -> Node:
@@ -166,6 +165,7 @@ class Recorder(TorchDispatchMode):
         node.args, node.kwargs = tuple(args), kwargs
         node.meta.update(val=fake, stack_trace=self.stack_trace)
         node.meta["in_batch_norm"] = self.is_in_batch_norm
+        node.meta["in_checkpoint"] = self._is_in_checkpoint
         return node
 
     def _stopped(self, node: Node) -> Node:
@@ -361,7 +361,6 @@ class Recorder(TorchDispatchMode):
                 break
             places.insert(0, (frame.f_code.co_filename, line))
         self._is_in_checkpoint = any(file == checkpoint.__file__ for file, _ in places)
-        self.has_checkpoint |= self._is_in_checkpoint
         file, line = blamed(places) or ("", 0)
         self.stack_trace = self.fixed_trace or (file and f'File "{file}", line {line}')
 
