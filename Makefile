@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 # Runs the rest of the line with an empty kernel cache, and removes that afterwards. Several checks
 # can share one cache, TEST_CACHE, so that no kernel is built twice.
 COLD = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && IDXC_CACHE_DIR=$(or $(TEST_CACHE),$$cache)
-FRONT_END_TESTS := tests/py/test_torch_private.py \
+FRONT_END_TESTS := tests/py/test_torch_private.py tests/py/test_dynamo_patches.py \
 	$(patsubst %,tests/py/api/test_%.py,promises differential compile explain jacobian) \
 	$(patsubst %,tests/py/frontend/test_%.py,in_place import_tracing fake_cuda) \
 	tests/py/scatter/test_graphs.py \

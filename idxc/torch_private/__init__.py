@@ -176,6 +176,14 @@ def _saved_slots(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+def donate_nothing(node: Any) -> None:
+    """Says so to a node that AOTAutograd made with `donated_buffer` off. It would otherwise read
+    that setting again, and refuse `retain_graph` after any backward pass without it.
+    """
+    if (metadata := getattr(getattr(node, "_forward_cls", None), "metadata", None)) is not None:
+        metadata.bw_donated_idxs = []
+
+
 def is_shared(tensor: torch.Tensor) -> bool:
     """Whether another tensor has the same storage. Python's object for that storage counts once."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

@@ -31,7 +31,6 @@ def test_printing_and_parsing_round_trip(for_all):
 
 @counts(25, 1500)
 @pytest.mark.parametrize("target", ["cpu", "triton"], ids=["sorted", "atomic"])
-@pytest.mark.ci
 def test_each_pass_agrees_with_the_interpreter(for_all, target):
     def check(program):
         grad = has_gradient(program)

@@ -287,6 +287,15 @@ def test_hide_from_dynamo_covers_what_a_function_calls():
         assert any("l_x_ + 1" in graph.code for graph in graphs) is not is_hidden
 
 
+def test_a_node_that_donates_nothing_can_be_retained_after_it_was_not():
+    fn, x = torch.compile(torch.sin, backend="aot_eager"), torch.ones(2, requires_grad=True)
+    with private.autograd_config.patch(donated_buffer=False):
+        result = fn(x)
+    private.donate_nothing(result.grad_fn)
+    result.sum().backward()
+    fn(x).sum().backward(retain_graph=True)
+
+
 def test_every_name_has_a_test():
     names = {*private.PATHS, *private.__all__}
     own = (n for n, f in vars(private).items() if getattr(f, "__module__", "") == private.__name__)

@@ -130,6 +130,7 @@ class _Graph(Fork):
         node, *others = {result.grad_fn for result in made} - {None} or [None]
         if others:
             raise UnsupportedError("Inductor gives results that are views of one another")
+        private.donate_nothing(node)
         results = [r.clone() if k in saved else r.detach() for k, r in enumerate(made)]
         state = _State(node, owner, [*map(_layout_of, arguments)], [*map(_layout_of, made)])
         return [*results, *copies], state

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import idxc
 
+pytestmark = pytest.mark.ci
 T, F64 = torch.tensor, torch.float64
 
 
@@ -43,7 +44,6 @@ def test_logarithms_of_powers_and_the_peaks_of_a_cosine_are_exact(dtype):
     check_exact_points(lambda fn: idxc.compile(fn, pure=True), dtype)
 
 
-@pytest.mark.ci
 def test_those_points_are_exact_on_a_gpu(target):
     check_exact_points(lambda fn: idxc.compile(fn, pure=True, target=target), torch.float32, gpu())
 
@@ -66,7 +66,6 @@ def test_a_long_mean_on_a_gpu(target):
     assert_close(mean(x.to(gpu()), index.to(gpu())).cpu(), T(0.1), rtol=3e-7, atol=0)
 
 
-@pytest.mark.ci
 @pytest.mark.parametrize("dtype", [torch.float32, F64], ids=str)
 @pytest.mark.parametrize(
     "shape, dim", [((1,), 0), ((1, 16), 0), ((4, 1), 1)], ids=["narrow", "wide", "bundled"]
@@ -104,14 +103,12 @@ def normalised(x):
     ]
 
 
-@pytest.mark.ci
 def test_norms_of_equal_values_are_zero():
     fn = idxc.compile(normalised, pure=True)
     for value in (30.1, 0.1, 12345.678):
         assert not any(result.any() for result in fn(torch.full((5, 4, 191), value)))
 
 
-@pytest.mark.ci
 def test_the_hessian_of_a_norm_at_zero_is_not_zero():
     def energy(p):
         return p[T([0, 1])].norm(dim=1).square().sum()
@@ -132,7 +129,6 @@ def test_an_infinite_slope_stays_in_its_own_column():
     same(idxc.jacobian(lambda x: x[0].sqrt() + 3 * x[1], T([0.0, 2])), T([math.inf, 3]))
 
 
-@pytest.mark.ci
 def test_so_does_any_other_pole_or_overflow():
     def fn(x):
         a, b, c = x
@@ -145,7 +141,6 @@ def test_so_does_any_other_pole_or_overflow():
     same(idxc.jacobian(fn, T([0.0, 2, 4])), T(wanted))
 
 
-@pytest.mark.ci
 def test_a_tangent_that_comes_to_zero_is_still_differentiated():
     x = T([0.0, 2], requires_grad=True)
     found = idxc.jacobian(lambda x: x[0].square() * x[1], x)
@@ -172,7 +167,6 @@ def test_a_number_is_promoted_by_the_default_dtype(default_dtype):
         same(fn(t, i), T([dtype == F64] * 2))
 
 
-@pytest.mark.ci
 @pytest.mark.parametrize("dtype", [F64, torch.float32], ids=str)
 @pytest.mark.parametrize("way", [compiled, lambda fn: idxc.compile(fn, pure=True)])
 def test_so_is_a_number_that_varies(way, dtype, default_dtype):

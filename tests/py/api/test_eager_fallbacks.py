@@ -23,6 +23,8 @@ from torch_geometric.nn import GraphUNet, SAGEConv
 
 import idxc
 
+pytestmark = pytest.mark.ci
+
 
 def backend(fn, **options):
     return torch.compile(fn, backend="idxc", options={"rest": "eager", **options})
@@ -100,7 +102,6 @@ def relations(x, edges, weights):
     return out, torch.compiler.is_dynamo_compiling()
 
 
-@pytest.mark.ci
 def test_rare_relations_stay_compiled():
     ours, x = backend(relations), torch.randn(6, 2, requires_grad=True)
     before = traces()
@@ -168,13 +169,11 @@ def elements():
     return torch.randn(6, 3), torch.randint(6, (5, 4)), torch.rand(5)
 
 
-@pytest.mark.ci
 @by_dynamo
 def test_a_jacobian_with_an_argument_that_is_not_differentiated(way):
     assert len(runs_with_one_warning(way, element_stiffness, *elements())) <= 1
 
 
-@pytest.mark.ci
 def test_a_sorted_edge_index():
     edges = EdgeIndex(torch.randint(6, (2, 9)), sparse_size=(6, 6)).sort_by("col")[0]
     found = runs_with_one_warning(backend, SAGEConv(2, 2), torch.randn(6, 2), edges, warm_calls=2)
@@ -244,7 +243,6 @@ def test_a_bug_of_idxcs_is_raised(way, monkeypatch):
         way(gather)(torch.ones(3), IDS)
 
 
-@pytest.mark.ci
 @by_dynamo
 def test_dual_numbers_through_a_training_batch_norm(way):
     def step(x, tangent):

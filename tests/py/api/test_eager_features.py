@@ -13,7 +13,7 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn.models.tgn import IdentityMessage, LastAggregator, TGNMemory
 
-pytestmark = pytest.mark.usefixtures("interpreted")
+pytestmark = [pytest.mark.ci, pytest.mark.usefixtures("interpreted")]
 
 
 def backend(**keywords):

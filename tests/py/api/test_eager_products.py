@@ -11,6 +11,7 @@ from backend_checks import step, widened
 
 import idxc
 
+pytestmark = pytest.mark.ci
 ci, long = pytest.mark.ci, pytest.mark.long
 NODES, EDGES, DEPTH, WIDTH = 10, 200, 32, 16
 GENERATOR = torch.Generator().manual_seed(0)

@@ -6,6 +6,7 @@ from backend_triton import DEVICE
 
 import idxc
 
+pytestmark = pytest.mark.ci
 ci, long = pytest.mark.ci, pytest.mark.long
 
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import idxc
 import idxc.scatter
 
+pytestmark = pytest.mark.ci
 IDS, OTHERS = torch.tensor([0, 3, 3, 5, 1]), torch.tensor([2, 2, 4, 0, 6])
 WAYS = {
     "backend": lambda fn: torch.compile(fn, backend="idxc"),
@@ -151,7 +152,6 @@ def test_a_result_is_changed_in_place(is_inside):
     same_as_eager(program)
 
 
-@pytest.mark.ci
 def test_the_result_of_gatv2_is_changed_in_place():
     from torch_geometric.nn import GATv2Conv
 
@@ -173,7 +173,6 @@ def test_scatter_max_into_out():
     same_as_eager(program)
 
 
-@pytest.mark.ci
 def test_a_scatters_gradient_does_not_hold_its_source():
     def slope(x, i):
         energy = idxc.scatter.scatter_max(x, i, dim_size=2)[0].sin().sum()

@@ -22,7 +22,7 @@ F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 def check(record_property):
     def check(findings):
         findings = list(findings)
-        record_property("worst ratio", max(findings, key=lambda finding: finding.ratio))
+        record_property("worst ratio", str(max(findings, key=lambda finding: finding.ratio)))
         assert not (faults := [f for f in findings if f.is_fault]), "\n".join(map(str, faults))
 
     return check

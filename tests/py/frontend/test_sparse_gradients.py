@@ -168,7 +168,7 @@ def test_the_rest_still_goes_to_inductor():
     ours = compiled(function, rest="inductor")
     assert_eagers(ours, function)
     names = [event.name for event in profiled(lambda: gradients(ours, *arguments()))]
-    assert names.count("Inductor") == 2 and names.count("idxc::sort") == 1
+    assert names.count("CompiledFunction") == 2 and names.count("idxc::sort") == 1
 
 
 def test_dense_lookups_in_a_large_table_make_one_scatter():

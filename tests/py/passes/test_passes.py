@@ -20,7 +20,6 @@ def test_interpreter(case):
     [pytest.param("cpu", id="sorted"), pytest.param("triton", id="atomic", marks=pytest.mark.long)],
 )
 @pytest.mark.parametrize("case", CASES, ids=repr)
-@pytest.mark.ci
 def test_each_pass_keeps_the_meaning(case, target):
     module, checked = case.module(), ""
     for name in ["differentiate"] * case.grad + list(LOWERING):

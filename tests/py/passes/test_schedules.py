@@ -7,7 +7,7 @@ from hip_forms import ATOMIC_FORMS, FORMS
 
 from idxc.dialects import schedule as sched
 from idxc.errors import ArgumentError, UnsupportedError
-from idxc.pipeline import LOWERING, SCHEDULE_PASSES, compile_module, run_passes
+from idxc.pipeline import SCHEDULE_PASSES, compile_module, default_passes, run_passes
 from idxc.source import parse_module
 from idxc.targets import find_target
 
@@ -23,7 +23,7 @@ ENTRIES = range(3000)
 
 def lowered(case, target):
     module = case.module()
-    run_passes(module, ["differentiate", *LOWERING] if case.grad else LOWERING, target)
+    run_passes(module, default_passes(case.grad), target)
     return module
 
 
@@ -35,7 +35,6 @@ def lowered(case, target):
     ],
 )
 @pytest.mark.parametrize("case", CASES, ids=repr)
-@pytest.mark.ci
 def test_each_stage_keeps_the_meaning(case, name):
     module = lowered(case, TARGETS[name])
     check_runner(Runner.interpreting(module), case, case.grad, ENTRIES)

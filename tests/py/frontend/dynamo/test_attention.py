@@ -46,5 +46,5 @@ def test_the_layers_are_idxcs_and_a_large_table_gets_one_gradient():
     run = torch.compile(residual, backend="idxc")
     check_orders(run, residual, arguments, orders=1)
     names = [event.name for event in profiled(lambda: run(*arguments).sum().backward())]
-    assert not {"Inductor", "aten::mm"} & {*names}
+    assert not {"CompiledFunction", "aten::mm"} & {*names}
     assert sum("scatter_add" in name for name in names) == 1
