@@ -136,7 +136,7 @@ def test_a_custom_function_gives_forces_at_each_size(way):
 
 @pytest.mark.parametrize(
     "rest",
-    [pytest.param("eager", marks=pytest.mark.ci), pytest.param("inductor", marks=pytest.mark.long)],
+    ["eager", pytest.param("inductor", marks=pytest.mark.long)],
 )
 def test_a_temporal_network_updates_its_memory(rest):
     def scenario(compile):

@@ -213,7 +213,7 @@ def sparse_rows(table, w, bias):
     [
         (layered, "pure"),
         (sparse_rows, "pure"),
-        pytest.param(convolved, "backend", marks=pytest.mark.ci),
+        (convolved, "backend"),
     ],
 )
 def test_second_derivatives_start_from_the_old_values(fn, way):
@@ -298,7 +298,7 @@ def convolved_branches(x, y):
 
 @pytest.mark.parametrize(
     ("fn", "way"),
-    [(branches, "pure"), pytest.param(convolved_branches, "backend", marks=pytest.mark.ci)],
+    [(branches, "pure"), (convolved_branches, "backend")],
 )
 def test_an_unused_result_takes_no_part(fn, way):
     def program(compile_):

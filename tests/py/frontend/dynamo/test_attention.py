@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from any_order import check_orders, derivatives, floats
 from backend_checks import fresh_dynamo, profiled  # noqa: F401
 
-from idxc.frontend.execute import attention
+from idxc.frontend.execute import attention, steps  # noqa: F401 (which must see the real op)
 
 LENGTH = 6
 CAUSAL = torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.bool).tril()
