@@ -1,6 +1,7 @@
 """Random torch programs, by each way in, against eager. `support/torch_programs` writes them."""
 
 import pytest
+import torch
 from torch_programs.compare import find_mismatch
 from torch_programs.generate import builds_kernels, write_program
 
@@ -12,6 +13,9 @@ def seeds(short, in_ci, long):
 
 def check(source, builds):
     mismatch = find_mismatch(source, builds)
+    is_view = "ApplyTemplateBackward is a view" in str(mismatch)
+    if is_view and "register_hook" in source and torch.__version__ < "2.13":
+        pytest.xfail("there Dynamo makes a hook an autograd.Function, whose result is a view")
     assert not mismatch, f"{mismatch}\n\n{source}\n`python -m torch_programs --help` can shrink it."
 
 
