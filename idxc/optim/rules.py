@@ -40,18 +40,22 @@ def rowwise_adagrad(w: Term, g: Term, old: Term, *numbers: Term, decays: bool) -
     return [w - scale.reshape([*new.shape, *[1] * (g.rank - 1)]) * g, new]
 
 
+def _moments(
+    g: Term, mean: Term, square: Term, mean_share: Term, square_share: Term
+) -> tuple[Term, Term]:
+    return mean + (g - mean) * mean_share, square + (g * g - square) * square_share
+
+
 def adam(w: Term, g: Term, mean: Term, square: Term, *numbers: Term) -> list[Term]:
     rate, sign, mean_share, square_share, eps = numbers
-    g = g * sign
-    mean, square = mean + (g - mean) * mean_share, square + (g * g - square) * square_share
+    mean, square = _moments(g * sign, mean, square, mean_share, square_share)
     return [w - rate * (mean / (apply("sqrt", square) + eps)), mean, square]
 
 
 def adamw(w: Term, g: Term, mean: Term, square: Term, *rest: Term, amsgrad: bool) -> list[Term]:
     """Under `amsgrad` there is a third state, the largest mean square so far."""
     *peaks, rate, sign, mean_share, square_share, eps, kept, correction = rest
-    g = g * sign
-    mean, square = mean + (g - mean) * mean_share, square + (g * g - square) * square_share
+    mean, square = _moments(g * sign, mean, square, mean_share, square_share)
     peaks = [apply("maximum", peak, square) for peak in peaks]
     spread = apply("sqrt", peaks[0] if amsgrad else square) / correction + eps
     return [w * kept - rate * (mean / spread), mean, square, *peaks]
