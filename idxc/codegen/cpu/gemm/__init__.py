@@ -22,6 +22,8 @@ _PARTS = (
     "schedule",
     "tasks",
     "launch",
+    "zeros",
+    "entry",
 )
 
 
