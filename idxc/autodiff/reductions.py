@@ -133,7 +133,8 @@ def extremum_jvp(r: Reduction, tangents: Sequence[Tangent]) -> SSAValue:
     wins = r.each("or", r.each("eq", values, r.spread(r.op.result)), r.each("ne", values, values))
     if len(values) == 2 and is_no_tie(values[0]):
         wins[0] = b.full_like(wins[0], False)
-    ties = b.cast(b.apply("maximum", r.count(wins), 1), wide)
+    # Counted in floats, which fill the same vector lanes as the values that they divide.
+    ties = b.apply("maximum", r.reduce("add", [b.cast(win, wide) for win in wins]), 1)
     shared = r.sum_where(wins, [None if t is None else b.cast(t, wide) for t in tangents])
     return b.cast(b.apply("div", shared, ties), r.op.dtype)
 

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
+from idxc.dialects.elementwise import ElementwiseOp, StoredOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
 from idxc.dialects.shapes import BroadcastOp, PermuteOp
@@ -25,6 +26,7 @@ from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
 
 MAX_TINY_WORK = 1 << 21  # multiply-adds
+MAX_GATHERED_DEPTH = 3  # elementwise ops
 MIN_BLAS_SIDE = 128  # from which a GPU's product is bound by its arithmetic, and not by memory
 
 
@@ -67,7 +69,15 @@ def _is_gemm(product: Product) -> bool:
     if not product.summed or not matrices:
         return False
     # A matrix times a vector reads each element once, so it is better not to gather it first.
-    return len(matrices) == 2 or not isinstance(matrices[0].value.owner, GatherOp)
+    return len(matrices) == 2 or not _is_gathered(matrices[0].value)
+
+
+def _is_gathered(value: SSAValue, depth: int = 0) -> bool:
+    """Whether it is gathered rows, or little more, as an embedding with padding is."""
+    if isinstance(op := value.owner, ElementwiseOp) and not isinstance(op, StoredOp):
+        is_cheap = depth < MAX_GATHERED_DEPTH and not op.FUNCTION.is_chain
+        return is_cheap and any(_is_gathered(operand, depth + 1) for operand in op.inputs)
+    return isinstance(op, GatherOp)
 
 
 def _roles(product: Product) -> tuple[list[Atom], list[Atom], list[Atom]]:

@@ -31,6 +31,7 @@ from idxc.dialects.shapes import (
 )
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import is_tensor, shape_of
+from idxc.dialects.typical import estimate
 from idxc.passes.fuse.prepare import copy_before
 from idxc.passes.instrumentation import missed
 from idxc.passes.scatter_to_segments import is_keyed, needs_plan
@@ -39,6 +40,7 @@ from idxc.targets import Target
 # Costs are in vector instructions for each element, as the elementwise ops declare them.
 GATHER_COST = 2
 MAX_BROADCAST_COST = 8  # beyond it a value is cheaper to compute at its own, smaller shape
+MAX_COST_IN_EACH_ROW, MANY_ROWS = 5, 256  # so not a division, as of a batch norm's statistics
 MAX_GATHERED_COST = 4  # rows are gathered many times over
 MAX_SCALAR_COST = 12
 MAX_SHARED_COST = 24
@@ -218,7 +220,7 @@ def _store_expensive_scalars(
 def _store_reread_operand(op: Operation, storage: Storage) -> None:
     """These ops read each element many times, so what they read must be cheap."""
     if isinstance(op, BroadcastOp):
-        if storage.work(op.source).cost > MAX_BROADCAST_COST:
+        if storage.work(op.source).cost > _most_broadcast_cost(op, storage):
             _explain_store(op.source, "it is costly, and is then broadcast")
             storage.store(op.source)
     elif isinstance(op, BmmOp):
@@ -234,6 +236,14 @@ def _store_reread_operand(op: Operation, storage: Storage) -> None:
         if too_expensive:
             _explain_store(op.source, "it is costly, and each of its rows is gathered many times")
             storage.store(op.source)
+
+
+def _most_broadcast_cost(op: BroadcastOp, storage: Storage) -> int:
+    """A CPU's loop over a row's features computes again, in each row, what varies along them."""
+    last = max((axis for axis, dim in enumerate(op.shape) if dim != 1), default=0)
+    rows = estimate(product(op.shape[axis] for axis in op.axes), op)
+    is_in_loop = last not in op.axes and rows >= MANY_ROWS and storage.max_scalar_cost < math.inf
+    return MAX_COST_IN_EACH_ROW if is_in_loop else MAX_BROADCAST_COST
 
 
 def _store_pieced_indices(op: Operation, storage: Storage, target: Target) -> None:

@@ -126,8 +126,13 @@ def _slice_of_concat(b: Sweep, op: SliceOp) -> SSAValue | None:
 
 
 def _concat(b: Sweep, op: ConcatOp) -> SSAValue | None:
-    pieces = [piece for piece in op.pieces if shape_of(piece)[op.axis] != 0]
-    return b.concat(pieces, op.axis) if len(pieces) < max(2, len(op.operands)) else None
+    """One that is only a piece of another is not written by itself first."""
+    pieces: list[SSAValue] = []
+    for piece in (piece for piece in op.pieces if shape_of(piece)[op.axis] != 0):
+        inner = piece.owner
+        is_nested = isinstance(inner, ConcatOp) and inner.axis == op.axis and b.is_only_use(piece)
+        pieces += inner.pieces if isinstance(inner, ConcatOp) and is_nested else [piece]
+    return b.concat(pieces, op.axis) if len(pieces) < 2 or pieces != [*op.pieces] else None
 
 
 def _unit_broadcast(b: Sweep, op: BroadcastOp) -> SSAValue | None:

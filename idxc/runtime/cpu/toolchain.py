@@ -38,6 +38,7 @@ _OPTIONAL = (
     ("-fno-trapping-math",),
     ("-fno-tree-loop-distribute-patterns",),  # or a row in registers becomes a call to memset
     ("-fno-thread-jumps",),  # or selects on one condition become branches, and the loop scalar
+    ("-fno-tree-pre",),  # or a test of a select's result becomes a branch, with the same effect
     *((flag,) for flag in _INTERLEAVING),
 )
 _PROBE = """
