@@ -35,7 +35,7 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
 from idxc.dialects.kernels import RegionOp, inputs_of
 from idxc.dialects.scan import CumsumOp
-from idxc.dialects.shapes import ConcatOp, DenseReduceOp
+from idxc.dialects.shapes import BroadcastOp, ConcatOp, DenseReduceOp, SumOp, ViewOp
 from idxc.dialects.types import SizeType, dtype_of
 from idxc.dialects.volatile import SnapshotOp, drop_snapshots, volatile_of
 from idxc.errors import InvalidModuleError
@@ -121,6 +121,35 @@ def _recurrent_states(forward_ops: list[Operation], needed: set[Operation]) -> s
     return found
 
 
+def _slow_values(forward_ops: list[Operation], needed: set[Operation]) -> set[SSAValue]:
+    """Dense values that take a slow function to compute again, and that eager keeps too.
+
+    One is a GEMM's operand, such as an activation. The other is a softmax's exponentials, which
+    take the place of its scores.
+    """
+    written, found = _gemm_operands(forward_ops) & _gemm_operands([*needed]), set[SSAValue]()
+    slow, gathered = set[SSAValue](), set[SSAValue]()
+    for op in forward_ops:
+        is_inlined = isinstance(op, ElementwiseOp | ViewOp | ConcatOp)
+        if isinstance(op, GatherOp) or (is_inlined and not gathered.isdisjoint(op.operands)):
+            gathered.update(op.results if dtype_of(op.results[0]).is_float else ())
+        if not is_inlined or op not in needed or op.results[0] in gathered:
+            continue
+        if isinstance(op, ElementwiseOp) and _is_summed_exponential(op):
+            found.add(op.result)
+        elif isinstance(op, ElementwiseOp) and op.FUNCTION.is_chain:
+            slow.add(op.result)
+        elif not isinstance(op, BroadcastOp) and not slow.isdisjoint(op.operands):
+            slow.add(op.results[0])
+    return found | {value for value in slow & written if isinstance(value.owner, ElementwiseOp)}
+
+
+def _is_summed_exponential(op: ElementwiseOp) -> bool:
+    users = [use.operation for use in op.result.uses]
+    is_shared = any(isinstance(user, ElementwiseOp) and user.function == "div" for user in users)
+    return op.function == "exp" and is_shared and any(isinstance(user, SumOp) for user in users)
+
+
 def _gemm_operands(ops: list[Operation]) -> set[SSAValue]:
     gemms = (op for op in ops if isinstance(op, BmmOp) and not op.unrolled)
     return {value for op in gemms for value in op.operands}
@@ -176,6 +205,7 @@ def _split(
     hidden = sources - at_hand - set(joint.args)
     chosen = _better_to_save(forward_ops, needed, hidden, gradients)
     chosen |= _recurrent_states(forward_ops, needed)
+    chosen |= _slow_values(forward_ops, needed)
     if saves_operands:
         chosen |= _computed_operands(forward_ops) & _gemm_operands(list(needed))
     if chosen:

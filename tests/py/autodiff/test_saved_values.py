@@ -82,7 +82,7 @@ def test_training_on_forces_makes_as_many_products_as_eager(monkeypatch):
     def counting(function, target):
         count = str(function).count("idx.bmm")
         run = load(function, target)
-        return lambda *given: products.append(count) or run(*given)
+        return lambda *given, **named: products.append(count) or run(*given, **named)
 
     def energy(x, w, i, j):
         return ((x[j] - x[i]) @ w).sin().sum()

@@ -13,7 +13,7 @@ ONE = 4 * ROWS * WIDTH
 def layers(x, w, i):
     x = x[i]
     for _ in range(6):
-        x = (x @ w).sin()
+        x = (x @ w).abs()
     return x.sum()
 
 
