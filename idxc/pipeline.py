@@ -21,6 +21,8 @@ from idxc.passes.base import IdxPass
 from idxc.passes.before_derivatives.assume_sizes import AssumeSizes
 from idxc.passes.before_derivatives.defer_softmax import DeferSoftmax
 from idxc.passes.before_derivatives.join_lookups import JoinLookups
+from idxc.passes.before_derivatives.join_types import JoinTypes
+from idxc.passes.before_derivatives.skip_unread_rows import SkipUnreadRows
 from idxc.passes.cache_plans import CachePlans
 from idxc.passes.differentiate import Differentiate, Jvp
 from idxc.passes.drop_cofactors import DropCofactors
@@ -54,7 +56,9 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
 
 _phase(NameSizes)  # which reading a module runs
 # The rewrites that derivatives should follow. They are the same for every target.
-EARLY_PASSES = _phase(AssumeSizes, DeferSoftmax, MoveProducts, JoinLookups)
+EARLY_PASSES = _phase(
+    AssumeSizes, JoinTypes, DeferSoftmax, MoveProducts, SkipUnreadRows, JoinLookups
+)
 DERIVATIVE_PASSES = _phase(LookupsToGathers, Differentiate, Jvp)
 _CLEANING = _phase(DropCofactors, RequireSizes, Simplify)
 # These choose how each GEMM and scatter runs, and make the plans for that.

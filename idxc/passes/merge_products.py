@@ -46,7 +46,7 @@ class MergeProducts(IdxPass):
         for function in functions(module) if target.architecture.pays_for_launches else ():
             merger = _Merger()
             for op in reversed(_open_ops(function)):
-                if _is_sum(op.results) and not _is_inner_sum(op.results[0]):
+                if is_sum(op.results) and not is_inner_sum(op.results[0]):
                     merger.merge_terms(op.results[0])
             erase_dead_ops(function.body.block)
             for siblings in _siblings(_open_ops(function)):
@@ -64,13 +64,13 @@ def _is_plain(op: object) -> bool:
     return isinstance(op, BmmOp) and op.plan is None and not op.unrolled
 
 
-def _is_sum(values: Sequence[SSAValue]) -> bool:
+def is_sum(values: Sequence[SSAValue]) -> bool:
     return any(isinstance(v.owner, ElementwiseOp) and v.owner.function == "add" for v in values)
 
 
-def _is_inner_sum(value: SSAValue) -> bool:
+def is_inner_sum(value: SSAValue) -> bool:
     user = value.get_user_of_unique_use()
-    return _is_sum([value]) and user is not None and _is_sum(user.results)
+    return is_sum([value]) and user is not None and is_sum(user.results)
 
 
 def _elements(value: SSAValue) -> int:
@@ -155,7 +155,7 @@ class _Merger:
         self.joined: dict[tuple[Sequence[SSAValue], int], SSAValue] = {}
 
     def merge_terms(self, total: SSAValue) -> None:
-        terms = list(_terms_of(total))
+        terms = list(terms_of(total))
         gemms = (v.owner for v in terms if isinstance(v.owner, BmmOp) and v.has_one_use())
         candidates = (_Member(op, k) for op in gemms if _is_plain(op) for k in [*op.summed()][:1])
         assert isinstance(total, OpResult)
@@ -232,11 +232,11 @@ class _Merger:
         return build.bmm(operands[0], operands[1], members[0].op.layout, bias=bias)
 
 
-def _terms_of(total: SSAValue) -> Iterator[SSAValue]:
+def terms_of(total: SSAValue) -> Iterator[SSAValue]:
     pending = [total]
     while pending:
         value = pending.pop()
-        if isinstance(value, OpResult) and (value is total or _is_inner_sum(value)):
+        if isinstance(value, OpResult) and (value is total or is_inner_sum(value)):
             pending += reversed(value.op.operands)
         else:
             yield value

@@ -110,7 +110,7 @@ def _permute(b: Sweep, op: shapes.PermuteOp) -> SSAValue | None:
 def _reshape(b: Sweep, op: shapes.ReshapeOp) -> SSAValue | None:
     before, after, repeated = shape_of(op.source), op.shape, repeated_axes(op.source)
     dropped, added = repeated & unit_axes(before), unit_axes(after)
-    for old, new in _regrouping(before, after) if repeated else ():
+    for old, new in regrouping(before, after) if repeated else ():
         if old <= repeated:
             dropped, added = dropped | old, added | new
     if not (dropped or added):
@@ -119,7 +119,7 @@ def _reshape(b: Sweep, op: shapes.ReshapeOp) -> SSAValue | None:
     return b.broadcast(small, after, sorted(added))
 
 
-def _regrouping(before: Sequence[Dim], after: Sequence[Dim]) -> list[tuple[set[int], set[int]]]:
+def regrouping(before: Sequence[Dim], after: Sequence[Dim]) -> list[tuple[set[int], set[int]]]:
     """The runs of axes, units aside, that a reshape turns into one another."""
     old, new = (
         {size: end for end, size in enumerate(accumulate(shape, mul, initial=1))}
