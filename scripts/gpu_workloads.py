@@ -225,7 +225,7 @@ def enter_model(contest: Contest, name: str, device: str, contenders: Sequence[s
 
     def check(who: str, run: Any, train: Any) -> None:
         error = models.relative_error(run, example, batches[0]) if who in OURS else 0
-        assert error < models.TOLERANCE, f"the relative error is {error:.1e}"
+        assert error < example.tolerance, f"the relative error is {error:.1e}"
         for _ in batches:
             train()
 

@@ -17,11 +17,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import idxc
 from idxc import torch_private as private
-from idxc.bench import plot
+from idxc.bench import plot, zoo
 from idxc.bench.harness import (
+    blas_rate,
     describe_machine,
     in_float64,
     keep_freed_memory,
@@ -30,11 +32,13 @@ from idxc.bench.harness import (
     time_in_turns,
     worst_error,
 )
-from idxc.bench.zoo import FAMILIES, MODELS
-from idxc.bench.zoo.example import Example, MissingLibraryError
+from idxc.bench.zoo import projects
+from idxc.bench.zoo.example import FRESH_BATCHES, Example, MissingLibraryError
 from idxc.errors import IdxcError
 
-TOLERANCE = 1e-3
+FAMILIES = {"projects": projects.MODELS, **zoo.FAMILIES}
+MODELS = projects.MODELS | zoo.MODELS
+RATE = 1e-9  # so small that every contender keeps working on the same numbers
 OURS, TITLE = "idxc", "idxc, whole training steps: "
 
 
@@ -43,6 +47,7 @@ class Result:
     error: float
     milliseconds: dict[str, float]
     peak_bytes: dict[str, int]
+    gemm_milliseconds: float  # of eager's products, at the rate of a large one in the BLAS
 
     @property
     def speed_up(self) -> float:
@@ -54,16 +59,19 @@ class Result:
         return self.peak_bytes[OURS] / self.peak_bytes["eager"]
 
 
-def outputs_and_gradients(run: Callable[..., Tensor], model: nn.Module, args: Any) -> list[Tensor]:
+def outputs_and_gradients(run: Callable[..., Any], model: nn.Module, args: Any) -> list[Tensor]:
     """The output, and the gradient of each parameter and input for one fixed cotangent."""
-    output = run(*args)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        output = torch.cat([each.flatten() for each in private.tree_leaves(run(*args))])
     cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-    sources = [t for t in (*model.parameters(), *private.tree_leaves(args)) if t.requires_grad]
+    given = (*model.parameters(), *private.tree_leaves(args))
+    sources = [t for t in given if isinstance(t, Tensor) and t.requires_grad]
     gradients = torch.autograd.grad(output, sources, cotangent.to(output), materialize_grads=True)
     return [output.detach(), *(gradient.to_dense() for gradient in gradients)]
 
 
-def relative_error(run: Callable[..., Tensor], example: Example, args: Any) -> float:
+def relative_error(run: Callable[..., Any], example: Example, args: Any) -> float:
     """The worst over the output and every gradient, against eager: in float64, if it can."""
     model = example.model
     if example.runs_in_float64:
@@ -72,23 +80,40 @@ def relative_error(run: Callable[..., Tensor], example: Example, args: Any) -> f
     else:
         wanted = outputs_and_gradients(model, model, args)
     found = outputs_and_gradients(run, model, args)
+    if example.is_clipped:  # In so deep a model, rounding flips a ReLU here and there.
+        found, wanted = (
+            [ts[0], torch.cat([t.flatten() for t in ts[1:]])] for ts in (found, wanted)
+        )
     # Some gradients are zero but for rounding, such as that of a bias under a softmax.
     floor = 1e-3 * max(float(tensor.norm()) for tensor in wanted[1:])
     return worst_error(found, wanted, floor)
 
 
+def _optimisers(example: Example, optim: Any) -> list[torch.optim.Optimizer]:
+    parameters, own = [*example.model.parameters()], getattr(optim, example.optimiser)
+    if not example.is_clipped:
+        return [own(parameters, lr=RATE)]
+    tables = [m.weight for m in example.model.modules() if getattr(m, "sparse", False)]
+    dense = [p for p in parameters if not any(p is table for table in tables)]
+
+    def clip(*_: Any) -> None:
+        nn.utils.clip_grad_norm_(dense, 1.0, foreach=True)
+
+    adam = torch.optim.Adam(dense, RATE, fused=True)
+    adam.register_step_pre_hook(clip)
+    return [adam, own(tables, lr=RATE)] if tables else [adam]
+
+
 def training_step(
-    run: Callable[..., Tensor], example: Example, batches: Sequence[Any], optim: Any = torch.optim
+    run: Callable[..., Any], example: Example, batches: Sequence[Any], optim: Any = torch.optim
 ) -> Callable[[], None]:
-    # So small a rate that every contender keeps working on the same numbers.
-    optimiser = getattr(optim, example.optimiser)(example.model.parameters(), lr=1e-9)
-    feed = cycle(batches)
+    optimisers, feed = _optimisers(example, optim), cycle(batches)
 
     def step() -> None:
-        output = run(*next(feed))
-        nn.functional.mse_loss(output, output.new_zeros(()).expand_as(output)).backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        example.loss(run(*next(feed))).backward()
+        for optimiser in optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
 
     return step
 
@@ -97,7 +122,7 @@ def _inductors_step(example: Example, batches: Sequence[Any]) -> Callable[[], No
     step = training_step(torch.compile(example.model), example, batches)
     patched: Callable[[], None] = private.dynamo_config.patch(dict(example.inductor_settings))(step)
     try:
-        for _ in batches:
+        for _ in batches[:FRESH_BATCHES]:
             patched()
     except (RuntimeError, AssertionError) as error:
         print(f"  Inductor cannot train it: {str(error).strip().splitlines()[0][:100]}")
@@ -105,43 +130,61 @@ def _inductors_step(example: Example, batches: Sequence[Any]) -> Callable[[], No
     return patched
 
 
+def _ours(example: Example, **options: Any) -> Callable[..., Any]:
+    if example.is_pure:
+        pure: Callable[..., Any] = idxc.compile(example.model, pure=True)
+        return pure
+    return torch.compile(example.model, backend="idxc", options=options)
+
+
+def _gemm_seconds(example: Example, args: Any) -> float:
+    with FlopCounterMode(display=False) as counter:
+        counter.mod_tracker.__exit__()  # whose hooks refuse `autograd.grad` inside a model
+        example.loss(example.model(*args)).backward()
+    example.model.zero_grad()
+    return float(counter.get_total_flops()) / blas_rate()
+
+
 def measure(name: str, seconds: float, full: bool = True, rest: str = "inductor") -> Result:
     torch.compiler.reset()
     torch.manual_seed(0)
     example = MODELS[name](full)
     model, batches = example.model, [example.inputs(0) for _ in range(example.batches)]
-    ours: Callable[..., Any] = (
-        idxc.compile(model, pure=True)
-        if example.is_pure
-        else torch.compile(model, backend="idxc", options={"rest": rest})
-    )
+    ours = _ours(example, rest=rest)
     # Dynamo keeps each backend's graphs for a function in one list, which has a limit.
     with private.dynamo_config.patch(recompile_limit=32):
-        error = relative_error(ours, example, batches[0])
-        require_right(name, error, TOLERANCE)
+        checked = _ours(example, rest=rest, fallback_random=True) if example.draws else ours
+        error = relative_error(checked, example, batches[0])
+        require_right(name, error, example.tolerance)
         steps = {"eager": training_step(model, example, batches)}
         steps[OURS] = training_step(
             ours, example, batches, idxc.optim if example.is_sparse else torch.optim
         )
-        for _ in batches:
+        for _ in batches[:FRESH_BATCHES]:
+            steps["eager"]()
             steps[OURS]()
-        if not example.is_pure and (step := _inductors_step(example, batches)):
+        has_inductor = not (example.is_pure or example.is_sparse)
+        if has_inductor and (step := _inductors_step(example, batches)):
             steps["inductor"] = step
-        times = time_in_turns(steps, seconds)
+        # Each contender is at the same batch.
         peaks = {who: peak_bytes(step) for who, step in steps.items()}
-    return Result(error, {who: 1e3 * taken for who, taken in times.items()}, peaks)
+        times = time_in_turns(steps, seconds)
+    milliseconds = {who: 1e3 * taken for who, taken in times.items()}
+    return Result(error, milliseconds, peaks, 1e3 * _gemm_seconds(example, batches[0]))
 
 
 def _row(name: str, result: Result) -> str:
     times = [result.milliseconds.get(who) for who in ("eager", "inductor", OURS)]
     columns = "".join(f"{ms:9.2f}" if ms else f"{'-':>9}" for ms in times)
-    return f"{name:20}{columns}{result.speed_up:8.2f}x{result.memory_ratio:8.2f}x"
+    ratios = f"{result.speed_up:8.2f}x{result.memory_ratio:8.2f}x"
+    return f"{name:20}{columns}{result.gemm_milliseconds:9.2f}{ratios}"
 
 
 def _run(names: Sequence[str], seconds: float, rest: str) -> dict[str, Result]:
     """A model whose library is missing is skipped, unless it was asked for by name."""
     results: dict[str, Result] = {}
-    print(f"{'ms per step':20}{'eager':>9}{'inductor':>9}{OURS:>9}{'speed':>9}{'memory':>9}")
+    titles = "eager", "inductor", OURS, "GEMMs", "speed", "memory"
+    print(f"{'ms per step':20}{''.join(f'{title:>9}' for title in titles)}")
     for family, members in FAMILIES.items():
         for name in (name for name in members if not names or {family, name} & {*names}):
             try:

@@ -8,11 +8,15 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from idxc.errors import ToolchainError
 
 FRESH_BATCHES = 8
+
+
+def mean_square(output: Tensor) -> Tensor:
+    return nn.functional.mse_loss(output, output.new_zeros(()).expand_as(output))
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,11 @@ class Example:
     inputs: Callable[[int], tuple[Any, ...]]
     batches: int = 1  # that are timed in turn, so that several mean changing indices
     runs_in_float64: bool = True
+    loss: Callable[[Any], Tensor] = mean_square
+    tolerance: float = 1e-3
+    draws: bool = False  # random numbers
     optimiser: str = "SGD"  # of `torch.optim` for the peers, and of `idxc.optim` if it is sparse
+    is_clipped: bool = False  # its dense parameters have clipping and torch's fused Adam instead
     is_sparse: bool = False
     is_pure: bool = False  # Dynamo cannot read it, so it goes through `idxc.compile(pure=True)`
     inductor_settings: Mapping[str, bool] = field(default_factory=dict)  # Dynamo's; idxc gets none

@@ -8,8 +8,9 @@ import torch
 from backend_checks import compiled, fresh_dynamo, indexing_ops  # noqa: F401
 from torch import nn
 
+import idxc
 from idxc.bench import models
-from idxc.bench.zoo import FAMILIES
+from idxc.bench.zoo import FAMILIES, projects
 from idxc.bench.zoo import MODELS as ZOO
 from idxc.bench.zoo.example import Example
 from idxc.bench.zoo.graphs import RELATIONS, graph_network, relations
@@ -90,6 +91,21 @@ def test_other_layers(name):
     assert indexing_ops(check_three_sizes(example)) == []
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.ci if name == "topk_pool" else pytest.mark.long)
+        for name in projects.MODELS
+    ],
+)
+def test_a_project_is_one_graph(name):
+    example = projects.MODELS[name](False)
+    ours = torch.compile(example.model, backend="idxc", options={"fallback_random": True})
+    for step in range(3):
+        assert models.relative_error(ours, example, example.inputs(step)) < example.tolerance
+    assert not idxc.explain(example.model, *example.inputs(0)).breaks
+
+
 @pytest.mark.parametrize("name", ["gcn", pytest.param("gat", marks=pytest.mark.long)])
 def test_a_whole_graph_with_sizes_that_depend_on_data(name):
     example = MODELS[name](False)
@@ -128,7 +144,7 @@ def test_the_error_measure_sees_a_wrong_gradient():
         output = example.model(*args)
         return 1.01 * output - 0.01 * output.detach()
 
-    assert models.relative_error(wrong, example, example.inputs(0)) > models.TOLERANCE
+    assert models.relative_error(wrong, example, example.inputs(0)) > 1e-3
 
 
 @pytest.mark.long
@@ -140,14 +156,14 @@ def test_the_benchmark_measures_every_contender():
 
 def test_the_benchmark_skips_a_missing_library_unless_its_model_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch_geometric", None)
-    monkeypatch.setitem(FAMILIES, "graphs", {"gcn": ZOO["gcn"]})
+    monkeypatch.setitem(models.FAMILIES, "graphs", {"gcn": ZOO["gcn"]})
     assert models.main(["graphs"]) == 0
     assert "skipped: this model needs torch-geometric" in capsys.readouterr().out
     assert models.main(["gcn"]) == 1
 
 
 def test_the_benchmark_writes_its_figures_and_its_plot(monkeypatch, tmp_path, capsys):
-    result = models.Result(0, {"eager": 6, "idxc": 2, "inductor": 5}, {"eager": 4, "idxc": 1})
+    result = models.Result(0, {"eager": 6, "idxc": 2, "inductor": 5}, {"eager": 4, "idxc": 1}, 1)
     monkeypatch.setattr(models, "measure", lambda *_, **__: result)
     monkeypatch.setattr(models, "keep_freed_memory", lambda: None)
     table, plot = tmp_path / "new/steps.json", tmp_path / "steps.svg"
