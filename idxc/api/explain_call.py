@@ -20,6 +20,7 @@ from idxc.dialects.locations import set_name
 from idxc.frontend.dynamo.backend import (
     GraphRewriter,
     left_in,
+    options_for,
     split_graph,
     stretches_in,
     uses_inductor,
@@ -62,9 +63,10 @@ def explain_call(
         regions[len(graphs) - 1] = carved.regions
 
     def backend(traced: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        parts, number, first = split_graph(traced, parsed), next(graph_numbers), len(graphs)
+        own = options_for(traced, parsed)
+        parts, number, first = split_graph(traced, inputs, own), next(graph_numbers), len(graphs)
         for stretch, within in stretches_in(parts):
-            rest = "Inductor" if uses_inductor(stretch, within, parsed) else "eager torch"
+            rest = "Inductor" if uses_inductor(stretch, within, own) else "eager torch"
             if stretch.carved.steps:
                 describe(stretch.carved, number, rest)
         if len(graphs) == first:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Self
@@ -139,10 +139,10 @@ class CompiledFunction:
         def call(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
-        def backend(module: GraphModule, inputs: object) -> Any:
+        def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
             for node in module.graph.find_nodes(op="placeholder"):
                 node.meta["name"] = user_name(node.name, function)
-            return compile_with(module, options)
+            return compile_with(module, inputs, options)
 
         return torch.compile(with_own_code(call), backend=backend)
 

@@ -85,6 +85,8 @@ PATHS = {
     "is_profiling": "torch._C._autograd:_profiler_enabled",
     "ProfilerEvent": "torch._C._profiler:_RecordFunctionFast",
     # Recording
+    "read_path": "torch.utils._pytree:key_get",
+    "ItemKey": "torch.utils._pytree:SequenceKey",
     "get_decompositions": "torch._decomp:get_decompositions",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
@@ -116,6 +118,9 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, resolve_name(PATHS[name]))
 
 
+# Where the functions live that only compute on tensors, idxc's own ops among them.
+OPERATOR_MODULES = {"torch", "torch.functional", "torch._refs", "torch._ops.aten"}
+OPERATOR_MODULES |= {"torch._ops.idxc", "torch._C._nn", "torch._C._linalg", "torch._C._special"}
 # Where the functions live that Dynamo's graphs call to work on autograd's graph, or on other ranks.
 STATEFUL_MODULES = "torch._functorch", "torch._C._functorch", "torch.autograd", "torch.distributed"
 # The method of a backward's `ctx` that drops its saved tensors, unless the graph is retained.
@@ -205,6 +210,11 @@ def is_composite(op: OpOverload) -> bool:
 def first_symbol(number: Any) -> Any:
     """A symbolic number's expression as it was made, before torch learnt what it equals."""
     return number.node._expr
+
+
+def rename_size(shape_env: Any, symbol: Any, equal: Any) -> None:
+    """Torch does that by itself only where `equal` does not depend on data."""
+    shape_env._set_replacement(symbol, equal, "idxc")
 
 
 def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

@@ -204,6 +204,16 @@ def test_fakes_and_symbols():
     assert private.UnsupportedOperator(aten.mm.default).func is aten.mm.default
 
 
+def test_sizes_from_data():
+    assert private.read_path([0, (1, 2)], (private.ItemKey(1), private.ItemKey(0))) == 1
+    env = ShapeEnv()
+    first, second = (env.create_unbacked_symint().node.expr for _ in range(2))
+    private.rename_size(env, second, first)
+    assert env.replace(second + 1) == first + 1
+    functions = torch.cat, torch.unique, torch._C._nn.pad, torch.linalg.inv, aten.nonzero
+    assert {function.__module__ for function in functions} <= {*private.OPERATOR_MODULES}
+
+
 def test_modules():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
     parameters, buffers, children = private.members_of(model[0])

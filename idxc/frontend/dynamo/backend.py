@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from operator import getitem
 from typing import Any, NoReturn, cast
@@ -16,24 +16,30 @@ from torch.fx import Graph, GraphModule, Node
 
 from idxc import torch_private as private
 from idxc.errors import IdxcError, UnsupportedError
+from idxc.frontend.dynamo import data_sizes
+from idxc.frontend.dynamo.peek import Peek, sizes_from
+from idxc.frontend.dynamo.rollback import rollback_of
 from idxc.frontend.dynamo.watch import Watch, refuse, unwatched
 from idxc.frontend.execute import inductor, steps
 from idxc.frontend.execute.code import Code
 from idxc.frontend.execute.modes import leaving_blocks
 from idxc.frontend.execute.replay import keeping_earlier_writes
+from idxc.frontend.importer.hints import note_sizes
 from idxc.frontend.locations import source_line
 from idxc.frontend.options import Options
 from idxc.frontend.partition.roles import ANCHORS, producer_of, role_of, value_of
 from idxc.frontend.record.effects import parts_of, plain_tensors
 from idxc.frontend.rules.symbols import SYMBOLIC
-from idxc.frontend.split import hoist_masks, small_counts, sparse_products
+from idxc.frontend.split import hoist, small_counts, sparse_products
 from idxc.frontend.split.checkpoints import checkpointed
-from idxc.frontend.split.cuda_graphs import wants_cuda_graphs
+from idxc.frontend.split.cuda_graphs import asks_for_cuda_graphs, wants_cuda_graphs
 from idxc.frontend.split.nodes import (
     CHECKPOINT,
     SIZE_DEPENDS,
+    bound_by,
     calling,
     example_of,
+    is_tensor_op,
     name_of,
     run_node,
 )
@@ -44,6 +50,8 @@ from idxc.torch_private import dispatch_mode_count, is_traced
 from idxc.torch_private import dynamo as patches
 
 Run = Callable[..., Any]
+MAX_SCRAP_OPS = 64
+MIN_FUSED_OPS = 4  # torch runs fewer in less time than a region's call takes
 
 
 def compile_graph(
@@ -54,7 +62,7 @@ def compile_graph(
 ) -> Run:
     """The entry point that Dynamo calls. `mode` is one of Inductor's."""
     try:
-        return compile_with(graph, Options.parse(options or {}, mode))
+        return compile_with(graph, example_inputs, Options.parse(options or {}, mode))
     except IdxcError as error:
         # Raised now, Dynamo would wrap it in an error of its own, or suppress it.
         return partial(fail, type(error), str(error))
@@ -74,15 +82,16 @@ def watch_strictly(compiled: Run) -> Run:
 
 
 patches.sparse_spellings.update(sparse_products.SPELLINGS)
+patches.oracles.append(Peek())
 installed = patches.install(watch_strictly)
 
 
-def split_graph(graph: GraphModule, options: Options) -> SplitGraph:
+def split_graph(graph: GraphModule, inputs: Sequence[Any], options: Options) -> SplitGraph:
     """A graph for any count is kept only if idxc takes as much of it as it would of the others."""
     if not patches.is_trying_any_size():
-        return _split_with_masks(graph, options)
+        return _split_with_masks(graph, inputs, options)
     small_counts.guard_small_counts(graph)
-    parts = _split_with_masks(graph, options)
+    parts = _split_with_masks(graph, inputs, options)
     if any(left_in(parts)) or any(map(small_counts.was_refused, parts.parts)):
         raise patches.CompileApart
     for stretch, within in stretches_in(parts):
@@ -91,16 +100,28 @@ def split_graph(graph: GraphModule, options: Options) -> SplitGraph:
     return parts
 
 
-def _split_with_masks(graph: GraphModule, options: Options) -> SplitGraph:
-    """Where masks in the graph do harm, it has Dynamo trace the frame again and break at them."""
-    # First, since a count that Dynamo has taken to equal another size is no longer unknown.
-    if patches.is_trying_masks() and hoist_masks.assumes_sizes(graph.graph):
-        raise patches.BreakAtMasks
-    if not hoist_masks.has_unknown_size(graph.graph.nodes):
-        return split(graph, options, private.is_transformed())
-    hoist_masks.leave_what_needs_rows(graph.graph)
-    hoist_masks.apply_masks_first(graph.graph)
-    parts = split(graph, options, private.is_transformed())
+def _split_with_masks(module: GraphModule, inputs: Sequence[Any], options: Options) -> SplitGraph:
+    """Where sizes from data do harm in the graph, it has Dynamo trace again and break at them."""
+    graph, state = module.graph, patches.current_guessing()
+    # A count that Dynamo has taken to equal another size is no longer unknown, but is still bound.
+    if not (data_sizes.has_unknown_size(graph.nodes) or any(map(bound_by, graph.nodes))):
+        return split(module, options, private.is_transformed())
+    repeats: dict[Any, Any] = {}
+    guesses = data_sizes.Guesses(graph, repeats) if state else None
+    if not guesses:
+        if patches.is_trying_masks() and data_sizes.assumes_sizes(graph):
+            raise patches.BreakAtMasks
+        data_sizes.leave_what_needs_rows(graph)
+    given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=False))
+    first = hoist.read_sizes_first(graph, repeats, bool(guesses and guesses.are_inputs_apart))
+    sizes = sizes_from(first, given)
+    note_sizes(private.TracingContext.get().fake_mode.shape_env, sizes)
+    if state and guesses:
+        state.can_be_wrong = guesses.can_be_wrong
+        if guesses.fail_on(sizes):
+            raise patches.BreakAtMasks
+        guesses.unify()
+    parts = split(module, options, private.is_transformed())
     for part in parts.parts if patches.is_trying_masks() else ():
         if isinstance(part, Between):
             is_lost = not (part.reason == SIZE_DEPENDS or name_of(part.node).startswith("_assert"))
@@ -108,14 +129,30 @@ def _split_with_masks(graph: GraphModule, options: Options) -> SplitGraph:
         else:
             is_lost = bool(part.carved.left) or uses_inductor(part, parts, options)
             nodes = part.nodes if is_lost else []
-        if hoist_masks.has_unknown_size(nodes):
-            raise patches.BreakAtMasks
+        if data_sizes.has_unknown_size(nodes):
+            raise patches.BreakAtMasks(f"torch or Inductor would get such a size, at {nodes[0]}")
+    if state and guesses and guesses.can_be_wrong:
+        state.can_be_wrong = True
+        parts.rollback = rollback_of(parts, guesses.add_tests(parts))
     return parts
 
 
+def options_for(graph: GraphModule, options: Options) -> Options:
+    """A scrap, which is a small piece of a call that has graph breaks, is not worth Inductor."""
+    count = sum(node.op.startswith("call") and is_tensor_op(node) for node in graph.graph.nodes)
+    if count > MAX_SCRAP_OPS or options.rest != "inductor" or not patches.is_fragment(graph):
+        return options
+    if options.inductor.keys() - {"fallback_random"} or asks_for_cuda_graphs(options):
+        return options
+    if count < MIN_FUSED_OPS or options.takes_all:
+        return replace(options, rest="eager")
+    return replace(options, rest="eager", takes_all=True, leaves_tuned=True)
+
+
 @progress.stage("reading a graph")
-def compile_with(graph: GraphModule, options: Options) -> Run:
-    parts = split_graph(graph, options)
+def compile_with(graph: GraphModule, inputs: Sequence[Any], options: Options) -> Run:
+    options = options_for(graph, options)
+    parts = split_graph(graph, inputs, options)
     if options.strict and (left := list(left_in(parts))):
         refuse(*left)
     builder = GraphRewriter(partial(compile_stretch, options), refuse if options.strict else None)
@@ -172,6 +209,7 @@ class GraphRewriter:
                     copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.node_copy(parts.module.graph.output_node(), copies.__getitem__)
         forward = leaving_blocks(GraphModule(parts.module, graph).forward, graph)
+        forward = parts.rollback(forward) if parts.rollback else forward
         return unwatched(forward) if self.report else forward
 
     def _between(self, graph: Graph, part: Between, copies: dict[Node, Node]) -> Node:

@@ -13,25 +13,12 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from idxc.frontend.split.nodes import name_of, run_node
-
-_SWITCHES = """
-    _set_grad_enabled _set_fwd_grad_enabled set_inplace_requires_grad_allowed
-    _enter_autocast _exit_autocast _enter_inference_mode _exit_inference_mode
-    _enter_dual_level _exit_dual_level enter_dual_level exit_dual_level
-    _saved_tensors_hooks_disable _saved_tensors_hooks_enable _set_deterministic_algorithms
-    _sdpa_kernel _backend_from_string _exchange_device _maybe_exchange_device
-"""
-
-
-def _is_switch(node: Node) -> bool:
-    name = name_of(node)
-    return node.op == "call_function" and (name in _SWITCHES.split() or name.endswith("_nesting"))
+from idxc.frontend.split.nodes import is_switch, run_node
 
 
 def leaving_blocks(forward: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
     """After an error it runs the switches that remain. Those of later blocks cancel out."""
-    if not (switches := [*filter(_is_switch, graph.nodes)]):
+    if not (switches := [*filter(is_switch, graph.nodes)]):
         return forward
 
     @wraps(forward)

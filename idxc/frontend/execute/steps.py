@@ -216,10 +216,10 @@ def aliasing_test(code: Code, carved: Carved, names: Names) -> str | None:
     tensors = [*written, *(node for node in carved.recording.inputs if node not in written)]
     if not written or len(tensors) == 1:
         return None
-    return f"{code.hold(_share_memory)}({len(written)}, {', '.join(names[n] for n in tensors)})"
+    return f"{code.hold(share_memory)}({len(written)}, {', '.join(names[n] for n in tensors)})"
 
 
-def _share_memory(written: int, *tensors: Tensor) -> bool:
+def share_memory(written: int, *tensors: Tensor) -> bool:
     if is_transformed():
         tensors = tuple(map(torch.func.debug_unwrap, tensors))
     storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]

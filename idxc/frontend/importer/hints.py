@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from idxc.dialects.typical import coarse
 from idxc.frontend.rules.symbols import Symbols
 
-# For each ShapeEnv, the sizes that depend on data, each with the most that it could have been.
+# For each ShapeEnv, the sizes that depend on data, each as it was, or the most that it could be.
 _inherited: WeakKeyDictionary[Any, dict[sympy.Symbol, sympy.Integer]] = WeakKeyDictionary()
 
 
@@ -27,6 +27,11 @@ def hints_for(symbols: Symbols, nodes: Iterable[Node]) -> dict[str, int]:
             note_masks(graph)
     hints = {name: _hint(expr, env) for expr, name in symbols.names.items()}
     return {name: coarse(max(hint, 0)) for name, hint in hints.items() if hint is not None}
+
+
+def note_sizes(shape_env: Any, sizes: dict[sympy.Symbol, int]) -> None:
+    """Those that the traced call's own data gives."""
+    _inherited.setdefault(shape_env, {}).update({s: sympy.Integer(n) for s, n in sizes.items()})
 
 
 def note_masks(graph: Graph) -> None:

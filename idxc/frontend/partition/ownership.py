@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from idxc.frontend.options import Options
 from idxc.frontend.partition.roles import (
@@ -113,6 +114,9 @@ def _leave_repeats_along_masks(nodes: Sequence[Node]) -> None:
         lends = node.target in RULES and not RULES[node.target].reads_first
         # An index gives each row a value of its own, even in a tensor that began as zeros.
         is_source = node.target not in RULES or binds_size(node) or role_of(node) in ANCHORS
+        if is_view(node) and repeated.isdisjoint(node.all_input_nodes):  # such as a slice
+            strides = (stride for tensor in tensors_of(node) for stride in tensor.stride())
+            is_source |= not any(statically_known_true(stride == 0) for stride in strides)
         if is_source or not varying.isdisjoint(node.all_input_nodes[lends:]):
             varying.add(node)
         elif is_view(node) or not any(tensor.requires_grad for tensor in tensors_of(node)):

@@ -99,6 +99,12 @@ def _indexed_axes(node: Node) -> set[int]:
     return set() if is_whole else {given.get("dim", 0) % rank - rank}
 
 
+def _entry_axes(gather: Node, picked: set[int]) -> range:
+    """Of its result, counted from the end. With several indices, all that they could be."""
+    added = gather.meta["val"].dim() - gather.all_input_nodes[0].meta["val"].dim()
+    return range(max(picked) - added if len(picked) == 1 else -MAX_RANK, max(picked) + 1)
+
+
 def _partly_read(graph: Graph, used: Collection[Node], results: Collection[Node]) -> set[Node]:
     """The gathers of which a fused kernel may compute, and so test, only some entries."""
     skipped: dict[Node, set[int]] = {node: set() for node in results}  # axes, from the end
@@ -108,7 +114,7 @@ def _partly_read(graph: Graph, used: Collection[Node], results: Collection[Node]
         every = set(range(-MAX_RANK, 0))
         if isinstance(fake, Tensor) and statically_known_true(fake.numel() == 0):
             axes = every
-        if picked and _tests_indices(node) and min(axes, default=0) <= max(picked):
+        if picked and _tests_indices(node) and not axes.isdisjoint(_entry_axes(node, picked)):
             found.add(node)
         kind = RULES[node.target].kind if node.target in RULES else None
         if kind is not OpClass.ELEMENTWISE and axes:

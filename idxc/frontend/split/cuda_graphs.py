@@ -12,10 +12,15 @@ from idxc.frontend.options import Options
 from idxc.frontend.partition.roles import has_gpu_tensors
 
 
-def wants_cuda_graphs(nodes: Iterable[Node], options: Options) -> bool:
-    """Inductor captures them, so it is then given even a stretch that has nothing to fuse."""
+def asks_for_cuda_graphs(options: Options) -> bool:
     if not options.inductor and private.PATHS["inductor_config"] not in sys.modules:
         return False
-    if not options.inductor.get("triton.cudagraphs", private.inductor_config.triton.cudagraphs):
+    default = private.inductor_config.triton.cudagraphs
+    return bool(options.inductor.get("triton.cudagraphs", default))
+
+
+def wants_cuda_graphs(nodes: Iterable[Node], options: Options) -> bool:
+    """Inductor captures them, so it is then given even a stretch that has nothing to fuse."""
+    if not asks_for_cuda_graphs(options):
         return False
     return options.target not in (None, "cpu") or has_gpu_tensors(nodes)

@@ -19,9 +19,17 @@ from idxc.torch_private import STATEFUL_MODULES, HigherOrderOperator, tree_leave
 SIZE_DEPENDS = "the size of its result depends on data, as with a boolean mask"
 _AUTOGRAD_NAMES = {"_make_dual", "_unpack_dual", "requires_grad_", "detach_", "_set_data"}
 LEFT = "idxc_left"  # in the `meta` of a node that must run as it is written: the reason
+BINDINGS = "unbacked_bindings"  # there too: the sizes from data that the node is the first to know
 CHECKPOINT = "tag_activation_checkpoint"
 _QUERIES = {"_are_functorch_transforms_active", "_log_api_usage_once"}
 _OBSERVERS = {"register_hook", "retain_grad", "grad", "_autograd_grad"}
+_SWITCHES = """
+    _set_grad_enabled _set_fwd_grad_enabled set_inplace_requires_grad_allowed
+    _enter_autocast _exit_autocast _enter_inference_mode _exit_inference_mode
+    _enter_dual_level _exit_dual_level enter_dual_level exit_dual_level
+    _saved_tensors_hooks_disable _saved_tensors_hooks_enable _set_deterministic_algorithms
+    _sdpa_kernel _backend_from_string _exchange_device _maybe_exchange_device
+"""
 
 
 def example_of(node: Node) -> Any:
@@ -32,10 +40,21 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
+def bound_by(node: Node) -> dict[Any, tuple[Any, ...]]:
+    """Each such size's symbol, with the path that leads to it in the node's value."""
+    return node.meta.get(BINDINGS) or {}
+
+
+def is_switch(node: Node) -> bool:
+    """Whether it enters or leaves a `with` block."""
+    name = name_of(node)
+    return node.op == "call_function" and (name in _SWITCHES.split() or name.endswith("_nesting"))
+
+
 def is_given(node: Node) -> bool:
     """Whether it can run first. Dynamo passes a changing float as a tensor, and reads it late."""
     is_read = name_of(node) == "item" and node.all_input_nodes[0].op == "placeholder"
-    is_float = is_read and not node.meta.get("unbacked_bindings")
+    is_float = is_read and not bound_by(node)
     return node.op in ("placeholder", "get_attr") or is_float or name_of(node) in _QUERIES
 
 
@@ -47,7 +66,7 @@ def reason_to_leave(node: Node) -> str | None:
         return f"it is in the body of the higher-order op {name_of(node)}"
     if node.op == "call_module":
         return "it is in a module that Dynamo did not trace"
-    if node.meta.get("unbacked_bindings"):
+    if bound_by(node):
         return SIZE_DEPENDS
     for tensor in tree_leaves([example_of(n) for n in (node, *node.all_input_nodes)]):
         if isinstance(tensor, Tensor) and not is_plain(tensor) and not parts_of(tensor):

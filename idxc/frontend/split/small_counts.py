@@ -33,7 +33,7 @@ _PICK_ONE = "max min amax amin argmax argmin aminmax median nanmedian mode kthva
 
 def guard_small_counts(module: GraphModule) -> None:
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
-    require_rows(size for graph in graphs for node in graph.nodes for size in _doubted(node))
+    require_rows(_counts(size for graph in graphs for n in graph.nodes for size in doubted(n)))
     for size in sizes_in(module.graph.find_nodes(op="placeholder")):
         if size.node.hint < 2:
             bool(size <= MAX_SMALL_COUNT)  # which guards on it
@@ -62,7 +62,7 @@ def _counts(sizes: Iterable[Any]) -> list[SymInt]:
     return [size for size in sizes if isinstance(size, SymInt) and size.node.hint is not None]
 
 
-def _doubted(node: Node) -> Iterator[SymInt]:
+def doubted(node: Node) -> Iterator[SymInt]:
     """The sizes that torch has taken not to be 0 or 1, with no guard, though the result differs."""
     name, operands = name_of(node).partition(".")[0], node.all_input_nodes
     if not operands or not isinstance(first := example_of(operands[0]), Tensor):
@@ -71,13 +71,14 @@ def _doubted(node: Node) -> Iterator[SymInt]:
     if name in ("squeeze", "squeeze_"):
         axes = [axis for axis in others if isinstance(axis, int)]
         is_whole = name == "squeeze_" or not axes or not first.dim()  # its example is squeezed
-        yield from _counts(first.shape if is_whole else (first.shape[axis] for axis in axes))
+        sizes: Iterable[Any] = first.shape if is_whole else [first.shape[axis] for axis in axes]
+        yield from (size for size in sizes if isinstance(size, SymInt))
     elif name in _PICK_ONE.split() or (name in ("getitem", "setitem") and _has_number(node)):
         results = plain_tensors(example_of(node))[:1]
         kept = Counter(str(size) for result in results for size in result.shape)
-        sizes = _counts(first.shape)
-        lost = Counter(map(str, sizes)) - kept
-        yield from (size for size in sizes if str(size) in lost)
+        lost = Counter(map(str, first.shape)) - kept
+        every: Iterable[Any] = first.shape
+        yield from (size for size in every if isinstance(size, SymInt) and str(size) in lost)
 
 
 def _has_number(indexing: Node) -> bool:

@@ -6,7 +6,7 @@ eager. That serves whatever ATen ops cannot say: a hook, a change of grad mode, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -99,6 +99,7 @@ class SplitGraph:
     parts: list[Stretch | Between]
     has_transform: bool
     written: set[int]  # the storages that it may write to
+    rollback: Callable[[Any], Any] | None = None  # wraps its code, if that tests guesses
 
 
 class _TroubleError(Exception):
@@ -147,7 +148,7 @@ def _note_changes(parts: list[Stretch | Between], ends: list[Node]) -> set[int]:
     for part in reversed(parts):
         if isinstance(part, Stretch):
             part.changed_later = {n for n in part.inputs if dynamo.storages_of([n]) & written}
-            written |= dynamo.storages_of(_written_inputs(part))
+            written |= dynamo.storages_of(written_inputs(part))
         else:
             written |= dynamo.storages_of(dynamo.written_by(part.node))
             written.update(*(body.written for body in part.bodies))
@@ -373,6 +374,6 @@ def _is_dense_work(node: Node) -> bool:
     return role_of(node) in (Role.FOREIGN, Role.GEMM) or packet_of(node) in PRODUCTS
 
 
-def _written_inputs(stretch: Stretch) -> list[Node]:
+def written_inputs(stretch: Stretch) -> list[Node]:
     written = {id(write.target.meta["val"]) for write in stretch.recording.writes}
     return [node for k, node in enumerate(stretch.inputs) if id(stretch.arguments[k]) in written]

@@ -2,7 +2,10 @@
 
 from idxc.torch_private.dynamo.any_size import CompileApart, is_trying_any_size
 from idxc.torch_private.dynamo.backends import is_tracing_for_us
+from idxc.torch_private.dynamo.frames import is_fragment
+from idxc.torch_private.dynamo.guesses import assume, current_guessing, oracles
 from idxc.torch_private.dynamo.leftovers import forgetting
+from idxc.torch_private.dynamo.restart import WrongGuessError
 from idxc.torch_private.dynamo.sparse_variables import sparse_spellings
 from idxc.torch_private.dynamo.table import install
 from idxc.torch_private.dynamo.traces import BreakAtMasks, is_trying_masks
@@ -12,10 +15,15 @@ __all__ = [
     "CHECKPOINT_ARGUMENTS",
     "BreakAtMasks",
     "CompileApart",
+    "WrongGuessError",
+    "assume",
+    "current_guessing",
     "forgetting",
     "install",
+    "is_fragment",
     "is_tracing_for_us",
     "is_trying_any_size",
     "is_trying_masks",
+    "oracles",
     "sparse_spellings",
 ]

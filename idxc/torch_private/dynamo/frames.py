@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
 from typing import Any
+
+import torch
 
 from idxc.torch_private.dynamo import names
 from idxc.torch_private.dynamo.backends import backend_in, without_ddp
 
 # The parameters of Dynamo's `_compile` that idxc reads.
-PARAMETERS = "code locals compiler_fn one_graph cache_size frame_state compile_id convert_frame_box"
+PARAMETERS = """
+    code globals locals compiler_fn one_graph cache_size frame_state compile_id convert_frame_box
+"""
+_MACHINERY = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", contextlib.__file__
 
 
 @dataclass(eq=False)
@@ -68,3 +76,15 @@ class Frame:
 def unmarked() -> Any:
     """The strategy of a code object that Dynamo has not given up on."""
     return names.Strategy(names.Action.DEFAULT, names.Action.DEFAULT)
+
+
+def is_fragment(graph: Any) -> bool:
+    """Whether the graph that is being compiled ends at a break, or has a caller that torch runs."""
+    if getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False):
+        return True
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "compile_wrapper":  # where the user's call began
+            return False
+        if not frame.f_code.co_filename.startswith(_MACHINERY):
+            return True
+    return False

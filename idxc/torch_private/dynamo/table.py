@@ -12,7 +12,16 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from idxc.torch_private.dynamo import any_size, calls, failures, marks, names, traces, variables
+from idxc.torch_private.dynamo import (
+    any_size,
+    calls,
+    failures,
+    guesses,
+    marks,
+    names,
+    traces,
+    variables,
+)
 from idxc.torch_private.dynamo import sparse_variables as sparse
 from idxc.torch_private.dynamo.frames import PARAMETERS, unmarked
 from idxc.torch_private.dynamo.patch import Patch, adopt, in_force
@@ -105,6 +114,13 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             "Dynamo breaks at a mask, and gives up on any loop around it. Its setting is global.",
             lambda: isinstance(names.captures_masks, bool),
             uses="captures_masks Unsupported",
+        ),
+        "guesses": Patch(
+            "keep in one graph the sizes that are read from tensors, and branches on them",
+            "Dynamo breaks there, or else asserts what it assumed, and raises where eager runs.",
+            lambda: guesses.probe() and _sets_marks(),
+            uses="evaluate run_fake step captures_numbers Translator set_strategy Strategy Action"
+            " Outcome original_codes",
         ),
         "transforms": Patch(
             "compile a function that is called under torch.func",

@@ -11,14 +11,24 @@ from functools import wraps
 from typing import Any
 
 from idxc import torch_private as private
-from idxc.torch_private.dynamo import any_size, calls, failures, leftovers, limits, marks, names
+from idxc.torch_private.dynamo import (
+    any_size,
+    calls,
+    failures,
+    guesses,
+    leftovers,
+    limits,
+    marks,
+    names,
+    restart,
+)
 from idxc.torch_private.dynamo.backends import is_ours, is_strict
 from idxc.torch_private.dynamo.frames import Frame
 from idxc.torch_private.dynamo.patch import in_force, patched
 
 
 class BreakAtMasks(Exception):
-    """A backend raises it to have the frame traced again, with Dynamo's own settings."""
+    """A backend raises it to have the frame traced again, with fewer sizes from data in it."""
 
 
 _log = logging.getLogger("idxc")
@@ -51,7 +61,9 @@ def _trace(frame: Frame) -> Any:
     counting = limits.counting if "limits" in in_force else _not_counting
     try:
         with leftovers.around_trace(frame), counting(frame) as backend, quiet():
-            return _try_in_turn(frame, backend)
+            outcome = _try_in_turn(frame, backend)
+            is_restarted = restart.is_restarted(frame)
+            return restart.only_when_restarted(frame, outcome) if is_restarted else outcome
     except Exception as error:
         if not is_lenient or frame.must_be_whole or not failures.is_dynamos_own(error):
             raise
@@ -76,22 +88,53 @@ def _try_in_turn(frame: Frame, backend: Callable[..., Any]) -> Any:
 
 
 def _try_masks(frame: Frame, backend: Callable[..., Any]) -> Any:
-    """First with boolean masks and sparse tensors in the graph, and then breaking at them."""
+    """With all sizes from data in the graph, then with only masks, and then breaking at those."""
     if frame.given["one_graph"] or "masks" not in in_force:
         return frame.trace(compiler_fn=backend)
-    try:
-        with (
-            _setting(_trying_masks, not names.captures_masks),
-            private.dynamo_config.patch(capture_dynamic_output_shape_ops=True),
-        ):
-            return frame.trace(compiler_fn=backend)
-    except Exception as error:  # One that idxc did not cause is raised again below.
-        is_apart = isinstance(getattr(error, "inner_exception", None), any_size.CompileApart)
-        if is_apart or (isinstance(error, names.Unsupported) and not frame.must_be_whole):
-            raise
-        _log.debug("tracing again, as Dynamo would: %s", error)
+    is_ours_to_try = not names.captures_masks  # or the user has asked for Dynamo's assertions
+    tries_masks = True
+    with (
+        _setting(_trying_masks, is_ours_to_try),
+        private.dynamo_config.patch(capture_dynamic_output_shape_ops=True),
+    ):
+        if is_ours_to_try and "guesses" in in_force and not restart.is_restarted(frame):
+            state = guesses.Guessing()
+            with _attempt(frame, state), guesses.guessing(state):
+                outcome = frame.trace(compiler_fn=_unless_stuck(backend, state))
+                if not (state.is_stuck and state.reads_numbers):
+                    return restart.restartable(frame, outcome) if state.can_be_wrong else outcome
+            tries_masks = state.reads_numbers or state.can_be_wrong
+        if tries_masks:
+            with _attempt(frame):
+                return frame.trace(compiler_fn=backend)
     with _setting(is_second_try, True):
         return frame.trace(compiler_fn=backend)
+
+
+def _unless_stuck(backend: Callable[..., Any], state: guesses.Guessing) -> Callable[..., Any]:
+    """A break where a number is read comes before a break where it is used, maybe before a loop."""
+
+    @wraps(backend)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if state.is_stuck and state.reads_numbers:
+            raise BreakAtMasks
+        state.is_in_backend = True
+        return backend(*args, **kwargs)
+
+    vars(checked)["_torchdynamo_orig_backend"] = backend
+    return checked
+
+
+@contextmanager
+def _attempt(frame: Frame, state: guesses.Guessing | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # One that idxc did not cause is raised again by the last trace.
+        is_apart = isinstance(getattr(error, "inner_exception", None), any_size.CompileApart)
+        is_skip = isinstance(error, names.Unsupported) and not frame.must_be_whole
+        if is_apart or (is_skip and not (state and state.is_stuck and state.reads_numbers)):
+            raise
+        _log.debug("tracing again, with more breaks: %s", error)
 
 
 @contextmanager

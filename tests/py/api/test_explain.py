@@ -86,16 +86,16 @@ def test_a_masks_count_is_a_number_and_the_headline_has_torchs_share():
 
     x, i = torch.ones(NODES, WIDTH), torch.arange(NODES).repeat(2)
     explanation = idxc.explain(fn, x, i, options={"rest": "eager"})
-    assert "i64[20]" in str(explanation) and not re.search(r"\bN\d", str(explanation))
-    assert explanation.bytes_not_materialised == 2 * 20 * WIDTH * 4
-    ours, torchs = (2 * 20 + 1) * WIDTH * 4 + 100, 20 * 8 + NODES * WIDTH * 12
+    assert "i64[20, 1]" in str(explanation) and not re.search(r"\bN\d", str(explanation))
+    assert explanation.bytes_not_materialised == 2 * 20 * WIDTH * 4 + 20 * 8
+    ours, torchs = (2 * 20 + 1) * WIDTH * 4 + 100 + 20 * 8, 20 * 8 + NODES * WIDTH * 12
     assert explanation.summary.startswith(
-        f"idxc runs 4 of 6 ops, which write {100 * ours // (ours + torchs)}% of eager's bytes"
+        f"idxc runs 5 of 7 ops, which write {100 * ours // (ours + torchs)}% of eager's bytes"
     )
 
 
 def masked(x, i):
-    return x.sort().values[i][i > 3]
+    return x.sort().values[i][i > 3, i[:1] * 0]
 
 
 def test_an_op_left_in_the_graph_has_its_line_and_reason():
@@ -114,6 +114,7 @@ def test_an_op_left_at_a_graph_break_has_its_line_and_reason():
     def squeezed(x, i):
         return x[i[i > 0]].squeeze()
 
+    i = (torch.arange(len(i)) == 0).long()  # One row is not what the trace would guess.
     (place,) = idxc.explain(squeezed, x, i, options={"rest": "eager"}).breaks
     assert re.fullmatch(r"`return .*` at test_explain.py:\d+: .*boolean mask", str(place))
 
@@ -171,7 +172,7 @@ def page_of(text):
 def test_it_draws_itself_in_a_notebook():
     def pick(table, ids):
         rows = table[ids].sin()
-        return rows, table[table[:, 0] > 0]
+        return rows, table[table[:, 0] > 0, ids[:1]]
 
     explanation = idxc.explain(pick, torch.ones(9, 4, requires_grad=True), torch.tensor([1, 3]))
     tags, text = page_of(explanation._repr_html_())

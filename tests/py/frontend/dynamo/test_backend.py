@@ -225,17 +225,17 @@ def masked(x, mask, i):
     return x[mask].sum(0) + x[i]
 
 
-def test_a_boolean_mask_is_left_to_torch():
+def test_a_boolean_mask_is_a_gather():
     x, i = parameter(NODES, WIDTH), edges()[0]
-    ours = compiled(masked, strict=False)
+    ours = compiled(masked)
     for mask in (torch.arange(NODES) % 2 == 0, torch.zeros(NODES, dtype=torch.bool)):
         check(ours, masked, x, mask, i)
 
 
 def test_strict_names_the_op_its_line_and_the_reason():
-    args = parameter(NODES, WIDTH), torch.ones(NODES, dtype=torch.bool), edges()[0]
+    args = parameter(NODES, WIDTH), torch.ones(NODES, dtype=torch.bool), torch.zeros(1).long()
     with pytest.raises(idxc.UnsupportedError, match=r"aten.index.* at test_backend.py:\d+: .*mask"):
-        compiled(masked)(*args)
+        compiled(lambda x, mask, i: x[mask, i])(*args)
 
 
 def test_indexing_under_a_condition_is_reported():
