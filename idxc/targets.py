@@ -78,6 +78,13 @@ class Target:
     atomics: bool = True  # whether the user allows them
     tunes: bool = False  # whether the runtime times a few variants of each kernel on the GPU
 
+    @property
+    def key(self) -> str:
+        """The same text in every process, which a set's order is not."""
+        facts = vars(self.architecture).values()
+        plain = [sorted(map(str, fact)) if isinstance(fact, frozenset) else fact for fact in facts]
+        return repr([self.name, plain, self.atomics, self.tunes])
+
     def can_add_atomically(self, dtype: DType) -> bool:
         return self.atomics and atomic_accumulator(dtype) in self.architecture.atomic_adds
 

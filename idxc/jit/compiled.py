@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import replace
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from operator import or_
 from typing import Any, TypeVar
 
@@ -40,7 +41,10 @@ from idxc.dialects.builder import functions
 from idxc.dialects.sizes import Size, names_in
 from idxc.dialects.types import is_tensor
 from idxc.dialects.volatile import SnapshotOp, volatile_of
+from idxc.garbage import collecting_rarely
+from idxc.jit import lowered
 from idxc.pipeline import FUSED, PREPARED, SPLIT, compile_schedules, lower
+from idxc.program.artifact import Program
 from idxc.runtime import progress
 from idxc.runtime.autograd import Differentiable, Interface, Positions, Residuals, Reuse, Run, Split
 from idxc.runtime.host import load_functions
@@ -61,6 +65,7 @@ def prepare(function: FuncOp) -> FuncOp:
 
 
 @progress.stage("rewriting")
+@collecting_rarely()
 def lower_tensors(function: FuncOp, target: Target, skip: Collection[str] = ()) -> list[FuncOp]:
     """A copy of `function`, ready to fuse. A joint gradient comes out as its two halves."""
     module = ModuleOp([function.clone()])
@@ -76,6 +81,7 @@ def _detached(module: ModuleOp) -> list[FuncOp]:
 
 
 @progress.stage("fusing")
+@collecting_rarely()
 def load_function(function: FuncOp, target: Target) -> Run:
     """Fuse and build, in place, what `lower_tensors` gave."""
     module = lower(ModuleOp([function]), target, start_after=SPLIT, stop_after=FUSED)
@@ -89,8 +95,51 @@ def load_kernels(module: ModuleOp, target: Target) -> Run:
     for kernel in program.kernels if debug_level() > 1 else ():
         if kernel.kind == "fused":
             print(f"// ----- idxc: {kernel.name}\n{kernel.source}", file=sys.stderr, flush=True)
+    return _run_of(program)
+
+
+def _run_of(program: Program) -> Run:
     [run] = load_functions(program).values()
+    vars(run)["program"] = program
     return run
+
+
+@collecting_rarely()
+def load_kept(key: Hashable, make: Callable[[], tuple[list[Run], T]]) -> tuple[list[Run], T]:
+    """What `make` loads, and the facts that it gives, from an earlier process if one kept them."""
+    if kept := lowered.recall(key):
+        return [*map(_run_of, kept[0])], kept[1]
+    runs, facts = make()
+    if all(programs := [getattr(run, "program", None) for run in runs]):
+        lowered.keep(key, (programs, facts))
+    return runs, facts
+
+
+def digest_of(function: FuncOp | str) -> str:
+    return hashlib.sha256(str(function).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A function that is not made unless something has to be lowered. Its key decides it."""
+
+    key: Hashable
+    make: Callable[[], FuncOp]
+
+    @cached_property
+    def function(self) -> FuncOp:
+        return self.make()
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """What is known of a gradient's two halves, once they are lowered."""
+
+    kinds: tuple[bool, ...]
+    saved: Positions
+    needs: dict[int, Positions] | None
+    places: dict[int, int]
+    exposed: Positions
 
 
 def target_for(device: torch.device, name: str | None, atomics: bool = False) -> Target:
@@ -121,7 +170,7 @@ class CompiledModule(Differentiable):
 
     def __init__(
         self,
-        function: FuncOp,
+        function: FuncOp | Deferred,
         *,
         target: str | None = None,
         atomics: bool = True,
@@ -133,15 +182,37 @@ class CompiledModule(Differentiable):
     ) -> None:
         if target is not None:
             find_target(target)
-        kinds, gives = (tuple(map(is_tensor, vs)) for vs in (function.args, results_of(function)))
-        found = influences(function, through_masks=is_derived)
-        found = tuple(map(or_, found, paths)) if paths else found
-        super().__init__(Interface(function.sym_name.data, kinds, gives, found), device)
-        self.function, self.is_separate = function, is_separate
+        self.source, self.is_separate = function, is_separate
         self.settings: dict[str, Any] = {"target": target, "atomics": atomics, "device": device}
         self.settings["tunes"] = tunes
-        self.can_be_traced = all(gives) and not any(op.regions for op in body_of(function))
         self._made: dict[Hashable, Any] = {}
+
+        def describe() -> tuple[Interface, bool]:
+            made = self.function
+            kinds, gives = (tuple(map(is_tensor, vs)) for vs in (made.args, results_of(made)))
+            found = influences(made, through_masks=is_derived)
+            found = tuple(map(or_, found, (*paths, *[frozenset[int]()] * len(found))))
+            is_plain = all(gives) and not any(op.regions for op in body_of(made))
+            return Interface(made.sym_name.data, kinds, gives, found), is_plain
+
+        if isinstance(function, Deferred):
+            key = function.key, [*map(sorted, paths)], is_derived
+            interface, self.can_be_traced = lowered.recalled(repr(key), describe)
+        else:
+            interface, self.can_be_traced = describe()
+        super().__init__(interface, device)
+
+    @property
+    def function(self) -> FuncOp:
+        return self.source.function if isinstance(self.source, Deferred) else self.source
+
+    @cached_property
+    def key(self) -> Hashable:
+        """All that decides what is lowered from it, but for the target."""
+        source = self.source
+        own = source.key if isinstance(source, Deferred) else digest_of(source)
+        facts = own, [*map(sorted, self.interface.influences)], self.is_separate
+        return digest_of(repr(facts))
 
     def __repr__(self) -> str:
         return f"<idxc function @{self.interface.name}: {self.function.function_type}>"
@@ -152,18 +223,29 @@ class CompiledModule(Differentiable):
         made: T = self._made[key]
         return made
 
-    def derive(self, transform: Callable[[FuncOp], FuncOp]) -> CompiledModule:
-        return CompiledModule(transform(self.function), **self.settings, is_derived=True)
+    def derive(self, how: Hashable, transform: Callable[[], FuncOp]) -> CompiledModule:
+        return CompiledModule(
+            Deferred((self.key, how), transform), **self.settings, is_derived=True
+        )
 
     def target_for(self, device: torch.device) -> Target:
         target = target_for(device, self.settings["target"], self.settings["atomics"])
         return replace(target, tunes=True) if self.settings["tunes"] else target
 
-    def load(
-        self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
-    ) -> tuple[Run, Positions]:
-        """The primal, or the forward for `inputs`, and which results overwrite their arguments."""
-        return load_function(function, target), ()
+    def places_in(
+        self, forward: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
+    ) -> dict[int, int]:
+        """The results of a lowered primal or forward that can overwrite an argument each."""
+        return {}
+
+    def overwriting(self, run: Run, places: dict[int, int], count: int, is_recorded: bool) -> Run:
+        """`run`, which has `count` results, with those in their places."""
+        return run
+
+    def load(self, how: Hashable, target: Target, make: Callable[[], FuncOp]) -> Run:
+        """`make` gives a function that is ready to fuse."""
+        key = self.key, how, target.key
+        return load_kept(key, lambda: ([load_function(make(), target)], None))[0][0]
 
     def call_traced(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         from idxc.jit.torch_op import call_traced
@@ -180,8 +262,13 @@ class CompiledModule(Differentiable):
     def primal(self, device: torch.device) -> Run:
         target = self.target_for(device)
 
+        def lower_primal() -> tuple[list[Run], dict[int, int]]:
+            [function] = lower_tensors(self.function, target)
+            return [load_function(function, target)], self.places_in(function, target)
+
         def make() -> Run:
-            return self.load(lower_tensors(self.function, target)[0], target)[0]
+            [run], places = load_kept((self.key, "primal", target.key), lower_primal)
+            return self.overwriting(run, places, len(self.interface.influences), False)
 
         return self.remember(("primal", target), make)
 
@@ -190,9 +277,7 @@ class CompiledModule(Differentiable):
 
     def showing_snapshots(self, inputs: Positions) -> CompiledModule:
         def make() -> CompiledModule:
-            whole, paths = self.with_snapshots(inputs), self.interface.influences
-            paths += (frozenset(),) * (len(results_of(whole)) - len(paths))
-            return self._showing(inputs, **self.settings, paths=paths)
+            return self._showing(inputs, **self.settings, paths=self.interface.influences)
 
         if self.with_snapshots(inputs) is self.function:
             return self
@@ -219,23 +304,54 @@ class CompiledModule(Differentiable):
         return [self.joint(inputs).clone()]
 
     def split(self, device: torch.device, inputs: Positions) -> Split:
-        target, joint = self.target_for(device), self.joint(inputs)
-        can_reuse = self.can_be_traced and may_reuse(joint)
-        # Halves that may be differentiated again keep their hints.
-        forward, backward = lower_tensors(joint, target, ["drop-cofactors"] * can_reuse)
-        saved = positions_of(backward, "saved")
+        target = self.target_for(device)
+        how = "split", inputs, target.key
 
-        def load_backward(wanted: Positions, present: Positions) -> Run:
-            return load_function(backward_for(backward, wanted, present), target)
+        @cache
+        def halves() -> tuple[FuncOp, FuncOp, bool]:
+            can_reuse = self.can_be_traced and may_reuse(self.joint(inputs))
+            # Halves that may be differentiated again keep their hints.
+            skipped = ["drop-cofactors"] * can_reuse
+            forward, backward = lower_tensors(self.joint(inputs), target, skipped)
+            return forward, backward, can_reuse
 
-        kinds = tuple(map(is_tensor, results_of(forward)))
-        reuse, count = None, len(self.interface.influences)
-        if can_reuse and (exposed := worth_reusing(forward, backward, count)):
-            reuse = self._reuse(forward.clone(), backward, target, exposed)
-        kept = (*saved, *self.residuals(inputs, inputs).kept)
-        run, overwritten = self.load(forward, target, inputs, kept)
-        reuse, needs = None if overwritten else reuse, self._needs(inputs, backward)
-        return Split(run, kinds, saved, load_backward, overwritten, reuse, needs)
+        def lower_forward() -> tuple[list[Run], _Outline]:
+            forward, backward, can_reuse = halves()
+            count, saved = len(self.interface.influences), positions_of(backward, "saved")
+            exposed = worth_reusing(forward, backward, count) if can_reuse else ()
+            kinds = tuple(map(is_tensor, results_of(forward)))
+            fused = forward.clone() if exposed else forward
+            run, kept = load_function(fused, target), self.residuals(inputs, inputs).kept
+            places = self.places_in(fused, target, inputs, (*saved, *kept))
+            needs = self._needs(inputs, backward)
+            return [run], _Outline(kinds, saved, needs, places, () if places else exposed)
+
+        def backward(wanted: Positions, present: Positions) -> FuncOp:
+            return backward_for(halves()[1], wanted, present)
+
+        def load_backward(*asked: Positions) -> Run:
+            return self.load((how, asked), target, partial(backward, *asked))
+
+        def differentiable(*asked: Positions) -> Run:
+            return self.derive((how, asked), partial(backward, *asked)).call
+
+        def merged(kept: Positions, residuals: Residuals, *asked: Positions) -> Run:
+            def make() -> FuncOp:
+                made = vjp_from_saved(halves()[0], kept, self._size_types(residuals), *asked)
+                return lower_tensors(made, target)[0]
+
+            return self.load((how, kept, residuals, asked), target, make)
+
+        @cache
+        def whole() -> CompiledModule:
+            forward = Deferred((self.key, how), lambda: halves()[0])
+            return CompiledModule(forward, **self.settings, paths=self.interface.influences)
+
+        [run], found = load_kept((self.key, how), lower_forward)
+        run = self.overwriting(run, found.places, len(found.kinds), True)
+        reuse = Reuse(found.exposed, whole, cache(differentiable), cache(merged))
+        rest = tuple(found.places), reuse if found.exposed else None, found.needs
+        return Split(run, found.kinds, found.saved, load_backward, *rest)
 
     def _needs(self, inputs: Positions, backward: FuncOp) -> dict[int, Positions] | None:
         """For each separate result, the values that its derivatives of any order read."""
@@ -259,24 +375,6 @@ class CompiledModule(Differentiable):
                 needed |= more
             needs[k] = tuple(sorted(needed))
         return needs
-
-    def _reuse(
-        self, forward: FuncOp, backward: FuncOp, target: Target, exposed: Positions
-    ) -> Reuse:
-        paths = self.interface.influences
-        paths += (frozenset(),) * (len(results_of(forward)) - len(paths))
-
-        def differentiable(wanted: Positions, present: Positions) -> Run:
-            return self.derive(lambda _: backward_for(backward, wanted, present)).call
-
-        def merged(
-            kept: Positions, residuals: Residuals, wanted: Positions, present: Positions
-        ) -> Run:
-            made = vjp_from_saved(forward, kept, self._size_types(residuals), wanted, present)
-            return load_function(lower_tensors(made, target)[0], target)
-
-        whole = CompiledModule(forward, **self.settings, paths=paths)
-        return Reuse(exposed, whole, cache(differentiable), cache(merged))
 
     def _size_types(self, residuals: Residuals) -> list[Attribute]:
         dims = [dims_of(self.function.args[i].type)[axis] for i, axis in residuals.extents]
@@ -323,33 +421,34 @@ class CompiledModule(Differentiable):
             positions = tuple(places[value] for value in kept)
             return Residuals(positions, extents, taken_for, influences(whole)[count:], copies)
 
-        return self.remember(("residuals", inputs, taken_for), make)
+        how = "residuals", inputs, taken_for
+        return self.remember(how, lambda: lowered.recalled((self.key, how), make))
 
     def _recomputed(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> FuncOp:
         whole, sizes = self.with_snapshots(residuals.taken_for), self._size_types(residuals)
         return vjp_from_saved(whole, residuals.kept, sizes, inputs, outputs)
 
     def pullback(self, residuals: Residuals, inputs: Positions, outputs: Positions) -> Run:
-        def make() -> CompiledModule:
-            return self.derive(lambda _: self._recomputed(residuals, inputs, outputs))
-
-        return self.remember(("pullback", residuals, inputs, outputs), make).call
+        how = "pullback", residuals, inputs, outputs
+        make = partial(self.derive, how, partial(self._recomputed, *how[1:]))
+        return self.remember(how, make).call
 
     def pushforward(self, inputs: Positions, outputs: Positions) -> Run:
-        def transform(function: FuncOp) -> FuncOp:
-            joint = jvp_function(function, f"{self.interface.name}_jvp", inputs, outputs)
+        def transform() -> FuncOp:
+            joint = jvp_function(self.function, f"{self.interface.name}_jvp", inputs, outputs)
             return restrict(joint, joint.args, results_of(joint)[-len(outputs) :])
 
-        return self.remember(("pushforward", inputs, outputs), lambda: self.derive(transform)).call
+        how = "pushforward", inputs, outputs
+        return self.remember(how, partial(self.derive, how, transform)).call
 
     def batched(self, mapped: Positions, innermost: bool) -> tuple[Run, tuple[bool, ...]]:
         def make() -> tuple[Run, tuple[bool, ...]]:
             size = self.fresh_size("_batch")
-            _, has_axis = batch_function(self.function, mapped, size, innermost)
-            module = self.derive(lambda f: batch_function(f, mapped, size, innermost)[0])
-            return module.call, has_axis
+            function, has_axis = batch_function(self.function, mapped, size, innermost)
+            return self.derive(how, lambda: function).call, has_axis
 
-        return self.remember(("batched", mapped, innermost), make)
+        how = "batched", mapped, innermost
+        return self.remember(how, make)
 
     def fresh_size(self, name: str) -> Size:
         taken = unbound_names((), (), self.function.args)

@@ -32,8 +32,9 @@ class InPlaceModule(CompiledModule):
     """Where it is safe, each result in `places` is that argument itself, overwritten."""
 
     def __init__(self, fresh: CompiledModule, places: Mapping[int, int]) -> None:
-        super().__init__(fresh.function, **fresh.settings, paths=fresh.interface.influences)
+        super().__init__(fresh.source, **fresh.settings, paths=fresh.interface.influences)
         self.fresh, self.places = fresh, places
+        self.key = self.key, *sorted(places.items())
 
     def call(self, *arguments: Any) -> tuple[Any, ...]:
         grad = is_grad_enabled()
@@ -43,30 +44,31 @@ class InPlaceModule(CompiledModule):
                 return self.fresh.call(*arguments)
         return self.run_for(arguments, grad)(*arguments)
 
-    def load(
-        self, function: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
-    ) -> tuple[Run, Positions]:
-        run, results = super().load(function, target)[0], results_of(function)
-        count, outputs = len(function.args), self.interface.outputs_of(inputs)
-        safe = {
+    def places_in(
+        self, forward: FuncOp, target: Target, inputs: Positions = (), saved: Positions = ()
+    ) -> dict[int, int]:
+        count, outputs = len(forward.args), self.interface.outputs_of(inputs)
+        return {
             k: i
             for k, i in self.places.items()
             if target.architecture.overwrites_inputs
             # Autograd must see the write, and must not keep what a later write would spoil.
             and (not inputs or k in outputs)
             and count + k not in saved
-            and _can_share(results[k], function.args[i])
+            and _can_share(results_of(forward)[k], forward.args[i])
         }
-        positions, written = [safe.get(k) for k in range(len(results))], tuple(safe.values())
+
+    def overwriting(self, run: Run, places: dict[int, int], count: int, is_recorded: bool) -> Run:
+        positions, written = [*map(places.get, range(count))], tuple(places.values())
 
         def run_in_place(*arguments: Any) -> tuple[Any, ...]:
             out = Unchecked([None if i is None else arguments[i] for i in positions])
             found = run(*arguments, out=out)
-            if not inputs:  # or else `mark_dirty` does it
+            if not is_recorded:  # or else `mark_dirty` does it
                 increment_version([arguments[i] for i in written])
             return found
 
-        return run_in_place if safe else run, tuple(safe)
+        return run_in_place if places else run
 
 
 def _can_share(result: SSAValue, argument: SSAValue) -> bool:

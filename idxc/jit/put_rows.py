@@ -19,7 +19,7 @@ from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.dtypes import I64
 from idxc.dialects.sizes import Size
 from idxc.dialects.types import tensor_type
-from idxc.jit.compiled import load_kernels, target_for
+from idxc.jit.compiled import digest_of, load_kept, load_kernels, target_for
 from idxc.pipeline import FUSED, PREPARED, lower
 from idxc.runtime.autograd import Run
 from idxc.runtime.dtypes import dtype_for
@@ -32,12 +32,16 @@ def load_row_writer(function: FuncOp, places: Sequence[tuple[int, int]], target:
 
     No axis of a table may have size 1. The caller raises the tables' versions.
     """
-    marked = function.clone()
-    for name, positions in zip(("row_tables", "row_ids"), zip(*places, strict=True), strict=True):
-        set_positions(marked, name, positions)
-    module = lower(ModuleOp([marked]), target, start_after=PREPARED, stop_after=FUSED)
-    left = sorted(set(range(len(places))).difference(positions_of(marked, "rows_written")))
-    compute = load_kernels(module, target)
+
+    def lower_writer() -> tuple[list[Run], list[int]]:
+        marked, names = function.clone(), ("row_tables", "row_ids")
+        for name, positions in zip(names, zip(*places, strict=True), strict=True):
+            set_positions(marked, name, positions)
+        module = lower(ModuleOp([marked]), target, start_after=PREPARED, stop_after=FUSED)
+        left = sorted(set(range(len(places))).difference(positions_of(marked, "rows_written")))
+        return [load_kernels(module, target)], left
+
+    [compute], left = load_kept((digest_of(function), *places, target.key), lower_writer)
     if not left:
         return compute
     given, made = function.function_type.inputs.data, function.function_type.outputs.data

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,8 +22,16 @@ from idxc.dialects.builder import Builder, functions, returned
 from idxc.dialects.elementwise import ConstantOp
 from idxc.dialects.lookup import lookups_in
 from idxc.dialects.types import is_tensor
+from idxc.jit import lowered
 from idxc.jit.coalesce import merge_duplicates, sparse_rows
-from idxc.jit.compiled import CompiledModule, load_function, lower_tensors
+from idxc.jit.compiled import (
+    CompiledModule,
+    Deferred,
+    digest_of,
+    load_function,
+    load_kept,
+    lower_tensors,
+)
 from idxc.pipeline import DERIVED, PREPARED, lower
 from idxc.runtime.autograd import Positions, Residuals, Run, Split
 from idxc.runtime.occupied import Occupied, last_row, occupied
@@ -83,10 +92,23 @@ def _dense(marked: FuncOp) -> FuncOp:
 class SparseModule(CompiledModule):
     """`marked` holds `idx.sparse_lookup`. Under `torch.func` the gradients are dense."""
 
-    def __init__(self, marked: FuncOp, **settings: Any) -> None:
-        super().__init__(_dense(marked), **settings)
-        self.marked, self.can_be_traced = marked, False
-        self.is_padded = any(op.padding >= 0 for op in lookups_in(marked))
+    def __init__(self, marked: FuncOp | Deferred, **settings: Any) -> None:
+        if not isinstance(source := marked, Deferred):
+            source = Deferred(digest_of(source), partial(cast, FuncOp, marked))
+        self._source = source
+        super().__init__(Deferred((source.key, "dense"), lambda: _dense(self.marked)), **settings)
+        self.can_be_traced = False
+
+    @property
+    def marked(self) -> FuncOp:
+        return self._source.function
+
+    @cached_property
+    def is_padded(self) -> bool:
+        def look() -> bool:
+            return any(op.padding >= 0 for op in lookups_in(self.marked))
+
+        return lowered.recalled((self.key, "is padded"), look)
 
     def _marked(self, inputs: Positions) -> FuncOp:
         return self.remember(("marked", inputs), lambda: with_snapshots(self.marked, inputs))
@@ -138,23 +160,32 @@ class SparseModule(CompiledModule):
 
     def split(self, device: torch.device, inputs: Positions) -> Split:
         target = self.target_for(device)
-        forward, backward, tables = self._halves(inputs, target)
+        key = self.key, "split", inputs, target.key
+        halves = cache(partial(self._halves, inputs, target))
+
+        def lower_forward() -> tuple[list[Run], tuple[Any, ...]]:
+            forward, backward, tables = halves()
+            kinds = tuple(map(is_tensor, results_of(forward)))
+            facts = kinds, positions_of(backward, "saved"), tables, self._needs(inputs, backward)
+            return [load_function(forward, target)], facts
+
+        def lower_backward(wanted: Positions, present: Positions) -> tuple[list[Run], _Parts]:
+            made = self._backward(halves()[1], tables, wanted, present)
+            ready = (lower_tensors(function, target)[0] for function in (made.ids, made.sums))
+            return [load_function(function, target) for function in ready], made.parts
 
         def load_backward(wanted: Positions, present: Positions) -> Run:
+            how = key, wanted, present
             if set(wanted).isdisjoint(tables):
-                return load_function(backward_for(backward, wanted, present), target)
-            return self._load(self._backward(backward, tables, wanted, present), wanted, target)
+                return self.load(how, target, lambda: backward_for(halves()[1], wanted, present))
+            runs, parts = load_kept(how, partial(lower_backward, wanted, present))
+            return self._joined(runs, parts, wanted, target)
 
-        kinds = tuple(map(is_tensor, results_of(forward)))
-        run, saved = load_function(forward, target), positions_of(backward, "saved")
-        return Split(run, kinds, saved, load_backward, needs=self._needs(inputs, backward))
+        [run], (kinds, saved, tables, needs) = load_kept(key, lower_forward)
+        return Split(run, kinds, saved, load_backward, needs=needs)
 
-    def _load(self, backward: _Backward, wanted: Positions, target: Target) -> Run:
-        list_ids, add_up = (
-            load_function(lower_tensors(function, target)[0], target)
-            for function in (backward.ids, backward.sums)
-        )
-        parts, count = backward.parts, len(backward.parts.sparse)
+    def _joined(self, runs: list[Run], parts: _Parts, wanted: Positions, target: Target) -> Run:
+        (list_ids, add_up), count = runs, len(parts.sparse)
 
         def gradient(found: Occupied, sums: Tensor, height: int) -> Tensor:
             if self.is_padded and last_row(target.name, found) == height:

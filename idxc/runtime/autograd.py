@@ -86,7 +86,7 @@ class Reuse:
     """
 
     exposed: Positions  # among the forward's results
-    forward: Differentiable
+    forward: Callable[[], Differentiable]
     backward: Callable[[Positions, Positions], Run]  # as in `Split`, but differentiable
     merged: Callable[[Positions, Residuals, Positions, Positions], Run]  # see `vjp_from_saved`
 
@@ -387,7 +387,7 @@ class _Recording:
             run = reuse.merged(kept, self.residuals, inputs, present)
             found = run(*map(values.get, kept), *sizes, *given)
         else:
-            function = reuse.forward if reuse and is_merged else self.function
+            function = reuse.forward() if reuse and is_merged else self.function
             run = function.pullback(self.residuals, inputs, present)
             found = _call(run, [*map(values.get, self.residuals.kept), *sizes, *given])
         add_into(direct, dict(zip(inputs, found, strict=True)))
@@ -395,7 +395,7 @@ class _Recording:
 
     def _reached(self, present: Positions, wanted: Positions) -> Positions:
         reuse = self.split.reuse
-        influences = reuse.forward.interface.influences if reuse else self.influences
+        influences = reuse.forward().interface.influences if reuse else self.influences
         return tuple(i for i in wanted if any(i in influences[k] for k in present))
 
 

@@ -26,6 +26,7 @@ from idxc.errors import ToolchainError
 from idxc.runtime import progress
 
 DEFAULT_LIMIT_MB = 512
+PROGRAM = ".lowered"  # the suffix of an entry that is no kernel, but what the passes gave
 # An entry that was used this recently stays: a process may be about to load it.
 _GRACE_SECONDS = 10
 _ABANDONED_SECONDS = 3600

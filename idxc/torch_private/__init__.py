@@ -102,7 +102,6 @@ PATHS = {
     "TracingContext": "torch._guards:TracingContext",
     "tracing": "torch._guards:tracing",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
-    "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     "autograd_config": "torch._functorch.config",
     "inductor_config": "torch._inductor.config",
     "mode_options": "torch._inductor:list_mode_options",

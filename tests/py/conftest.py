@@ -56,3 +56,10 @@ def built(monkeypatch):
     monkeypatch.setattr(api, "load_function", counting)
     monkeypatch.setattr("idxc.frontend.partition.regions._remembered", {})
     return names
+
+
+@pytest.fixture(autouse=True)
+def lowering_afresh_if_patched(request):
+    """The cache of programs knows idxc's files, and not what a test replaces in memory."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv("IDXC_CACHE_PROGRAMS", "0")

@@ -9,7 +9,7 @@ from paths import ROOT
 
 PACKAGE = ROOT / "idxc"
 LAYERS = [
-    *("errors", "limits", "files", "torch_private"),
+    *("errors", "limits", "files", "garbage", "torch_private"),
     *("dialects", "targets", "program", "reference", "autodiff", "passes", "codegen"),
     *("source", "pipeline", "runtime", "report", "jit", "frontend", "api", "library"),
     *("scatter", "optim", "distributed", "standalone", "bench", "cli", "__main__"),

@@ -248,7 +248,7 @@ def test_what_dynamo_tells_a_backend():
     torch.compile(fn, backend=backend)(x)
     assert seen == [1, True] and private.graph_break_reasons[-1].user_stack
     assert private.dynamo_config.recompile_limit > 0
-    assert issubclass(private.RestartAnalysis, private.DynamoError)
+    assert issubclass(private.RestartAnalysis, torch._dynamo.exc.TorchDynamoException)
     hidden = private.disable_dynamo(lambda: torch.compiler.is_dynamo_compiling())
     assert not torch.compile(lambda: hidden(), backend="eager")()
 

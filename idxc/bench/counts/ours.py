@@ -6,6 +6,7 @@ integer result, so the reference interpreter computes those. Every float result 
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ _kept: dict[Hashable, _Kept] = {}
 
 
 def install() -> None:
+    os.environ["IDXC_CACHE_PROGRAMS"] = "0"  # A program from the cache would really run.
     _replace(load_kernels, partial(_load_kernels, load_kernels))
     _replace(load_function, partial(_load_function, load_function))
     _replace(occupied.occupied, _count_occupied)

@@ -89,7 +89,10 @@ installed = patches.install(watch_strictly)
 def split_graph(graph: GraphModule, inputs: Sequence[Any], options: Options) -> SplitGraph:
     """A graph for any count is kept only if idxc takes as much of it as it would of the others."""
     if not patches.is_trying_any_size():
-        return _split_with_masks(graph, inputs, options)
+        parts = _split_with_masks(graph, inputs, options)
+        if patches.is_trying_any_rows() and _is_better_fixed(parts, options):
+            raise patches.CompileApart
+        return parts
     small_counts.guard_small_counts(graph)
     parts = _split_with_masks(graph, inputs, options)
     if any(left_in(parts)) or any(map(small_counts.was_refused, parts.parts)):
@@ -98,6 +101,12 @@ def split_graph(graph: GraphModule, inputs: Sequence[Any], options: Options) -> 
         if uses_inductor(stretch, within, options):  # whose code takes a size to be at least 2
             small_counts.require_rows(small_counts.sizes_in([*stretch.inputs, *stretch.nodes]))
     return parts
+
+
+def _is_better_fixed(parts: SplitGraph, options: Options) -> bool:
+    """Inductor's kernels gain from fixed sizes, and idxc takes a few ops only at those."""
+    has_inductor = any(uses_inductor(*pair, options) for pair in stretches_in(parts))
+    return has_inductor or any(left_in(parts))
 
 
 def _split_with_masks(module: GraphModule, inputs: Sequence[Any], options: Options) -> SplitGraph:

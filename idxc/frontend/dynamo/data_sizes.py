@@ -72,16 +72,20 @@ def leave_what_needs_rows(graph: Graph) -> None:
             node.meta[LEFT] = "it depends on whether a mask selects several rows"
 
 
+def drop_assertions(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        is_number = isinstance(example_of(node), torch.SymBool) and not bound_by(node)
+        is_assertion = name_of(node).partition(".")[0] in _ASSERTIONS
+        if node.op == "call_function" and (is_assertion or is_number) and not node.users:
+            graph.erase_node(node)
+
+
 class Guesses:
     """It takes the place of Dynamo's assertions in the graph."""
 
     def __init__(self, graph: Graph, repeats: Repeats) -> None:
         self.graph, self.env, self.repeats = graph, _shape_env(), repeats
-        for node in reversed(graph.nodes):
-            is_number = isinstance(example_of(node), torch.SymBool) and not bound_by(node)
-            is_assertion = name_of(node).partition(".")[0] in _ASSERTIONS
-            if node.op == "call_function" and (is_assertion or is_number) and not node.users:
-                graph.erase_node(node)
+        drop_assertions(graph)
         tensors = plain_tensors([example_of(node) for node in graph.nodes])
         in_sizes = free_unbacked_symbols([tensor.shape for tensor in tensors])
         self.numbers = {

@@ -6,20 +6,21 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 from xdsl.dialects.func import FuncOp
 
 from idxc.errors import IdxcError, UnsupportedError
-from idxc.frontend.importer.graph import Importer, schema_arguments
+from idxc.frontend.importer.graph import Importer, fake_value, schema_arguments
 from idxc.frontend.importer.items import ItemImporter
 from idxc.frontend.record.functionalize import pure_twin
 from idxc.frontend.record.recorder import constant, keep_gradient
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.frontend.strides import memory_order, repeated_axes
-from idxc.jit.compiled import prepare
 from idxc.torch_private import OpOverload, schema_of
 
 # Ops that have no rule, and whose class is known so that they are never left in silence.
@@ -48,12 +49,19 @@ def classify(op: Any) -> OpClass:
     return _CLASSES.get(op, OpClass.OTHER)
 
 
+_taken: WeakKeyDictionary[Graph, set[str]] = WeakKeyDictionary()
+
+
 def why_not(node: Node) -> str | None:
     """Why the node cannot be imported, or None if it can."""
     if node.target is operator.getitem:
         return why_not(node.all_input_nodes[0])
     if node.target not in RULES and node.target not in (constant, keep_gradient):
         return "idxc has no rule for this op"
+    # Equal layers ask the same questions.
+    taken = _taken.setdefault(node.graph, set())
+    if (question := _question(node)) in taken:
+        return None
     importer = Importer()
     try:
         for given in node.all_input_nodes:
@@ -61,7 +69,20 @@ def why_not(node: Node) -> str | None:
     except IdxcError as error:
         return str(error)
     importer.emit(node)
-    return importer.reason(node)
+    if (reason := importer.reason(node)) is None and node.target is not constant:
+        taken.add(question)
+    return reason
+
+
+def _question(node: Node) -> str:
+    def described(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            return value
+        return value.dtype, value.device, value.shape, value.stride()
+
+    values = fake_value((node.args, node.kwargs, node))
+    marks = node.meta.get("is_sparse_lookup"), node.meta.get("in_batch_norm")
+    return repr((node.target, map_aggregate(values, described), marks))
 
 
 @dataclass(frozen=True)
@@ -110,6 +131,5 @@ def import_subgraph(
     except IdxcError as error:
         raise UnsupportedError(str(error)) from None
     function, names = importer.finish("main", values)
-    function = prepare(function)
     sizes = [importer.size_named(name) for name in names]
     return Imported(function, tensors, list(importer.symbols.numbers), sizes, results)

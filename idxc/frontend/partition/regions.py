@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from xdsl.dialects.func import FuncOp
 
 from idxc import torch_private as private
 from idxc.dialects.locations import set_name
+from idxc.dialects.lookup import lookups_in
 from idxc.dialects.volatile import set_exposed, set_volatile
 from idxc.frontend.importer.subgraph import Imported, import_subgraph
 from idxc.frontend.options import Options
 from idxc.frontend.partition.exposure import Exposure, paths
 from idxc.frontend.partition.roles import value_of
-from idxc.jit.compiled import CompiledModule
-from idxc.jit.sparse_module import module_for
+from idxc.jit.compiled import CompiledModule, Deferred, digest_of, prepare
+from idxc.jit.sparse_module import SparseModule
 from idxc.passes.instrumentation import is_instrumented
 
 MAX_REMEMBERED = 512
@@ -42,20 +44,28 @@ def make_region(
     is_whole: bool = False,
 ) -> Region:
     imported = import_subgraph(nodes, inputs, outputs, is_whole)
-    set_volatile(imported.function, *map(exposure.volatile_among, (inputs, outputs)))
-    set_exposed(imported.function)
+    function = imported.function
+    volatile = [tuple(exposure.volatile_among(own)) for own in (inputs, outputs)]
     device = value_of(outputs[0]).device
     settings: dict[str, Any] = {"target": options.target, "atomics": options.atomics}
     settings |= {"device": device, "paths": paths(nodes, inputs, outputs)}
     settings["is_separate"] = exposure.can_part(outputs)
     settings["tunes"] = options.tunes
-    key = str(imported.function), *settings.values()
+    key = (text := str(function)), *volatile, *settings.values()
     artifact = {"name": "idxc_region", "encoding": "string"}
-    private.log_for_trace("artifact", lambda: artifact, payload_fn=lambda: key[0])
+    private.log_for_trace("artifact", lambda: artifact, payload_fn=lambda: text)
+
+    def prepared() -> FuncOp:
+        made = prepare(function)
+        set_exposed(set_volatile(made, *volatile))
+        for argument, name in zip(made.args, names, strict=False):
+            set_name(argument, name)
+        return made
+
     if key not in _remembered or is_instrumented():  # which must see every pass run
         if len(_remembered) >= MAX_REMEMBERED:
             del _remembered[next(iter(_remembered))]
-        for argument, node in zip(imported.function.args, inputs, strict=False):
-            set_name(argument, node.meta.get("name"))
-        _remembered[key] = module_for(imported.function, **settings)
+        names = [node.meta.get("name") for node in inputs]
+        kind = SparseModule if lookups_in(function) else CompiledModule
+        _remembered[key] = kind(Deferred((digest_of(text), *volatile), prepared), **settings)
     return Region(nodes, imported, _remembered[key], device)

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from idxc.dialects.sizes import Dim
-from idxc.program.artifact import Function, Kernel, Launch, MakePlans, PlanRequest, PlanSlot
+from idxc.dialects.sizes import Dim, dense_strides, substitute
+from idxc.program.artifact import (
+    Function,
+    Kernel,
+    Launch,
+    MakePlans,
+    PlanRequest,
+    PlanSlot,
+    Reshape,
+    TensorSlot,
+    stride_of,
+)
 
 _ANY_STRIDE = -1
 
@@ -37,3 +47,24 @@ def layout_defines(assumptions: Sequence[dict[str, Any]], numbers: Sequence[Dim]
             is_constant = stride in (0, 1) and values.get(macro, stride) == stride
             values[macro] = int(stride == 1) if is_constant else _ANY_STRIDE
     return [f"{macro}={value}" for macro, value in values.items() if value != 1]
+
+
+def expected_defines(
+    function: Function, kernels: dict[str, Kernel]
+) -> Iterator[tuple[Launch, tuple[str, ...]]]:
+    """For each launch, those macros where the arguments are contiguous."""
+    reshaped = [step.tensor for step in function.steps if isinstance(step, Reshape)]
+    dense = {
+        str(stride_of(slot.buffer, axis)): stride
+        for slot in (*function.arguments, *reshaped)
+        if isinstance(slot, TensorSlot)
+        for axis, stride in enumerate(dense_strides(slot.shape))
+    }
+    for step in (step for step in function.steps if isinstance(step, Launch)):
+        assumptions = kernels[step.kernel].details.get("assumptions", ())
+        numbers = [number for member in step.members for number in member.numbers]
+        for place in {
+            each[key] for each in assumptions for key in ("stride", "inner") if key in each
+        }:
+            numbers[place] = substitute(numbers[place], dense)
+        yield step, tuple(layout_defines(assumptions, numbers))

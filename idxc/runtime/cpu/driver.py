@@ -21,7 +21,7 @@ from idxc.program.artifact import (
     Program,
 )
 from idxc.runtime.cpu import gemm, plans
-from idxc.runtime.cpu.details import layout_defines, optional_sorts
+from idxc.runtime.cpu.details import expected_defines, layout_defines, optional_sorts
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
 from idxc.runtime.driver import HostFunction, Launcher, Plan, Planner
@@ -34,7 +34,13 @@ class CpuDriver:
     def __init__(self, program: Program) -> None:
         kernels = {kernel.name: kernel for kernel in program.kernels}
         self._optional = {id(r): r for f in program.functions for r in optional_sorts(f, kernels)}
-        steps = (step for function in program.functions for step in function.steps)
+        steps = [step for function in program.functions for step in function.steps]
+        self._launches = [step for step in steps if isinstance(step, Launch)]
+        self._expected = {
+            id(step): defines
+            for function in program.functions
+            for step, defines in expected_defines(function, kernels)
+        }
         self._sorts = any(isinstance(step, MakePlans) for step in steps)
 
     def check_device(self, device: torch.device) -> None:
@@ -45,8 +51,18 @@ class CpuDriver:
             )
 
     def prepare(self, kernels: Sequence[Kernel], device: torch.device) -> None:
-        builds: list[Callable[[], object]] = [plans.library] * self._sorts
-        builds += [partial(_load, k) for k in kernels if k.kind != "gemm"]
+        """The longest builds go first. Each kernel is built for the strides that it will meet."""
+        products = dict.fromkeys(kernel.code for kernel in kernels if kernel.kind == "gemm")
+        builds: list[Callable[[], object]] = [partial(load_library, code) for code in products]
+        builds += [plans.library] * self._sorts
+        fused = {kernel.name: kernel for kernel in kernels if kernel.kind != "gemm"}
+        variants = dict.fromkeys(
+            (step.kernel, self._expected[id(step)])
+            for step in self._launches
+            if step.kernel in fused
+        )
+        ordered = sorted(variants, key=lambda variant: -len(fused[variant[0]].source))
+        builds += [partial(_load, fused[name], defines) for name, defines in ordered]
         with ThreadPoolExecutor(thread_count()) as pool:
             for build in [pool.submit(build) for build in builds]:
                 build.result()
@@ -57,7 +73,7 @@ class CpuDriver:
     def launcher(self, kernel: Kernel, launch: Launch) -> Launcher:
         if kernel.kind == "gemm":
             return gemm.make_launcher(self, kernel, launch)
-        return _FusedLauncher(kernel, launch).launch
+        return _FusedLauncher(kernel, launch, self._expected[id(launch)]).launch
 
     def planner(self, requests: Sequence[PlanRequest]) -> Planner:
         return plans.Planner(requests, [id(request) in self._optional for request in requests]).plan
@@ -71,15 +87,15 @@ def _load(kernel: Kernel, defines: Sequence[str] = ()) -> ctypes.CDLL:
 
 
 class _FusedLauncher:
-    def __init__(self, kernel: Kernel, launch: Launch) -> None:
-        self.kernel, self.members = kernel, launch.members
+    def __init__(self, kernel: Kernel, launch: Launch, expected: tuple[str, ...]) -> None:
+        self.kernel, self.members, self.expected = kernel, launch.members, expected
         words = 1 + sum(len(member.views) + len(member.numbers) for member in self.members)
         self.pack = struct.Struct(f"{words}q").pack
         self.usual: Callable[[bytes], int] = self._first_call
         self.variants: dict[tuple[str, ...], ctypes.CDLL] = {}
 
     def _first_call(self, arguments: bytes) -> int:
-        self.usual = _load(self.kernel).idx_launch
+        self.usual = self._variant(self.expected).idx_launch
         return int(self.usual(arguments))
 
     def launch(
@@ -94,7 +110,7 @@ class _FusedLauncher:
     def _recover(
         self, status: int, tensors: Sequence[Tensor], numbers: Sequence[int], used: Sequence[Plan]
     ) -> None:
-        defines: list[str] = []
+        defines = [*self.expected]
         if status == _OTHER_LAYOUT:
             defines = layout_defines(self.kernel.details["assumptions"], numbers)
             if any(plan.wide for plan in used):

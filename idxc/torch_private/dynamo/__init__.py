@@ -6,6 +6,7 @@ from idxc.torch_private.dynamo.frames import is_fragment
 from idxc.torch_private.dynamo.guesses import assume, current_guessing, oracles
 from idxc.torch_private.dynamo.leftovers import forgetting
 from idxc.torch_private.dynamo.restart import WrongGuessError
+from idxc.torch_private.dynamo.rows import is_trying_any_rows
 from idxc.torch_private.dynamo.sparse_variables import sparse_spellings
 from idxc.torch_private.dynamo.table import install
 from idxc.torch_private.dynamo.traces import BreakAtMasks, is_trying_masks
@@ -22,6 +23,7 @@ __all__ = [
     "install",
     "is_fragment",
     "is_tracing_for_us",
+    "is_trying_any_rows",
     "is_trying_any_size",
     "is_trying_masks",
     "oracles",

@@ -32,6 +32,7 @@ class History:
     compilations: Counter[Hashable] = field(default_factory=Counter)
     small_axes: set[Hashable] = field(default_factory=set)  # each with its tensor's source
     has_broken: bool = False  # whether a graph of it ends at a break
+    has_fixed_rows: bool = False  # since a trace for any count of them did not serve
     failures: set[Hashable] = field(default_factory=set)  # the kinds of call that torch runs
     has_eager_entry: bool = False
 

@@ -32,7 +32,9 @@ PATHS = {
     "evaluate": "torch.fx.experimental.symbolic_shapes:ShapeEnv.evaluate_expr",
     "run_fake": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
     "step": "torch._dynamo.symbolic_convert:InstructionTranslatorBase.step",
+    "note_sizes": "torch._dynamo.variables.builder:record_automatic_dynamic",
     # Settings
+    "follows_sizes": "torch._dynamo:config.automatic_dynamic_shapes",
     "shape_config": "torch.fx.experimental:_config",
     "limit": "torch._dynamo:config.recompile_limit",
     "overall_limit": "torch._dynamo:config.accumulated_recompile_limit",
@@ -55,6 +57,8 @@ PATHS = {
     "original_codes": "torch._dynamo.utils:orig_code_map",
     "trace_counts": "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER",
     "backends_seen": "torch._dynamo.eval_frame:cached_backends",
+    "SizesSeen": "torch._dynamo.pgo:FrameStateSizeEntry",
+    "ANY_SIZE": "torch._dynamo.pgo:auto_dynamic",
     "SizesOfCode": "torch._dynamo.pgo:CodeState",
     "exceeds_limit": "torch._dynamo.cache_size:exceeds_recompile_limit",
     "keeping_dispatch_keys": "torch._C:_PreserveDispatchKeyGuard",

@@ -19,6 +19,7 @@ from idxc.torch_private.dynamo import (
     guesses,
     marks,
     names,
+    rows,
     traces,
     variables,
 )
@@ -95,6 +96,12 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             "Dynamo compiles those apart. Torch's setting against that is global, and wrong at 0.",
             any_size.probe,
             uses="symbol_for make_symbol strides_of shape_config Max SIZE_SYMBOL",
+        ),
+        "rows": Patch(
+            "take any count of rows from the first call on",
+            "Dynamo fixes every size until it sees one change, and then traces it all again.",
+            rows.probe,
+            uses="note_sizes follows_sizes SizesSeen ANY_SIZE",
         ),
         "marks": Patch(
             "compile a function that another backend has given up on",

@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any
 
 from idxc import torch_private as private
+from idxc.garbage import collecting_rarely
 from idxc.torch_private.dynamo import (
     any_size,
     calls,
@@ -21,6 +22,7 @@ from idxc.torch_private.dynamo import (
     marks,
     names,
     restart,
+    rows,
 )
 from idxc.torch_private.dynamo.backends import is_ours, is_strict
 from idxc.torch_private.dynamo.frames import Frame
@@ -54,6 +56,7 @@ def tracing(original: Callable[..., Any]) -> Callable[..., Any]:
     return trace
 
 
+@collecting_rarely()
 def _trace(frame: Frame) -> Any:
     must_raise = is_strict(frame.backend) or frame.given["one_graph"]
     is_lenient = "failures" in in_force and not must_raise
@@ -81,6 +84,14 @@ def _try_in_turn(frame: Frame, backend: Callable[..., Any]) -> Any:
     """From the trace that would serve best, to the one that Dynamo would make by itself."""
     if private.is_transformed() or not is_ours(backend):  # DDP would cut the graph into pieces.
         return frame.trace(compiler_fn=backend)
+    if "rows" in in_force and rows.is_worth_trying(frame):
+        with suppress(Exception), rows.tracing_for_any_rows():
+            return _try_small_sizes(frame, backend)
+        frame.history.has_fixed_rows = True
+    return _try_small_sizes(frame, backend)
+
+
+def _try_small_sizes(frame: Frame, backend: Callable[..., Any]) -> Any:
     if "any size" in in_force and any_size.is_worth_trying(frame.history):
         with suppress(Exception), any_size.tracing_for_any_size(frame.history):
             return _try_masks(frame, backend)
