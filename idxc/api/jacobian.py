@@ -1,4 +1,4 @@
-"""Jacobians by forward mode, a chunk of columns at a time."""
+"""`idxc.jacobian`. A dense one comes from forward mode, a chunk of columns at a time."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from idxc.api.function import CompiledFunction, CompiledModel
+from idxc.api.whole import NotWholeError, capture
 from idxc.autodiff.columns import columns_function
 from idxc.autodiff.functions import dims_of, is_float, results_of
 from idxc.dialects.sizes import format_shape, substitute
@@ -33,14 +34,16 @@ def jacobian(
     chunk: int | None = None,
     out: Tensor | None = None,
     return_value: bool = False,
+    sparse: bool = False,
 ) -> Any:
     """The derivative of `fn(x)` by `x`, with the shape `fn(x).shape + x.shape`.
 
     `chunk` columns are computed at once. With `out` the result is written there, outside autograd,
     and a repeated call allocates nothing. With `return_value` it is the pair `(jacobian, fn(x))`.
+    With `sparse` it is a CSR matrix of `fn(x).numel()` x `x.numel()`, and `chunk` counts colours.
     """
     if torch.compiler.is_dynamo_compiling():
-        return outside_dynamo(jacobian, fn, x, chunk, out, return_value)
+        return outside_dynamo(jacobian, fn, x, chunk, out, return_value, sparse)
     if not isinstance(x, Tensor) or not x.is_floating_point():
         got = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise ArgumentError(f"jacobian: x must be a floating-point tensor, not {got}")
@@ -50,10 +53,18 @@ def jacobian(
         )
     default = CPU_CHUNK if x.is_cpu else GPU_CHUNK
     width = min(default if chunk is None else _checked_chunk(chunk), max(x.numel(), 1))
-    if (bound := _bind(fn, x)) is None:
+    try:
+        module, arguments, finish = _bind(fn, x, sparse)
+    except NotWholeError as error:
+        if sparse:
+            raise UnsupportedError(f"jacobian: sparse=True finds no pattern: {error}") from None
         result = _by_transforms(fn, x, width, out)
         return (result, fn(x)) if return_value else result
-    module, arguments, finish = bound
+    if not module.interface.influences or not all(map(is_float, results_of(module.function))):
+        raise ArgumentError("jacobian: fn must return floating-point tensors")
+    if sparse:
+        result = finish(_sparse(module, arguments, chunk, out))
+        return (result, finish(module.call(*arguments))) if return_value else result
     columns = module.remember(("columns", width), lambda: _Columns(module, width))
     if out is not None:
         _check_out(out, arguments, columns.kinds(arguments))
@@ -65,13 +76,24 @@ def jacobian(
     return (result, finish(module.call(*arguments))) if return_value else result
 
 
+def _sparse(module: CompiledModule, arguments: Any, chunk: int | None, out: Any) -> list[Tensor]:
+    from idxc.api.sparse_jacobian import sparse_jacobian  # which imports SciPy
+
+    outputs = range(len(module.interface.influences))
+    if is_transformed():
+        raise UnsupportedError("jacobian: sparse=True does not work under torch.func")
+    if out is not None and len(outputs) > 1:
+        raise ArgumentError("jacobian: out is for a function with one result")
+    return [sparse_jacobian(module, k, arguments, chunk and index(chunk), out) for k in outputs]
+
+
 def _checked_chunk(chunk: Any) -> int:
     if isinstance(chunk, bool) or not hasattr(chunk, "__index__") or index(chunk) < 1:
         raise ArgumentError(f"jacobian: chunk must be an integer of at least 1, but is {chunk!r}")
     return index(chunk)
 
 
-def _bind(fn: Any, x: Tensor) -> Any:
+def _bind(fn: Any, x: Tensor, tries_harder: bool) -> Any:
     """The module of `fn`, its arguments, and what gives its results the structure of `fn`'s."""
     if isinstance(fn, Functions):
         fn = fn.__entry__
@@ -82,10 +104,8 @@ def _bind(fn: Any, x: Tensor) -> Any:
         raise ArgumentError(
             f"jacobian: fn must be a function, or what idxc.compile returns, not {fn!r:.60}"
         )
-    from idxc.api.whole import capture
-
     compiled = _compiled(fn)
-    return capture(compiled.definition[0], x, compiled.options)
+    return capture(compiled.definition[0], x, compiled.options, tries_harder)
 
 
 def _compiled(fn: Any) -> CompiledFunction:
@@ -147,11 +167,12 @@ class _Columns:
 
     def __init__(self, module: CompiledModule, width: int) -> None:
         results = results_of(module.function)
-        if not results or not all(map(is_float, results)):
-            raise ArgumentError("jacobian: fn must return floating-point tensors")
         start, outputs = module.fresh_size("_start"), range(len(results))
         self.module, self.width = module, width
-        self.chunk = module.derive(lambda f: columns_function(f, outputs, start, width))
+        self.chunk = module.derive(
+            ("columns", outputs, start, width),
+            lambda: columns_function(module.function, outputs, start, width),
+        )
         self.shapes = [dims_of(result.type) for result in results]
         self.dtypes = [getattr(torch, dtype_of(result).torch_name) for result in results]
         self.spare: list[dict[Any, Tensor]] = []  # scratch that no call is using

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Sequence
 from heapq import heappop, heappush
@@ -52,12 +53,10 @@ def pull_cotangents(
         elif isinstance(op, GatherOp) and op.joined:
             lookups[op.source].append((op, cotangent))
         elif isinstance(op, shapes.ConcatOp):
-            start: Dim = 0
-            for piece in op.pieces:
-                length = shape_of(piece)[op.axis]
+            for piece, start in zip(op.pieces, _starts(op), strict=False):
                 if piece in linear:
-                    accumulate(b, cotangents, piece, b.slice(cotangent, op.axis, start, length))
-                start += length
+                    window = b.slice(cotangent, op.axis, start, shape_of(piece)[op.axis])
+                    accumulate(b, cotangents, piece, window)
         elif isinstance(op, CofactorsOp):
             for number, direction in enumerate(op.directions):
                 if direction in linear:
@@ -65,7 +64,7 @@ def pull_cotangents(
         else:
             for position, operand in enumerate(op.operands):
                 if operand in linear:
-                    accumulate(b, cotangents, operand, _transpose(b, op, position, cotangent))
+                    accumulate(b, cotangents, operand, transpose(b, op, position, cotangent))
     for gathers in lookups.values():
         _add_lookups(b, cotangents, gathers)
     for remaining in windows.values():
@@ -157,7 +156,12 @@ _ELEMENTWISE: dict[str, Callable[[Builder, Sequence[SSAValue], int, SSAValue], S
 }
 
 
-def _transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValue:
+def _starts(op: shapes.ConcatOp) -> list[Dim]:
+    return [*itertools.accumulate((shape_of(piece)[op.axis] for piece in op.pieces), initial=0)]
+
+
+def transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValue:
+    """The cotangent of one operand, given the result's."""
     operand = op.operands[position]
     shape = shape_of(operand)
     match op:
@@ -173,6 +177,10 @@ def _transpose(b: Builder, op: Operation, position: int, g: SSAValue) -> SSAValu
             return b.broadcast(g, shape, op.axes)
         case CumsumOp():
             return b.cumsum(g, op.axis, not op.reversed)
+        case shapes.SliceOp():
+            return b.update_slice(b.full_like(operand, 0), g, op.axis, op.start, op.step)
+        case shapes.ConcatOp():
+            return b.slice(g, op.axis, _starts(op)[position], shape[op.axis])
         case shapes.UpdateSliceOp() if position == 0:
             return b.update_slice(g, b.full_like(op.update, 0), op.axis, op.start, op.step)
         case shapes.UpdateSliceOp():

@@ -6,6 +6,7 @@ A column's tangent is zero wherever its seed does not reach, and 0 * inf would m
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -19,11 +20,11 @@ from idxc.dialects.gemm import BmmOp
 from idxc.dialects.shapes import ViewOp
 
 
-def with_strong_zeros(jvp: FuncOp) -> FuncOp:
-    """`jvp`, whose last argument is its one seed."""
+def with_strong_zeros(jvp: FuncOp, seeds: int = 1) -> FuncOp:
+    """`jvp`, whose last arguments are its seeds."""
 
     def body(b: Builder, *arguments: SSAValue) -> list[SSAValue]:
-        copier = _Copier(b, dict(zip(jvp.args, arguments, strict=True)), jvp.args[-1])
+        copier = _Copier(b, dict(zip(jvp.args, arguments, strict=True)), jvp.args[-seeds:])
         for op in body_of(jvp):
             copier.copy(op)
         return [copier.copies[result] for result in results_of(jvp)]
@@ -43,10 +44,12 @@ def _is_harmless(factor: SSAValue) -> bool:
 
 
 class _Copier:
-    def __init__(self, b: Builder, copies: dict[SSAValue, SSAValue], seed: SSAValue) -> None:
+    def __init__(
+        self, b: Builder, copies: dict[SSAValue, SSAValue], seeds: Sequence[SSAValue]
+    ) -> None:
         self.b, self.copies = b, copies
         # For each tangent, a tensor that is zero exactly where the seed has no path to it.
-        self.reach: dict[SSAValue, SSAValue] = {seed: copies[seed]}
+        self.reach: dict[SSAValue, SSAValue] = {seed: copies[seed] for seed in seeds}
         self.poles: set[SSAValue] = set()  # values that a quotient or a power can make infinite
 
     def copy(self, op: Operation) -> None:

@@ -53,13 +53,13 @@ def _run_block(block: Block, frame: Frame) -> list[Any]:
             case LaunchOp():
                 results = _launch(op, frame)
             case _:
-                result = _evaluate(op, frame)
+                result = evaluate(op, frame)
                 results = [np.asarray(result) if is_tensor(op.results[0]) else result]
         frame.values.update(zip(op.results, results, strict=True))
     raise AssertionError("a verified block ends with a terminator")
 
 
-def _evaluate(op: Operation, frame: Frame) -> Any:
+def evaluate(op: Operation, frame: Frame) -> Any:
     shape = frame.shape(shape_of(op.results[0])) if op.results and is_tensor(op.results[0]) else ()
     match op:
         case ConstantOp():

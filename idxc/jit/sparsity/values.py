@@ -1,0 +1,100 @@
+"""The function that gives a sparse Jacobian's values, for some of its colours."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from idxc.autodiff.batch import Batcher
+from idxc.autodiff.functions import ancestors, body_of, extract, results_of
+from idxc.autodiff.transpose import transpose
+from idxc.autodiff.zeros import with_strong_zeros
+from idxc.dialects.builder import Builder, build_function, returned
+from idxc.dialects.dtypes import BOOL, I32, DType
+from idxc.dialects.elementwise import ElementwiseOp
+from idxc.dialects.shapes import RequireOp
+from idxc.dialects.sizes import Size, product, total
+from idxc.dialects.types import SizeType, dtype_of, shape_of, tensor_type
+from idxc.dialects.typical import inherit_typical
+from idxc.jit.sparsity.colouring import Colouring
+from idxc.jit.sparsity.cut import Path
+from idxc.jit.sparsity.linear import Linear
+
+
+def form_of(linear: Linear, colouring: Colouring) -> Hashable:
+    """What `values_function` reads of them. Other indices mostly give the same."""
+    places: dict[object, int] = {op: k for k, op in enumerate(body_of(linear.jvp))}
+    seeds = tuple(places.get(value.owner) for value in colouring.seeds)
+    paths = tuple(tuple((places[op], k) for op, k in term.path) for term in colouring.terms)
+    return tuple(linear.spelled), seeds, paths
+
+
+def values_function(
+    linear: Linear, colouring: Colouring, width: int, count: Size, slot: DType, has_gaps: bool
+) -> FuncOp:
+    """After the function's own arguments it takes each seed's colours, each compressed value's
+    slot, whether that is one at all if there are gaps, and the `count` of slots.
+    """
+    seeds, terms = [*colouring.seeds], colouring.terms
+    middle, weighted = _middle(linear, colouring)
+    primals, dtype = middle.args[: -len(seeds)], dtype_of(linear.result)
+    length = total(product(shape_of(term.value)) for term in terms) * width
+
+    def body(b: Builder, *arguments: SSAValue) -> list[SSAValue]:
+        batcher = Batcher(b, width, innermost=True)
+        batcher.copies.update(zip(primals, arguments, strict=False))
+        for seed, colours in zip(
+            middle.args[len(primals) :], arguments[len(primals) :], strict=False
+        ):
+            shape, rank = (*shape_of(seed), width), len(shape_of(seed))
+            is_seeded = b.apply("eq", b.broadcast(colours, shape, [rank]), b.iota(shape, rank, I32))
+            batcher.copies[seed] = b.cast(is_seeded, dtype_of(seed))
+            batcher.batched.add(seed)
+        batcher.copy(body_of(middle))
+        results = [*map(batcher.with_axis, results_of(middle))]
+        weights, pieces = iter(results[len(terms) :]), []
+        for value, has_weight in zip(results, weighted, strict=False):
+            if has_weight:  # It is 0 in the branch of a select that is not taken, which may be NaN.
+                weight = next(weights)
+                value = b.apply(
+                    "select", b.apply("eq", weight, 0), 0, b.apply("mul", value, weight)
+                )
+            stored = b.apply("stored", b.cast(value, dtype.computed))
+            pieces.append(b.reshape(stored, [product(shape_of(value))]))
+        slots, *present = arguments[len(middle.args) : -1]
+        updates = b.concat(pieces, 0)
+        updates = b.apply("select", present[0], updates, 0) if present else updates
+        zeros = b.constant(0, [count], dtype.computed)
+        return [b.cast(b.scatter("add", zeros, [slots], updates, 0, ordered=True), dtype)]
+
+    types = [*(primal.type for primal in primals), *(tensor_type(shape_of(s), I32) for s in seeds)]
+    types += [tensor_type([length], kind) for kind in (slot, BOOL)[: 1 + has_gaps]]
+    made = build_function(middle.sym_name.data, [*types, SizeType((count,))], body)
+    return inherit_typical(made, linear.jvp)
+
+
+def _middle(linear: Linear, colouring: Colouring) -> tuple[FuncOp, list[bool]]:
+    """From the seeds to the terms, and then the weights of those that have any."""
+    jvp, seeds = linear.jvp, colouring.seeds
+    weights = [_weight(Builder.before(returned(jvp)), term.path) for term in colouring.terms]
+    results = [*(term.value for term in colouring.terms), *filter(None, weights)]
+    needed, _ = ancestors(results, seeds.__contains__)
+    ops = [op for op in body_of(jvp) if op in needed or isinstance(op, RequireOp)]
+    made = extract(jvp.sym_name.data, [*jvp.args[:-1], *seeds], ops, results)
+    return with_strong_zeros(made, len(seeds)), [weight is not None for weight in weights]
+
+
+def _scales(op: Operation, k: int) -> bool:
+    is_plain = not isinstance(op, ElementwiseOp) or op.function in ("add", "cast", "stored")
+    return not (is_plain or (op.name == "idx.sub" and k == 0))
+
+
+def _weight(b: Builder, path: Path) -> SSAValue | None:
+    """By reverse mode, which takes one pass since each element has one row."""
+    weight = None
+    for op, k in path:
+        if weight is not None or _scales(op, k):
+            weight = transpose(b, op, k, weight or b.full_like(op.results[0], 1))
+    return weight
