@@ -1,5 +1,7 @@
 """The errors that users see. Anything else that escapes is a bug in idxc."""
 
+from functools import cache
+
 
 class IdxcError(Exception):
     """The base of every error that idxc raises on purpose."""
@@ -41,10 +43,42 @@ class DivisionByZeroError(IdxcError, RuntimeError):
     PREFIX = "ZeroDivisionError in "
 
 
+class SingularMatrixError(IdxcError, RuntimeError):
+    """A matrix has no inverse. What is raised is also torch's `LinAlgError`."""
+
+    PREFIX = "a matrix is singular in "
+
+    @staticmethod
+    @cache
+    def as_torchs() -> "type[SingularMatrixError]":
+        import torch
+
+        return type("LinAlgError", (SingularMatrixError, torch.linalg.LinAlgError), {})
+
+
+class AssumptionError(ArgumentError):
+    """The data would take an imported model along another path than its example did."""
+
+    PREFIX = "the model was imported for other data: "
+
+
+# A check whose origin starts so tests a value, and the origin is its whole message.
+VALUE_CHECKS = (
+    IndexRangeError.VALUE_PREFIX,
+    DivisionByZeroError.PREFIX,
+    SingularMatrixError.PREFIX,
+    AssumptionError.PREFIX,
+)
+
+
 def failed_check(origin: str, value: int, bound: int) -> IdxcError:
     """The error for a check in a kernel."""
     if origin.startswith(DivisionByZeroError.PREFIX):
         return DivisionByZeroError(origin)
+    if origin.startswith(SingularMatrixError.PREFIX):
+        return SingularMatrixError.as_torchs()(origin)
+    if origin.startswith(AssumptionError.PREFIX):
+        return AssumptionError(origin)
     return IndexRangeError.of(origin, value, bound)
 
 

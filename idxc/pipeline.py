@@ -20,6 +20,7 @@ from idxc.errors import UnsupportedError
 from idxc.passes.base import IdxPass
 from idxc.passes.before_derivatives.assume_sizes import AssumeSizes
 from idxc.passes.before_derivatives.defer_softmax import DeferSoftmax
+from idxc.passes.before_derivatives.find_contractions import FindContractions
 from idxc.passes.before_derivatives.join_lookups import JoinLookups
 from idxc.passes.before_derivatives.join_types import JoinTypes
 from idxc.passes.before_derivatives.skip_unread_rows import SkipUnreadRows
@@ -57,7 +58,13 @@ def _phase(*passes: type[IdxPass]) -> tuple[str, ...]:
 _phase(NameSizes)  # which reading a module runs
 # The rewrites that derivatives should follow. They are the same for every target.
 EARLY_PASSES = _phase(
-    AssumeSizes, JoinTypes, DeferSoftmax, MoveProducts, SkipUnreadRows, JoinLookups
+    AssumeSizes,
+    FindContractions,
+    JoinTypes,
+    DeferSoftmax,
+    MoveProducts,
+    SkipUnreadRows,
+    JoinLookups,
 )
 DERIVATIVE_PASSES = _phase(LookupsToGathers, Differentiate, Jvp)
 _CLEANING = _phase(DropCofactors, RequireSizes, Simplify)

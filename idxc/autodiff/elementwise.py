@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 from idxc.dialects.builder import Builder
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp
 from idxc.dialects.shapes import ViewOp
+from idxc.errors import UnsupportedError
 
 Tangent: TypeAlias = SSAValue | None
 
@@ -54,6 +55,11 @@ def elementwise_jvp(b: Builder, op: ElementwiseOp, tangents: Sequence[Tangent]) 
             return add(b, scale(b, s, op.inputs[1]), scale(b, t, op.inputs[0]))
         case "select", [_, s, t]:
             return b.apply("select", op.inputs[0], 0 if s is None else s, 0 if t is None else t)
+        case "own_backward", _:
+            raise UnsupportedError(
+                "cannot differentiate the module: it was imported through a "
+                "torch.autograd.Function, whose backward it does not hold"
+            )
         case "with_slope", [s, t, _]:
             slope = op.inputs[2]
             return add(b, s, t if constant_value(slope) == 1 else scale(b, t, slope))

@@ -136,6 +136,14 @@ class NoTieOp(DerivativeHintOp):
 
 
 @irdl_op_definition
+class OwnBackwardOp(DerivativeHintOp):
+    """The operand, on its way into a function whose derivative the module does not hold."""
+
+    name = "idx.own_backward"
+    FUNCTION: ClassVar[Function] = FUNCTIONS["own_backward"]
+
+
+@irdl_op_definition
 class StoredOp(ElementwiseOp):
     """The operand, which fusion must put in contiguous memory rather than read where it lies."""
 
@@ -152,7 +160,9 @@ def _define(function: Function) -> type[ElementwiseOp]:
     return irdl_op_definition(type(name, (base,), body | annotations))
 
 
-_WRITTEN_OUT = {op.FUNCTION.name: op for op in (SelectOp, CastOp, WithSlopeOp, NoTieOp, StoredOp)}
+_WRITTEN_OUT = {
+    op.FUNCTION.name: op for op in (SelectOp, CastOp, WithSlopeOp, NoTieOp, OwnBackwardOp, StoredOp)
+}
 ELEMENTWISE: dict[str, type[ElementwiseOp]] = {
     name: _WRITTEN_OUT.get(name) or _define(function) for name, function in FUNCTIONS.items()
 }

@@ -344,6 +344,7 @@ _ROWS = (
     Function("with_slope", lambda value, x, slope: value, arity=3, cost=0),
     Function("stored", np.asarray, derivatives=[lambda f, x, y, t: f("stored", t)], cost=0),
     Function("no_tie", np.asarray, derivatives=[None], cost=0),
+    Function("own_backward", np.asarray, cost=0),
 )
 FUNCTIONS = {function.name: function for function in _ROWS}
 # The function that makes one step of each kind of reduction.

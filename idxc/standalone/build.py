@@ -15,7 +15,7 @@ from torch import Tensor
 
 from idxc.codegen.cpu.launch import PLAN_WORDS
 from idxc.codegen.text import Writer, packaged_text
-from idxc.errors import DivisionByZeroError, ToolchainError
+from idxc.errors import VALUE_CHECKS, ToolchainError
 from idxc.program.artifact import Kernel
 from idxc.runtime import progress
 from idxc.runtime.cpu import plans
@@ -120,7 +120,7 @@ def _settings(prefix: str, sites: int, levels: Sequence[_Level], weights: Path) 
     out.line(f"#define PLAN_WORDS {PLAN_WORDS}")
     out.line(f"#define MAX_NARROW {plans.MAX_NARROW}")
     out.line(f"#define MAX_UNSORTED_THREADS {plans.MAX_UNSORTED_THREADS}")
-    out.line(f"#define ZERO_DIVISION {c_string(DivisionByZeroError.PREFIX)}")
+    out.line(f"#define VALUE_CHECKS {', '.join(map(c_string, VALUE_CHECKS))}")
     out.line(
         f"static const char *const LEVELS[] = {{{', '.join(c_string(n) for n, _ in levels)}}};"
     )

@@ -81,8 +81,10 @@ HELPER __attribute__((format(printf, 3, 4))) int fail(handle *h, int status, con
 }
 
 HELPER int bad_index(handle *h, const char *origin, int64_t value, int64_t bound) {
-    if (!strncmp(origin, ZERO_DIVISION, strlen(ZERO_DIVISION)))
-        return fail(h, STATUS_BAD_ARGUMENT, "%s", origin);
+    static const char *const prefixes[] = {VALUE_CHECKS};
+    for (size_t k = 0; k < sizeof prefixes / sizeof *prefixes; ++k)
+        if (!strncmp(origin, prefixes[k], strlen(prefixes[k])))
+            return fail(h, STATUS_BAD_ARGUMENT, "%s", origin);
     return fail(h, STATUS_BAD_INDEX, "%s: index %" PRId64 " is out of range for an axis of size %" PRId64,
                 origin, value, bound);
 }

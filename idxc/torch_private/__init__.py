@@ -216,6 +216,30 @@ def rename_size(shape_env: Any, symbol: Any, equal: Any) -> None:
     shape_env._set_replacement(symbol, equal, "idxc")
 
 
+def evaluator_of(shape_env: Any) -> Any:
+    """What decides a question about sizes, or raises if it is about data."""
+    return shape_env._evaluate_expr
+
+
+@contextmanager
+def evaluating_with(shape_env: Any, evaluate: Any) -> Iterator[None]:
+    shape_env._evaluate_expr = evaluate
+    try:
+        yield
+    finally:
+        del shape_env._evaluate_expr
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true, under which libraries skip their checks."""
+    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = was_compiling
+
+
 def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The very dicts of its parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
@@ -239,24 +263,6 @@ class ModuleProxy(torch.nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         vars(self)["_idxc_model"]._load_from_state_dict(*args, **kwargs)
-
-
-@contextmanager
-def symbolic_script_calls() -> Iterator[None]:
-    """TorchScript would fix a symbolic size at its value, so such a call runs the Python source."""
-    kind: Any = torch.jit.ScriptFunction
-
-    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        source = getattr(function, "_torchdynamo_inline", None)
-        if source and any(isinstance(v, torch.SymInt) for v in tree_leaves((args, kwargs))):
-            return source(*args, **kwargs)
-        return original(function, *args, **kwargs)
-
-    original, kind.__call__ = kind.__call__, call
-    try:
-        yield
-    finally:
-        kind.__call__ = original
 
 
 def original_of(compiled: Any) -> Any:

@@ -43,9 +43,9 @@ func.func @product(%a: tensor<2x3x4xf32>, %b: tensor<2x5x4xf32>) -> tensor<2x3x5
 
 // -----
 
-// Ties are counted in integers, and the division is done in f32, once for each row of the result.
+// Ties are counted in f32, as the division is done, once for each row of the result.
 // CHECK-LABEL: func.func @largest_vjp(
-// CHECK:         idx.scatter_add {{.*}} : tensor<3x4xi32>
+// CHECK:         idx.scatter_add {{.*}} : tensor<3x4xf32>
 // CHECK:         %[[SHARE:.*]] = idx.div {{.*}} : tensor<3x4xf32>
 // CHECK:         idx.gather %[[SHARE]][%i]
 func.func @largest(%x: tensor<3x4xbf16>, %i: tensor<5xi64>, %v: tensor<5x4xbf16>) -> tensor<3x4xbf16> {

@@ -52,17 +52,10 @@ def test_paths_of_leaves():
     assert value == 7 and "".join(map(str, path)) == "['args'][0]"
 
 
-def rows(count: int):
-    return torch.zeros(count)
-
-
-def test_a_script_function_keeps_a_size_symbolic():
-    scripted = torch.jit.script(rows)
-    with private.FakeTensorMode(shape_env=(env := ShapeEnv())), private.symbolic_script_calls():
-        assert isinstance(scripted(env.create_unbacked_symint()).shape[0], torch.SymInt)
-    assert scripted(3).shape == (3,)
-    module = idxc.import_fx(lambda x: x + scripted(x.shape[0]), torch.ones(5))
-    assert idxc.compile(module)(torch.ones(7)).tolist() == [1] * 7
+def test_compiling():
+    with private.compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
 
 
 def test_modes():

@@ -19,8 +19,9 @@ from idxc.dialects.volatile import set_exposed, set_volatile
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.importer.graph import describe
 from idxc.frontend.importer.items import ItemImporter
-from idxc.frontend.importer.requirements import exclude_sizes, require_guards
+from idxc.frontend.importer.requirements import exclude_sizes, once_tested, require_guards
 from idxc.frontend.locations import user_name
+from idxc.frontend.record.assumptions import Assumptions
 from idxc.frontend.record.effects import eager_holds, is_random
 from idxc.frontend.record.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
 from idxc.frontend.record.small_sizes import SmallSizes
@@ -108,7 +109,8 @@ def _export(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], state: Sequence[Any], policy: Policy
 ) -> Exported:
     stand_ins = StandIns(policy, MAX_CONSTANT_RUNS)
-    recorder = stand_ins.recorder
+    recorder, assumed = stand_ins.recorder, Assumptions(stand_ins)
+    recorder.takes_custom_functions = True
 
     declare = partial(stand_ins.add, key="", is_argument=True)
     fake_args, fake_kwargs = tree_map_only(torch.Tensor, declare, (args, kwargs))
@@ -121,7 +123,7 @@ def _export(
     small_sizes = SmallSizes(recorder.graph, stand_ins.shape_env)
 
     def call() -> list[torch.Tensor]:
-        with small_sizes.watching():
+        with small_sizes.watching(), assumed.answering():
             results = tree_leaves(_runner(model, recorder)(*fake_args, **fake_kwargs))
         fakes = [stand_ins.fake_of(result) for result in results if torch.is_tensor(result)]
         outputs.extend(map(recorder.node_of, fakes))
@@ -154,7 +156,8 @@ def _export(
             importer.values[node] = importer.values[node.all_input_nodes[0]]
         elif node.op == "call_function":
             importer.emit(node)
-    results = [importer.result(node).dense() for node in outputs]
+    tested = once_tested(importer, assumed.facts, [*map(importer.result, outputs)])
+    results = [result.dense() for result in tested]
     require_guards(importer, stand_ins.shape_env)
     exclude_sizes(importer, small_sizes.excluded())
     function, sizes = importer.finish("main", results)

@@ -24,11 +24,17 @@ from idxc.errors import ArgumentError, IdxcError, UnsupportedError
 from idxc.frontend.importer.empty import joined
 from idxc.frontend.importer.hints import hints_for
 from idxc.frontend.locations import source_frame, source_line
-from idxc.frontend.record.recorder import constant, decompose, keep_gradient, with_defaults
+from idxc.frontend.record.recorder import (
+    constant,
+    decompose,
+    keep_gradient,
+    own_backward,
+    with_defaults,
+)
 from idxc.frontend.rules.constants import emit_runs
 from idxc.frontend.rules.registry import RULES, Call
 from idxc.frontend.rules.symbols import SYMBOLIC, Symbols
-from idxc.frontend.rules.terms import Term, with_gradient_of
+from idxc.frontend.rules.terms import Term, apply, with_gradient_of
 from idxc.frontend.strides import inverse
 from idxc.runtime.dtypes import dtype_for
 from idxc.torch_private import OpOverload, schema_of
@@ -145,6 +151,8 @@ class Importer:
         if node.target is keep_gradient:
             new, old = self.read(node.args)
             return new.detached() if old.constant is not None else with_gradient_of(new, old)
+        if node.target is own_backward:
+            return apply("own_backward", self.read(node.args[0]))
         if not isinstance(node.target, OpOverload) or node.target not in RULES:
             is_part = origin != describe(node)
             raise UnsupportedError(f"idxc has no rule for {node.target if is_part else 'this op'}")

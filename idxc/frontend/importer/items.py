@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from idxc.errors import UnsupportedError
 from idxc.frontend.importer.graph import describe
 from idxc.frontend.importer.masks import MaskImporter
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.frontend.rules.terms import Term
 from idxc.torch_private import first_symbol
 
@@ -25,9 +26,12 @@ class ItemImporter(MaskImporter):
 
     def _bind_item(self, node: Node) -> None:
         number, (tensor,) = node.meta["val"], node.all_input_nodes
-        is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
-        if is_symbolic and first_symbol(number).is_Symbol and self.reason(tensor) is None:
-            self.symbols.items[first_symbol(number)] = self.term(tensor).reshape([]).detached()
+        if self.reason(tensor) is not None or not isinstance(number, SYMBOLIC):
+            return
+        # Torch reads a bool as a test of an integer.
+        expr, term = first_symbol(number), self.term(tensor).reshape([]).detached()
+        if expr.is_Symbol or (isinstance(number, torch.SymBool) and len(expr.free_symbols) == 1):
+            self.symbols.items[next(iter(expr.free_symbols))] = term
 
     def result(self, node: Node) -> Term:
         term = super().result(node)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +23,7 @@ from idxc.dialects.sizes import product
 from idxc.errors import IndexRangeError, UnsupportedError
 from idxc.frontend.importer.graph import Importer, fake_value, is_tensor_node, schema_arguments
 from idxc.frontend.record.functionalize import name_of
+from idxc.frontend.rules.checks import zero_unless
 from idxc.frontend.rules.registry import RULES, Call, OpClass, overloads
 from idxc.frontend.rules.terms import Term, apply, common_shape, concat, where
 from idxc.runtime.dtypes import dtype_for
@@ -255,9 +255,7 @@ class MaskImporter(Importer):
         origin = f"{IndexRangeError.VALUE_PREFIX}{call.origin}: its mask selects {selected}"
         for axis in axes:
             found = self.masks[self.masked_axes(call.fakes[0])[axis]][0].to(I64).reduce("add", [0])
-            is_bad = apply("eq", found, count).to(I64)
-            zero = replace(is_bad, core=self.builder.check_index(is_bad.core, 1, False, origin))
-            result = where(zero < 1, result, 0)
+            result = where(zero_unless(found.equals(count), origin) < 1, result, 0)
         return result
 
     def _masked_among(self, fakes: Sequence[Any]) -> list[int]:

@@ -1,8 +1,8 @@
-"""Has a module test all that its trace took for granted about sizes."""
+"""Has a module test all that its trace took for granted about sizes and data."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -10,9 +10,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 
 from idxc.dialects.builder import Builder
 from idxc.dialects.sizes import Dim, Size, is_never_negative, total
-from idxc.errors import UnsupportedError
+from idxc.errors import AssumptionError, UnsupportedError
 from idxc.frontend.importer.graph import Importer
 from idxc.frontend.record.small_sizes import Sizes
+from idxc.frontend.rules.checks import zero_unless
+from idxc.frontend.rules.terms import Term, where
 
 
 def require_guards(importer: Importer, shape_env: ShapeEnv) -> None:
@@ -35,12 +37,25 @@ def exclude_sizes(importer: Importer, excluded: Iterable[Sizes]) -> None:
         builder.require(distance - 1, f"the model was traced for {needs}")
 
 
+def once_tested(importer: Importer, facts: Mapping[Any, str], results: list[Term]) -> list[Term]:
+    """The results, which cannot be read unless the facts about data hold."""
+    for fact, line in facts.items():
+        message = f"{AssumptionError.PREFIX}a branch or a size{line} differs from the example's"
+        is_tested = zero_unless(~importer.symbols.truth(fact), message) < 1
+        results = [where(is_tested, result, 0) for result in results]
+    return results
+
+
 def _require(importer: Importer, guard: Any) -> None:
     if guard is sympy.true or free_unbacked_symbols(guard):
         return
     if isinstance(guard, sympy.And):
         for part in guard.args:
             _require(importer, part)
+        return
+    if isinstance(guard, sympy.Or):  # It is enough to ask for the part that the example meets.
+        example = importer.symbols.shape_env.backed_var_to_val
+        _require(importer, max(guard.args, key=lambda part: part.xreplace(example) == sympy.true))
         return
     if not isinstance(guard, sympy.Rel):
         raise UnsupportedError(f"a module cannot test that {guard}")

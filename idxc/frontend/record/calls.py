@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from idxc.errors import UnsupportedError
+from idxc.frontend.record.formulas import FORMULAS
 from idxc.frontend.record.recorder import Recorder
 from idxc.torch_private import FakeTensor, tree_map_only
 
@@ -40,6 +42,11 @@ class Calls(TorchFunctionMode):
             args = (*_select_scalars(*args[:2]), *args[2:])
         if func is torch.nn.functional.one_hot:
             return _one_hot(*args, **kwargs)
+        if (
+            func in FORMULAS
+            and (result := _by_formula(self.recorder, func, args, kwargs)) is not None
+        ):
+            return result
         was_tracked = name == "requires_grad_" and args[0].requires_grad
         result = func(*args, **kwargs)
         if name == "requires_grad_" and args[0].requires_grad and not was_tracked:
@@ -49,6 +56,18 @@ class Calls(TorchFunctionMode):
         ):
             self.recorder.make_leaf(result)  # a factory's, such as `x.new_zeros`
         return result
+
+
+def _by_formula(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Torch's own op goes first, for its errors."""
+    formula = FORMULAS[func]
+    try:
+        inspect.signature(formula).bind(*args, **kwargs)
+    except TypeError:  # such as with `out=`
+        return None
+    with recorder.unrecorded(), torch.no_grad():
+        func(*args, **kwargs)
+    return formula(*args, **kwargs)
 
 
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:

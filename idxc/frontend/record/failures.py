@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from idxc.frontend.record.functionalize import name_of
 from idxc.frontend.record.recorder import DRAWS, Recorder, Write, aten, with_defaults
+from idxc.frontend.rules.checks import ZERO_UNLESS
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
 from idxc.limits import MAX_RANK
 from idxc.torch_private import OpOverload, tree_leaves
@@ -45,7 +46,7 @@ def _tests_indices(node: Node) -> bool:
 def _tests_values(node: Node) -> bool:
     if node.target in _DIVISIONS:
         return isinstance(node.args[1], Node) and not node.meta["val"].is_floating_point()
-    return node.target is aten.binary_cross_entropy.default
+    return node.target in (aten.binary_cross_entropy.default, ZERO_UNLESS)
 
 
 def _may_fail(node: Node) -> bool:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,11 @@ def keep_gradient(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
 def new_leaf(tensor: torch.Tensor) -> torch.Tensor:
     """A node's target: a tensor of the function's own, on which it calls `requires_grad_()`."""
     return tensor.detach().requires_grad_()
+
+
+def own_backward(tensor: torch.Tensor) -> torch.Tensor:
+    """A node's target: an operand in a custom function, whose backward the graph does not hold."""
+    return tensor
 
 
 def dropout_mask(like: torch.Tensor, p: float) -> torch.Tensor:
@@ -138,7 +144,18 @@ class Recorder(TorchDispatchMode):
         self.called: Any = None  # what that graph calls: a custom op brings its own derivative
         self.grad_modes: set[bool] = set()  # those that ops have run under
         self.writes_in_checkpoint = False  # which eager makes again in the backward pass
-        self.is_in_batch_norm = self._is_in_checkpoint = False
+        self.is_in_batch_norm = self._is_in_checkpoint = self._is_paused = False
+        # Whether a custom function's forward is recorded, marked as having no derivative.
+        self.takes_custom_functions = False
+        self.on_result: Callable[[torch.Tensor], None] | None = None
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def add_input(self, fake: torch.Tensor) -> Node:
         node = self.graph.placeholder("input")
@@ -243,7 +260,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         if any(kind not in _PLAIN for kind in types):
             return NotImplemented  # The subclass comes back with ops on its plain tensors.
-        if op.namespace == "prim" or name_of(op).startswith(("sym_", "is_")):
+        if self._is_paused or op.namespace == "prim" or name_of(op).startswith(("sym_", "is_")):
             return op(*args, **(kwargs or {}))
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             if not isinstance(args[0], FakeTensor):
@@ -261,6 +278,8 @@ class Recorder(TorchDispatchMode):
         if schema_of(op).is_mutable:
             return self._mutate(op, args, kwargs, is_tracked)
         result = op(*args, **kwargs)
+        for tensor in _tensors_in(result) if self.on_result else ():
+            self.on_result(tensor)  # type: ignore[misc]
         if self._fold(op, args, kwargs, result):
             return result
         if op is aten._local_scalar_dense.default or result is None or _tensors_in(result):
@@ -346,9 +365,8 @@ class Recorder(TorchDispatchMode):
     def _is_tracked(self, op: OpOverload) -> bool:
         """Whether autograd follows the op."""
         is_on = torch.is_grad_enabled()
-        # A custom function's forward runs with both modes of differentiation off.
-        if not (is_on or private.is_forward_mode_allowed() or torch.is_inference_mode_enabled()):
-            if self.called in (op, op.overloadpacket):
+        if _is_in_custom_function():
+            if self.takes_custom_functions or self.called in (op, op.overloadpacket):
                 return True
             raise UnsupportedError("a torch.autograd.Function has a backward of its own")
         self.grad_modes.add(is_on)
@@ -376,8 +394,12 @@ class Recorder(TorchDispatchMode):
         def operand(argument: Any) -> Any:
             if not isinstance(argument, torch.Tensor):
                 return argument
-            return self.node_of(argument) if is_tracked else self._stopped(self.node_of(argument))
+            node = self.node_of(argument)
+            if is_opaque and argument.is_floating_point():
+                return self._add(own_backward, [node], {}, node.meta["val"])
+            return node if is_tracked else self._stopped(node)
 
+        is_opaque = self.takes_custom_functions and _is_in_custom_function()
         only_lends = op in DRAWS or (op in RULES and not RULES[op].reads_first)
         if only_lends and args and isinstance(args[0], torch.Tensor):
             args = (self._blank(args[0], not name_of(op).startswith("new_")), *args[1:])
@@ -480,6 +502,12 @@ class Recorder(TorchDispatchMode):
             return False
         first, second = self.value_of(a), self.value_of(b)
         return first.root is second.root and first.stops == second.stops and _has_layout_of(a, b)
+
+
+def _is_in_custom_function() -> bool:
+    """Its forward runs with both modes of differentiation off."""
+    is_on = torch.is_grad_enabled() or private.is_forward_mode_allowed()
+    return not (is_on or torch.is_inference_mode_enabled())
 
 
 def _has_layout_of(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from inspect import getattr_static
 from typing import Any, TypeVar
 
@@ -16,10 +17,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from idxc import torch_private as private
 from idxc.errors import IdxcError, IndexRangeError, RejectedByTorchError, UnsupportedError
-from idxc.frontend.locations import at_line, frames_of, is_user_file
+from idxc.frontend.locations import at_line, frames_of, is_framework_file, is_user_file
 from idxc.frontend.record.calls import Calls
 from idxc.frontend.record.effects import apart_from_caller
 from idxc.frontend.record.recorder import run_recorded
+from idxc.frontend.record.scripts import running_scripts
 from idxc.frontend.record.standins import Policy, StandIns, static_policy
 
 Result = TypeVar("Result")
@@ -30,12 +32,19 @@ _FAKE_TENSOR_LOG = logging.getLogger(private.FakeTensor.__module__)
 
 def with_static_fallback(attempt: Callable[[Policy], Result], policy: Policy) -> Result:
     """Some code, and some of torch's ops, work only on plain sizes."""
+
+    def as_compiled_or_not(chosen: Policy) -> Result:
+        # While compiling, a library may leave it to its caller to make an input require a gradient.
+        with suppress(RejectedByTorchError), private.compiling():
+            return attempt(chosen)
+        return attempt(chosen)
+
     # Recording changes flags that threads share, as Dynamo does, and puts them back.
     with private.compile_lock:
         try:
-            return attempt(policy)
+            return as_compiled_or_not(policy)
         except Exception:
-            return attempt(static_policy)
+            return as_compiled_or_not(static_policy)
 
 
 def modules_behind(fn: Any) -> list[nn.Module]:
@@ -72,7 +81,7 @@ def record(
     with apart_from_caller(), unoptimised, _symbolic_len(functions), _explained():
         _FAKE_TENSOR_LOG.addFilter(silence)
         try:
-            with private.symbolic_script_calls(), Calls(stand_ins.recorder, stand_ins.fake_of):
+            with running_scripts(), Calls(stand_ins.recorder, stand_ins.fake_of):
                 result = run_recorded(stand_ins.recorder, stand_ins.fake_mode, call)
         finally:
             _FAKE_TENSOR_LOG.removeFilter(silence)
@@ -112,9 +121,18 @@ def _len(sized: Any) -> Any:
 
 @contextmanager
 def _symbolic_len(functions: Iterable[Any]) -> Iterator[None]:
-    """Python's `len` makes a plain int, which would fix the size. The user's code gets another."""
-    own = [f for f in functions if hasattr(f, "__code__") and is_user_file(f.__code__.co_filename)]
-    shadowed = {id(f.__globals__): f.__globals__ for f in own if "len" not in f.__globals__}
+    """Python's `len` makes a plain int, which would fix the size. The model's code gets another:
+    that of these functions, and the rest of their packages.
+    """
+    own = [f for f in functions if hasattr(f, "__code__")]
+    scopes = [f.__globals__ for f in own if not is_framework_file(f.__code__.co_filename)]
+    packages = {str(scope.get("__name__")).partition(".")[0] for scope in scopes} - {
+        "torch",
+        "idxc",
+    }
+    loaded = [*sys.modules.items()]
+    scopes += [vars(m) for name, m in loaded if m and name.partition(".")[0] in packages]
+    shadowed = {id(scope): scope for scope in scopes if "len" not in scope}
     for scope in shadowed.values():
         scope["len"] = _len
     try:
@@ -125,4 +143,9 @@ def _symbolic_len(functions: Iterable[Any]) -> Iterator[None]:
 
 
 def _where(error: BaseException) -> str:
-    return at_line(frames_of(error))
+    """With the library's own line, where the user's only calls that."""
+    frames = frames_of(error)
+    inner, outer = at_line([f for f in frames if not is_user_file(f[0])]), at_line(frames)
+    last_own = max((k for k, frame in enumerate(frames) if is_user_file(frame[0])), default=0)
+    is_deeper = inner != outer and at_line(frames[last_own + 1 :])
+    return f"{inner}, called{outer}" if is_deeper else outer

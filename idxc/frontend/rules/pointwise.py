@@ -18,6 +18,7 @@ from idxc.dialects.dtypes import BOOL, F64, I64, DType
 from idxc.dialects.functions import FUNCTIONS
 from idxc.dialects.sizes import Size, product
 from idxc.errors import IndexRangeError, UnsupportedError
+from idxc.frontend.rules.checks import zero_unless
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.rules.terms import Operand, Term, apply, where, with_gradient_of, with_slopes
 from idxc.runtime.dtypes import dtype_for, torch_dtype
@@ -442,8 +443,7 @@ def _checked_probabilities(call: Call, x: Term, target: Term) -> Term:
     """`x`, once it and the target are known to lie in [0, 1]."""
     is_bad = ~((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
     origin = f"{IndexRangeError.VALUE_PREFIX}{call.origin}: inputs and targets must be in [0, 1]"
-    zero = replace(is_bad, core=call.builder.check_index(is_bad.to(I64).core, 1, False, origin))
-    return x - zero.to(x.dtype)
+    return x - zero_unless(is_bad, origin).to(x.dtype)
 
 
 def _loss(function: Callable[..., Term], call: Call, x: Term, target: Term, *rest: Any) -> Term:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_
 from idxc.frontend.rules.views import diagonal
 
 REDUCTION = OpClass.REDUCTION
+MAX_FACTORS = 8
 INFINITY = float("inf")
 MAX_TOP_K = 16
 
@@ -219,6 +222,17 @@ def cumsum(call: Call, x: Term, dim: int, _: Any) -> Term:
     check(call.dtype != BOOL, "a running sum is not defined on booleans")
     x = x.to(call.dtype)
     return x.cumsum(axis_of(dim, x.rank)) if x.rank else x
+
+
+@rule("cumprod", OpClass.OTHER)
+def cumprod(call: Call, x: Term, dim: int, _: Any) -> Term:
+    """Spelt out, for the gradient of a product of a few factors."""
+    x, axis = x.to(call.dtype.computed), axis_of(dim, x.rank)
+    if not x.rank or x.shape[axis] == 0:
+        return x
+    if not isinstance(length := x.shape[axis], int) or length > MAX_FACTORS:
+        raise UnsupportedError(f"its axis is not fixed, or is longer than {MAX_FACTORS}")
+    return concat([*accumulate((x.slice(axis, k, 1) for k in range(length)), mul)], axis)
 
 
 def _softmax_parts(

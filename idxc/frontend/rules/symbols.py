@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
+from operator import and_, or_
 from typing import Any
 
 import sympy
@@ -33,6 +34,7 @@ _FOLDS = {
     "FloatPow": "pow",
     "Pow": "pow",
 }
+_RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 
 
 def python_source(expr: sympy.Basic, spell: Callable[[sympy.Symbol], str]) -> str:
@@ -136,6 +138,19 @@ class Symbols:
         is_known = expr.free_symbols & self.items.keys() or self._is_of_sizes(value)
         return self._evaluate(expr) if is_known else self._argument(expr)
 
+    def truth(self, fact: Any) -> Term:
+        """Of a statement about sizes, and numbers that were read from tensors."""
+        if isinstance(fact, sympy.Rel):
+            sides = [self._evaluate(side) for side in fact.args]
+            dtype = I64 if all(side.dtype == I64 for side in sides) else F64
+            return apply(_RELATIONS[fact.rel_op], *(side.to(dtype) for side in sides))
+        if isinstance(fact, sympy.Not):
+            return ~self.truth(fact.args[0])
+        if not isinstance(fact, sympy.And | sympy.Or):
+            raise UnsupportedError(f"a module cannot test that {fact}")
+        combine = and_ if isinstance(fact, sympy.And) else or_
+        return reduce(combine, map(self.truth, fact.args))
+
     def _argument(self, expr: sympy.Expr) -> Term:
         if expr not in self.numbers:
             block, kind = self.builder.point.block, tensor_type([], I64 if expr.is_integer else F64)
@@ -146,7 +161,8 @@ class Symbols:
         dtype, kind = I64 if expr.is_integer else F64, type(expr).__name__
         if expr in self.items:
             return self.items[expr].to(dtype)
-        if expr.is_integer and all(s.is_positive for s in expr.free_symbols):
+        is_read = not expr.free_symbols.isdisjoint(self.items)
+        if expr.is_integer and not is_read and all(s.is_positive for s in expr.free_symbols):
             return Term.full(self.builder, self.polynomial(expr), (), I64)
         if expr.is_Symbol:
             return self._argument(expr)
