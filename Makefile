@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PEERS := .toolchains/bench
 # The package takes torch 2.11 to 2.14; this environment pins one.
 TORCH := torch==2.13.0
 # Runs the rest of the line with an empty kernel cache, and removes that afterwards. Several checks
@@ -38,10 +39,12 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # Whole steps, then kernels. BENCH_FLAGS chooses among the kernels, and leaves the steps out.
-bench: $(VENV)/.bench
-	$(if $(BENCH_FLAGS),,$(BIN)/python -m idxc.bench.models \
+bench: $(VENV)/.bench $(PEERS)/.ready
+	$(if $(BENCH_FLAGS),,PYTHONPATH=$(PEERS)/shared $(BIN)/python -m idxc.bench.models \
 		--json build/bench/steps.json --plot build/bench/steps.svg)
-	$(BIN)/python -m idxc.bench $(BENCH_FLAGS)
+	$(if $(BENCH_FLAGS),,PYTHONPATH=$(PEERS)/mace:$(PEERS)/shared $(BIN)/python -m idxc.bench.models \
+		mace --json build/bench/mace.json)
+	PYTHONPATH=$(PEERS)/shared $(BIN)/python -m idxc.bench $(BENCH_FLAGS)
 
 # The front end's tests, on the oldest torch that the package takes and on the newest.
 torch-check: $(READY)
@@ -66,6 +69,15 @@ $(READY): pyproject.toml
 
 $(VENV)/.bench: $(READY)
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[bench]'
+	touch $@
+
+# Without their own requirements, which conflict with torch's and with one another's.
+$(PEERS)/.ready: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(PEERS)/shared fbgemm-gpu-cpu==1.8.0 \
+		nequip==0.19.1 e3nn==0.6.0 schnetpack==2.1.1 antlr4-python3-runtime==4.9.3 dirsync fasteners \
+		h5py hydra-core lmdb matscipy omegaconf opt_einsum opt_einsum_fx torch-ema
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(PEERS)/mace mace-torch==0.3.17 \
+		e3nn==0.4.4 configargparse gitdb gitpython orjson pandas prettytable python-hostlist smmap wcwidth
 	touch $@
 
 include hip.mk

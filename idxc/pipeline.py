@@ -42,6 +42,7 @@ from idxc.passes.scatter_to_segments import ScatterToSegments
 from idxc.passes.schedule import Schedule
 from idxc.passes.simplify import Simplify
 from idxc.passes.split_gradient import SplitGradient
+from idxc.passes.transpose_narrow import TransposeNarrow
 from idxc.passes.unroll_products import UnrollProducts
 from idxc.passes.write_rows import WriteRows
 from idxc.program.artifact import Program
@@ -70,7 +71,13 @@ DERIVATIVE_PASSES = _phase(LookupsToGathers, Differentiate, Jvp)
 _CLEANING = _phase(DropCofactors, RequireSizes, Simplify)
 # These choose how each GEMM and scatter runs, and make the plans for that.
 PLANNING_PASSES = _phase(
-    IndexGemm, FoldPermutes, UnrollProducts, MergeProducts, ScatterToSegments, CachePlans
+    IndexGemm,
+    FoldPermutes,
+    UnrollProducts,
+    TransposeNarrow,
+    MergeProducts,
+    ScatterToSegments,
+    CachePlans,
 )
 TENSOR_PASSES = (*_CLEANING, *PLANNING_PASSES, *_phase(SplitGradient))
 KERNEL_PASSES = _phase(MergeProducts, Fuse, SplitSums, WriteRows, Group)

@@ -18,6 +18,7 @@ from idxc.report.cost import summed
 from idxc.report.explanation import Explanation, GraphReport
 from idxc.report.lowered import Lowered
 from idxc.report.work import Work, steady_costs
+from idxc.runtime import progress
 from idxc.source import read_module
 from idxc.targets import Target, find_target
 
@@ -40,9 +41,9 @@ def explain(
         return explain_module(read_module(fn), target, arguments=args)
     from idxc.api.explain_call import explain_call
 
-    with instrumented() as seen:
+    with instrumented() as seen, progress.timed("tracing, and the eager call") as seconds:
         explanation = explain_call(fn, args, kwargs, options or {}, fullgraph)
-    return replace(explanation, remarks=(*seen.remarks,))
+    return replace(explanation, remarks=(*seen.remarks,), seconds=dict(seconds))
 
 
 def explain_module(

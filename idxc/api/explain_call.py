@@ -34,6 +34,7 @@ from idxc.frontend.partition.roles import Role, role_of, value_of
 from idxc.pipeline import PREPARED
 from idxc.report.explanation import Explanation, FunctionReport, GraphReport, LeftOp
 from idxc.report.lowered import Lowered
+from idxc.runtime import progress
 from idxc.torch_private.dynamo import forgetting
 
 
@@ -108,6 +109,7 @@ def explain_call(
     return Explanation(tuple(at_its_sizes()), tuple(breaks), seen, meter.total(), share=meter.share)
 
 
+@progress.stage("running passes")
 def _lower(region: Region) -> Lowered:
     """The region, and its gradient if one is needed."""
     module, tensors = region.module, list(region.imported.tensors)

@@ -158,5 +158,8 @@ def _cache() -> Finding:
     except OSError as error:
         fact = f"{directory} cannot be written ({error.strerror or error})"
         return Finding(fact, "set IDXC_CACHE_DIR to a writable directory")
-    sizes = [size for _, size, _ in cache.list_entries(directory)]
-    return Finding(f"{directory}: {len(sizes)} entries, {sum(sizes) >> 20} of {limit >> 20} MiB")
+    entries = cache.list_entries(directory)
+    programs = sum(any(path.endswith(cache.PROGRAM) for path in paths) for *_, paths in entries)
+    counts = f"{len(entries) - programs} built files and {programs} lowered programs"
+    used = sum(size for _, size, _ in entries)
+    return Finding(f"{directory}: {counts}, {used >> 20} of {limit >> 20} MiB")

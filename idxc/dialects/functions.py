@@ -342,7 +342,9 @@ _ROWS = (
     Function("cast", np.asarray, kinds=ANY, cost=1),
     Function("stop_gradient", np.asarray, derivatives=[None], kinds=ANY, cost=0),
     Function("with_slope", lambda value, x, slope: value, arity=3, cost=0),
-    Function("stored", np.asarray, derivatives=[lambda f, x, y, t: f("stored", t)], cost=0),
+    Function(
+        "stored", np.asarray, derivatives=[lambda f, x, y, t: f("stored", t)], kinds=ANY, cost=0
+    ),
     Function("no_tie", np.asarray, derivatives=[None], cost=0),
     Function("own_backward", np.asarray, cost=0),
 )

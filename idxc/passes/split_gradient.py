@@ -30,17 +30,19 @@ from idxc.autodiff.functions import (
 )
 from idxc.autodiff.links import fresh_name, link, positions_of, primal_of
 from idxc.dialects.builder import functions
-from idxc.dialects.elementwise import ElementwiseOp
+from idxc.dialects.elementwise import ElementwiseOp, StoredOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp, PlanOp, ScatterOp, SegmentIdsOp, SegmentReduceOp
 from idxc.dialects.kernels import RegionOp, inputs_of
 from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import BroadcastOp, ConcatOp, DenseReduceOp, SumOp, ViewOp
+from idxc.dialects.sizes import product
 from idxc.dialects.types import SizeType, dtype_of
 from idxc.dialects.volatile import SnapshotOp, drop_snapshots, volatile_of
 from idxc.errors import InvalidModuleError
 from idxc.passes.base import IdxPass
-from idxc.targets import Target
+from idxc.passes.schedule.cpu.choices import MAX_UNSORTED_BYTES
+from idxc.targets import Architecture, Target
 
 MAX_REPEATED_GATHERS = 3
 _SAVED = (
@@ -64,7 +66,7 @@ class SplitGradient(IdxPass):
         for joint in functions(module):
             if primal := primal_of(joint, "vjp"):
                 names = [fresh_name(module, f"{primal}_{half}") for half in ("forward", "backward")]
-                halves = _split(joint, primal, target.architecture.pays_for_launches, *names)
+                halves = _split(joint, primal, target.architecture, *names)
                 module.body.block.insert_ops_before(halves, joint)
                 module.body.block.erase_op(joint)
 
@@ -160,6 +162,13 @@ def _computed_operands(ops: list[Operation]) -> set[SSAValue]:
     return {v for v in _gemm_operands(ops) if isinstance(v.owner, ElementwiseOp | ConcatOp)}
 
 
+def _needs_no_sort(op: Operation) -> bool:
+    """A CPU adds narrow rows up where they lie, unless their plan has to be handed on."""
+    if not isinstance(op, SegmentReduceOp) or op.axis:
+        return False
+    return product(op.shape[1:]) * op.dtype.computed.itemsize in range(MAX_UNSORTED_BYTES + 1)
+
+
 def _recomputed_late(ops: list[Operation], cotangents: Sequence[SSAValue]) -> list[Operation]:
     """What needs no cotangent waits for its first user, or every layer's would be live at once."""
     linear, places = set(cotangents), dict[Operation, int]()
@@ -176,7 +185,7 @@ def _recomputed_late(ops: list[Operation], cotangents: Sequence[SSAValue]) -> li
 
 
 def _split(
-    joint: FuncOp, primal: str, saves_operands: bool, forward_name: str, backward_name: str
+    joint: FuncOp, primal: str, machine: Architecture, forward_name: str, backward_name: str
 ) -> list[FuncOp]:
     inputs, outputs = positions_of(joint, "inputs"), positions_of(joint, "outputs")
     argument_count = len(joint.args) - len(outputs)
@@ -198,7 +207,12 @@ def _split(
         assert isinstance(value, OpResult)
         is_at_hand = value in chosen or (isinstance(value.op, ElementwiseOp) and value in at_hand)
         is_unrolled = isinstance(value.op, BmmOp) and value.op.unrolled
-        is_costly = isinstance(value.op, _SAVED) and not is_unrolled
+        is_product = isinstance(value.op, StoredOp) and isinstance(
+            value.op.operands[0].owner, BmmOp
+        )
+        is_costly = is_product or (isinstance(value.op, _SAVED) and not is_unrolled)
+        if isinstance(value.op, PlanOp) and machine.wave_width == 1:
+            is_costly = not all(_needs_no_sort(use.operation) for use in value.uses)
         return value.op in computed and (is_at_hand or is_costly)
 
     needed, sources = ancestors(gradients, is_saved)
@@ -206,7 +220,7 @@ def _split(
     chosen = _better_to_save(forward_ops, needed, hidden, gradients)
     chosen |= _recurrent_states(forward_ops, needed)
     chosen |= _slow_values(forward_ops, needed)
-    if saves_operands:
+    if machine.pays_for_launches:
         chosen |= _computed_operands(forward_ops) & _gemm_operands(list(needed))
     if chosen:
         needed, sources = ancestors(gradients, is_saved)

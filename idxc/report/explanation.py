@@ -119,6 +119,7 @@ class Explanation:
     remarks: tuple[Remark, ...] = ()
     share: Share | None = None  # None for a module, all of which idxc runs
     assumed: Mapping[str, int] = field(default_factory=dict)  # sizes that nothing gave
+    seconds: Mapping[str, float] = field(default_factory=dict, compare=False)  # by stage
 
     @property
     def functions(self) -> list[FunctionReport]:

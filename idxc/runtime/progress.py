@@ -9,8 +9,10 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from time import monotonic, sleep
 
 from tqdm import tqdm
@@ -69,13 +71,40 @@ _line = _Line()
 os.register_at_fork(after_in_child=lambda: globals().update(_line=_Line()))
 
 
+class Clock:
+    """The seconds that each stage takes, less those of the stages inside it."""
+
+    def __init__(self, rest: str) -> None:
+        self.seconds, self.current, self.since = defaultdict[str, float](float), rest, monotonic()
+
+    def switch(self, what: str) -> str:
+        """Gives the stage that was running."""
+        former, now = self.current, monotonic()
+        self.seconds[former] += now - self.since
+        self.current, self.since = what, now
+        return former
+
+
+_clock: ContextVar[Clock | None] = ContextVar("clock", default=None)
+
+
+@contextmanager
+def timed(rest: str) -> Iterator[Mapping[str, float]]:
+    """`rest` names the time that is in no stage."""
+    token = _clock.set(clock := Clock(rest))
+    try:
+        yield clock.seconds
+    finally:
+        clock.switch(rest)
+        _clock.reset(token)
+
+
 @contextmanager
 def stage(what: str) -> Iterator[None]:
-    if not getattr(sys.stderr, "isatty", bool)():
+    with ExitStack() as leaving:
+        if clock := _clock.get():
+            leaving.callback(clock.switch, clock.switch(what))
+        if getattr(sys.stderr, "isatty", bool)():
+            _line.enter(what)
+            leaving.callback(_line.leave, what)
         yield
-        return
-    (line := _line).enter(what)
-    try:
-        yield
-    finally:
-        line.leave(what)

@@ -2,7 +2,7 @@
 
 // The plan that both halves use is handed over, and the gather is made again.
 // CHECK-LABEL: func.func @shared_forward(
-// CHECK-SAME:    -> (tensor<3x4xf32>, !idx.plan<5, 3>)
+// CHECK-SAME:    -> (tensor<3x16xf32>, !idx.plan<5, 3>)
 // CHECK:       func.func @shared_backward(
 // CHECK-SAME:    !idx.plan<5, 3>
 // CHECK-SAME:    idx.backward_of = "shared", idx.saved = [0 : i64, 1 : i64, 3 : i64]
@@ -11,10 +11,21 @@
 // CHECK-NOT:     = idx.plan
 // CHECK:         return
 // CHECK-NOT:   @shared_vjp
-func.func @shared(%x: tensor<3x4xf32>, %i: tensor<5xi64>) -> tensor<3x4xf32> {
+func.func @shared(%x: tensor<3x16xf32>, %i: tensor<5xi64>) -> tensor<3x16xf32> {
+  %rows = idx.gather %x[%i] axis 0 : tensor<5x16xf32>
+  %wave = idx.sin %rows : tensor<5x16xf32>
+  %y = idx.scatter_add %x[%i], %wave axis 0 : tensor<3x16xf32>
+  return %y : tensor<3x16xf32>
+}
+
+// -----
+
+// A CPU adds narrow rows up with no sort, so each half has a plan of its own.
+// CHECK-LABEL: func.func @narrow_backward(
+// CHECK:         = idx.plan
+func.func @narrow(%x: tensor<3x4xf32>, %i: tensor<5xi64>) -> tensor<3x4xf32> {
   %rows = idx.gather %x[%i] axis 0 : tensor<5x4xf32>
-  %wave = idx.sin %rows : tensor<5x4xf32>
-  %y = idx.scatter_add %x[%i], %wave axis 0 : tensor<3x4xf32>
+  %y = idx.scatter_add %x[%i], %rows axis 0 : tensor<3x4xf32>
   return %y : tensor<3x4xf32>
 }
 

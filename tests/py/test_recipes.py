@@ -20,3 +20,10 @@ def test_the_loss_halves(recipe, tmp_path, monkeypatch):
         printed = subprocess.check_output([sys.executable, *words], text=True)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", printed).groups())
     assert last < first / 2
+
+
+@pytest.mark.ci
+def test_newtons_method_converges_quadratically():
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "minimal_surface.py"], text=True)
+    residuals = [*map(float, re.findall(r"residual (\S+)", printed))]
+    assert len(residuals) < 10 and residuals[-1] < 1e-12

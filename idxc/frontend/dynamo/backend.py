@@ -82,6 +82,7 @@ def watch_strictly(compiled: Run) -> Run:
 
 
 patches.sparse_spellings.update(sparse_products.SPELLINGS)
+patches.sparse_makers.update(sparse_products.MAKERS)
 patches.oracles.append(Peek())
 installed = patches.install(watch_strictly)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -74,7 +75,7 @@ def export(model: Any, example_inputs: Any = None) -> Exported:
     args = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
     attempt = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
     with compile_lock, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
-        return with_static_fallback(attempt, row_policy([]))
+        return with_static_fallback(attempt, row_policy([]), logging.getLogger("idxc").warning)
 
 
 def _state_names(program: ExportedProgram) -> list[str]:
@@ -110,7 +111,7 @@ def _export(
 ) -> Exported:
     stand_ins = StandIns(policy, MAX_CONSTANT_RUNS)
     recorder, assumed = stand_ins.recorder, Assumptions(stand_ins)
-    recorder.takes_custom_functions = True
+    recorder.stands_alone = True
 
     declare = partial(stand_ins.add, key="", is_argument=True)
     fake_args, fake_kwargs = tree_map_only(torch.Tensor, declare, (args, kwargs))

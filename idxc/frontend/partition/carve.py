@@ -86,6 +86,7 @@ def carve(recording: Recording, options: Options) -> Carved:
     draws = list(takewhile(lambda n: n.target in DRAWS and not unbacked_symbols(n), random))
     # Autograd may be asked about a result, and has to see the uses that lead from it to the others.
     bases = {output.base for output in recording.outputs.values()}.intersection(recording.results)
+    bases -= recording.private
     used = [node for node in bases if any(user.meta.get("is_tracked") for user in node.users)]
     observed = {node for node in used if value_of(node).requires_grad}
     if (changed := _changed_by_steps(recording)) and recording.is_tracked:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from idxc.errors import UnsupportedError
-from idxc.frontend.record.formulas import FORMULAS
+from idxc.frontend.record.formulas import FORMULAS, is_faster_in_torch
 from idxc.frontend.record.recorder import Recorder
 from idxc.torch_private import FakeTensor, tree_map_only
 
@@ -62,12 +62,13 @@ def _by_formula(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]
     """Torch's own op goes first, for its errors."""
     formula = FORMULAS[func]
     try:
-        inspect.signature(formula).bind(*args, **kwargs)
+        given = inspect.signature(formula).bind(*args, **kwargs)
     except TypeError:  # such as with `out=`
         return None
     with recorder.unrecorded(), torch.no_grad():
         func(*args, **kwargs)
-    return formula(*args, **kwargs)
+    is_left = not recorder.stands_alone and is_faster_in_torch(formula, given.args[0])
+    return None if is_left else formula(*args, **kwargs)
 
 
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:

@@ -43,6 +43,7 @@ class Recording:
     outputs: dict[int, Output]  # by the identity of the fake
     timeline: Timeline | None  # if an error could follow a write
     volatile: frozenset[Node]  # inputs and results that eager lets change before a backward pass
+    private: frozenset[Node] = frozenset()  # results that only idxc's own code goes on to use
 
     @property
     def is_tracked(self) -> bool:

@@ -145,8 +145,8 @@ class Recorder(TorchDispatchMode):
         self.grad_modes: set[bool] = set()  # those that ops have run under
         self.writes_in_checkpoint = False  # which eager makes again in the backward pass
         self.is_in_batch_norm = self._is_in_checkpoint = self._is_paused = False
-        # Whether a custom function's forward is recorded, marked as having no derivative.
-        self.takes_custom_functions = False
+        # Whether torch can run no part of the graph, not even a custom function.
+        self.stands_alone = False
         self.on_result: Callable[[torch.Tensor], None] | None = None
 
     @contextmanager
@@ -366,7 +366,7 @@ class Recorder(TorchDispatchMode):
         """Whether autograd follows the op."""
         is_on = torch.is_grad_enabled()
         if _is_in_custom_function():
-            if self.takes_custom_functions or self.called in (op, op.overloadpacket):
+            if self.stands_alone or self.called in (op, op.overloadpacket):
                 return True
             raise UnsupportedError("a torch.autograd.Function has a backward of its own")
         self.grad_modes.add(is_on)
@@ -399,7 +399,7 @@ class Recorder(TorchDispatchMode):
                 return self._add(own_backward, [node], {}, node.meta["val"])
             return node if is_tracked else self._stopped(node)
 
-        is_opaque = self.takes_custom_functions and _is_in_custom_function()
+        is_opaque = self.stands_alone and _is_in_custom_function()
         only_lends = op in DRAWS or (op in RULES and not RULES[op].reads_first)
         if only_lends and args and isinstance(args[0], torch.Tensor):
             args = (self._blank(args[0], not name_of(op).startswith("new_")), *args[1:])

@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from inspect import getattr_static
 from typing import Any, TypeVar
@@ -27,11 +27,28 @@ from idxc.frontend.record.standins import Policy, StandIns, static_policy
 Result = TypeVar("Result")
 
 # It prints a traceback for each op that fails, before it raises the same error.
+MAX_SMALL_SIZE = 4
+_LOG = logging.getLogger("idxc")
 _FAKE_TENSOR_LOG = logging.getLogger(private.FakeTensor.__module__)
 
 
-def with_static_fallback(attempt: Callable[[Policy], Result], policy: Policy) -> Result:
-    """Some code, and some of torch's ops, work only on plain sizes."""
+def with_static_fallback(
+    attempt: Callable[[Policy], Result], policy: Policy, report: Callable[[str], None] = _LOG.debug
+) -> Result:
+    """Some code, and some of torch's ops, work only on plain sizes. `report` is told why.
+
+    Small sizes are fixed first: those of a 3 x 3 cell, say, count no rows.
+    """
+    has_small = False
+
+    def noting_small(key: str, tensor: torch.Tensor, is_argument: bool) -> Sequence[int]:
+        nonlocal has_small
+        axes = policy(key, tensor, is_argument)
+        has_small |= any(1 < tensor.shape[axis] <= MAX_SMALL_SIZE for axis in axes)
+        return axes
+
+    def fixing_small(key: str, tensor: torch.Tensor, is_argument: bool) -> Sequence[int]:
+        return [a for a in policy(key, tensor, is_argument) if tensor.shape[a] > MAX_SMALL_SIZE]
 
     def as_compiled_or_not(chosen: Policy) -> Result:
         # While compiling, a library may leave it to its caller to make an input require a gradient.
@@ -42,9 +59,15 @@ def with_static_fallback(attempt: Callable[[Policy], Result], policy: Policy) ->
     # Recording changes flags that threads share, as Dynamo does, and puts them back.
     with private.compile_lock:
         try:
-            return as_compiled_or_not(policy)
-        except Exception:
-            return as_compiled_or_not(static_policy)
+            return as_compiled_or_not(noting_small)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+        with suppress(Exception):
+            if has_small:
+                return as_compiled_or_not(fixing_small)
+        result = as_compiled_or_not(static_policy)
+    report(f"every size is fixed at the example's, since with dynamic sizes: {reason}")
+    return result
 
 
 def modules_behind(fn: Any) -> list[nn.Module]:

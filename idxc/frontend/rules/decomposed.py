@@ -12,7 +12,7 @@ from idxc.torch_private import OpOverload, tree_map_only
 
 _DECOMPOSED = {
     OpClass.VIEW: """
-        alias_copy diagonal_copy expand_copy permute_copy split_with_sizes_copy squeeze_copy.dim
+        diagonal_copy expand_copy permute_copy split_with_sizes_copy squeeze_copy.dim
         t_copy transpose_copy.int unbind_copy.int unsqueeze_copy view_copy
     """,
     OpClass.ELEMENTWISE: """

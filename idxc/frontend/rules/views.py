@@ -13,7 +13,7 @@ from idxc.dialects.sizes import Dim
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.rules.terms import Operand, Term, concat
+from idxc.frontend.rules.terms import Operand, Term, apply, concat
 
 VIEW, ELEMENTWISE = OpClass.VIEW, OpClass.ELEMENTWISE
 
@@ -204,3 +204,9 @@ def diagonal_scatter(call: Call, x: Term, src: Term, *where: int) -> Term:
 @rule("diagonal_backward", OpClass.OTHER)
 def diagonal_backward(call: Call, grad: Term, _: Any, *where: int) -> Term:
     return diagonal_scatter(call, call.full(0), grad, *where)
+
+
+@rule("alias_copy", OpClass.VIEW)
+def alias_copy(call: Call, x: Term) -> Term:
+    """Unlike `clone`, it is really written, with its axes in this order."""
+    return apply("stored", x)

@@ -23,6 +23,9 @@ BINDINGS = "unbacked_bindings"  # there too: the sizes from data that the node i
 CHECKPOINT = "tag_activation_checkpoint"
 _QUERIES = {"_are_functorch_transforms_active", "_log_api_usage_once"}
 _OBSERVERS = {"register_hook", "retain_grad", "grad", "_autograd_grad"}
+_CANNOT_FAIL = """
+    add sub mul truediv neg pow matmul getattr getitem sum mean square diagonal view reshape
+"""
 _SWITCHES = """
     _set_grad_enabled _set_fwd_grad_enabled set_inplace_requires_grad_allowed
     _enter_autocast _exit_autocast _enter_inference_mode _exit_inference_mode
@@ -169,3 +172,15 @@ def calling(function: Callable[..., Any], arguments: int, results: int = 0) -> G
     pieces = [graph.call_function(operator.getitem, (call, k)) for k in range(results)]
     graph.output(tuple(pieces) or call)
     return GraphModule({}, graph)
+
+
+def drop_unused_arithmetic(graph: Graph) -> None:
+    """Such as a loop's last update. Its operands would have to be results of earlier stretches."""
+    for node in reversed(graph.nodes):
+        if node.users or node.op not in ("call_function", "call_method") or written_by(node):
+            continue
+        tensors = plain_tensors([example_of(n) for n in (node, *node.all_input_nodes)])
+        is_float = tensors and all(is_plain(t) and t.is_floating_point() for t in tensors)
+        is_torchs = node.op == "call_method" or node.target in (getattr, *vars(operator).values())
+        if is_float and is_torchs and name_of(node) in _CANNOT_FAIL.split() and not bound_by(node):
+            graph.erase_node(node)

@@ -117,6 +117,7 @@ def split(
     module: GraphModule, options: Options, is_transformed: bool, isolates: bool = False
 ) -> SplitGraph:
     """Where Inductor has work to fuse or to capture, it `isolates` the ops that it cannot take."""
+    dynamo.drop_unused_arithmetic(module.graph)
     put_off_arrivals(module.graph)
     note_masks(module.graph)
     splitter = _Splitter(module, options, is_transformed, isolates)
@@ -158,11 +159,11 @@ def _note_changes(parts: list[Stretch | Between], ends: list[Node]) -> set[int]:
     exposed = written | dynamo.storages_of(shown)
     for part in parts:
         if isinstance(part, Stretch):
-            part.recording = replace(part.recording, volatile=_volatile_in(part, exposed))
+            part.recording = _with_exposure(part, exposed)
     return written
 
 
-def _volatile_in(stretch: Stretch, exposed: set[int]) -> frozenset[Node]:
+def _with_exposure(stretch: Stretch, exposed: set[int]) -> Recording:
     recording = stretch.recording
     places = {id(node.meta["val"]): node for node in recording.inputs}
     places |= {key: output.base for key, output in recording.outputs.items() if key not in places}
@@ -172,7 +173,8 @@ def _volatile_in(stretch: Stretch, exposed: set[int]) -> frozenset[Node]:
         nodes = [places[id(fake)] for fake in plain_tensors(value) if id(fake) in places]
         reached.update(nodes if dynamo.storages_of([owner]) & exposed else ())
         changed.update(nodes if owner in stretch.changed_later else ())
-    return (recording.volatile & reached) | (changed if recording.is_tracked else set())
+    volatile = (recording.volatile & reached) | (changed if recording.is_tracked else set())
+    return replace(recording, volatile=volatile, private=frozenset(places.values()) - reached)
 
 
 class _Splitter:

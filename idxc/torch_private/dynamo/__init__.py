@@ -7,7 +7,7 @@ from idxc.torch_private.dynamo.guesses import assume, current_guessing, oracles
 from idxc.torch_private.dynamo.leftovers import forgetting
 from idxc.torch_private.dynamo.restart import WrongGuessError
 from idxc.torch_private.dynamo.rows import is_trying_any_rows
-from idxc.torch_private.dynamo.sparse_variables import sparse_spellings
+from idxc.torch_private.dynamo.sparse_variables import sparse_makers, sparse_spellings
 from idxc.torch_private.dynamo.table import install
 from idxc.torch_private.dynamo.traces import BreakAtMasks, is_trying_masks
 from idxc.torch_private.dynamo.variables import CHECKPOINT_ARGUMENTS
@@ -27,5 +27,6 @@ __all__ = [
     "is_trying_any_size",
     "is_trying_masks",
     "oracles",
+    "sparse_makers",
     "sparse_spellings",
 ]

@@ -23,6 +23,8 @@ from idxc.torch_private.dynamo.variables import Method, break_graph
 # For a function, or a method's name: what is traced instead when it is given a sparse tensor. That
 # returns None to break the graph.
 sparse_spellings: dict[Any, Callable[..., Any]] = {}
+# Likewise, for what makes a sparse tensor. It returns a description that `rebuild` takes.
+sparse_makers: dict[Any, Callable[..., Any]] = {}
 # What a traced function may read of a sparse tensor.
 _SPARSE_FIELDS = "layout dtype device ndim requires_grad is_cpu is_cuda is_sparse is_sparse_csr"
 _SPARSE_FACTS = "dim dense_dim sparse_dim is_coalesced is_floating_point _nnz"
@@ -57,13 +59,29 @@ def _call_method(sparse: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any
     is_array = name in _SPARSE_ARRAYS.split()
     if args or kwargs or not (is_array or name in _SPARSE_FACTS.split()):
         _leave()
-    if is_array and _attribute(sparse, tx, "requires_grad").as_python_constant():
+    if not is_array:
+        return _read_after(sparse, tx, [name])
+    if _attribute(sparse, tx, "requires_grad").as_python_constant() and torch.is_grad_enabled():
         _leave()
+    return _read_after(sparse, tx, [name, "detach"], is_array=True)  # Dynamo cannot fake a view.
+
+
+def _learned_arrays(sparse: Any, tx: Any) -> Any:
+    """With a copy of the values, which has a gradient. In COO that takes a coalesced matrix."""
+    is_coo = sparse.held.is_sparse
+    indices = [
+        [name, "detach"] for name in (["indices"] if is_coo else ["crow_indices", "col_indices"])
+    ]
+    steps = [["coalesce"] * is_coo + own for own in (*indices, ["values", "clone"])]
+    return names.TupleVariable([_read_after(sparse, tx, own, is_array=True) for own in steps])
+
+
+def _read_after(sparse: Any, tx: Any, methods: list[str], is_array: bool = False) -> Any:
     value, origin = sparse.held, sparse.source
     try:
-        for step in (name, "detach")[: 1 + is_array]:  # Dynamo cannot fake a view of it.
-            value = getattr(value, step)()
-            origin = names.CallSource(names.AttrSource(origin, step))
+        for method in methods:
+            value = getattr(value, method)()
+            origin = names.CallSource(names.AttrSource(origin, method))
     except RuntimeError:  # Its layout has no such array.
         _leave()
     # Guards allow that only a tensor from this source is a new object each time it is read.
@@ -74,6 +92,10 @@ def _attribute(sparse: Any, tx: Any, name: str) -> Any:
     origin = names.AttrSource(sparse.source, name)
     if name in _SPARSE_FIELDS.split():
         return _read(tx, getattr(sparse.held, name), origin)
+    if name == "made_from":
+        return names.Variable.build(tx, None)
+    if name == "learned_arrays":
+        return _learned_arrays(sparse, tx)
     if name == "shape":  # size by size, so that each may become symbolic
         rank = range(_attribute(sparse, tx, "ndim").as_python_constant())
         sizes = [_read(tx, sparse.held.shape[k], names.ItemSource(origin, k)) for k in rank]
@@ -116,9 +138,84 @@ def _tensor_class() -> Any:
     )
 
 
+def _made_attribute(made: Any, tx: Any, name: str) -> Any:
+    layout, size, arrays, methods = made.held.items
+    if "to_sparse_csr" in methods.as_python_constant():
+        layout = names.Variable.build(tx, torch.sparse_csr)
+    known = {"made_from": made.held, "layout": layout, "shape": names.SizeVariable(size.items)}
+    if name in ("dtype", "device", "is_cpu", "is_cuda"):
+        return _trace(tx, _field, [arrays.items[-1], names.Variable.build(tx, name)], {})
+    if name == "ndim":
+        return names.Variable.build(tx, 2)
+    if name in known:
+        return known[name]
+    if name not in (*sparse_spellings, *sparse_makers, "dense_dim"):
+        _leave()
+    method = _method_class()(lambda tx, *given: _made_method(made, tx, name, *given))
+    method.reconstruct = lambda codegen: (codegen(made), codegen.load_attr(name))
+    return method
+
+
+def _field(tensor: torch.Tensor, name: str) -> Any:
+    return getattr(tensor, name)
+
+
+def _made_method(made: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name in sparse_spellings:
+        return _trace(tx, sparse_spellings[name], [made, *args], kwargs)
+    if name == "dense_dim":
+        return names.Variable.build(tx, 0)
+    if name not in sparse_makers or args or kwargs:
+        _leave()
+    return _made_class()(_trace(tx, sparse_makers[name], [made], {}))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def rebuild(description: Any) -> Any:
+    layout, size, arrays, methods = description
+    make: Any = torch.sparse_coo_tensor if layout == torch.sparse_coo else torch.sparse_csr_tensor
+    matrix = make(*arrays, size)
+    for method in methods:
+        matrix = getattr(matrix, method)()
+    return matrix
+
+
+def _reconstruct(made: Any, codegen: Any) -> None:
+    codegen.add_push_null(lambda: codegen.load_import_from(__name__, "rebuild"))
+    codegen(made.held)
+    codegen.call_function(1, False)
+
+
+@cache
+def _made_class() -> Any:
+    return _variable_class(
+        "MadeSparseTensor",
+        python_type=lambda _: torch.Tensor,
+        reconstruct=_reconstruct,
+        call_method=_made_method,
+        var_getattr=_made_attribute,
+        tp_getattro_impl=_made_attribute,
+    )
+
+
+def making(original: Method) -> Method:
+    def call(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        called = vars(function.realize()).get("value")
+        maker = next((make for key, make in sparse_makers.items() if key is called), None)
+        if maker and _is_time():
+            function = _method_class()(lambda tx, *given: _made_class()(_trace(tx, maker, *given)))
+        return original(tx, function, args, kwargs)
+
+    return call
+
+
+def _is_time() -> bool:
+    return not (is_second_try.get() or is_transformed())
+
+
 def _is_wanted(value: Any) -> bool:
-    is_sparse = type(value) is torch.Tensor and "sparse" in str(value.layout)
-    return is_sparse and not (is_second_try.get() or is_transformed())
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and "sparse" in str(value.layout) and _is_time()
 
 
 def wrapping(original: Method) -> Method:
@@ -135,13 +232,13 @@ def wrapping(original: Method) -> Method:
 
 def redirecting(field: str, original: Method) -> Method:
     """For the variable of a function, which holds that in `field`."""
-    lazy, sparse_tensor = names.LazyVariable, _tensor_class()
+    lazy, kinds = names.LazyVariable, (_tensor_class(), _made_class())
 
     def stands_for_sparse(variable: Any) -> bool:
         """It does not realise a lazy variable, which would add guards."""
         if type(variable := variable.unwrap()) is lazy:
             return _is_wanted(variable.peek_value())
-        return type(variable) is sparse_tensor
+        return type(variable) in kinds
 
     def call_function(called: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         function, given = getattr(called, field), (*args, *kwargs.values())

@@ -175,8 +175,10 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             "Dynamo breaks its graph at any sparse tensor.",
             sparse.probe,
             uses="Variable LazyVariable FunctionVariable SizeVariable VariableBuilder AttrSource"
-            " CallSource ItemSource NumpySource install_guard guard_type unimplemented",
+            " TupleVariable CallSource ItemSource NumpySource install_guard guard_type"
+            " unimplemented",
             replaces={
+                "call": sparse.making,
                 "wrap_value": sparse.wrapping,
                 "call_builtin": partial(sparse.redirecting, "fn"),
                 "call_torch": partial(sparse.redirecting, "value"),

@@ -210,3 +210,10 @@ def test_names_from_the_program_are_only_text():
         Explanation((GraphReport((function,), 1, "forward", left, name, (name,)),)).html()
     )
     assert "script" not in tags and text.count(name) == text.count("<script>") >= 12
+
+
+def test_it_says_where_the_time_went(monkeypatch):
+    monkeypatch.setattr("idxc.runtime.progress.monotonic", (ticks := iter(range(10**6))).__next__)
+    seconds = idxc.explain(lambda x, i: x[i].sin(), torch.ones(5), torch.tensor([1, 2])).seconds
+    assert {"tracing, and the eager call", "running passes"} <= seconds.keys()
+    assert sum(seconds.values()) == next(ticks) - 1

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from backend_checks import fresh_dynamo, profiled  # noqa: F401
+from backend_triton import interpreting
 from derivative_cases import interpreted  # noqa: F401
 
 import idxc
@@ -233,3 +234,12 @@ def test_narrow_types(dtype):
     x = point().to(dtype)
     found, wanted = (idxc.jacobian(stencil, x, sparse=each) for each in (True, False))
     torch.testing.assert_close(found.to_dense(), wanted.view(48, N))
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["stencil", "hessian", "dense row"])
+def test_on_triton(name):
+    function, x = PROGRAMS[name][0], point()
+    with interpreting():
+        found = idxc.jacobian(idxc.compile(function, target="triton"), x, sparse=True)
+    torch.testing.assert_close(found.to_dense(), torch.func.jacrev(function)(x).reshape(-1, N))

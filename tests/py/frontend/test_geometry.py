@@ -126,7 +126,7 @@ def test_sampling(mode, sizes, padding, aligned):
 
 
 def test_sampling_has_second_derivatives_and_reads_nothing_outside():
-    image, grid = floats((1, 2, 3, 3), (1, 2, 2, 2))
+    image, grid = floats((1, 8, 3, 3), (1, 2, 2, 2))
     sample = compiled(partial(F.grid_sample, align_corners=False), strict=True)
     assert torch.autograd.gradgradcheck(sample, (image, grid), fast_mode=True)
     assert not sample(image * torch.nan, grid.abs() + 2).any()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _CUBIC = -0.75  # Keys's parameter, as torch has it
+_stored = torch.alias_copy  # which no kernel computes again
 
 
 def grid_sample(
@@ -18,30 +19,29 @@ def grid_sample(
     if input.dtype not in (torch.float32, torch.float64) or grid.dtype != input.dtype:
         return None
     (batch, channels, *sizes), points = input.shape, grid.shape[1:-1]
-    places, weights, inside = [], [], []
+    # Points are the last axis, and each axis of the image adds one of taps at the front.
+    positions = _stored(grid.flatten(1, -2).permute(2, 0, 1))
+    place = torch.arange(batch, device=grid.device)[:, None]
+    weight, is_inside = grid.new_ones(()), grid.new_ones((), dtype=torch.bool)
     for axis, size in enumerate(sizes):
-        position = grid.flatten(1, -2)[..., len(sizes) - 1 - axis]
-        taps, weight = _taps(position, size, mode, padding_mode, bool(align_corners))
-        # Each axis of the image gets an axis of taps.
-        shape = [batch, *(taps.shape[1] if k == axis else 1 for k in range(len(sizes))), -1]
-        shape[-1] = position.shape[1]
-        inside.append(((taps >= 0) & (taps < size)).view(shape))
-        places.append(torch.where(inside[-1], taps.view(shape), 0).long())
-        weights.append(weight.view(shape))
-    place, weight, is_inside = places[0], weights[0], inside[0]
-    for axis in range(1, len(sizes)):
-        place = place * sizes[axis] + places[axis]
-        weight, is_inside = weight * weights[axis], is_inside & inside[axis]
-    place, weight, is_inside = (t.flatten(1, -2)[:, None] for t in (place, weight, is_inside))
-    index = place.flatten(2).expand(-1, channels, -1)
-    corners = input.flatten(2).gather(2, index).unflatten(2, place.shape[2:])
-    sums = (torch.where(is_inside, corners, 0) * weight).sum(2)
-    return sums.contiguous().view(batch, channels, *points)
+        position = positions[len(sizes) - 1 - axis]
+        taps, shares = _taps(position, size, mode, padding_mode, bool(align_corners))
+        taps, shares = (_stored(t)[(slice(None), *[None] * axis)] for t in (taps, shares))
+        fits = (taps >= 0) & (taps < size)
+        place = place * size + torch.where(fits, taps, 0).long()
+        weight, is_inside = weight * shares, is_inside & fits
+    # With the channels last a corner is one row. What lies outside reads a row of zeros.
+    rows = input.flatten(2).mT.flatten(0, 1)
+    table = _stored(torch.cat([rows, rows.new_zeros(1, channels)]))
+    place = torch.where(is_inside, place, rows.shape[0])
+    place, weight = (_stored(t.flatten(0, -3)).permute(1, 2, 0) for t in (place, weight))
+    sums = (torch.embedding(table, place) * weight[..., None]).sum(2)
+    return _stored(sums).mT.contiguous().view(batch, channels, *points)
 
 
 def _taps(x: Tensor, size: int, mode: str, padding: str, aligned: bool) -> tuple[Tensor, Tensor]:
-    """The pixels that each coordinate reads, along a second axis, and their weights."""
-    x = ((x + 1) * ((size - 1) / 2) if aligned else (x + 1) * (size / 2) - 0.5)[:, None]
+    """The pixels that each coordinate reads, along a new first axis, and their weights."""
+    x = ((x + 1) * ((size - 1) / 2) if aligned else (x + 1) * (size / 2) - 0.5)[None]
     if mode == "nearest":
         # The gradient by the grid is zeros, and not absent.
         weight = torch.where(torch.zeros_like(x, dtype=torch.bool), x, 1)
@@ -49,7 +49,10 @@ def _taps(x: Tensor, size: int, mode: str, padding: str, aligned: bool) -> tuple
     x = _padded(x, size, padding, aligned) if mode == "bilinear" else x
     low = x.detach().floor()
     first, last = (0, 1) if mode == "bilinear" else (-1, 2)
-    steps, past = torch.arange(first, last + 1, dtype=x.dtype, device=x.device)[:, None], x - low
+    steps, past = (
+        torch.arange(first, last + 1, dtype=x.dtype, device=x.device)[:, None, None],
+        x - low,
+    )
     gap = torch.where(steps > 0, steps - past, past - steps)
     if mode == "bilinear":
         return low + steps, torch.where(steps > 0, past, 1 - past)

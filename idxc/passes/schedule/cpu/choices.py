@@ -16,6 +16,7 @@ DENSE_CHUNK = 256
 
 REDUCTION_TILE = 1024  # a row's sums stay in the first-level cache
 MAP_TILE = 4096
+TRANSPOSE_TILE = 256  # each element is a line, which must stay in cache for the rows that follow
 LINE = 64
 ROW_BUNDLE = 4
 BYTES_IN_FLIGHT = 8192  # how much is prefetched ahead
@@ -60,8 +61,14 @@ def choose_tiling(kernel: Fused) -> CpuTiling:
     if is_static:
         unsorted = _can_skip_sort(kernel)
         return CpuTiling(outer, features, None, merged, entries_at_once, ahead, unsorted=unsorted)
-    tile = REDUCTION_TILE if has_entries else MAP_TILE
+    tile = REDUCTION_TILE if has_entries else TRANSPOSE_TILE if _transposes(kernel) else MAP_TILE
     return CpuTiling(outer + features[:-1], features[-1:], tile, merged, entries_at_once, ahead)
+
+
+def _transposes(kernel: Fused) -> bool:
+    """Whether it reads down the columns of a matrix."""
+    row, last = len(kernel.roles) - 2, len(kernel.roles) - 1
+    return any(at[-2:] == (last, row) for _, at in kernel.accesses())
 
 
 def row_bytes(kernel: Fused, node: Node) -> int:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from any_order import check_orders, floats
 from backend_checks import compiled, fresh_dynamo, parameter, profiled, step  # noqa: F401
 from derivative_cases import interpreted  # noqa: F401
 from torch_geometric.nn import GCNConv, GINConv, SAGEConv
@@ -158,11 +159,60 @@ def test_any_other_use_gives_what_eager_gives(name, layout):
     torch.testing.assert_close(outcome(ours, layout), outcome(OTHER_USES[name], layout))
 
 
-def test_a_matrix_that_is_trained_is_left_to_torch_and_reported():
-    fn, a, x = PRODUCTS["sparse.mm"], matrix("coo").requires_grad_(), parameter(4, 3, dtype=F64)
+@pytest.mark.parametrize("layout", ["coo", "duplicates", "csr"])
+def test_a_matrix_that_is_trained_gets_a_sparse_gradient(layout):
+    fn, x = PRODUCTS["sparse.mm"], parameter(4, 3, dtype=F64)
+    ours = compiled(fn)
+    for _ in range(2):
+        a = torch.nn.Parameter(matrix(layout))
+        found, wanted = (torch.autograd.grad(f(a, x).sin().sum(), [a, x]) for f in (ours, fn))
+        assert found[0].layout == wanted[0].layout
+        torch.testing.assert_close([g.to_dense() for g in found], [g.to_dense() for g in wanted])
+    assert not sparse_products(lambda: ours(a, x).sum().backward())
+
+
+def test_a_product_that_gives_a_matrix_a_dense_gradient_is_left_to_torch_and_reported():
+    fn, a, x = PRODUCTS["operator"], matrix("coo").requires_grad_(), parameter(4, 3, dtype=F64)
     torch.testing.assert_close(step(idxc.compile(fn), a, x), step(fn, a, x))
     with pytest.raises(idxc.UnsupportedError, match="sparse"):
         compiled(fn, fullgraph=False)(a, x)
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(fn)(a, x), fn(a, x))
+
+
+PLACES, STARTS = torch.tensor([[0, 0, 2, 2, 4], [1, 3, 0, 0, 3]]), torch.tensor([0, 2, 2, 4, 4, 5])
+MADE = {
+    "coo": lambda v: torch.sparse_coo_tensor(PLACES, v.exp(), (5, 4)),
+    "coalesced": lambda v: torch.sparse_coo_tensor(PLACES, v, [5, 4], device=v.device).coalesce(),
+    "converted": lambda v: torch.sparse_coo_tensor(PLACES, v, size=(5, 4)).to_sparse_csr(),
+    "csr": lambda v: torch.sparse_csr_tensor(STARTS, PLACES[1], v.exp(), (5, 4)),
+}
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("product", ["operator", "sparse.mm", "vector"])
+@pytest.mark.parametrize("name", MADE)
+def test_a_matrix_made_from_learned_values(name, product):
+    def fn(v, x):
+        return PRODUCTS[product](MADE[name](v), x)
+
+    def dense(v, x):
+        values = v.exp() if name in ("coo", "csr") else v
+        return PRODUCTS[product](v.new_zeros(5, 4).index_put(tuple(PLACES), values, True), x)
+
+    check_orders(compiled(fn), dense, floats((5,), (4, 3)))
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_any_other_use_of_a_made_matrix_gives_what_eager_gives(name):
+    def fn(a, x):
+        made = torch.sparse_coo_tensor(PLACES, x[:, 0].repeat(2)[:5], (5, 4)).coalesce()
+        return OTHER_USES[name](made, x)
+
+    ours = compiled(fn, fullgraph=False, strict=False)
+    torch.testing.assert_close(outcome(ours, "coo"), outcome(fn, "coo"))
 
 
 @pytest.mark.usefixtures("interpreted")
