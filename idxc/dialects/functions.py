@@ -134,6 +134,11 @@ def _maths(
     return Function(name, meaning, derivatives=derivatives, arity=len(derivatives), **usual | rest)
 
 
+def _log10(x: Any) -> Any:
+    """With AVX-512, NumPy's own is not exact in f32 at the powers of ten."""
+    return np.log10(x, dtype=np.float64).astype(x.dtype)
+
+
 def _log_slope(base: int, f: Callable[..., Any], x: Any, y: Any, t: Any) -> Any:
     return f("div", t, f("mul", x, math.log(base)))
 
@@ -237,7 +242,7 @@ _ROWS = (
         vectorised=("f32",),
     ),
     _maths("log2", np.log2, partial(_log_slope, 2), vectorised=_BOTH),
-    _maths("log10", np.log10, partial(_log_slope, 10), vectorised=_BOTH),
+    _maths("log10", _log10, partial(_log_slope, 10), vectorised=_BOTH),
     _maths("log1p", np.log1p, lambda f, x, y, t: f("div", t, f("add", x, 1)), vectorised=_BOTH),
     _maths(
         "tanh",

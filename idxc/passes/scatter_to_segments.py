@@ -22,7 +22,7 @@ from idxc.passes.cache_plans import narrowest_index, number_contents
 from idxc.passes.instrumentation import applied, missed
 from idxc.targets import Target
 
-MAX_KEYED_BYTES = 32  # of one segment's sums: wider ones repay a sort
+MAX_UNSORTED_BYTES = 32  # of one segment's sums: wider ones repay a sort
 MIN_KEYED_ROWS = 8  # fewer are too few to share among threads
 
 
@@ -123,7 +123,7 @@ def is_keyed(op: ScatterOp, target: Target) -> bool:
         return False
     rows, width = op.shape[: op.axis + op.row_rank], op.shape[op.axis + len(op.indices) :]
     count, size = product(rows), product(width) * op.dtype.computed.itemsize
-    is_narrow = isinstance(size, int) and 0 < size <= MAX_KEYED_BYTES
+    is_narrow = isinstance(size, int) and 0 < size <= MAX_UNSORTED_BYTES
     return is_narrow and not (isinstance(count, int) and count < MIN_KEYED_ROWS)
 
 

@@ -41,7 +41,7 @@ from idxc.dialects.types import SizeType, dtype_of
 from idxc.dialects.volatile import SnapshotOp, drop_snapshots, volatile_of
 from idxc.errors import InvalidModuleError
 from idxc.passes.base import IdxPass
-from idxc.passes.schedule.cpu.choices import MAX_UNSORTED_BYTES
+from idxc.passes.scatter_to_segments import MAX_UNSORTED_BYTES
 from idxc.targets import Architecture, Target
 
 MAX_REPEATED_GATHERS = 3

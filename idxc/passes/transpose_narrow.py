@@ -24,14 +24,13 @@ from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of, tensor_type
 from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
-from idxc.passes.fuse.materialise import NARROW_ROW, squeezed
-from idxc.passes.fuse.prepare import MAX_UNROLLED
 from idxc.passes.instrumentation import applied
 from idxc.targets import Target
 
 MIN_ENTRIES = 512
 MAX_SIDE, MAX_ELEMENTS = 31, 128  # of an entry's own tensor
 MAX_LAST_SIDE = 7  # a longer one fills enough of a vector as it is
+MAX_GATHERED, MAX_SPELT_OUT = 15, 4  # elements of a gathered row; terms of a sum
 _SOURCES = ConstantOp, ExtentOp, IotaOp
 
 
@@ -92,9 +91,8 @@ def _by_entry(op: Operation) -> Sequence[SSAValue] | None:
 def _wastes_lanes(op: Operation) -> bool:
     if not isinstance(op, BmmOp | shapes.DenseReduceOp | shapes.ConcatOp):
         return False
-    sides = (
-        squeezed(shape_of(value)[1:]) for value in filter(is_tensor, (*op.operands, op.result))
-    )
+    tensors = filter(is_tensor, (*op.operands, op.result))
+    sides = ([side for side in shape_of(value)[1:] if side != 1] for value in tensors)
     return any(len(own) > 1 and own[-1] in range(MAX_LAST_SIDE + 1) for own in sides)
 
 
@@ -104,7 +102,7 @@ def _moves_wide_rows(op: Operation) -> bool:
     for indexed in (op, *(user for user in users if isinstance(user, ScatterOp))):
         if isinstance(indexed, GatherOp | ScatterOp) and indexed.axis == 0:
             width = product(shape_of(indexed.operands[0])[len(indexed.indices) :])
-            if width not in range(NARROW_ROW):
+            if width not in range(MAX_GATHERED + 1):
                 return True
     return False
 
@@ -233,7 +231,7 @@ def _reduced(b: Builder, kind: str, source: SSAValue, axes: Sequence[int]) -> SS
     """A few terms are spelt out, and then fuse."""
     shape = shape_of(source)
     count = shape[axes[0]] if len(axes) == 1 else None
-    if not isinstance(count, int) or count > MAX_UNROLLED or dtype_of(source).is_half:
+    if not isinstance(count, int) or count > MAX_SPELT_OUT or dtype_of(source).is_half:
         return b.reduce(kind, source, axes)
     total, *terms = (b.slice(source, axes[0], k, 1) for k in range(count))
     for term in terms:

@@ -52,6 +52,15 @@ def test_paths_of_leaves():
     assert value == 7 and "".join(map(str, path)) == "['args'][0]"
 
 
+def test_a_question_about_data_can_be_answered():
+    number = (env := ShapeEnv()).create_unbacked_symint()
+    with pytest.raises(Exception, match="data-dependent"):
+        private.evaluator_of(env)((number > 3).node.expr)
+    with private.evaluating_with(env, lambda *_, **__: sympy.true):
+        assert number > 3
+    assert "_evaluate_expr" not in vars(env)
+
+
 def test_compiling():
     with private.compiling():
         assert torch.compiler.is_compiling()

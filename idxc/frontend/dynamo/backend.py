@@ -46,6 +46,7 @@ from idxc.frontend.split.nodes import (
 from idxc.frontend.split.stretches import Between, SplitGraph, Stretch, split
 from idxc.report.explanation import LeftOp
 from idxc.runtime import progress
+from idxc.targets import find_target
 from idxc.torch_private import dispatch_mode_count, is_traced
 from idxc.torch_private import dynamo as patches
 
@@ -105,7 +106,9 @@ def split_graph(graph: GraphModule, inputs: Sequence[Any], options: Options) -> 
 
 
 def _is_better_fixed(parts: SplitGraph, options: Options) -> bool:
-    """Inductor's kernels gain from fixed sizes, and idxc takes a few ops only at those."""
+    """Inductor and GPUs gain from fixed sizes, and idxc takes a few ops only at those."""
+    if options.target and find_target(options.target).architecture.is_gpu:
+        return True
     has_inductor = any(uses_inductor(*pair, options) for pair in stretches_in(parts))
     return has_inductor or any(left_in(parts))
 

@@ -1,7 +1,8 @@
 """Has the first trace take any count of rows, where Dynamo would wait for one to change.
 
 Only a call with an index is traced so, and only where a size looks like a count of nodes, edges or
-ids. A wrong choice costs a second trace, as it would have anyway.
+ids. A wrong choice costs a second trace, as it would have anyway. A GPU is left out: with fixed
+sizes its kernels move fewer bytes.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def _row_axis(tensor: Tensor) -> int | None:
 
 def _is_index(value: Any) -> bool:
     is_integer = isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
-    return is_integer and _row_axis(value) is not None
+    return is_integer and value.is_cpu and _row_axis(value) is not None
 
 
 def _holds_index(value: Any, depth: int = 0) -> bool:

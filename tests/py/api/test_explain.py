@@ -57,7 +57,7 @@ def test_a_plan_that_both_passes_use():
     def fn(x, i):
         return torch.zeros_like(x).index_add(0, i, x[i])
 
-    x, _, i, _ = arguments()
+    x, i = torch.ones(50, 16, requires_grad=True), arguments()[2]
     assert "1000 entries in 50 segments, passed in from the forward pass" in str(
         idxc.explain(fn, x, i)
     )

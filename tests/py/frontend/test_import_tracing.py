@@ -297,9 +297,6 @@ def test_a_mask_whose_count_does_not_show_in_the_result(fn):
 @pytest.mark.parametrize(
     "fn, complaint",
     [
-        (lambda x: x if x.sum() > 0 else -x, "control flow"),
-        (lambda x: x.new_zeros(int(x.max())), "depends on the data"),
-        (lambda x: x.new_zeros(x.long().max().item()), "depends on the data"),
         (lambda x: x[x > 0], "boolean mask"),
         (lambda x: x[x > 0].cumsum(0).sum(), "boolean mask"),
         (lambda x: x[x > 0].flip(0).sum(), "boolean mask"),

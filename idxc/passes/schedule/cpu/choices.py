@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from idxc.errors import UnsupportedError
+from idxc.passes.scatter_to_segments import MAX_UNSORTED_BYTES
 from idxc.passes.schedule.shared.kernel import Fused, Node
 
 # These four fix the order of every sum, and so the bits of every result.
@@ -22,7 +23,6 @@ ROW_BUNDLE = 4
 BYTES_IN_FLIGHT = 8192  # how much is prefetched ahead
 MAX_LOOK_AHEAD = 32  # entries; a plan's order is padded for twice this
 MAX_PREFETCHED_BYTES = 2048  # of a row; the hardware follows on from there
-MAX_UNSORTED_BYTES = 32  # of a row's sums
 
 
 @dataclass(frozen=True)
