@@ -117,7 +117,9 @@ def _split_with_masks(module: GraphModule, inputs: Sequence[Any], options: Optio
     """Where sizes from data do harm in the graph, it has Dynamo trace again and break at them."""
     graph, state = module.graph, patches.current_guessing()
     # A count that Dynamo has taken to equal another size is no longer unknown, but is still bound.
-    if not (data_sizes.has_unknown_size(graph.nodes) or any(map(bound_by, graph.nodes))):
+    # It may be in the body of a checkpoint.
+    every = (n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes)
+    if not (data_sizes.has_unknown_size(graph.nodes) or any(map(bound_by, every))):
         return split(module, options, private.is_transformed())
     repeats: dict[Any, Any] = {}
     guesses = data_sizes.Guesses(graph, repeats) if state else None

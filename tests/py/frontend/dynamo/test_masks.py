@@ -99,3 +99,11 @@ def test_other_backends_still_break_at_a_mask():
     graphs = []
     torch.compile(lambda x: x[x > 0] + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(3))
     assert len(graphs) == 2
+
+
+def test_one_selected_row_broadcasts_inside_a_checkpoint():
+    def fn(w, mask):
+        return torch.utils.checkpoint.checkpoint(lambda: w - w[mask], use_reentrant=False)
+
+    w, mask = torch.randn(19, 3), torch.arange(19) == 4
+    torch.testing.assert_close(idxc.compile(fn)(w, mask), w - w[4])
