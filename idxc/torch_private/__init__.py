@@ -240,6 +240,18 @@ def compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = was_compiling
 
 
+def live_graph(script: Any) -> Any:
+    """A TorchScript method's graph, with its calls inlined and no branch that is never taken."""
+    graph = script.inlined_graph
+    torch._C._jit_pass_constant_propagation_immutable_types(graph)  # type: ignore[attr-defined]
+    return graph
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The very dicts of its parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules

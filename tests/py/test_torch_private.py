@@ -61,6 +61,23 @@ def test_a_question_about_data_can_be_answered():
     assert "_evaluate_expr" not in vars(env)
 
 
+def contracted(x):
+    return torch.tensordot(x, x, ([0], [0]))
+
+
+def test_a_branch_that_is_never_taken_is_dropped():
+    script = torch.jit.script(contracted)
+    assert "prim::If" in str(script.inlined_graph)
+    assert "prim::If" not in str(private.live_graph(script))
+
+
+def test_hooks_are_seen():
+    module = torch.nn.ReLU()
+    assert not private.has_hooks(module)
+    module.register_full_backward_hook(print)
+    assert private.has_hooks(module)
+
+
 def test_compiling():
     with private.compiling():
         assert torch.compiler.is_compiling()

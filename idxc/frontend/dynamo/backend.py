@@ -30,7 +30,7 @@ from idxc.frontend.options import Options
 from idxc.frontend.partition.roles import ANCHORS, producer_of, role_of, value_of
 from idxc.frontend.record.effects import parts_of, plain_tensors
 from idxc.frontend.rules.symbols import SYMBOLIC
-from idxc.frontend.split import hoist, small_counts, sparse_products
+from idxc.frontend.split import hoist, script_calls, small_counts, sparse_products
 from idxc.frontend.split.checkpoints import checkpointed
 from idxc.frontend.split.cuda_graphs import asks_for_cuda_graphs, wants_cuda_graphs
 from idxc.frontend.split.nodes import (
@@ -84,6 +84,7 @@ def watch_strictly(compiled: Run) -> Run:
 
 patches.sparse_spellings.update(sparse_products.SPELLINGS)
 patches.sparse_makers.update(sparse_products.MAKERS)
+patches.script_spellings.append(script_calls.spelling)
 patches.oracles.append(Peek())
 installed = patches.install(watch_strictly)
 
@@ -155,6 +156,7 @@ def _split_with_masks(module: GraphModule, inputs: Sequence[Any], options: Optio
 def options_for(graph: GraphModule, options: Options) -> Options:
     """A scrap, which is a small piece of a call that has graph breaks, is not worth Inductor."""
     count = sum(node.op.startswith("call") and is_tensor_op(node) for node in graph.graph.nodes)
+    count += MIN_FUSED_OPS * any(n.target is script_calls.call_script for n in graph.graph.nodes)
     if count > MAX_SCRAP_OPS or options.rest != "inductor" or not patches.is_fragment(graph):
         return options
     if options.inductor.keys() - {"fallback_random"} or asks_for_cuda_graphs(options):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -64,18 +65,18 @@ def _is_plain(node: Any) -> bool:
     return node.kind() in _ON_PLAIN and node.inputsAt(0).type().kind() != "TensorType"
 
 
-def _can_run(block: Any) -> bool:
+def can_run(block: Any) -> bool:
     """Torch's own op would change only a copy of a list."""
 
-    def can_run(node: Any) -> bool:
+    def is_known(node: Any) -> bool:
         if node.kind() in _ALWAYS or node.kind() in _STRUCTURE or _is_plain(node):
-            return all(map(_can_run, node.blocks()))
+            return all(map(can_run, node.blocks()))
         if node.schema() == "(no schema)" or "..." in node.schema():
             return False
         arguments = torch.parse_schema(node.schema()).arguments
         return not any(a.is_write and a.type.kind() != "TensorType" for a in arguments)
 
-    return all(map(can_run, block.nodes()))
+    return all(map(is_known, block.nodes()))
 
 
 def _run(block: Any, arguments: Any, values: Values) -> list[Any]:
@@ -105,11 +106,23 @@ def _evaluate(node: Any, operands: list[Any], values: Values) -> Any:
             return carried
     if kind in _ALWAYS or _is_plain(node):
         return (_ALWAYS.get(kind) or _ON_PLAIN[kind])(*operands)
-    schema, (space, _, name) = torch.parse_schema(node.schema()), kind.partition("::")
+    op, count, names = _op_of(node.schema())
+    return op(*operands[:count], **dict(zip(names, operands[count:], strict=True)))
+
+
+@cache
+def _op_of(text: str) -> tuple[Any, int, list[str]]:
+    """With the count of its positional arguments, and the names of the others."""
+    schema = torch.parse_schema(text)
+    space, _, name = schema.name.partition("::")
     op = getattr(getattr(getattr(torch.ops, space), name), schema.overload_name or "default")
-    pairs = [*zip(schema.arguments, operands, strict=True)]
-    keywords = {argument.name: value for argument, value in pairs if argument.kwarg_only}
-    return op(*(value for argument, value in pairs if not argument.kwarg_only), **keywords)
+    names = [argument.name for argument in schema.arguments if argument.kwarg_only]
+    return op, len(schema.arguments) - len(names), names
+
+
+def run_graph(graph: Any, schema: Any, given: list[Any], named: dict[str, Any]) -> Any:
+    rest = [named.get(each.name, each.default_value) for each in schema.arguments[len(given) :]]
+    return _run(graph, [*given, *rest], {})[0]
 
 
 def _has_symbol(value: Any) -> bool:
@@ -120,13 +133,10 @@ def _has_symbol(value: Any) -> bool:
 def _calling(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(script: Any, *args: Any, **kwargs: Any) -> Any:
         is_symbolic = any(map(_has_symbol, tree_leaves((args, kwargs))))
-        if not (is_symbolic and _can_run(graph := script.inlined_graph)):
+        if not (is_symbolic and can_run(graph := script.inlined_graph)):
             return original(script, *args, **kwargs)
         given = [script.owner, *args] if isinstance(script, torch.ScriptMethod) else [*args]
-        given += [
-            kwargs.get(a.name, a.default_value) for a in script.schema.arguments[len(given) :]
-        ]
-        return _run(graph, given, {})[0]
+        return run_graph(graph, script.schema, given, kwargs)
 
     return call
 

@@ -7,6 +7,7 @@ from idxc.torch_private.dynamo.guesses import assume, current_guessing, oracles
 from idxc.torch_private.dynamo.leftovers import forgetting
 from idxc.torch_private.dynamo.restart import WrongGuessError
 from idxc.torch_private.dynamo.rows import is_trying_any_rows
+from idxc.torch_private.dynamo.script_variables import script_spellings
 from idxc.torch_private.dynamo.sparse_variables import sparse_makers, sparse_spellings
 from idxc.torch_private.dynamo.table import install
 from idxc.torch_private.dynamo.traces import BreakAtMasks, is_trying_masks
@@ -27,6 +28,7 @@ __all__ = [
     "is_trying_any_size",
     "is_trying_masks",
     "oracles",
+    "script_spellings",
     "sparse_makers",
     "sparse_spellings",
 ]

@@ -86,6 +86,7 @@ PATHS = {
     "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
     "install_guard": "torch._dynamo.guards:install_guard",
     "guard_dual_level": "torch._dynamo.guards:GuardBuilder.DUAL_LEVEL",
+    "guard_identity": "torch._dynamo.guards:GuardBuilder.ID_MATCH",
     "guard_type": "torch._dynamo.guards:GuardBuilder.TYPE_MATCH",
 }
 

@@ -10,14 +10,13 @@ import inspect
 import operator
 from collections.abc import Callable
 from functools import cache
-from types import BuiltinMethodType, FunctionType
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import torch
 
-from idxc.torch_private import is_transformed
 from idxc.torch_private.dynamo import names
-from idxc.torch_private.dynamo.traces import is_second_try
+from idxc.torch_private.dynamo.own_variables import is_time, read, variable_class
 from idxc.torch_private.dynamo.variables import Method, break_graph
 
 # For a function, or a method's name: what is traced instead when it is given a sparse tensor. That
@@ -30,14 +29,6 @@ _SPARSE_FIELDS = "layout dtype device ndim requires_grad is_cpu is_cuda is_spars
 _SPARSE_FACTS = "dim dense_dim sparse_dim is_coalesced is_floating_point _nnz"
 _SPARSE_ARRAYS = "values _values indices _indices crow_indices col_indices ccol_indices row_indices"
 _BLIND_BUILTINS = (isinstance, type, getattr, operator.is_, operator.is_not)
-# Dynamo's methods for bookkeeping. Any other stands for an operation, and breaks the graph.
-_BOOKKEEPING = """
-    __init__ __new__ __init_subclass__ __repr__ clone visit build debug_repr make_guard realize
-    unwrap is_realized is_mutable is_immutable is_strict_mode is_tensor is_symnode_like is_proxy
-    is_python_constant is_constant_match is_constant_none as_python_constant maybe_fx_node
-    python_type_name python_qualified_name set_name_hint set_source_location reconstruct
-    get_handler_type_for_dispatch lookup_tp_getset_member _lookup_tp_table _add_call_once_guard
-"""
 
 
 def _leave(*_: Any, **__: Any) -> NoReturn:
@@ -47,10 +38,6 @@ def _leave(*_: Any, **__: Any) -> NoReturn:
 def _trace(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     result = names.FunctionVariable(function).call_function(tx, [*args], kwargs)
     return _leave() if result.is_constant_none() else result
-
-
-def _read(tx: Any, value: Any, origin: Any) -> Any:
-    return names.VariableBuilder(tx, origin)(value)
 
 
 def _call_method(sparse: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -85,43 +72,31 @@ def _read_after(sparse: Any, tx: Any, methods: list[str], is_array: bool = False
     except RuntimeError:  # Its layout has no such array.
         _leave()
     # Guards allow that only a tensor from this source is a new object each time it is read.
-    return _read(tx, value, names.NumpySource(origin) if is_array else origin)
+    return read(tx, value, names.NumpySource(origin) if is_array else origin)
 
 
 def _attribute(sparse: Any, tx: Any, name: str) -> Any:
     origin = names.AttrSource(sparse.source, name)
     if name in _SPARSE_FIELDS.split():
-        return _read(tx, getattr(sparse.held, name), origin)
+        return read(tx, getattr(sparse.held, name), origin)
     if name == "made_from":
         return names.Variable.build(tx, None)
     if name == "learned_arrays":
         return _learned_arrays(sparse, tx)
     if name == "shape":  # size by size, so that each may become symbolic
         rank = range(_attribute(sparse, tx, "ndim").as_python_constant())
-        sizes = [_read(tx, sparse.held.shape[k], names.ItemSource(origin, k)) for k in rank]
+        sizes = [read(tx, sparse.held.shape[k], names.ItemSource(origin, k)) for k in rank]
         return names.SizeVariable(sizes)
     if not callable(getattr(torch.Tensor, name, None)):
         _leave()
     return _method_class()(lambda tx, *given: _call_method(sparse, tx, name, *given), source=origin)
 
 
-def _variable_class(name: str, **members: Any) -> Any:
-    base = names.Variable
-
-    def initialise(variable: Any, held: Any, **others: Any) -> None:
-        base.__init__(variable, **others)
-        variable.held = held
-
-    known = (n for n, v in vars(base).items() if isinstance(v, FunctionType))
-    refused = {n: _leave for n in known if n not in _BOOKKEEPING.split()}
-    members |= {"__init__": initialise, "_nonvar_fields": {"held", *base._nonvar_fields}}
-    return type(name, (base,), refused | members)
-
-
 @cache
 def _method_class() -> Any:
-    return _variable_class(
+    return variable_class(
         "SparseMethod",
+        _leave,
         python_type=lambda _: BuiltinMethodType,
         call_function=lambda self, *given: self.held(*given),
     )
@@ -129,8 +104,9 @@ def _method_class() -> Any:
 
 @cache
 def _tensor_class() -> Any:
-    return _variable_class(
+    return variable_class(
         "SparseTensor",
+        _leave,
         python_type=lambda self: type(self.held),
         call_method=_call_method,
         var_getattr=_attribute,
@@ -188,8 +164,9 @@ def _reconstruct(made: Any, codegen: Any) -> None:
 
 @cache
 def _made_class() -> Any:
-    return _variable_class(
+    return variable_class(
         "MadeSparseTensor",
+        _leave,
         python_type=lambda _: torch.Tensor,
         reconstruct=_reconstruct,
         call_method=_made_method,
@@ -202,20 +179,16 @@ def making(original: Method) -> Method:
     def call(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
         called = vars(function.realize()).get("value")
         maker = next((make for key, make in sparse_makers.items() if key is called), None)
-        if maker and _is_time():
+        if maker and is_time():
             function = _method_class()(lambda tx, *given: _made_class()(_trace(tx, maker, *given)))
         return original(tx, function, args, kwargs)
 
     return call
 
 
-def _is_time() -> bool:
-    return not (is_second_try.get() or is_transformed())
-
-
 def _is_wanted(value: Any) -> bool:
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and "sparse" in str(value.layout) and _is_time()
+    return is_plain and "sparse" in str(value.layout) and is_time()
 
 
 def wrapping(original: Method) -> Method:

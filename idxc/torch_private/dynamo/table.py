@@ -20,6 +20,7 @@ from idxc.torch_private.dynamo import (
     marks,
     names,
     rows,
+    script_variables,
     traces,
     variables,
 )
@@ -171,15 +172,15 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             since="2.13",
         ),
         "sparse": Patch(
-            "compile products of sparse matrices",
-            "Dynamo breaks its graph at any sparse tensor.",
+            "compile products of sparse matrices, and TorchScript modules",
+            "Dynamo breaks its graph at any sparse tensor, and at any such module.",
             sparse.probe,
             uses="Variable LazyVariable FunctionVariable SizeVariable VariableBuilder AttrSource"
             " TupleVariable CallSource ItemSource NumpySource install_guard guard_type"
-            " unimplemented",
+            " guard_identity unimplemented",
             replaces={
                 "call": sparse.making,
-                "wrap_value": sparse.wrapping,
+                "wrap_value": lambda wrap: script_variables.wrapping(sparse.wrapping(wrap)),
                 "call_builtin": partial(sparse.redirecting, "fn"),
                 "call_torch": partial(sparse.redirecting, "value"),
             },
