@@ -13,13 +13,13 @@ from torch import Tensor
 
 from idxc import torch_private as private
 from idxc.autodiff.functions import results_of
-from idxc.dialects.dtypes import I32, I64
 from idxc.dialects.types import dtype_of
 from idxc.dialects.typical import coarse, set_typical
 from idxc.errors import ArgumentError
 from idxc.jit.compiled import CompiledModule
 from idxc.jit.sparsity.colouring import colour
 from idxc.jit.sparsity.linear import Linear
+from idxc.jit.sparsity.placement import placement_of
 from idxc.jit.sparsity.values import form_of, values_function
 from idxc.runtime import progress
 from idxc.runtime.arguments import overlap
@@ -66,8 +66,7 @@ class _Pattern:
         chunks = -(-colouring.count // (chunk or MAX_WIDTH))
         width = -(-colouring.count // chunks) if chunks else 1
         slots = [colouring.slots(k * width, width) for k in range(chunks)]
-        has_gaps = any((own < 0).any() for own in slots)
-        slot = I32 if self.count <= I32.highest else I64
+        placement = placement_of(slots, self.count)
         with torch.inference_mode(False):
             read = (k for k in linear.read if isinstance(arguments[k], Tensor))
             self.indices = {k: arguments[k].detach().clone() for k in read}
@@ -75,8 +74,7 @@ class _Pattern:
             self.chunks = [
                 (
                     *(tensor(seed - k * width, np.int32) for seed in colouring.seeds.values()),
-                    tensor(np.maximum(own, 0), slot.torch_name),
-                    *([tensor(own >= 0, bool)] if has_gaps else []),
+                    *(tensor(array, array.dtype) for array in placement.arrays(own)),
                     self.count,
                 )
                 for k, own in enumerate(slots)
@@ -84,11 +82,11 @@ class _Pattern:
         count, typical = module.fresh_size("_values"), coarse(self.count)
 
         def make() -> Any:
-            made = values_function(linear, colouring, width, count, slot, has_gaps)
+            made = values_function(linear, colouring, width, count, placement)
             return set_typical(made, {str(count): typical})
 
         if chunks:
-            how = "sparse", output, form_of(linear, colouring), width, slot.name, has_gaps, typical
+            how = "sparse", output, form_of(linear, colouring), width, placement, typical
             self.values = module.remember(how, partial(module.derive, how, make))
 
     def fits(self, arguments: Sequence[Any]) -> bool:

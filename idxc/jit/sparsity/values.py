@@ -12,7 +12,7 @@ from idxc.autodiff.functions import ancestors, body_of, extract, results_of
 from idxc.autodiff.transpose import transpose
 from idxc.autodiff.zeros import with_strong_zeros
 from idxc.dialects.builder import Builder, build_function, returned
-from idxc.dialects.dtypes import BOOL, I32, DType
+from idxc.dialects.dtypes import I32
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import Size, product, total
@@ -21,6 +21,7 @@ from idxc.dialects.typical import inherit_typical
 from idxc.jit.sparsity.colouring import Colouring
 from idxc.jit.sparsity.cut import Path
 from idxc.jit.sparsity.linear import Linear
+from idxc.jit.sparsity.placement import Placement
 
 
 def form_of(linear: Linear, colouring: Colouring) -> Hashable:
@@ -32,10 +33,10 @@ def form_of(linear: Linear, colouring: Colouring) -> Hashable:
 
 
 def values_function(
-    linear: Linear, colouring: Colouring, width: int, count: Size, slot: DType, has_gaps: bool
+    linear: Linear, colouring: Colouring, width: int, count: Size, placement: Placement
 ) -> FuncOp:
-    """After the function's own arguments it takes each seed's colours, each compressed value's
-    slot, whether that is one at all if there are gaps, and the `count` of slots.
+    """After the function's own arguments it takes each seed's colours, the placement's arrays,
+    and the `count` of slots.
     """
     seeds, terms = [*colouring.seeds], colouring.terms
     middle, weighted = _middle(linear, colouring)
@@ -63,14 +64,11 @@ def values_function(
                 )
             stored = b.apply("stored", b.cast(value, dtype.computed))
             pieces.append(b.reshape(stored, [product(shape_of(value))]))
-        slots, *present = arguments[len(middle.args) : -1]
-        updates = b.concat(pieces, 0)
-        updates = b.apply("select", present[0], updates, 0) if present else updates
-        zeros = b.constant(0, [count], dtype.computed)
-        return [b.cast(b.scatter("add", zeros, [slots], updates, 0, ordered=True), dtype)]
+        placed = placement.place(b, b.concat(pieces, 0), arguments[len(middle.args) : -1], count)
+        return [b.cast(placed, dtype)]
 
     types = [*(primal.type for primal in primals), *(tensor_type(shape_of(s), I32) for s in seeds)]
-    types += [tensor_type([length], kind) for kind in (slot, BOOL)[: 1 + has_gaps]]
+    types += placement.types(length, count)
     made = build_function(middle.sym_name.data, [*types, SizeType((count,))], body)
     return inherit_typical(made, linear.jvp)
 

@@ -42,6 +42,11 @@ def stencil(x):
     return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1].exp()
 
 
+def padded(x):
+    u = torch.nn.functional.pad(x, (1, 1))
+    return u[:-2] * u[2:] - x.exp()
+
+
 def boundary(x):
     residual = flows(x)
     residual[FREE[:9]] = x[FREE[:9]] - 1
@@ -59,6 +64,7 @@ PROGRAMS = {
     "flows": (flows, 2),
     "elements": (elements, 6),
     "stencil": (stencil, 5),
+    "padded": (padded, 3),
     "boundary": (boundary, 2),
     "free rows": (lambda x: flows(x)[FREE] * x[FREE], 2),
     "where": (lambda x: torch.where(IS_FIXED, x, flows(x)), 2),
@@ -170,6 +176,17 @@ def test_a_random_program(seed):
         check(program, point(), chunk=rng.choice([None, 3]))
 
 
+@pytest.mark.parametrize(
+    ("function", "kernels"), [(stencil, []), (padded, ["gather"]), (flows, ["scatter"])]
+)
+def test_values_are_scattered_only_where_they_share_a_slot(function, kernels):
+    out, _ = check(function, point())
+    check(function, x := point(), out=out)
+    events = profiled(lambda: idxc.jacobian(function, x, out=out, sparse=True))
+    last = [event.name for event in events if event.name.startswith("idxc::")][-1]
+    assert [word for word in ("gather", "scatter") if word in last] == kernels
+
+
 @pytest.mark.parametrize("chunk", [None, 2])
 def test_out_is_refilled_and_nothing_is_allocated(chunk):
     out, _ = check(elements, point(), chunk=chunk)
@@ -237,7 +254,7 @@ def test_narrow_types(dtype):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("name", ["stencil", "hessian", "dense row"])
+@pytest.mark.parametrize("name", ["stencil", "padded", "hessian", "dense row"])
 def test_on_triton(name):
     function, x = PROGRAMS[name][0], point()
     with interpreting():
