@@ -14,10 +14,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
-from idxc.dialects.elementwise import ElementwiseOp, StoredOp
+from idxc.dialects.elementwise import CastOp, ElementwiseOp, StoredOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import GatherOp
-from idxc.dialects.shapes import BroadcastOp, PermuteOp
+from idxc.dialects.shapes import BroadcastOp, PermuteOp, ReshapeOp
 from idxc.dialects.sizes import product as size_product
 from idxc.dialects.typical import estimate
 from idxc.passes.base import IdxPass
@@ -43,6 +43,9 @@ class FoldPermutes(IdxPass):
             # free to write its rows as they come.
             gemms = [op for op in block.ops if isinstance(op, BmmOp) and not op.unrolled]
             copies: dict[Hashable, SSAValue] = {}
+            for op in gemms:
+                _cast_before_permuting(op.lhs)
+                _cast_before_permuting(op.rhs)
             for op in reversed(gemms):
                 product, build = Product(op), Builder.before(op)
                 if not _is_gemm(product):
@@ -60,6 +63,30 @@ class FoldPermutes(IdxPass):
                         applied(op, "an operand's permute or broadcast is passed as strides")
                     value = product.emit(build)
                 replace(product.result.value, product.as_result(build, value))
+
+
+def _views_of(value: SSAValue) -> tuple[SSAValue, list[PermuteOp | ReshapeOp]]:
+    """What it is a view of, and the ops from there to it."""
+    views: list[PermuteOp | ReshapeOp] = []
+    while isinstance(view := value.owner, PermuteOp | ReshapeOp):
+        value, views = view.source, [view, *views]
+    return value, views
+
+
+def _cast_before_permuting(operand: SSAValue) -> None:
+    """Autocast casts an operand after its permute, which would make that a transposing copy."""
+    if not isinstance(cast := _views_of(operand)[0].owner, CastOp):
+        return
+    source, views = _views_of(cast.inputs[0])
+    if any(isinstance(view, PermuteOp) for view in views):
+        build = Builder.before(cast)
+        value = build.cast(source, cast.dtype)
+        for view in views:
+            if isinstance(view, PermuteOp):
+                value = build.permute(value, view.order)
+            else:
+                value = build.reshape(value, view.shape)
+        replace(cast.result, value)
 
 
 def _is_gemm(product: Product) -> bool:

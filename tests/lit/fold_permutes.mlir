@@ -206,3 +206,14 @@ func.func @entries_stay_whole(
   %r = idx.bmm %x, %y "ek,skn->en" by %plan pairing "es" : tensor<6x5xf32>
   return %r : tensor<6x5xf32>
 }
+
+// As under autocast. The cast keeps its source's order, and so transposes nothing.
+// CHECK-LABEL: @cast_of_permute(
+// CHECK-NEXT:    %[[B:.*]] = idx.cast %b : tensor<5x4xbf16>
+// CHECK-NEXT:    idx.bmm %a, %[[B]] "mk,nk->mn"
+func.func @cast_of_permute(%a: tensor<3x4xbf16>, %b: tensor<5x4xf32>) -> tensor<3x5xbf16> {
+  %t = idx.permute %b order [1, 0] : tensor<4x5xf32>
+  %h = idx.cast %t : tensor<4x5xbf16>
+  %r = idx.bmm %a, %h "mk,kn->mn" : tensor<3x5xbf16>
+  return %r : tensor<3x5xbf16>
+}
