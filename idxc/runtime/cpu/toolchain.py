@@ -39,6 +39,7 @@ _OPTIONAL = (
     ("-fno-tree-loop-distribute-patterns",),  # or a row in registers becomes a call to memset
     ("-fno-thread-jumps",),  # or selects on one condition become branches, and the loop scalar
     ("-fno-tree-pre",),  # or a test of a select's result becomes a branch, with the same effect
+    ("--param=max-unswitch-insns=300",),  # or a long loop keeps a row's guard, and stays scalar
     *((flag,) for flag in _INTERLEAVING),
 )
 _PROBE = """
