@@ -287,6 +287,7 @@ _ROWS = (
         "erfc",
         np.vectorize(math.erfc, [np.float64]),
         lambda f, x, y, t: _erf_slope(f, x, y, f("neg", t)),
+        vectorised=("f32",),
         cost=40,
     ),
     _maths(
@@ -302,7 +303,7 @@ _ROWS = (
         cost=40,
     ),
     replace(_maths("pow", np.power, None, None, vectorised=("f32",), cost=40), derivatives=()),
-    _maths("fmod", np.fmod, lambda f, x, y, z, t: t, _fmod_slope, cost=40),
+    _maths("fmod", np.fmod, lambda f, x, y, z, t: t, _fmod_slope, vectorised=("f32",), cost=40),
     _maths("copysign", np.copysign, _copysign_slope, None, cost=1),
     _maths(
         "hypot",

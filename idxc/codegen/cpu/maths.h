@@ -2,6 +2,7 @@
    lane as in a scalar. The rarer functions come from the C library. */
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
+#define IDX_HAS_FMA
 #define idx_fma_f32 __builtin_fmaf
 #define idx_fma_f64 __builtin_fma
 #else
@@ -64,9 +65,14 @@ IDX_INLINE float idx_exp2_f32(float x) {
     return idx_abs_f32(x) > 151.0f ? limit : scaled;
 }
 
+/* Half of it is formed first, since 2^n alone may overflow. */
 IDX_INLINE float idx_expm1_f32(float x) {
-    float near = __builtin_copysignf(idx_expm1_near_zero(x), x), far = idx_exp_f32(x) - 1.0f;
-    return idx_abs_f32(x) < 0.35f ? near : far;
+    uint32_t power;
+    float rest = idx_exp_parts(x, 126, &power), scale = idx_f32_from_bits(power << 23);
+    float half = idx_fma_f32(rest, scale, scale - 0.5f), whole = half + half;
+    whole = idx_abs_f32(x) < 0x1p-24f ? x : whole;
+    whole = x > 89.0f ? __builtin_inff() : whole;
+    return x < -18.0f ? -1.0f : whole;
 }
 
 IDX_INLINE float idx_tanh_f32(float x) {

@@ -131,3 +131,38 @@ IDX_INLINE float idx_whole_pow_f32(float x, int power) {
         if (__builtin_abs(power) >> bit & 1) product *= square;
     return (float)(power < 0 ? 1.0 / product : product);
 }
+
+/* A least-squares fit of (x + 3) exp(x^2) erfc(x) in t, up to where a float underflows. */
+IDX_INLINE float idx_erfc_f32(float x) {
+    double size = idx_abs_f32(x) > 10.5f ? 10.5f : idx_abs_f32(x);
+    double scale = 1.0 / (size + 3.0), t = (size - 3.0) * scale;
+    double p = -0.000326256372139;
+    p = idx_fma_f64(t, p, -0.000483571543);
+    p = idx_fma_f64(t, p, 0.00308213727671);
+    p = idx_fma_f64(t, p, -0.00122546353827);
+    p = idx_fma_f64(t, p, -0.0268405701241);
+    p = idx_fma_f64(t, p, 0.119528719163);
+    p = idx_fma_f64(t, p, -0.310465899147);
+    p = idx_fma_f64(t, p, 0.590228330799);
+    p = idx_fma_f64(t, p, -0.883394491141);
+    p = idx_fma_f64(t, p, 1.07400690738);
+    double tail = p * scale * idx_exp_f64(-size * size), rest = 2.0 - tail;
+    return (float)(x < 0.0f ? rest : tail);
+}
+
+#ifdef IDX_HAS_FMA
+/* Long division, 48 bits of the quotient at a time. Each remainder is exact, though a digit may be
+   one too large or too small. */
+IDX_INLINE float idx_fmod_f32(float x, float y) {
+    const double size = idx_abs_f32(x), unit = idx_abs_f32(y), inverse = 1.0 / unit;
+    double rest = size, scale = 0x1p240;
+#pragma GCC unroll 5
+    for (int step = 0; step < 5; ++step, scale *= 0x1p-48)
+        rest = idx_fma_f64(-__builtin_rint(rest * (inverse / scale)), unit * scale, rest);
+    rest = idx_fma_f64(-__builtin_rint(rest * inverse), unit, rest);
+    double lifted = rest + unit;
+    return __builtin_copysignf((float)(size < unit ? size : rest < 0.0 ? lifted : rest), x);
+}
+#else
+#define idx_fmod_f32 __builtin_fmodf
+#endif

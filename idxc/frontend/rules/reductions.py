@@ -302,9 +302,10 @@ def group_norm(
     call: Call, x: Term, weight: Term | None, bias: Term | None, *rest: Any
 ) -> list[Term]:
     batch, channels, area, groups, eps = rest
-    grouped = x.reshape([batch, groups, channels // groups * area])
+    # A group's channels stay an axis apart, or a kernel would divide to find each element.
+    grouped = x.reshape([batch, groups, channels // groups, area])
     result, *statistics = layer_norm(call, grouped, grouped.shape[2:], None, None, eps)
-    result, column = result.reshape([batch, channels, area]), [channels, 1]
+    column = [groups, channels // groups, 1]
     result = result if weight is None else result * weight.to(result.dtype).reshape(column)
     result = result if bias is None else result + bias.to(result.dtype).reshape(column)
-    return [result.reshape(x.shape), *(statistic.at(2, 0) for statistic in statistics)]
+    return [result.reshape(x.shape), *(each.reshape([batch, groups]) for each in statistics)]

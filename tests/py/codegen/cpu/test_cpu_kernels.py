@@ -206,7 +206,7 @@ def test_constant_whole_powers_are_within_a_rounding():
 
 def test_f32_functions_are_within_a_few_roundings():
     names = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]
-    names += ["exp2", "log2", "log10", "tan", "sinh", "cosh"]
+    names += ["exp2", "log2", "log10", "tan", "sinh", "cosh", "erfc"]
     run = compiled(lambda b, x: [b.apply(name, x) for name in names], ((N,), F32))
     every_size = torch.arange(-(2**31), 2**31, 4099).int().view(torch.float32)
     corners = torch.tensor(
@@ -217,6 +217,16 @@ def test_f32_functions_are_within_a_few_roundings():
         wanted = getattr(x.double(), name)().float()
         tiny = 1e-38 if name == "sigmoid" else 3e-45
         torch.testing.assert_close(got, wanted, rtol=5e-7, atol=tiny, equal_nan=True, msg=name)
+
+
+def test_fmod_is_exact_at_any_quotient():
+    run = compiled(lambda b, x, y: [b.apply("fmod", x, y)], ((N,), F32), ((N,), F32))
+    every_size = torch.arange(-(2**31), 2**31, 9_999_991).int().view(torch.float32)
+    corners = torch.tensor([0.0, -0.0, 1, -3, 6, 0.1, 1e-45, 3.4e38, torch.inf, torch.nan])
+    x, y = torch.cartesian_prod(*[torch.cat([every_size, corners])] * 2).T.contiguous()
+    [got], wanted = run(x, y), torch.fmod(x.double(), y.double()).float()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got[wanted == 0].signbit(), x[wanted == 0].signbit())
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
