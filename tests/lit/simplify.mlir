@@ -202,3 +202,27 @@ func.func @signed_zeros(%x: tensor<4xf32>) -> tensor<4xf32> {
   %b = idx.sub %a, %zero : tensor<4xf32>
   func.return %b : tensor<4xf32>
 }
+
+// Rows that are masked stay so through a reshape, but a mask of columns is another.
+// CHECK-LABEL: func.func @masked_again
+// CHECK:         %a = idx.select %rows, %x, %zero
+// CHECK-NEXT:    %r = idx.reshape %a
+// CHECK-NOT:     %b = idx.select
+// CHECK:         %c = idx.select %columns, %a, %zero
+// CHECK:         %d = idx.select %rows, %a, %minus
+// CHECK-NEXT:    return %r, %c, %d
+func.func @masked_again(%x: tensor<4x4xf32>, %m: tensor<4xi1>)
+    -> (tensor<4x2x2xf32>, tensor<4x4xf32>, tensor<4x4xf32>) {
+  %rows = idx.broadcast %m axes [1] : tensor<4x4xi1>
+  %zero = idx.constant 0.0 : tensor<4x4xf32>
+  %a = idx.select %rows, %x, %zero : tensor<4x4xf32>
+  %r = idx.reshape %a : tensor<4x2x2xf32>
+  %split = idx.broadcast %m axes [1, 2] : tensor<4x2x2xi1>
+  %none = idx.constant 0.0 : tensor<4x2x2xf32>
+  %b = idx.select %split, %r, %none : tensor<4x2x2xf32>
+  %columns = idx.broadcast %m axes [0] : tensor<4x4xi1>
+  %c = idx.select %columns, %a, %zero : tensor<4x4xf32>
+  %minus = idx.constant -0.0 : tensor<4x4xf32>
+  %d = idx.select %rows, %a, %minus : tensor<4x4xf32>
+  return %b, %c, %d : tensor<4x2x2xf32>, tensor<4x4xf32>, tensor<4x4xf32>
+}

@@ -12,8 +12,8 @@ from xdsl.ir import SSAValue
 from idxc.dialects.dtypes import BOOL, DType
 from idxc.dialects.elementwise import CastOp, ConstantOp, ElementwiseOp, ExtentOp, NoTieOp
 from idxc.dialects.indexing import CheckDivisorOp
-from idxc.dialects.shapes import DenseReduceOp, SumOp
-from idxc.dialects.types import dtype_of
+from idxc.dialects.shapes import BroadcastOp, DenseReduceOp, ReshapeOp, SumOp
+from idxc.dialects.types import dtype_of, shape_of
 from idxc.passes.simplify.repeats import core, repeated_axes
 from idxc.passes.simplify.sweep import Rule, Sweep
 from idxc.reference.elements import apply, convert
@@ -82,6 +82,24 @@ def _cheaper_form(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
     return None
 
 
+def _row_mask(mask: SSAValue) -> SSAValue:
+    """Without the trailing axes along which it repeats."""
+    if isinstance(op := mask.owner, BroadcastOp):
+        return op.source if all(axis >= len(shape_of(op.source)) for axis in op.axes) else mask
+    return mask
+
+
+def _masked_again(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
+    """An import masks each op's rows. The copies would hide that their users share one value."""
+    if op.function != "select" or (fill := constant_value(op.inputs[2])) is None:
+        return None
+    mask, value, _ = op.inputs
+    source = value.owner.source if isinstance(value.owner, ReshapeOp) else value
+    if not (inner := _inputs_of(source, "select")) or _row_mask(inner[0]) is not _row_mask(mask):
+        return None
+    return value if repr(constant_value(inner[2])) == repr(fill) else None  # -0.0 is not 0.0
+
+
 def holds_exactly(wide: DType, narrow: DType) -> bool:
     """Whether a cast between these, both floats or both integers, changes no value."""
     if wide.is_float or narrow.is_float:
@@ -117,6 +135,7 @@ RULES: list[Rule] = [
     (ExtentOp, _static_extent),
     (ElementwiseOp, _identity_operand),
     (ElementwiseOp, _cheaper_form),
+    (ElementwiseOp, _masked_again),
     (CastOp, _cast),
     (CheckDivisorOp, _known_divisor),
     (DenseReduceOp, _reduce_identities),
