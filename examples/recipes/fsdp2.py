@@ -50,4 +50,5 @@ for _ in range(30):
     losses.append(loss.item())
 if dist.get_rank() == 0:
     print(f"loss {losses[0]:.4f} -> {losses[-1]:.4f}")
+dist.barrier()  # or a thread of gloo may still be freeing tensors as Python exits
 dist.destroy_process_group()

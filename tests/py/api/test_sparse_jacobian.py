@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 from backend_checks import fresh_dynamo, profiled  # noqa: F401
-from backend_triton import interpreting
 from derivative_cases import interpreted  # noqa: F401
+from gpu_targets import target  # noqa: F401
 
 import idxc
 from idxc.api import sparse_jacobian
@@ -255,8 +255,7 @@ def test_narrow_types(dtype):
 
 @pytest.mark.ci
 @pytest.mark.parametrize("name", ["stencil", "padded", "hessian", "dense row"])
-def test_on_triton(name):
+def test_on_a_gpu_target(name, target):  # noqa: F811
     function, x = PROGRAMS[name][0], point()
-    with interpreting():
-        found = idxc.jacobian(idxc.compile(function, target="triton"), x, sparse=True)
+    found = idxc.jacobian(idxc.compile(function, target=target), x, sparse=True)
     torch.testing.assert_close(found.to_dense(), torch.func.jacrev(function)(x).reshape(-1, N))
