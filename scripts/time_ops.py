@@ -8,8 +8,10 @@ does not pay. Those over `LIMIT` are marked, and `nan` is too short to tell.
 import math
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -22,14 +24,15 @@ import accuracy
 import accuracy_cases as cases
 
 LIMIT = 1.2
+Case = Callable[..., Any]
 
 
-def elements(dtype):
+def elements(dtype: torch.dtype) -> dict[str, Any]:
     x, y, z, p, q = (torch.rand(5, 1 << 20) * 0.9 + 0.05).to(dtype)
     return {"x": x, "y": y, "z": z, "p": p, "q": q, "m": x < 0.5}
 
 
-def entries(dtype):
+def entries(dtype: torch.dtype) -> dict[str, Any]:
     many = cases.entries("normal", dtype)
     longer = {name: torch.cat([many[name]] * 20) for name in "vwi"}
     return many | longer | {"starts": many["starts"] * 20}
@@ -45,12 +48,12 @@ INPUTS = {
 }
 
 
-def seconds(case, inputs):
+def seconds(case: Case, inputs: list[Any]) -> Iterator[dict[str, float]]:
     results = [t for t in tree_leaves(case(*inputs)) if t.requires_grad]
     seeds = [torch.rand_like(t) for t in results]
     leaves = [t for t in inputs if torch.is_tensor(t) and t.requires_grad]
 
-    def both(run):
+    def both(run: Case) -> None:
         found = [t for t in tree_leaves(run(*inputs)) if t.requires_grad]
         torch.autograd.grad(found, leaves, seeds, allow_unused=True)
 
@@ -62,17 +65,17 @@ def seconds(case, inputs):
 
 
 @cache
-def fixed_costs():
+def fixed_costs() -> list[float]:
     tiny = seconds(lambda x: -x, [torch.ones(1, requires_grad=True)])
     return [times["idxc"] - times["eager"] for times in tiny]
 
 
-def ratios(case, inputs):
+def ratios(case: Case, inputs: list[Any]) -> Iterator[float]:
     for fixed, times in zip(fixed_costs(), seconds(case, inputs), strict=False):
         yield (times["idxc"] - fixed) / times["eager"] if times["eager"] > fixed else math.nan
 
 
-def main(*names):
+def main(*names: str) -> None:
     keep_freed_memory()
     warnings.simplefilter("ignore")
     for dtype in (torch.float32, torch.bfloat16):

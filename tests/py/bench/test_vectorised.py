@@ -1,46 +1,26 @@
 """By the C compiler's own report, the benchmark's vector loops are vectorised. `CC` chooses it."""
 
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from backend_checks import fresh_dynamo  # noqa: F401
+from vector_report import PRAGMA, vector_loops
 
 from idxc.bench.models import MODELS
 from idxc.bench.zoo.example import MissingLibraryError
 from idxc.runtime.cpu import toolchain
 
-PRAGMA = "#pragma omp simd"
 # The end of a row, the last fold of its lanes, and the indirect reads of an unsorted scatter.
 MAY_BE_SCALAR = re.compile(r"lane < .* % \d+;|lane < [12];|k < owned;")
 
 
-def loops_of(source):
-    """The header of each vector loop, and the numbers of its lines."""
-    lines = source.splitlines()
-    for n in (n for n, line in enumerate(lines) if line.strip() == PRAGMA):
-        header = lines[n + 1]
-        close = header[: -len(header.lstrip())] + "}"
-        end = lines.index(close, n) if header.endswith("{") else n + 1
-        yield header.strip(), range(n + 1, end + 2)
-
-
 def scalar_loops(source, flags):
-    """A loop that is unrolled whole is in neither list."""
-    is_gcc = "-fno-tree-pre" in flags
-    asking = "-fopt-info-vec-optimized-missed" if is_gcc else "-Rpass=loop-vectorize"
-    command = [*toolchain.find_toolchain().command, *flags, asking, "-S", "-xc", "-", "-o", "-"]
-    report = subprocess.run(command, input=source, capture_output=True, text=True, check=True)
-    done, missed = (
-        {*map(int, re.findall(rf":(\d+):\d+: \w+: (?:{words})", report.stderr))}
-        for words in ("loop vectorized|vectorized loop", "couldn't vectorize|loop not vectorized")
-    )
     return [
-        header
-        for header, lines in loops_of(source)
-        if done.isdisjoint(lines) and missed & {*lines} and not MAY_BE_SCALAR.search(header)
+        loop.header
+        for loop in vector_loops(source, flags)
+        if loop.is_missed and not loop.is_vectorised and not MAY_BE_SCALAR.search(loop.header)
     ]
 
 

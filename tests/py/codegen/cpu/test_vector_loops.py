@@ -1,12 +1,10 @@
 """Loops that once ran a lane at a time are vector loops, and give eager's values."""
 
-import re
-import subprocess
-
 import pytest
 import torch
 from any_order import check_orders, floats
 from backend_checks import fresh_dynamo  # noqa: F401
+from vector_report import vector_loops
 
 import idxc
 from idxc.pipeline import compile_module
@@ -23,19 +21,12 @@ def masked_rows(x, is_used):
     return torch.where(is_used[:, None], gate * gate.sigmoid(), 0)
 
 
-def test_several_selects_on_one_condition(tmp_path):
-    toolchain = find_toolchain()
-    if "-fno-thread-jumps" not in toolchain.flags:
+def test_several_selects_on_one_condition():
+    if "-fno-thread-jumps" not in find_toolchain().flags:
         pytest.skip("only gcc reports its loops in this way")
     for kernel in kernels_of(masked_rows, torch.ones(5, 64), torch.ones(5, dtype=torch.bool)):
-        (source := tmp_path / "kernel.c").write_text(kernel.code)
-        command = [*toolchain.command, *usual_flags(True), "-fopt-info-vec-optimized", source]
-        report = subprocess.run([*command, "-o", tmp_path / "out"], capture_output=True, text=True)
-        lines = kernel.code.splitlines()
-        start = max(n for n, line in enumerate(lines, 1) if line.strip() == "#pragma omp simd")
-        end = start + [line.strip() for line in lines[start:]].index("}")
-        found = map(int, re.findall(r":(\d+):\d+: optimized: loop vectorized", report.stderr))
-        assert any(start <= line <= end for line in found)
+        *_, last = vector_loops(kernel.code, usual_flags(True))
+        assert last.is_vectorised
 
 
 def interleaved(x, bias, i):
