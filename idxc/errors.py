@@ -82,6 +82,12 @@ def failed_check(origin: str, value: int, bound: int) -> IdxcError:
     return IndexRangeError.of(origin, value, bound)
 
 
+def bad_size(origin: str, count: int, known: int) -> ArgumentError:
+    """The error for a size from data. `known` is the value that its name had, or -1."""
+    wanted = "at least 0" if known < 0 else known
+    return ArgumentError(f"{origin}: the data gives the size {count}, which must be {wanted}")
+
+
 class ToolchainError(IdxcError):
     """A compiler, library or driver is missing or has failed."""
 

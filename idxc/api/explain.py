@@ -83,6 +83,7 @@ def _sizes_for(
     """The value of each name, and the strides of each tensor that was given."""
     name, slots = entry.function.name, entry.function.arguments
     names = names_in(*(dim for slot in slots for dim in dims_of(slot)))
+    names += entry.function.data_sizes
     if unknown := [size for size in sizes if size not in names]:
         known = ", ".join(names) or "none"
         raise ArgumentError(f"{name} has no size named {unknown[0]}: it has {known}")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from idxc import torch_private as private
 from idxc.api.function import MISS, UNFIT
-from idxc.errors import UnsupportedError
+from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.execute import steps
 from idxc.frontend.execute.code import Code
 from idxc.frontend.execute.replay import keeping_earlier_writes
@@ -25,7 +25,14 @@ from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved, carve
 from idxc.frontend.partition.keys import draw_from_keys
 from idxc.frontend.partition.regions import Region
-from idxc.frontend.record.effects import MAX_INLINE_RUNS, finish, is_random, parts_of, plain_tensors
+from idxc.frontend.record.effects import (
+    MAX_INLINE_RUNS,
+    binds_size,
+    finish,
+    is_random,
+    parts_of,
+    plain_tensors,
+)
 from idxc.frontend.record.failures import assumed_of_data
 from idxc.frontend.record.recorder import Recorder
 from idxc.frontend.record.standins import Policy, StandIn, StandIns, row_policy, static_policy
@@ -260,7 +267,10 @@ class _Tracer:
             ):
                 steps.write_eager_steps(code, carved, names, call_of=self._call_of)
             retry = "raise" if carved.changed_by_steps else f"return {hold(UNFIT)}"
-            code.lines.append(f"except {hold(UnsupportedError)}: {retry}")
+            # A region refuses sizes from data that eager would broadcast, and Dynamo's way tells.
+            has_sizes = any(map(binds_size, carved.recording.graph.nodes))
+            unfit = (UnsupportedError, *[ArgumentError] * has_sizes)
+            code.lines.append(f"except {hold(unfit)}: {retry}")
             spell = steps.write_effects(code, carved, inputs, names)
             build = partial(code.build, known=lambda value: self._name_of(value) or spell(value))
             for name, container in edited.items():

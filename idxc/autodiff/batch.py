@@ -14,6 +14,7 @@ from idxc.dialects import shapes
 from idxc.dialects.base import IdxOp, fields_of
 from idxc.dialects.builder import Builder, build_function
 from idxc.dialects.cofactors import CofactorsOp
+from idxc.dialects.data_sizes import BindSizeOp
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.fields import Property
 from idxc.dialects.gemm import BmmOp
@@ -21,6 +22,7 @@ from idxc.dialects.indexing import CheckIndexOp, GatherOp, ScatterOp, SegmentRed
 from idxc.dialects.kernels import inputs_of
 from idxc.dialects.scan import CumsumOp
 from idxc.dialects.sizes import Dim
+from idxc.dialects.sort import ArgsortOp
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
 from idxc.dialects.typical import inherit_typical
 from idxc.dialects.volatile import SnapshotOp, set_volatile, volatile_of
@@ -80,6 +82,14 @@ class Batcher:
             return self._batch_indexed(op)
         if isinstance(op, BmmOp):
             return self._batch_bmm(op)
+        if isinstance(op, ArgsortOp):
+            source, place = self.with_axis(op.source), self._place(op.shape)
+            found = self.b.argsort(
+                self._move(source, place, 0), op.shape[-1], op.descending, op.unstable
+            )
+            return self._move(found, 0, place)
+        if isinstance(op, BindSizeOp):
+            raise UnsupportedError(f"cannot batch {op.label}: its size would differ in the batch")
         changes: dict[str, Any] = {}
         match op:
             case ElementwiseOp() | CheckIndexOp() | shapes.ReshapeOp() | SnapshotOp():

@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from idxc.dialects.builder import Builder, build_function, returned
+from idxc.dialects.data_sizes import BindSizeOp, binds_in
 from idxc.dialects.kernels import inputs_of
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import Dim, Size, names_in
@@ -58,10 +59,26 @@ def ancestors(
     return ops, sources
 
 
+def counts_in(function: FuncOp) -> list[SSAValue]:
+    """The values that sizes are bound from. Any op may need them, without using them."""
+    return [op.count for op in binds_in(function.body.block)]
+
+
+def needed_ops(
+    function: FuncOp,
+    outputs: Iterable[SSAValue],
+    is_given: Callable[[SSAValue], bool] = lambda value: False,
+    keeps_tests: bool = False,
+) -> list[Operation]:
+    """In order, the ops that compute `outputs`, and those that bind sizes from data."""
+    needed, _ = ancestors([*outputs, *counts_in(function)], is_given)
+    kept = BindSizeOp | RequireOp if keeps_tests else BindSizeOp
+    return [op for op in body_of(function) if op in needed or isinstance(op, kept)]
+
+
 def live_ops(function: FuncOp, outputs: Iterable[SSAValue]) -> list[Operation]:
-    """In order, the ops that compute `outputs`, and the function's run-time tests of sizes."""
-    needed, _ = ancestors(outputs)
-    return [op for op in body_of(function) if op in needed or isinstance(op, RequireOp)]
+    """The same, with the function's run-time tests of sizes."""
+    return needed_ops(function, outputs, keeps_tests=True)
 
 
 def dims_of(kind: Attribute) -> tuple[Dim, ...]:
@@ -71,11 +88,13 @@ def dims_of(kind: Attribute) -> tuple[Dim, ...]:
 def unbound_names(
     arguments: Iterable[SSAValue], ops: Iterable[Operation], others: Iterable[SSAValue] = ()
 ) -> list[str]:
-    """The size names that all these use, less those that stand bare in an argument's type."""
+    """The size names that all these use, less those that an argument or one of the ops binds."""
     dims = [dim for argument in arguments for dim in dims_of(argument.type)]
     bound = {dim.name for dim in dims if isinstance(dim, Size)}
     dims += [dim for value in others for dim in dims_of(value.type)]
     for op in (inner for outer in ops for inner in outer.walk()):
+        if isinstance(op, BindSizeOp):
+            bound.add(str(op.size))
         dims += [dim for kind in op.result_types for dim in dims_of(kind)]
         dims += [dim for a in op.properties.values() if isinstance(a, DimsAttr) for dim in a.data]
     return [name for name in names_in(*dict.fromkeys(dims)) if name not in bound]
@@ -111,9 +130,7 @@ def restrict(
     function: FuncOp, arguments: Sequence[SSAValue | Attribute], results: Sequence[SSAValue]
 ) -> FuncOp:
     """The part of `function` that computes `results`, with no run-time test of sizes."""
-    needed, _ = ancestors(results)
-    ops = [op for op in body_of(function) if op in needed]
-    return extract(function.sym_name.data, arguments, ops, results)
+    return extract(function.sym_name.data, arguments, needed_ops(function, results), results)
 
 
 def influences(function: FuncOp, through_masks: bool = False) -> tuple[frozenset[int], ...]:

@@ -11,10 +11,10 @@ from xdsl.ir import Attribute, SSAValue
 
 from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import (
-    ancestors,
     body_of,
     extract,
     influences,
+    needed_ops,
     restrict,
     results_of,
 )
@@ -81,8 +81,7 @@ def from_saved(
     """The same, for some results of a joint gradient whose cotangents follow `count` arguments."""
     values = (*joint.args[:count], *results_of(joint))
     given = [values[k] for k in kept]
-    needed, _ = ancestors(gradients, set(given).__contains__)
-    ops = [op for op in body_of(joint) if op in needed]
+    ops = needed_ops(joint, gradients, set(given).__contains__)
     return extract(joint.sym_name.data, [*given, *sizes, *joint.args[count:]], ops, gradients)
 
 

@@ -14,7 +14,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
-from idxc.autodiff.functions import ancestors, is_float, live_ops, results_of
+from idxc.autodiff.functions import ancestors, counts_in, is_float, live_ops, results_of
 from idxc.autodiff.jvp import push_tangents
 from idxc.autodiff.reductions import is_no_tie
 from idxc.dialects.builder import Builder, erase_dead_ops, returned
@@ -103,7 +103,7 @@ def _read_by_derivatives(
     for op in ops:
         if not active.isdisjoint(inputs_of(op)):
             active.update(op.results)
-    return reads | {op.ids for op in lookups}, active
+    return reads | {op.ids for op in lookups} | set(counts_in(function)), active
 
 
 def _bytes(value: SSAValue, is_active: bool) -> int:

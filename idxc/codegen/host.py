@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 
 from xdsl.dialects.builtin import ModuleOp
@@ -16,6 +17,7 @@ from idxc.codegen import views
 from idxc.codegen.names import Names
 from idxc.codegen.printer import KernelInfo
 from idxc.dialects.builder import functions, returned
+from idxc.dialects.data_sizes import BindSizeOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.launches import (
     AllocOp,
@@ -27,8 +29,10 @@ from idxc.dialects.launches import (
 )
 from idxc.dialects.schedule import KernelOp
 from idxc.dialects.shapes import RequireOp, SizeOp, ViewOp
-from idxc.dialects.sizes import Shape, format_shape, is_never_negative
+from idxc.dialects.sizes import Dim, Shape, Size, format_shape, is_never_negative, names_in
+from idxc.dialects.sort import ArgsortOp
 from idxc.dialects.types import PlanType, SizeType, dtype_of, is_tensor, plan_type_of, shape_of
+from idxc.dialects.verifier import argument_names
 from idxc.errors import UnsupportedError
 from idxc.program import artifact
 from idxc.program.artifact import PlanSlot, SizeSlot, TensorSlot, View
@@ -90,6 +94,8 @@ class _Host:
         self.required: set[object] = set()
         self.joined: list[LaunchOp] = []
         self.returned = returned_shapes(function)
+        self.bound = argument_names(function)
+        self.untested: dict[Dim, Dim] = {}  # extents of arguments, with what each must equal
 
     def function(self) -> artifact.Function:
         block = self.source.body.block
@@ -98,9 +104,9 @@ class _Host:
                 self._adopt(argument)
             elif isinstance(argument.type, PlanType):
                 self.plans[argument] = len(self.plans)
+        arguments = tuple(self._given(self._slot(argument)) for argument in block.args)
         for op in block.ops:
             self._lower(op)
-        arguments = tuple(map(self._slot, block.args))
         results = tuple(map(self._slot, returned(self.source).operands))
         return artifact.Function(self.source.sym_name.data, arguments, tuple(self.steps), results)
 
@@ -126,10 +132,33 @@ class _Host:
 
     def _require_sizes(self, shape: Shape) -> None:
         for dim in shape:
-            if not is_never_negative(dim) and dim not in self.required:
-                self.required.add(dim)
-                message = f"the shape {format_shape(shape)} has a negative size"
-                self.steps.append(artifact.Require(dim, message))
+            if not is_never_negative(dim):
+                self._require(dim, f"the shape {format_shape(shape)} has a negative size")
+
+    def _require(self, margin: Dim, message: str) -> None:
+        if not is_never_negative(margin) and margin not in self.required:
+            self.required.add(margin)
+            self.steps.append(artifact.Require(margin, message))
+
+    def _given(self, slot: artifact.Slot) -> artifact.Slot:
+        """An extent such as `K+1`, where data gives K, has a name of its own until then."""
+        if not isinstance(slot, TensorSlot):
+            return slot
+        shape = list(slot.shape)
+        for axis, dim in enumerate(shape):
+            if not self.bound.issuperset(names_in(dim)):
+                shape[axis] = Size.named(f"_extent{slot.buffer}_{axis}")
+                self.untested[shape[axis]] = dim
+        return replace(slot, shape=tuple(shape))
+
+    def _bind_size(self, op: BindSizeOp) -> None:
+        assert isinstance(op.size, Size)
+        is_known = str(op.size) in self.bound
+        self.steps.append(artifact.BindSize(op.size, self.views[op.count], is_known, op.label))
+        self.bound.add(str(op.size))
+        for given, dim in self.untested.items():
+            for margin in (given - dim, dim - given) * self.bound.issuperset(names_in(dim)):
+                self._require(margin, f"an argument must have the size {dim}")
 
     def _lower(self, op: Operation) -> None:
         match op:
@@ -146,6 +175,15 @@ class _Host:
             case SegmentIdsOp():
                 slot = self._fresh(op.result, self.returned.get(op.result, op.shape))
                 self.steps.append(artifact.SegmentIds(slot, self.views[op.offsets], op.label))
+            case ArgsortOp():
+                self._require(op.margin, f"{op.name}: its result is longer than its source")
+                slot = self._fresh(op.result, self.returned.get(op.result, op.shape))
+                source = self.views[op.source]
+                self.steps.append(
+                    artifact.Argsort(slot, source, op.shape[-1], op.descending, op.unstable)
+                )
+            case BindSizeOp():
+                self._bind_size(op)
             case AllocOp():
                 slot = self._fresh(op.result, self.returned.get(op.result, op.shape))
                 spare = None if op.reusing is None else self.views[op.reusing].buffer

@@ -12,6 +12,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from idxc.dialects import indexing, shapes
 from idxc.dialects.base import IdxOp
+from idxc.dialects.data_sizes import BindSizeOp
 from idxc.dialects.dtypes import BOOL, I64, DType
 from idxc.dialects.elementwise import ELEMENTWISE, CastOp, CompareOp, ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
@@ -19,6 +20,7 @@ from idxc.dialects.locations import NOWHERE
 from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import replaced, without
 from idxc.dialects.sizes import Dim, Size, product, total
+from idxc.dialects.sort import ArgsortOp
 from idxc.dialects.types import PlanType, SizeType, dtype_of, shape_of, tensor_type
 
 
@@ -70,6 +72,11 @@ class Builder:
 
     def require(self, margin: Dim, message: str) -> None:
         Rewriter.insert_op(shapes.RequireOp.make(None, margin=margin, message=message), self.point)
+
+    def bind_size(self, count: SSAValue, size: Size, origin: str = "") -> None:
+        op = BindSizeOp.make(None, count=count, size=size, origin=origin)
+        op.location = self.location
+        Rewriter.insert_op(op, self.point)
 
     def apply(self, function: str, *inputs: SSAValue | float | Size) -> SSAValue:
         """An elementwise op. A plain number takes the type of the last tensor operand."""
@@ -147,6 +154,14 @@ class Builder:
 
     def cumsum(self, source: SSAValue, axis: int, reverse: bool = False) -> SSAValue:
         return self.insert(CumsumOp.make(source.type, source=source, axis=axis, reversed=reverse))
+
+    def argsort(
+        self, source: SSAValue, kept: Dim, descending: bool = False, unstable: bool = False
+    ) -> SSAValue:
+        shape = (*shape_of(source)[:-1], kept)
+        return self._make(
+            ArgsortOp, shape, I64, source=source, descending=descending, unstable=unstable
+        )
 
     def gather(
         self,

@@ -8,6 +8,7 @@ from xdsl.ir import Dialect
 from idxc.dialects import (
     choices,
     cofactors,
+    data_sizes,
     elementwise,
     gemm,
     indexing,
@@ -18,6 +19,7 @@ from idxc.dialects import (
     scan,
     schedule,
     shapes,
+    sort,
     types,
     volatile,
 )
@@ -37,6 +39,8 @@ Idx = Dialect(
         shapes.ConcatOp,
         *shapes.DENSE_REDUCTIONS.values(),
         scan.CumsumOp,
+        sort.ArgsortOp,
+        data_sizes.BindSizeOp,
         shapes.SizeOp,
         shapes.RequireOp,
         indexing.GatherOp,

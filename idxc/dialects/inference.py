@@ -17,6 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder, functions, returned
+from idxc.dialects.data_sizes import BindSizeOp, dims_of, sizes_used
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import LoadOp, StoreOp
 from idxc.dialects.locations import set_name
@@ -31,14 +32,14 @@ from idxc.dialects.sizes import (
     product,
     substitute,
 )
+from idxc.dialects.sort import ArgsortOp
 from idxc.dialects.types import dtype_of, shape_of, tensor_type
 from idxc.dialects.typical import verify_typical
 from idxc.dialects.verifier import (
     InvalidOpError,
+    argument_names,
     blaming,
     bound_names,
-    dims_of,
-    sizes_used,
     verify_launches,
     verify_names,
     verify_size,
@@ -211,6 +212,9 @@ def _settle_the_rest(ops: list[IdxOp], solver: _Solver) -> list[ReshapeOp]:
                         solver.equate(dim, op.kernel.axes[coordinate.index].extent)
                     elif isinstance(coordinate.owner, CheckIndexOp):
                         solver.equate(dim, coordinate.owner.bound)
+            elif isinstance(op, ArgsortOp) and op.shape:
+                if solver.open_in(solver.resolve(op.shape[-1])):
+                    solver.equate(op.margin, 0)
             elif isinstance(op, ReshapeOp):
                 want, have = (solver.resolve(product(shape_of(v))) for v in (op.result, op.source))
                 if len(names := solver.open_in(want)) == 1 and not solver.open_in(have):
@@ -234,8 +238,11 @@ def _verify(function: FuncOp, ops: list[IdxOp], undetermined: set[str]) -> None:
     verify_names(function, [dim for value in function.args for dim in dims_of(value.type)], bound)
     verify_typical(function)
     verify_volatile(function)
+    bound = argument_names(function)
     for op in ops:
         used = sizes_used(op)
+        if isinstance(op, BindSizeOp):
+            bound.update(names_in(op.size))
         if undetermined.intersection(names_in(*used)):
             advice = 'write it out, as in tensor<?xf32, #idx.dims<"N">>'
             raise InvalidOpError(op, f"nothing determines a ? of the result: {advice}")

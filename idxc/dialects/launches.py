@@ -22,11 +22,19 @@ from idxc.dialects.base import Equate, IdxOp, PureOp
 from idxc.dialects.builder import returned
 from idxc.dialects.dtypes import BOOL, DTYPES, DType
 from idxc.dialects.fields import Choice, Extents, Flag, Ints, Symbol, Text, Texts
-from idxc.dialects.indexing import PlanOp
+from idxc.dialects.gemm import BmmOp
+from idxc.dialects.indexing import PlanOp, SegmentIdsOp
+from idxc.dialects.kernels import FusedOp, GroupOp
+from idxc.dialects.scan import CumsumOp
 from idxc.dialects.schedule import CheckOp, KernelOp, LoadOp, element_of, inside, rank_of
 from idxc.dialects.shapes import ReshapeOp
 from idxc.dialects.sizes import Shape
+from idxc.dialects.sort import ArgsortOp
 from idxc.dialects.types import PlanType, dtype_of, is_tensor, shape_of
+
+# Of a fused function: the ops that become launches, and those whose tensors the runtime makes.
+LAUNCHED = FusedOp | GroupOp | BmmOp | CumsumOp
+MADE_BY_RUNTIME = SegmentIdsOp | ArgsortOp
 
 
 class FixedKernelOp(IdxOp):

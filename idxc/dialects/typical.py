@@ -12,8 +12,9 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from idxc.dialects.builder import functions
+from idxc.dialects.data_sizes import dims_of
 from idxc.dialects.sizes import Dim, names_in, substitute
-from idxc.dialects.verifier import InvalidOpError, bound_names, dims_of
+from idxc.dialects.verifier import InvalidOpError, bound_names
 from idxc.errors import ArgumentError
 from idxc.limits import MAX_ELEMENTS
 
@@ -49,6 +50,9 @@ def inherit_typical(derived: FuncOp, source: Operation | SSAValue) -> FuncOp:
 def state_typical(module: ModuleOp, sizes: Mapping[str, int]) -> ModuleOp:
     """A user's sizes, for each function that has their names."""
     names = names_in(*(dim for f in functions(module) for a in f.args for dim in dims_of(a.type)))
+    names = [
+        *dict.fromkeys([*names, *(n for f in functions(module) for n in sorted(bound_names(f)))])
+    ]
     if unknown := [name for name in sizes if name not in names]:
         known = ", ".join(names) or "none"
         raise ArgumentError(f"the module has no size named {unknown[0]}: it has {known}")

@@ -15,6 +15,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import functions, returned
+from idxc.dialects.data_sizes import binds_in, dims_of, sizes_used
 from idxc.dialects.dtypes import I64
 from idxc.dialects.kernels import YieldOp
 from idxc.dialects.launches import FixedKernelOp, LaunchOp, kernels_in
@@ -43,17 +44,6 @@ def blaming(op: Operation) -> Iterator[None]:
         raise InvalidOpError(op, str(error).partition("\n")[0]) from None
     except RecursionError:
         raise InvalidOpError(op, "a size holds too many divisions, one inside another") from None
-
-
-def dims_of(attribute: Attribute) -> tuple[Dim, ...]:
-    """The sizes that a type or a property spells out."""
-    spelled = attribute.encoding if isinstance(attribute, TensorType) else attribute
-    return spelled.data if isinstance(spelled, DimsAttr | SizeType | PlanType) else ()
-
-
-def sizes_used(op: Operation) -> list[Dim]:
-    attributes = (*op.result_types, *op.properties.values())
-    return [dim for attribute in attributes for dim in dims_of(attribute)]
 
 
 def degree(dim: Dim) -> int:
@@ -167,6 +157,11 @@ def _verify_member(op: Operation, function: FuncOp) -> None:
 
 
 def bound_names(function: FuncOp) -> set[str]:
+    """The names that the arguments or the data give values to."""
+    return argument_names(function) | {str(op.size) for op in binds_in(function.body.block)}
+
+
+def argument_names(function: FuncOp) -> set[str]:
     """The names that a call gives values to: those that stand alone in an argument's type."""
     dims = (dim for argument in function.args for dim in dims_of(argument.type))
     return {dim.name for dim in dims if isinstance(dim, Size) and dim.name}
@@ -180,5 +175,5 @@ def verify_names(op: Operation, dims: list[Dim], bound: set[str]) -> None:
             raise InvalidOpError(
                 op,
                 f'no argument binds the size "{name}": make it an extent of a tensor argument, '
-                f'or add an argument of type !idx.size<"{name}">',
+                f'add an argument of type !idx.size<"{name}">, or bind it first by idx.bind_size',
             )

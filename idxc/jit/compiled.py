@@ -21,6 +21,7 @@ from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import (
     ancestors,
     body_of,
+    counts_in,
     dims_of,
     influences,
     restrict,
@@ -38,8 +39,10 @@ from idxc.autodiff.saved import (
 )
 from idxc.autodiff.snapshots import with_snapshots
 from idxc.dialects.builder import functions
+from idxc.dialects.data_sizes import binds_in
 from idxc.dialects.sizes import Size, names_in
 from idxc.dialects.types import is_tensor
+from idxc.dialects.verifier import bound_names
 from idxc.dialects.volatile import SnapshotOp, volatile_of
 from idxc.garbage import collecting_rarely
 from idxc.jit import lowered
@@ -193,6 +196,7 @@ class CompiledModule(Differentiable):
             found = influences(made, through_masks=is_derived)
             found = tuple(map(or_, found, (*paths, *[frozenset[int]()] * len(found))))
             is_plain = all(gives) and not any(op.regions for op in body_of(made))
+            is_plain &= not (counts_in(made) and unbound_names(made.args, (), results_of(made)))
             return Interface(made.sym_name.data, kinds, gives, found), is_plain
 
         if isinstance(function, Deferred):
@@ -410,9 +414,11 @@ class CompiledModule(Differentiable):
             for k, result in enumerate(results):
                 if isinstance(result.owner, SnapshotOp) and k not in volatile_of(whole).results:
                     places.setdefault(result, first + k)
-            _, sources = ancestors(results_of(joint)[-len(inputs) :], places.__contains__)
+            wanted = [*results_of(joint)[-len(inputs) :], *counts_in(joint)]
+            _, sources = ancestors(wanted, places.__contains__)
             kept = [value for value in places if value in sources or not is_tensor(value)]
-            extents = tuple(self._extents[name] for name in unbound_names(kept, (), arguments))
+            names = unbound_names(kept, binds_in(joint.body.block), arguments)
+            extents = tuple(map(self._extents.__getitem__, names))
             hidden = [(k, result.owner) for k, result in enumerate(results) if k >= count]
             copied = [(k, op.source) for k, op in hidden if isinstance(op, SnapshotOp)]
             copies = tuple(
@@ -451,7 +457,7 @@ class CompiledModule(Differentiable):
         return self.remember(how, make)
 
     def fresh_size(self, name: str) -> Size:
-        taken = unbound_names((), (), self.function.args)
+        taken = bound_names(self.function)
         while name in taken:
             name += "_"
         return Size.named(name)

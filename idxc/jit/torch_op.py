@@ -50,7 +50,8 @@ _LIBRARY.define(
 def call_traced(module: CompiledModule, arguments: Sequence[Any]) -> tuple[Any, ...]:
     name = module.interface.name
     if not module.can_be_traced:
-        raise UnsupportedError(f"{name} has kernels that are already fused, or returns no tensor")
+        reason = "has kernels that are already fused, or returns a size, or one from data"
+        raise UnsupportedError(f"{name} {reason}")
     if private.is_transformed():
         raise UnsupportedError(f"{name} is under torch.func or forward mode in a traced function")
     if module.needs_gradient(arguments):

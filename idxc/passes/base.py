@@ -12,6 +12,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from idxc.dialects.builder import functions
+from idxc.dialects.data_sizes import order_stages
 from idxc.dialects.inference import name_sizes
 from idxc.errors import UnsupportedError
 from idxc.passes.instrumentation import running
@@ -49,6 +51,8 @@ class IdxPass(ModulePass):
         if scheduled is None or self.once_scheduled == "runs":
             with running(self.name, module):
                 self.run(module, target)
+                for function in () if SCHEDULED_FOR in module.attributes else functions(module):
+                    order_stages(function.body.block)
 
     @abstractmethod
     def run(self, module: ModuleOp, target: Target) -> None: ...

@@ -22,6 +22,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from idxc.autodiff.functions import body_of, live_ops, results_of
 from idxc.autodiff.links import positions_of, primal_of
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
+from idxc.dialects.data_sizes import stages_of
 from idxc.dialects.elementwise import ElementwiseOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.kernels import inputs_of
@@ -49,7 +50,7 @@ class MergeProducts(IdxPass):
                 if is_sum(op.results) and not is_inner_sum(op.results[0]):
                     merger.merge_terms(op.results[0])
             erase_dead_ops(function.body.block)
-            for siblings in _siblings(_open_ops(function)):
+            for siblings in _siblings(stages_of(_open_ops(function))[-1]):
                 merger.merge_siblings(siblings)
 
 

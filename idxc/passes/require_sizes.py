@@ -12,12 +12,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from idxc.dialects.builder import Builder, functions
+from idxc.dialects.data_sizes import dims_of
 from idxc.dialects.indexing import CheckIndexOp
 from idxc.dialects.kernels import FusedOp
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import Dim, is_never_negative
 from idxc.dialects.types import SizeType
-from idxc.dialects.verifier import degree, dims_of
+from idxc.dialects.verifier import degree
 from idxc.limits import MAX_ELEMENTS
 from idxc.passes.base import IdxPass
 from idxc.targets import Target

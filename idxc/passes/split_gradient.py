@@ -37,6 +37,7 @@ from idxc.dialects.kernels import RegionOp, inputs_of
 from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import BroadcastOp, ConcatOp, DenseReduceOp, SumOp, ViewOp
 from idxc.dialects.sizes import product
+from idxc.dialects.sort import ArgsortOp
 from idxc.dialects.types import SizeType, dtype_of
 from idxc.dialects.volatile import SnapshotOp, drop_snapshots, volatile_of
 from idxc.errors import InvalidModuleError
@@ -53,6 +54,7 @@ _SAVED = (
     ScatterOp,
     SegmentReduceOp,
     CumsumOp,
+    ArgsortOp,
     BmmOp,
     RegionOp,
 )

@@ -1,7 +1,8 @@
 """A compiled program as plain data: kernel sources, and the host steps that launch them.
 
 This is all that passes from the compiler to the runtime. Tensors and plans are numbered within a
-function. Sizes are `Dim`s over the names that the arguments bind, and over `stride_of` names.
+function. Sizes are `Dim`s over the names that the arguments and the steps bind, and over
+`stride_of` names.
 """
 
 from __future__ import annotations
@@ -100,6 +101,25 @@ class SegmentIds:
 
 
 @dataclass(frozen=True)
+class Argsort:
+    tensor: TensorSlot  # which the caller may see in another shape
+    source: View
+    kept: int | Size  # of each line's positions
+    descending: bool
+    unstable: bool
+
+
+@dataclass(frozen=True)
+class BindSize:
+    """Read an int64 for the name `size`. If the name `is_known`, the two must be equal."""
+
+    size: Size
+    count: View
+    is_known: bool
+    origin: str
+
+
+@dataclass(frozen=True)
 class PlanRequest:
     plan: int
     index: View
@@ -147,7 +167,9 @@ class Launch:
     label: str = field(default="", metadata={"optional": True})  # its name in a profile
 
 
-Step: TypeAlias = Require | Allocate | Reshape | SegmentIds | MakePlans | Launch
+Step: TypeAlias = (
+    Require | Allocate | Reshape | SegmentIds | Argsort | BindSize | MakePlans | Launch
+)
 
 
 def views_of(step: Step) -> tuple[View, ...]:
@@ -157,7 +179,9 @@ def views_of(step: Step) -> tuple[View, ...]:
             return tuple(view for member in members for view in member.views)
         case MakePlans():
             return step.views
-        case Reshape(source=view) | SegmentIds(offsets=view):
+        case Reshape(source=view) | SegmentIds(offsets=view) | Argsort(source=view):
+            return (view,)
+        case BindSize(count=view):
             return (view,)
     return ()
 
@@ -182,6 +206,11 @@ class Function:
     arguments: tuple[Slot, ...]
     steps: tuple[Step, ...]
     results: tuple[Slot, ...]
+
+    @property
+    def data_sizes(self) -> list[str]:
+        """The names that its steps are the first to bind."""
+        return [str(s.size) for s in self.steps if isinstance(s, BindSize) and not s.is_known]
 
 
 INCLUDE = '#include "idxc.h"'

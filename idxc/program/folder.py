@@ -31,7 +31,7 @@ from idxc.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES
 from idxc.program.artifact import INCLUDE, Program
 from idxc.program.manifest import decode_program, encode
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
 _KERNEL_FILE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*_([0-9a-f]{12})\.(c|h|hip|mlir|py)")
 _MANIFEST_START = '{"generator": "idxc '

@@ -17,6 +17,8 @@ from idxc.dialects.sizes import Size, names_in, parse_size
 from idxc.errors import ArtifactError, UnsupportedError
 from idxc.program.artifact import (
     Allocate,
+    Argsort,
+    BindSize,
     Function,
     Gradient,
     Jvp,
@@ -210,8 +212,10 @@ def _check_function(function: Function, kernels: set[str]) -> None:
     for step in function.steps:
         if isinstance(step, Allocate) and step.spare is not None:
             _require(step.spare in buffers, f"buffer {step.spare} is reused before it is made")
-        if isinstance(step, Allocate | Reshape | SegmentIds):
+        if isinstance(step, Allocate | Reshape | SegmentIds | Argsort):
             define(step.tensor)
+        elif isinstance(step, BindSize) and not step.is_known:
+            sizes.add(step.size.name)
         elif isinstance(step, MakePlans):
             plans.update(request.plan for request in step.requests)
         use(step)

@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 
 from idxc.dialects.sizes import Dim, Size, format_shape, substitute
 from idxc.dialects.types import PlanType, SizeType, dtype_of, shape_of
-from idxc.errors import ArgumentError
+from idxc.errors import ArgumentError, bad_size
 from idxc.reference.elements import Array, convert, storage_type
 
 
@@ -32,13 +32,23 @@ class Frame:
             raise ArgumentError(f"{function.sym_name.data} takes {counts}")
         self.sizes: dict[str, int] = {}
         self.values: dict[SSAValue, Any] = {}
-        extents = [
+        self._extents = [
             self._bind(number, parameter, argument)
             for number, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True))
         ]
-        for number, (declared, given) in enumerate(extents):
+        self._check_arguments()
+
+    def bind_size(self, name: str, count: int, origin: str) -> None:
+        if count < 0 or self.sizes.setdefault(name, count) != count:
+            raise bad_size(origin, count, self.sizes.get(name, -1))
+        self._check_arguments()
+
+    def _check_arguments(self) -> None:
+        """A size that data has yet to give is tested once it has."""
+        for number, (declared, given) in enumerate(self._extents):
             wanted = tuple(substitute(dim, self.sizes) for dim in declared)
-            if wanted != given:
+            differs = (isinstance(a, int) and a != b for a, b in zip(wanted, given, strict=True))
+            if len(wanted) != len(given) or any(differs):
                 shapes = f"{format_shape(wanted)}, but has {format_shape(given)}"
                 raise ArgumentError(f"argument {number} must have the shape {shapes}")
 

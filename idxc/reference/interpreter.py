@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.dialects import indexing, shapes
 from idxc.dialects.cofactors import CofactorsOp
+from idxc.dialects.data_sizes import BindSizeOp
 from idxc.dialects.dtypes import DType
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
@@ -21,6 +22,7 @@ from idxc.dialects.launches import AllocOp, FilledOp, GemmOp, LaunchOp, ScanOp, 
 from idxc.dialects.lookup import SparseLookupOp
 from idxc.dialects.scan import CumsumOp
 from idxc.dialects.schedule import KernelOp
+from idxc.dialects.sort import ArgsortOp
 from idxc.dialects.types import SizeType, dtype_of, is_tensor, plan_type_of, shape_of
 from idxc.dialects.volatile import SnapshotOp
 from idxc.errors import ArgumentError, DivisionByZeroError, UnsupportedError
@@ -45,6 +47,9 @@ def _run_block(block: Block, frame: Frame) -> list[Any]:
             case shapes.RequireOp():
                 if frame.size(op.margin) < 0:
                     raise ArgumentError(op.message)
+                continue
+            case BindSizeOp():
+                frame.bind_size(str(op.size), int(frame[op.count]), op.label)
                 continue
             case GroupOp():
                 results = _run_block(op.body, frame)
@@ -89,6 +94,8 @@ def evaluate(op: Operation, frame: Frame) -> Any:
             return reduce(op.kind, frame[op.source], op.axes, op.dtype).reshape(shape)
         case CumsumOp():
             return _cumsum(frame[op.source], op.axis, op.reversed, op.dtype)
+        case ArgsortOp():
+            return _argsort(frame[op.source], shape[-1], op.descending)
         case shapes.SizeOp():
             assert isinstance(op.result.type, SizeType)
             return frame.size(op.result.type.dim)
@@ -195,6 +202,15 @@ def _segment_ids(offsets: Array, count: int, origin: str) -> Array:
 def _cumsum(values: Array, axis: int, is_reversed: bool, dtype: DType) -> Array:
     order = (*[slice(None)] * axis, slice(None, None, -1 if is_reversed else 1))
     return convert(np.cumsum(widen(values)[order], axis)[order], dtype)
+
+
+def _argsort(values: Array, kept: int, descending: bool) -> Array:
+    if kept > values.shape[-1]:
+        raise ArgumentError(f"idx.argsort: {kept} positions of an axis of size {values.shape[-1]}")
+    if not descending:
+        return np.argsort(values, kind="stable")[..., :kept]
+    backwards = np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
+    return np.asarray(values.shape[-1] - 1 - backwards)[..., :kept]
 
 
 def _bmm(

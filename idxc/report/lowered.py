@@ -14,6 +14,7 @@ from idxc.dialects.elementwise import ConstantOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import OCCUPIED, PlanOp
 from idxc.dialects.kernels import FusedOp, GroupOp
+from idxc.dialects.launches import LAUNCHED
 from idxc.dialects.locations import line_of
 from idxc.dialects.scan import CumsumOp
 from idxc.dialects.shapes import ConcatOp, SliceOp, ViewOp
@@ -98,7 +99,7 @@ def _allocated_bytes(function: artifact.Function) -> Dim:
     return total(
         product(step.tensor.shape) * step.tensor.dtype.itemsize
         for step in function.steps
-        if isinstance(step, artifact.Allocate | artifact.SegmentIds)
+        if isinstance(step, artifact.Allocate | artifact.SegmentIds | artifact.Argsort)
         and step.tensor.buffer not in results
     )
 
@@ -120,7 +121,7 @@ class _Describer:
         block, compiled = self.function.body.block, work.function
         arguments = tuple(map(self._value, block.args))
         launches = [step for step in compiled.steps if isinstance(step, artifact.Launch)]
-        launched = [op for op in block.ops if isinstance(op, FusedOp | GroupOp | BmmOp | CumsumOp)]
+        launched = [op for op in block.ops if isinstance(op, LAUNCHED)]
         plans = tuple(self._plans())
         kernels = tuple(
             KernelReport(launch.kernel, tuple(self._loops(op)))

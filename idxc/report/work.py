@@ -13,17 +13,17 @@ from xdsl.dialects.func import FuncOp
 
 from idxc.dialects import schedule as sched
 from idxc.dialects.builder import functions
-from idxc.dialects.gemm import BmmOp
+from idxc.dialects.data_sizes import binds_in
 from idxc.dialects.indexing import OCCUPIED
 from idxc.dialects.kernels import FusedOp, GroupOp
-from idxc.dialects.launches import FixedKernelOp, LaunchOp, kernels_in
-from idxc.dialects.scan import CumsumOp
+from idxc.dialects.launches import LAUNCHED, FixedKernelOp, LaunchOp, kernels_in
 from idxc.dialects.sizes import Dim, dense_strides, names_in, substitute
+from idxc.dialects.typical import estimate
 from idxc.passes.schedule.shared.kernel import Fused, describe_fused
 from idxc.pipeline import compile_schedules
 from idxc.program import artifact
 from idxc.program.artifact import PlanSlot, TensorSlot, View
-from idxc.report.cost import Cost, streamed, summed
+from idxc.report.cost import Cost, row_sort, streamed, summed
 from idxc.report.traffic import Memory, points, traffic
 from idxc.runtime.gemm_layout import Signature, extent
 from idxc.targets import HOST, Target
@@ -53,11 +53,13 @@ class Work:
     launched: Sequence[tuple[artifact.Kernel, Sequence[_Member]]]  # for each launch step
     target: Target
     saved: Sequence[int] | None  # if it is a backward, as in `artifact.Gradient`
+    data_sizes: Mapping[str, int]  # the typical ones, of its module
     derived_from: str | None  # the function that it is a half of the gradient of, or the JVP of
 
     def knows(self, sizes: Mapping[str, int]) -> bool:
         dims = (dim for slot in self.function.arguments for dim in artifact.dims_of(slot))
-        return all(name in sizes or name.startswith(OCCUPIED) for name in names_in(*dims))
+        known = {*sizes, *self.data_sizes}
+        return all(name in known or name.startswith(OCCUPIED) for name in names_in(*dims))
 
     def cost(
         self, sizes: Mapping[str, int], strides: Strides, is_kept: Callable[[Index], bool]
@@ -74,13 +76,11 @@ def works_of(module: ModuleOp, target: Target) -> list[Work]:
 
     sources = {name: g.function for g in program.gradients for name in (g.forward, g.backward)}
     sources |= {jvp.name: jvp.function for jvp in program.jvps}
+    binds = (op for function in functions(module) for op in binds_in(function.body.block))
+    data_sizes = {str(op.size): estimate(op.size, op) for op in binds}
 
     def work(fused: FuncOp, lowered: FuncOp, host: artifact.Function) -> Work:
-        ops = [
-            op
-            for op in fused.body.block.ops
-            if isinstance(op, FusedOp | GroupOp | BmmOp | CumsumOp)
-        ]
+        ops = [op for op in fused.body.block.ops if isinstance(op, LAUNCHED)]
         steps = [step for step in host.steps if isinstance(step, artifact.Launch)]
         own = (kernels[op.kernel] for op in lowered.body.block.ops if isinstance(op, LaunchOp))
         launched = []
@@ -89,7 +89,9 @@ def works_of(module: ModuleOp, target: Target) -> list[Work]:
             members = op.members if isinstance(op, GroupOp) else [op]
             records = [describe_fused(m).kernel for m in members if isinstance(m, FusedOp)]
             launched.append((files[step.kernel], [*map(_Member, records, splits)]))
-        return Work(host, launched, target, saved.get(host.name), sources.get(host.name))
+        return Work(
+            host, launched, target, saved.get(host.name), data_sizes, sources.get(host.name)
+        )
 
     return [*map(work, functions(module), functions(scheduled), program.functions)]
 
@@ -155,7 +157,7 @@ class _Call:
         strides: Strides,
         is_kept: Callable[[Index], bool],
     ) -> None:
-        self.work, self.sizes, self.is_kept = work, dict(sizes), is_kept
+        self.work, self.sizes, self.is_kept = work, {**work.data_sizes, **sizes}, is_kept
         self.gpu = _gpu_steps(work.target)
         self.expansions = self.gpu.expansions(work.function) if self.gpu else {}
         self.made: set[int] = set()  # the plans that came with their ids
@@ -175,6 +177,10 @@ class _Call:
                     cost += self._reshape(step)
                 case artifact.SegmentIds():
                     cost += self._segment_ids(step, number)
+                case artifact.Argsort():
+                    cost += self._argsort(step)
+                case artifact.BindSize():
+                    cost += Cost(waits=int(bool(self.gpu)))
                 case artifact.MakePlans(requests):
                     cost += self._plans(requests)
                 case artifact.Launch(members=members):
@@ -225,6 +231,14 @@ class _Call:
             self.made.update([request.plan] if request else [])
         cost: Cost = self.gpu.segment_ids(batch)
         return cost
+
+    def _argsort(self, step: artifact.Argsort) -> Cost:
+        source, order = self._viewed(step.source), self._add(step.tensor)
+        if not self.gpu:
+            return streamed(source.nbytes + order.nbytes, 1)
+        cost = row_sort(prod(source.shape[:-1]), source.shape[-1], source.itemsize)
+        is_cut = order.numel < source.numel and not step.unstable
+        return cost + streamed(2 * order.nbytes, 1) if is_cut else cost
 
     def _plans(self, requests: Sequence[artifact.PlanRequest]) -> Cost:
         indices, kept, cost = list[Index](), set[Index](), Cost()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from idxc.dialects.sizes import format_shape, names_in, substitute
-from idxc.errors import ArgumentError
+from idxc.errors import ArgumentError, bad_size
 from idxc.program.artifact import (
     Function,
     Kernel,
@@ -79,6 +79,14 @@ def _in_memory(tensor: Tensor) -> Tensor:
 def overlap(first: Tensor, second: Tensor) -> bool:
     a, b = _span(first), _span(second)
     return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def read_size(count: Tensor, known: int, origin: str) -> int:
+    """`known` is the value that the size must have, or -1."""
+    size = int(count)
+    if size < 0 or known not in (-1, size):
+        raise bad_size(origin, size, known)
+    return size
 
 
 class Unchecked(list[Tensor | None]):

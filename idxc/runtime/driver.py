@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import torch
 from torch import Tensor
 
-from idxc.program.artifact import Function, Kernel, Launch, MakePlans, PlanRequest, Program
+from idxc.program.artifact import Argsort, Function, Kernel, Launch, MakePlans, PlanRequest, Program
 
 Plan: TypeAlias = Any  # each driver has its own
 # Takes each member's tensors (the buffer of each view), numbers and plan, member after member.
@@ -40,6 +40,9 @@ class Driver(Protocol):
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
         """A contiguous int64 tensor, as `idx.segment_ids` defines it."""
+
+    def argsort(self, source: Tensor, kept: int, step: Argsort) -> Tensor:
+        """The same, for `idx.argsort`."""
 
     def check_device(self, device: torch.device) -> None:
         """Raise an error that says what to do, unless the program can run on this device."""

@@ -75,6 +75,8 @@ class _HostCode:
             "quotient": lambda dividend, divisor: dividend // divisor if divisor else 0,
             "signature": arguments.Signature(function, driver, [kernels[name] for name in used]),
             "segment_ids": driver.segment_ids,
+            "argsort": driver.argsort,
+            "read_size": arguments.read_size,
         }
 
     def build(self) -> HostFunction:
@@ -106,17 +108,17 @@ class _HostCode:
             *self.lines,
             "quick = not is_overridden() and empty_cpu",
         ]
-        results = [self._variable(slot) for slot in function.results]
+        kept = {self._variable(s) for s in function.results if not isinstance(s, SizeSlot)}
         last_use = {name: n for n, step in enumerate(function.steps) for name in _used(step)}
         tests = [n for n, step in enumerate(function.steps) if isinstance(step, artifact.Require)]
         for number, step in enumerate(function.steps):
             if number == max(tests, default=-1) + 1:
                 self.lines.append("del args")
             self._run(step)
-            dead = {name for name in _used(step) if last_use[name] == number} - set(results)
+            dead = {name for name in _used(step) if last_use[name] == number} - kept
             if dead and number + 1 < len(function.steps):
                 self.lines.append(f"del {', '.join(sorted(dead))}")
-        self.lines.append(f"return {_tuple(results)}")
+        self.lines.append(f"return {_tuple(map(self._variable, function.results))}")
 
     def _callee(self, step: artifact.Launch | artifact.MakePlans, label: str, run: Any) -> str:
         name = self._constant(_watched(run, self.watch(step)) if self.watch else run)
@@ -247,6 +249,15 @@ class _HostCode:
                 add(f"{name} = {ids}")
                 if given := self._out(slot):
                     add(f"{name} = signature.deliver({name}, {self._sizes(slot.shape)}, {given})")
+            case artifact.Argsort(slot, source, kept):
+                order = (
+                    f"argsort({self._tensor(source)}, {self._size(kept)}, {self._constant(step)})"
+                )
+                shape, given = self._sizes(slot.shape), self._out(slot) or "None"
+                add(f"{self._variable(slot)} = signature.deliver({order}, {shape}, {given})")
+            case artifact.BindSize(size, count, is_known, origin):
+                rest = f"{self._size(size) if is_known else -1}, {self._constant(origin)}"
+                add(f"{self._declare(size)} = read_size({self._tensor(count)}, {rest})")
             case artifact.MakePlans(requests):
                 planner = self._callee(step, "plan", self.driver.planner(requests))
                 indices = _tuple(map(self._tensor, step.views))

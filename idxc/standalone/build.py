@@ -82,6 +82,7 @@ def _build(interface: Interface, header: str, is_native: bool, scratch: Path) ->
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         built = list(pool.map(build, objects))
     parts = [header, packaged_text("idxc.runtime.cpu", "plans.c")]
+    parts += [packaged_text("idxc.runtime.cpu", "sort.c")] * shared.sorts
     parts += [_settings(interface.prefix, shared.site_count, levels, scratch / "weights")]
     parts += [packaged_text(__package__, "handle.c"), tables.text(), functions.text()]
     flags = [*usual_flags(is_native=is_native), _HIDDEN, *built]

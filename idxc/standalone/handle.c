@@ -101,6 +101,17 @@ HELPER int check_size(handle *h, const char *name, int64_t value) {
     return fail(h, STATUS_BAD_ARGUMENT, "the size %s cannot be %" PRId64, name, value);
 }
 
+/* Of a size from data. `known` is the value that it must have, or -1. */
+HELPER int check_count(handle *h, int64_t count, int64_t known, const char *origin) {
+    if (count >= 0 && count <= MAX_BYTES && (known < 0 || known == count)) return STATUS_OK;
+    return fail(h, STATUS_BAD_ARGUMENT, "%s: the data gives the size %" PRId64 ", which does not fit",
+                origin, count);
+}
+
+HELPER int no_room(handle *h) {
+    return fail(h, STATUS_BAD_ARGUMENT, "a result needs more room than it was given");
+}
+
 HELPER int check_bytes(handle *h, const double *bytes, int count) {
     for (int k = 0; k < count; ++k)
         if (!(bytes[k] <= MAX_BYTES && bytes[k] >= -MAX_BYTES))

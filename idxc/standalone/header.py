@@ -25,7 +25,7 @@ def header_for(interface: Interface) -> str:
 
 
 def parameters_of(entry: Entry) -> Iterator[tuple[str, str]]:
-    """Each one's C type and meaning: the sizes, the inputs, and then the results."""
+    """Each one's C type and meaning: the sizes, the inputs, the results, and their data sizes."""
 
     def shaped(name: str, slot: TensorSlot) -> str:
         shape = format_shape(substitute(dim, entry.fixed_sizes) for dim in slot.shape)
@@ -38,6 +38,9 @@ def parameters_of(entry: Entry) -> Iterator[tuple[str, str]]:
             yield f"{_c_type(slot.dtype)} *", shaped(name, slot)
         elif isinstance(slot, SizeSlot):
             yield "int64_t *", f"{name}: the size {slot.size}"
+    yield from (
+        ("int64_t *", f"{name}: its room, and then its value") for name in entry.found_sizes
+    )
 
 
 def _c_type(dtype: DType) -> str:

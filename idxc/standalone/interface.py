@@ -15,7 +15,7 @@ from idxc.autodiff.derive import jvp_function, vjp_function
 from idxc.autodiff.functions import float_positions, results_of
 from idxc.autodiff.links import fresh_name, positions_of
 from idxc.dialects.builder import functions
-from idxc.dialects.sizes import Size, format_shape, substitute
+from idxc.dialects.sizes import Size, format_shape, names_in, substitute
 from idxc.dialects.types import PlanType
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.pipeline import DERIVED, lower, program_of
@@ -51,6 +51,12 @@ class Entry:
         dims = (dim for slot in self.function.arguments for dim in dims_of(slot))
         names = (dim.name for dim in dims if isinstance(dim, Size))
         return [name for name in dict.fromkeys(names) if name and name not in self.fixed_sizes]
+
+    @property
+    def found_sizes(self) -> list[str]:
+        """The sizes from data that results have. The caller says how much room it has for each."""
+        used = names_in(*(dim for slot in self.function.results for dim in dims_of(slot)))
+        return [name for name in self.function.data_sizes if name in used]
 
     @property
     def inputs(self) -> list[tuple[str, TensorSlot]]:

@@ -10,7 +10,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from idxc.codegen.text import Writer
-from idxc.dialects.sizes import Dim, dense_strides, is_never_negative, product, render, substitute
+from idxc.dialects.sizes import (
+    Dim,
+    dense_strides,
+    is_never_negative,
+    names_in,
+    product,
+    render,
+    substitute,
+)
 from idxc.program import artifact
 from idxc.program.artifact import Kernel, SizeSlot, Step, TensorSlot, View, views_of
 from idxc.runtime.cpu.details import layout_defines, optional_sorts
@@ -29,6 +37,7 @@ class Shared:
     weight_offsets: dict[int, int]  # by argument
     builds: dict[tuple[str, tuple[str, ...]], str] = field(default_factory=dict)
     site_count: int = 0
+    sorts: bool = False
 
     def table_for(self, kernel: Kernel, defines: Iterable[str] = ()) -> str:
         """The variable that holds this build for each set of instructions."""
@@ -60,6 +69,10 @@ class FunctionPrinter:
         first = len(entry.sizes) + len(entry.inputs)
         self.results = {f"p{k}": slot for k, slot in enumerate(self.function.results, first)}
         self.inputs = {f"p{k}": slot for k, (_, slot) in enumerate(entry.inputs, len(entry.sizes))}
+        self.rooms = {
+            n: f"p{k}" for k, n in enumerate(entry.found_sizes, first + len(self.results))
+        }
+        self.variables = {name: f"p{k}" for k, name in enumerate(entry.sizes)}  # of those known
 
     def write(self) -> None:
         kinds = [kind for kind, _ in parameters_of(self.entry)]
@@ -84,12 +97,13 @@ class FunctionPrinter:
             out.line("if (!h) return STATUS_BAD_ARGUMENT;", "h->message[0] = 0;")
             out.line(f"return end_call(h, steps_of_{name}(h{passed}));")
 
-    def _size(self, dim: Dim, is_rough: bool = False) -> str:
-        """A rough one is a double, which cannot overflow."""
+    def _size(self, dim: Dim, is_rough: bool = False, is_room: bool = False) -> str:
+        """A rough one is a double, which cannot overflow. A room is what the caller has made."""
         cast, divide = ("(double)", "rough_quotient") if is_rough else ("", "quotient")
 
         def spell(name: str) -> str:
-            return f"{cast}p{self.entry.sizes.index(name)}"
+            is_open = is_room and name in self.rooms
+            return cast + (f"room_{self.rooms[name]}" if is_open else self.variables[name])
 
         return render(substitute(dim, self.known), spell, divide + "({}, {})")
 
@@ -103,23 +117,33 @@ class FunctionPrinter:
         add, entry = self.out.line, self.entry
         for number, name in enumerate(entry.sizes):
             add(f"TRY(check_size(h, {c_string(name)}, p{number}));")
-        views = [view for step in self.function.steps for view in views_of(step)]
-        amounts = [product(slot.shape) * slot.dtype.itemsize for slot in self.slots.values()]
-        amounts += [product(view.shape) for view in views]
-        rough = dict.fromkeys(self._size(amount, is_rough=True) for amount in [0, *amounts])
-        add(f"TRY(check_bytes(h, (double[]){{{', '.join(rough)}}}, {len(rough)}));")
+        for name, room in self.rooms.items():
+            add(f"const int64_t room_{room} = {room} ? *{room} : 0;")
+            add(f"TRY(check_size(h, {c_string(name)}, room_{room}));")
+        self._check_bytes()
         for slot in self.inputs.values():
             for dim in (dim for dim in slot.shape if not is_never_negative(dim)):
                 self._step(artifact.Require(dim, f"the size {dim} is negative"))
         names = [*(name for name, _ in entry.inputs), *entry.results]
         rows = [
-            f"{{{c_string(name)}, {p}, {self._size(product(slot.shape))}, {slot.dtype.itemsize}, "
-            f"{int(p in self.results)}}}"
+            f"{{{c_string(name)}, {p}, {self._size(product(slot.shape), True, True)}, "
+            f"{slot.dtype.itemsize}, {int(p in self.results)}}}"
             for name, (p, slot) in zip(names, (self.inputs | self.results).items(), strict=True)
             if isinstance(slot, TensorSlot)
         ]
         if rows:
             add(f"TRY(check_pointers(h, (parameter[]){{{', '.join(rows)}}}, {len(rows)}));")
+
+    def _check_bytes(self, latest: str | None = None) -> None:
+        """Of the arrays whose sizes are all known, now that the latest is."""
+        views = [view for step in self.function.steps for view in views_of(step)]
+        amounts = [product(slot.shape) * slot.dtype.itemsize for slot in self.slots.values()]
+        amounts += [product(view.shape) for view in views]
+        rough = {"0": None}
+        for amount in dict.fromkeys(substitute(amount, self.known) for amount in amounts):
+            if {None, *self.variables} >= (names := {None, *names_in(amount)}) and latest in names:
+                rough[self._size(amount, is_rough=True)] = None
+        self.out.line(f"TRY(check_bytes(h, (double[]){{{', '.join(rough)}}}, {len(rough)}));")
 
     def _bind(self) -> None:
         self.out.line(f"buffer t[{max(self.slots, default=0) + 1}] = {{0}}, dense;")
@@ -132,7 +156,11 @@ class FunctionPrinter:
 
     def _allocate(self, slot: TensorSlot, spare: int | None = None) -> None:
         results = (p for p, r in self.results.items() if getattr(r, "buffer", -1) == slot.buffer)
-        rest = f"{next(results, 0)}, {0 if spare is None else f'&t[{spare}]'}"
+        given, count = next(results, 0), product(slot.shape)
+        if given and not self.rooms.keys().isdisjoint(names_in(count)):
+            room = self._size(count, is_rough=True, is_room=True)
+            self.out.line(f"if ({given} && {self._size(count)} > {room}) return no_room(h);")
+        rest = f"{given}, {0 if spare is None else f'&t[{spare}]'}"
         self.out.line(f"TRY(allocate(h, &t[{slot.buffer}], {self._bytes(slot)}, {rest}));")
 
     def _make_dense(self, made: str, view: View) -> str:
@@ -165,12 +193,40 @@ class FunctionPrinter:
                 ids = f"&t[{slot.buffer}], {self._size(product(slot.shape))}"
                 add(f"TRY(segment_ids(h, {ids}, &dense, {kind}, {count}, {c_string(origin)}));")
                 add("release(&dense);")
+            case artifact.Argsort():
+                self._argsort(step)
+            case artifact.BindSize():
+                self._bind_size(step)
             case artifact.MakePlans(requests):
                 for request in requests:
                     self._plan(request)
             case artifact.Launch(name):
                 kernel = self.shared.kernels[name]
                 (self._gemm if kernel.kind == "gemm" else self._launch)(kernel, step)
+
+    def _argsort(self, step: artifact.Argsort) -> None:
+        self.shared.sorts, source = True, step.source
+        self._allocate(step.tensor)
+        self._make_dense("dense", source)
+        arrays = f"dense.data, (int64_t *)t[{step.tensor.buffer}].data, 0"
+        sizes = self._sizes([product(source.shape[:-1]), source.shape[-1], step.kept])
+        rest = f"SORT_{self.slots[source.buffer].dtype.name.upper()}, {step.descending:d}"
+        self.out.line(
+            f"if (idx_argsort({arrays}, {sizes}, {rest}, h->threads)) return no_memory(h);"
+        )
+        self.out.line("release(&dense);")
+
+    def _bind_size(self, step: artifact.BindSize) -> None:
+        add, name = self.out.line, str(step.size)
+        count = f"((const int64_t *)t[{step.count.buffer}].data)[{self._size(step.count.offset)}]"
+        known = self._size(step.size) if step.is_known else -1
+        add(f"TRY(check_count(h, {count}, {known}, {c_string(step.origin)}));")
+        if not step.is_known:
+            variable = self.variables[name] = f"n{len(self.variables)}"
+            add(f"const int64_t {variable} __attribute__((unused)) = {count};")
+            if room := self.rooms.get(name):
+                add(f"if ({room}) *{room} = {variable};")
+            self._check_bytes(name)
 
     def _plan(self, request: artifact.PlanRequest) -> None:
         site = self.sites[request.plan] = self.shared.site_count

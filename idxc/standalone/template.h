@@ -31,7 +31,10 @@ ${name}_status ${name}_use_instructions(${name}_handle *, const char *);
 
 /* Each function takes its sizes, its inputs, and room for its results. Arrays are dense and row
    major, and f16 and bf16 are passed as their bits. A result that is not wanted may be NULL. After
-   a failure the results mean nothing, and the handle can be used again. */
+   a failure the results mean nothing, and the handle can be used again.
+
+   Where the data decides a size of a result, pass the value that you have made room for. The call
+   puts the real one in its place, and fails if that needs more room. */
 ${functions}
 
 #ifdef __cplusplus

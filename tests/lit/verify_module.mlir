@@ -135,7 +135,7 @@ func.func @f(%n: !idx.size<"if">) { func.return }
 func.func @f(%x: tensor<?xf32, #idx.dims<"2*N">>) { func.return }
 
 // -----
-// CHECK: error: idx.extent: no argument binds the size "M": make it an extent of a tensor argument, or add an argument of type !idx.size<"M">
+// CHECK: error: idx.extent: no argument binds the size "M": make it an extent of a tensor argument, add an argument of type !idx.size<"M">, or bind
 func.func @f() {
   %y = idx.extent "M" : tensor<i64>
   func.return

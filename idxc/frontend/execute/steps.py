@@ -96,6 +96,7 @@ def _write_region(code: Code, region: Region, names: Names, call: Callable[..., 
     results = code.assign(f"{code.hold(call)}({', '.join(arguments)})")
     for number, (node, order) in enumerate(imported.results.items()):
         names[node] = code.assign(_permuted(f"{results}[{number}]", inverse(order)))
+        code.bind(value_of(node), names[node])
     code.lines.append(f"del {results}")
 
 

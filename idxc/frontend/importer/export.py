@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,10 +20,17 @@ from idxc.dialects.locations import set_name
 from idxc.dialects.volatile import set_exposed, set_volatile
 from idxc.errors import ArgumentError, UnsupportedError
 from idxc.frontend.importer.graph import describe
-from idxc.frontend.importer.items import ItemImporter
-from idxc.frontend.importer.requirements import exclude_sizes, once_tested, require_guards
+from idxc.frontend.importer.hints import note_sizes
+from idxc.frontend.importer.requirements import (
+    exclude_sizes,
+    once_tested,
+    require_guards,
+    require_of_data,
+)
+from idxc.frontend.importer.whole import WholeImporter
 from idxc.frontend.locations import user_name
 from idxc.frontend.record.assumptions import Assumptions
+from idxc.frontend.record.builtins import Scope, can_replace_int, symbolic_int
 from idxc.frontend.record.effects import eager_holds, is_random
 from idxc.frontend.record.recorder import MAX_CONSTANT_RUNS, Recorder, new_leaf
 from idxc.frontend.record.small_sizes import SmallSizes
@@ -73,7 +81,16 @@ def export(model: Any, example_inputs: Any = None) -> Exported:
     if isinstance(example_inputs, dict):
         example_inputs, kwargs = (), example_inputs
     args = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
-    attempt = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
+    once = partial(_export, model, args, dict(kwargs), list({id(t): t for t in state}.values()))
+
+    def attempt(policy: Policy) -> Exported:
+        """If `int(tensor)` has fixed a size, it is traced again with one that does not."""
+        exported, counting = once(policy)
+        if scopes := [*filter(can_replace_int, {id(scope): scope for scope in counting}.values())]:
+            with suppress(Exception), symbolic_int(scopes):
+                return once(policy)[0]
+        return exported
+
     with compile_lock, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
         return with_static_fallback(attempt, row_policy([]), logging.getLogger("idxc").warning)
 
@@ -108,7 +125,7 @@ def _runner(model: Any, recorder: Recorder) -> Callable[..., Any]:
 
 def _export(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], state: Sequence[Any], policy: Policy
-) -> Exported:
+) -> tuple[Exported, list[Scope]]:
     stand_ins = StandIns(policy, MAX_CONSTANT_RUNS)
     recorder, assumed = stand_ins.recorder, Assumptions(stand_ins)
     recorder.stands_alone = True
@@ -140,7 +157,7 @@ def _export(
         raise UnsupportedError(f"cannot import {describe(node)}: {hint}")
 
     holds, changeable = eager_holds(recorder, fakes)
-    importer, arguments, volatile = ItemImporter(stands_alone=True), list[Any](), list[int]()
+    importer, arguments, volatile = WholeImporter(), list[Any](), list[int]()
     for number, stand_in in enumerate(stand_ins.all):
         fake = stand_in.fake
         is_written = recorder.inputs[stand_in.node].is_written
@@ -159,7 +176,9 @@ def _export(
             importer.emit(node)
     tested = once_tested(importer, assumed.facts, [*map(importer.result, outputs)])
     results = [result.dense() for result in tested]
+    note_sizes(stand_ins.shape_env, assumed.values_of(importer.symbols.names))
     require_guards(importer, stand_ins.shape_env)
+    require_of_data(importer, recorder.graph)
     exclude_sizes(importer, small_sizes.excluded())
     function, sizes = importer.finish("main", results)
     if sizes:
@@ -178,4 +197,4 @@ def _export(
         set_exposed(set_volatile(function, volatile, sorted({*range(len(outputs))} - {*kept})))
     if weights := range(input_count, len(arguments)):
         set_positions(function, "weights", weights)
-    return Exported(ModuleOp([function]), tuple(arguments))
+    return Exported(ModuleOp([function]), tuple(arguments)), assumed.counting

@@ -34,6 +34,10 @@ def note_sizes(shape_env: Any, sizes: dict[sympy.Symbol, int]) -> None:
     _inherited.setdefault(shape_env, {}).update({s: sympy.Integer(n) for s, n in sizes.items()})
 
 
+def example_sizes(shape_env: Any) -> dict[sympy.Symbol, sympy.Integer]:
+    return {**shape_env.backed_var_to_val, **_inherited.get(shape_env, {})}
+
+
 def note_masks(graph: Graph) -> None:
     """Has each size that a mask gives, or `unique` and its kin, inherit that operand's length."""
     for node in graph.nodes:

@@ -16,7 +16,8 @@ from xdsl.dialects.func import FuncOp
 
 from idxc.errors import IdxcError, UnsupportedError
 from idxc.frontend.importer.graph import Importer, fake_value, schema_arguments
-from idxc.frontend.importer.items import ItemImporter
+from idxc.frontend.importer.requirements import require_of_data
+from idxc.frontend.importer.whole import WholeImporter
 from idxc.frontend.record.functionalize import pure_twin
 from idxc.frontend.record.recorder import constant, keep_gradient
 from idxc.frontend.rules.registry import RULES, OpClass, overloads
@@ -26,10 +27,7 @@ from idxc.torch_private import OpOverload, schema_of
 # Ops that have no rule, and whose class is known so that they are never left in silence.
 _CLASSES: dict[Any, OpClass] = {
     **dict.fromkeys(
-        overloads("""
-            masked_select masked_scatter masked_scatter_backward _sparse_addmm
-            _sparse_mm_reduce_impl
-        """),
+        overloads("masked_scatter_backward _sparse_addmm _sparse_mm_reduce_impl"),
         OpClass.INDEXING,
     ),
     **dict.fromkeys(overloads("bmm.dtype baddbmm.dtype"), OpClass.BATCHED_GEMM),
@@ -112,9 +110,9 @@ def import_subgraph(
 ) -> Imported:
     """`nodes` are in order. Tensors cross the function's edge with their axes in memory order.
 
-    If they are a whole program, masks and `item()` can stay inside it.
+    If they are a whole program, the function binds its own sizes from data.
     """
-    importer = ItemImporter() if is_whole else Importer()
+    importer = WholeImporter() if is_whole else Importer()
     importer.keeps_sparse = True
     tensors = {node: _order_of(node) for node in inputs}
     results = {node: memory_order(node.meta["val"]) for node in outputs}
@@ -127,6 +125,8 @@ def import_subgraph(
             )
         for node in nodes:
             importer.emit(node)
+        if is_whole:
+            require_of_data(importer, outputs[0].graph)
         values = [importer.result(node).over(order) for node, order in results.items()]
     except IdxcError as error:
         raise UnsupportedError(str(error)) from None

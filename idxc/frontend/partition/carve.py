@@ -18,7 +18,7 @@ from operator import getitem
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from idxc.errors import UnsupportedError
 from idxc.frontend.options import Options
@@ -41,8 +41,9 @@ from idxc.frontend.partition.roles import (
 from idxc.frontend.record.effects import Recording, binds_size, is_random, unbacked_symbols
 from idxc.frontend.record.recorder import DRAWS
 from idxc.frontend.record.small_writes import WRITES, written
-from idxc.frontend.rules.draws import KEYED
+from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.frontend.strides import is_dense
+from idxc.torch_private import tree_leaves
 
 
 @dataclass
@@ -111,7 +112,7 @@ class _RefusedError(Exception):
 def _whole(
     recording: Recording, draws: list[Node], options: Options, exposure: Exposure
 ) -> Region | None:
-    """One region with the masks inside it, where no result shows how many rows they select."""
+    """One region, which binds its own sizes from data."""
     inputs = [node for node in (*recording.inputs, *draws) if node.users]
     nodes = [n for n in recording.graph.nodes if n.op == "call_function" and n not in draws]
     placed = [*filterfalse(is_cpu_scalar, inputs), *recording.results]
@@ -120,8 +121,8 @@ def _whole(
         value_of(n) is None or is_random(n) or has_sparse_gradient(n) or needs_eager_steps(n)
         for n in nodes
     )
-    # Inside a region a mask's rows keep their old positions, and would get other numbers.
-    needs_torch |= any(n.target in KEYED and unbacked_symbols(n) for n in nodes)
+    viewed = tree_leaves([output.views for output in recording.outputs.values()])
+    needs_torch |= bool(free_unbacked_symbols([v for v in viewed if isinstance(v, SYMBOLIC)]))
     if needs_torch or len(devices) > 1 or not recording.results:
         return None
     try:

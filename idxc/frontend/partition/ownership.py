@@ -42,8 +42,8 @@ from idxc.frontend.rules.registry import RULES
 # A chain of recomputed ops ends at this length, so that repeating it stays linear in the graph.
 MAX_RECOMPUTED_DEPTH = 32
 MIN_LARGE_TABLE = 1 << 20  # elements
-# Torch's kernels for these beat what idxc would import: a pass for each of k, or all the scores.
-_TUNED_IN_TORCH = {aten.topk, aten._scaled_dot_product_flash_attention_for_cpu}
+# Torch's kernel beats what idxc would import, which writes all the scores.
+_TUNED_IN_TORCH = {aten._scaled_dot_product_flash_attention_for_cpu}
 _READ_TABLES = {aten._embedding_bag, aten._embedding_bag_forward_only}
 
 

@@ -7,24 +7,25 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import sympy
 import torch
-from torch import SymInt, Tensor
+from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.fx.node import map_aggregate
 
 from idxc import torch_private as private
-from idxc.frontend.locations import at_line
+from idxc.frontend.locations import at_line, is_framework_file
+from idxc.frontend.record.builtins import Scope
 from idxc.frontend.record.effects import apart_from_caller
-from idxc.frontend.record.recorder import Recorder, aten, constant, keep_gradient
+from idxc.frontend.record.recorder import Recorder, constant, keep_gradient
 from idxc.frontend.record.standins import StandIns
 from idxc.frontend.rules.symbols import SYMBOLIC, symbols_held
-from idxc.torch_private import first_symbol
 
 MAX_QUESTIONS = 256  # or a `while` on data could be unrolled for good
 
@@ -34,8 +35,7 @@ class Assumptions:
         self.stand_ins, self.env = stand_ins, stand_ins.shape_env
         self.recorder: Recorder = stand_ins.recorder
         self.facts: dict[sympy.Basic, str] = {}  # each with the line that asked
-        # Numbers that were read from a tensor to make a size, each with the size that it equals.
-        self.sizes: dict[sympy.Symbol, sympy.Expr] = {}
+        self.counting: list[Scope] = []  # the modules that made a plain integer of data
         self._values: dict[Node, Any] = {}
         self._numbers: dict[sympy.Symbol, Any] = {}
 
@@ -52,9 +52,11 @@ class Assumptions:
             answer = self._value(expr)
             is_truth = answer in (sympy.true, sympy.false)
             self._note((expr if answer else ~expr) if is_truth else sympy.Eq(expr, answer))
+            stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            callers = (f for f in stack if not is_framework_file(f.f_code.co_filename))
+            self.counting += [] if is_truth else [frame.f_globals for frame in islice(callers, 1)]
             return answer
 
-        self.recorder.on_result = self._settle_sizes
         with private.evaluating_with(self.env, evaluate):
             yield
 
@@ -64,25 +66,14 @@ class Assumptions:
         start = max((k for k, (file, _) in enumerate(frames) if "/record/trace" in file), default=0)
         self.facts.setdefault(fact, at_line(frames[start:]))
 
-    def _settle_sizes(self, result: Tensor) -> None:
-        """A module has no sizes but its arguments', so a count from data must be one, or fixed."""
-        shape: Any = result.shape
-        sizes = (size.node.expr for size in shape if isinstance(size, SymInt))
-        unknown = {
-            s for size in sizes for s in size.free_symbols
-        } - self.env.backed_var_to_val.keys()
-        for node in self._items() if unknown else ():
-            if (symbol := first_symbol(node.meta["val"])) in unknown:
-                value, known = self._value(symbol), self.env.backed_var_to_val.items()
-                equal = (s - gap for gap in (0, 1) for s, size in known if size - gap == value)
-                self.sizes[symbol] = self.env.replace(next(equal, value))
-                self._note(sympy.Eq(symbol, self.sizes[symbol], evaluate=False))
-                private.rename_size(self.env, symbol, self.sizes[symbol])
-
-    def _items(self) -> list[Node]:
-        graph, target = self.recorder.graph, aten._local_scalar_dense.default
-        nodes = graph.find_nodes(op="call_function", target=target)
-        return [node for node in nodes if isinstance(node.meta["val"], SYMBOLIC)]
+    def values_of(self, sizes: Iterable[sympy.Expr]) -> dict[sympy.Symbol, int]:
+        """In the example, of the numbers from data that these sizes are made of."""
+        symbols = {symbol for size in sizes for symbol in free_unbacked_symbols(size)}
+        found = {}
+        for symbol in symbols:
+            with suppress(Exception):  # They are only advice.
+                found[symbol] = int(self._value(symbol))
+        return found
 
     def _value(self, expr: Any) -> Any:
         """In the example."""

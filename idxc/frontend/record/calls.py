@@ -73,6 +73,8 @@ def _by_formula(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]
 
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     """As torch does it on fake tensors, but with the gather that checks each class."""
+    if tensor.dtype is torch.int64 and isinstance(num_classes, int) and num_classes == -1:
+        num_classes = tensor.max().item() + 1
     if tensor.dtype is not torch.int64 or (isinstance(num_classes, int) and num_classes < 1):
         return torch.nn.functional.one_hot(tensor, num_classes)
     classes = torch.arange(num_classes, device=tensor.device)
@@ -91,9 +93,15 @@ def _select_scalars(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any
             return item.dim()
         return not (item is None or item is ... or isinstance(item, bool))
 
-    items = index if type(index) is tuple else (index,)
+    def with_numbers(item: Any) -> Any:
+        if not isinstance(item, slice):
+            return item
+        start, stop = (n.item() if is_scalar(n) else n for n in (item.start, item.stop))
+        return slice(start, stop, item.step)
+
+    items = tuple(map(with_numbers, index if type(index) is tuple else (index,)))
     if not any(map(is_scalar, items)):
-        return tensor, index
+        return tensor, items if type(index) is tuple else items[0]
     axis, elided = 0, tensor.dim() - sum(map(axes_taken, items))
     for item in items:
         if is_scalar(item):

@@ -147,7 +147,6 @@ class Recorder(TorchDispatchMode):
         self.is_in_batch_norm = self._is_in_checkpoint = self._is_paused = False
         # Whether torch can run no part of the graph, not even a custom function.
         self.stands_alone = False
-        self.on_result: Callable[[torch.Tensor], None] | None = None
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -278,8 +277,6 @@ class Recorder(TorchDispatchMode):
         if schema_of(op).is_mutable:
             return self._mutate(op, args, kwargs, is_tracked)
         result = op(*args, **kwargs)
-        for tensor in _tensors_in(result) if self.on_result else ():
-            self.on_result(tensor)  # type: ignore[misc]
         if self._fold(op, args, kwargs, result):
             return result
         if op is aten._local_scalar_dense.default or result is None or _tensors_in(result):

@@ -36,7 +36,7 @@ def row_policy(earlier: Sequence[Mapping[str, Any]]) -> Policy:
 
     def symbolic_axes(key: str, tensor: Tensor, is_argument: bool) -> Sequence[int]:
         shape = tuple(tensor.shape)
-        axes = {0}
+        axes = {0} if shape else set()
         if shape and not tensor.is_floating_point():
             lengths = [
                 size * (stride != 0) for size, stride in zip(shape, tensor.stride(), strict=True)

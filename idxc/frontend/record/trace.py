@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from inspect import getattr_static
@@ -17,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from idxc import torch_private as private
 from idxc.errors import IdxcError, IndexRangeError, RejectedByTorchError, UnsupportedError
-from idxc.frontend.locations import at_line, frames_of, is_framework_file, is_user_file
+from idxc.frontend.locations import at_line, frames_of, is_user_file
+from idxc.frontend.record.builtins import symbolic_len
 from idxc.frontend.record.calls import Calls
 from idxc.frontend.record.effects import apart_from_caller
 from idxc.frontend.record.recorder import run_recorded
@@ -101,7 +101,7 @@ def record(
 
     # TorchScript's optimiser would ask for every size as a plain number.
     unoptimised = torch.jit.optimized_execution(False)
-    with apart_from_caller(), unoptimised, _symbolic_len(functions), _explained():
+    with apart_from_caller(), unoptimised, symbolic_len(functions), _explained():
         _FAKE_TENSOR_LOG.addFilter(silence)
         try:
             with running_scripts(), Calls(stand_ins.recorder, stand_ins.fake_of):
@@ -136,33 +136,6 @@ def _explained() -> Iterator[None]:
             raise
         kind = IndexRangeError if isinstance(error, IndexError) else RejectedByTorchError
         raise kind(f"{error}{_where(error)}") from error
-
-
-def _len(sized: Any) -> Any:
-    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.dim() else len(sized)
-
-
-@contextmanager
-def _symbolic_len(functions: Iterable[Any]) -> Iterator[None]:
-    """Python's `len` makes a plain int, which would fix the size. The model's code gets another:
-    that of these functions, and the rest of their packages.
-    """
-    own = [f for f in functions if hasattr(f, "__code__")]
-    scopes = [f.__globals__ for f in own if not is_framework_file(f.__code__.co_filename)]
-    packages = {str(scope.get("__name__")).partition(".")[0] for scope in scopes} - {
-        "torch",
-        "idxc",
-    }
-    loaded = [*sys.modules.items()]
-    scopes += [vars(m) for name, m in loaded if m and name.partition(".")[0] in packages]
-    shadowed = {id(scope): scope for scope in scopes if "len" not in scope}
-    for scope in shadowed.values():
-        scope["len"] = _len
-    try:
-        yield
-    finally:
-        for scope in shadowed.values():
-            del scope["len"]
 
 
 def _where(error: BaseException) -> str:

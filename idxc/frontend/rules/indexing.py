@@ -7,8 +7,9 @@ from typing import Any
 
 from idxc.dialects.dtypes import BOOL, I32, I64, U8
 from idxc.dialects.shapes import replaced
-from idxc.dialects.sizes import format_shape, is_never_negative, product
+from idxc.dialects.sizes import Shape, format_shape, is_never_negative, product
 from idxc.errors import UnsupportedError
+from idxc.frontend.rules.masks import positions
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.rules.terms import Operand, Term, apply, where
@@ -137,16 +138,39 @@ def _is_mask(index: Term | None) -> bool:
     return index is not None and index.dtype in (BOOL, U8)
 
 
-def _advanced(call: Call, x: Term, indices: Sequence[Term | None]) -> Selection:
-    if any(map(_is_mask, indices)):
+def _unmasked(
+    call: Call, x: Term, indices: Sequence[Term | None], rows: Shape
+) -> list[Term | None]:
+    """With each mask as its positions. `rows` is the shape of what is read or written."""
+    if not call.symbols.can_bind:
         raise UnsupportedError(MASK_COMPLAINT)
+    spans = [index.rank if index and _is_mask(index) else 1 for index in indices]
+    starts = [sum(spans[:k]) for k in range(len(spans))]
+    given = [k for k, index in enumerate(indices) if index]
+    # As in `Selection.advanced`, indices that are not adjacent put their axes first.
+    is_adjacent = given[-1] - given[0] + 1 == len(given)
+    after = x.rank - sum(spans[k] for k in given) - starts[given[0]] * is_adjacent
+    lengths = [index.shape[-1] for index in indices if index and index.rank and not _is_mask(index)]
+    count = next((n for n in (*rows[::-1][after : after + 1], *lengths) if n != 1), None)
+    found: list[Term | None] = []
+    for start, index in zip(starts, indices, strict=True):
+        if index and _is_mask(index):
+            found += positions(call, index.expand(x.shape[start : start + index.rank]), count)
+        else:
+            found.append(index)
+    return found
+
+
+def _advanced(call: Call, x: Term, indices: Sequence[Term | None], rows: Shape) -> Selection:
+    if any(map(_is_mask, indices)):
+        indices = _unmasked(call, x, indices, rows)
     checked = [index and check_index_type(index) for index in indices]
     return Selection.advanced(x.shape, checked, call.origin, wrap=True).in_order()
 
 
 @rule("index.Tensor _unsafe_index.Tensor", INDEXING)
 def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
-    return _advanced(call, x, indices).gather(x)
+    return _advanced(call, x, indices, call.shape).gather(x)
 
 
 @rule("index_put _index_put_impl _unsafe_index_put", INDEXING)
@@ -154,21 +178,22 @@ def index_put(
     call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool, *_: Any
 ) -> Term:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and _is_mask(given[0][1]):
-        return _masked_put(x, *given[0], values, accumulate)
-    selection = _advanced(call, x, indices)
+    is_masked = len(given) == 1 and _is_mask(given[0][1])
+    if is_masked and (put := _masked_put(x, *given[0], values, accumulate)):
+        return put
+    selection = _advanced(call, x, indices, values.shape)
     while values.rank > len(selection.frame) and values.shape[0] == 1:
         values = values.at(0, 0)
     return selection.scatter("add" if accumulate else "last", x, values)
 
 
-def _masked_put(x: Term, axis: int, mask: Term, values: Term, accumulate: bool) -> Term:
+def _masked_put(x: Term, axis: int, mask: Term, values: Term, accumulate: bool) -> Term | None:
     """`x[mask] = values` needs no count where every selected position gets the same values."""
     trailing = x.rank - axis - mask.rank
     shape = (1,) * (axis + 1 + trailing - values.rank) + values.shape
     position = len(shape) - trailing - 1
     if shape[position] != 1:
-        raise UnsupportedError(MASK_COMPLAINT)
+        return None
     values = values.reshape(replaced(shape, position, *[1] * mask.rank)[-x.rank :]).to(x.dtype)
     chosen = mask.to(BOOL).reshape(mask.shape + (1,) * trailing)
     return where(chosen, x + values if accumulate else values, x)

@@ -13,18 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from idxc.dialects.dtypes import BOOL, F32, F64, I64, DType
+from idxc.dialects.dtypes import BOOL, F32, F64, DType
 from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
-from idxc.frontend.rules.selection import Selection
 from idxc.frontend.rules.terms import Term, apply, concat, where, with_gradient_of, with_slopes
 from idxc.frontend.rules.views import diagonal
 
 REDUCTION = OpClass.REDUCTION
 MAX_FACTORS = 8
 INFINITY = float("inf")
-MAX_TOP_K = 16
 
 
 def _axes(x: Term, dims: Any) -> list[int]:
@@ -174,13 +172,11 @@ def vector_norm(call: Call, x: Term, order: float, dims: Any, *_: Any) -> Term:
     return result.reshape(call.shape)
 
 
-def _extreme(call: Call, kind: str, x: Term, axis: int, allowed: Term | None = None) -> list[Term]:
+def _extreme(call: Call, kind: str, x: Term, axis: int) -> list[Term]:
     """The extreme along an axis, which stays, and its first position. NaN wins."""
     check(x.shape[axis] != 0, "the axis to search has no elements")
-    searched = x if allowed is None else where(allowed, x, x.dtype.identity(kind))
-    top = searched.reduce(kind, [axis], keep=True)
+    top = x.reduce(kind, [axis], keep=True)
     wins = x.equals(top) | (x.is_nan() & top.is_nan()) if x.dtype.is_float else x.equals(top)
-    wins = wins if allowed is None else wins & allowed
     positions = where(wins, call.iota(x.shape, axis), x.shape[axis] - 1)
     return [top, positions.reduce("min", [axis], keep=True)]
 
@@ -198,23 +194,6 @@ def _search(kind: str, call: Call, x: Term, dim: int | None, *_: Any) -> list[Te
 for _kind in ("max", "min"):
     rule(f"{_kind}.dim", REDUCTION)(partial(_search, _kind))
     rule(f"arg{_kind}", REDUCTION)(partial(lambda *a: _search(*a)[1], _kind))
-
-
-@rule("topk", OpClass.OTHER)
-def topk(call: Call, x: Term, k: Any, dim: int, largest: bool, _: bool) -> list[Term]:
-    if not isinstance(k, int) or k > MAX_TOP_K:
-        raise UnsupportedError(f"k must be a constant of at most {MAX_TOP_K}")
-    if k == 0 or not x.rank:
-        return [x if k else call.full(0), call.full(0, dtype=I64)]
-    axis, found = axis_of(dim, x.rank), []
-    keys, allowed = x.detached(), x.filled(1, BOOL)
-    if not largest and x.dtype.is_float:  # NaN counts as the largest value
-        keys = where(keys.is_nan(), INFINITY, keys)
-    for _round in range(k):
-        found.append(_extreme(call, "max" if largest else "min", keys, axis, allowed)[1])
-        allowed &= call.iota(x.shape, axis).differs(found[-1])
-    positions = concat(found, axis)
-    return [Selection.per_element(axis, positions, call.origin).gather(x), positions]
 
 
 @rule("cumsum", OpClass.OTHER)

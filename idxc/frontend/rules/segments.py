@@ -7,8 +7,8 @@ from typing import Any
 
 from idxc.dialects.dtypes import I64
 from idxc.dialects.sizes import Dim, Shape, product
-from idxc.errors import UnsupportedError
 from idxc.frontend.rules.indexing import check_index_type
+from idxc.frontend.rules.masks import repeated_positions
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, check, rule
 from idxc.frontend.rules.selection import Selection
 from idxc.frontend.rules.terms import Operand, Term, apply, concat, where
@@ -27,9 +27,9 @@ def _prepend_zero(call: Call, x: Term) -> Term:
 @rule("repeat_interleave.Tensor", OpClass.INDEXING)
 def repeat_interleave(call: Call, repeats: Term, output_size: Dim | None) -> Term:
     if output_size is None:
-        raise UnsupportedError("without output_size, the result's size depends on data")
-    ends = check_index_type(repeats).to(I64).flatten().cumsum(0)
-    return segment_ids(call, _prepend_zero(call, ends), output_size)
+        call.symbols.require_binding()
+    repeats = check_index_type(repeats).flatten()
+    return repeated_positions(call, repeats, call.shape[0], output_size is not None)
 
 
 @dataclass(frozen=True)

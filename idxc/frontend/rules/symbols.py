@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
 
 from idxc.dialects.builder import Builder
 from idxc.dialects.dtypes import BOOL, F64, I64
@@ -17,7 +17,7 @@ from idxc.dialects.sizes import Dim, Shape, Size, product, total
 from idxc.dialects.types import tensor_type
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.terms import Operand, Term, apply
-from idxc.torch_private import PythonPrinter, first_symbol
+from idxc.torch_private import PythonPrinter, first_symbol, tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -70,10 +70,11 @@ class Symbols:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.names: dict[sympy.Expr, str] = {}
-        # Numbers that `item()` read from a tensor. They can be operands and indices, never sizes.
+        # Numbers that `item()` read from a tensor. One is bound only if it is used as a size.
         self.items: dict[sympy.Symbol, Term] = {}
-        # Sizes that stand for another, as the count of a mask stands for the mask's length.
-        self.aliases: dict[sympy.Symbol, Dim] = {}
+        self.origins: dict[sympy.Symbol, str] = {}
+        self.can_bind = False  # or else torch reads the sizes from data, and passes them
+        self.bound: dict[Dim, str] = {}  # each with the op that gave it
         self.numbers: dict[sympy.Expr, Term] = {}
         self.shape_env: Any = None
 
@@ -100,6 +101,28 @@ class Symbols:
         """From now on the expression is a name, whatever it is made of."""
         return Size.named(self.names.setdefault(expr, f"N{len(self.names)}"))
 
+    def is_from_data(self, values: Any) -> bool:
+        """Whether any of these numbers is one that the function itself has to read."""
+        numbers = [leaf for leaf in tree_leaves(values) if isinstance(leaf, SYMBOLIC)]
+        return self.can_bind and bool(free_unbacked_symbols(numbers))
+
+    def is_bound(self, symbol: sympy.Expr) -> bool:
+        return symbol in self.names and Size.named(self.names[symbol]) in self.bound
+
+    def require_binding(self) -> None:
+        if not self.can_bind:
+            raise UnsupportedError("the size of its result depends on data")
+
+    def bind(self, count: Term, size: Dim | None, origin: str) -> Dim:
+        """Gives a size, or a new one, the value of `count`. One that has a value is tested."""
+        is_name = isinstance(size, Size) and size.name
+        name = size if isinstance(size, Size) and is_name else self.name(sympy.Dummy())
+        self.builder.bind_size(count.to(I64).dense(), name, origin)
+        self.bound.setdefault(name, origin)
+        for margin in () if size is None or is_name else (name - size, size - name):
+            self.builder.require(margin, f"{origin}: the data must give the size {size}")
+        return name if size is None else size
+
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.dim, tensor.shape))
 
@@ -108,10 +131,8 @@ class Symbols:
             return int(expr)
         if expr in self.names:
             return Size.named(self.names[expr])
-        if expr in self.aliases:
-            return self.aliases[expr]
-        if expr.free_symbols & self.items.keys() - self.aliases.keys():
-            raise UnsupportedError("a size depends on the data in a tensor")
+        if expr in self.items:
+            return self.bind(self.items[expr], self.name(expr), self.origins[expr])
         kind = type(expr).__name__
         if all(part.is_integer for part in expr.args):
             if kind in ("Add", "Mul"):
@@ -121,6 +142,8 @@ class Symbols:
             if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
                 a, b = map(self.polynomial, expr.args)
                 return a // b if kind.endswith("Div") else a - b * (a // b)
+        if self.can_bind and not expr.is_Symbol and free_unbacked_symbols(expr):
+            return self.bind(self._evaluate(expr), self.name(expr), f"the size {expr}")
         return self.name(expr)
 
     def operand(self, value: Any, is_position: bool) -> Operand:
@@ -137,6 +160,9 @@ class Symbols:
             return Term.full(self.builder, bool(value), (), BOOL)
         is_known = expr.free_symbols & self.items.keys() or self._is_of_sizes(value)
         return self._evaluate(expr) if is_known else self._argument(expr)
+
+    def integer(self, value: int | torch.SymInt) -> Term:
+        return self._evaluate(sympy.Integer(value) if isinstance(value, int) else value.node.expr)
 
     def truth(self, fact: Any) -> Term:
         """Of a statement about sizes, and numbers that were read from tensors."""
@@ -162,7 +188,9 @@ class Symbols:
         if expr in self.items:
             return self.items[expr].to(dtype)
         is_read = not expr.free_symbols.isdisjoint(self.items)
-        if expr.is_integer and not is_read and all(s.is_positive for s in expr.free_symbols):
+        are_sizes = all(s.is_positive or self.is_bound(s) for s in expr.free_symbols)
+        is_polynomial = not (self.can_bind and kind in ("Max", "Min"))
+        if expr.is_integer and not is_read and are_sizes and is_polynomial:
             return Term.full(self.builder, self.polynomial(expr), (), I64)
         if expr.is_Symbol:
             return self._argument(expr)

@@ -9,11 +9,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from idxc.dialects.shapes import replaced
-from idxc.dialects.sizes import Dim
+from idxc.dialects.sizes import Dim, Size
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, axis_of, rule
 from idxc.frontend.rules.selection import Selection
-from idxc.frontend.rules.terms import Operand, Term, apply, concat
+from idxc.frontend.rules.terms import Operand, Term, apply, concat, where
 
 VIEW, ELEMENTWISE = OpClass.VIEW, OpClass.ELEMENTWISE
 
@@ -61,8 +61,17 @@ def _wrapped(position: Any, size: Any) -> Any:
     raise UnsupportedError("the sign of a position depends on data")
 
 
+def _clamped(call: Call, position: Any, size: Any) -> Term:
+    """An end of a Python slice, of which only the data tells where it falls."""
+    place, length = call.symbols.integer(position), call.symbols.integer(size)
+    return apply("minimum", apply("maximum", where(place < 0, place + length, place), 0), length)
+
+
 def _start(call: Call, start: Any, size: Any) -> Dim:
     """Where a Python slice starts. The arguments are torch's, which knows most about them."""
+    is_open = start is not None and call.symbols.is_from_data([start, size])
+    if is_open and not (guard_or_false(start >= 0) and guard_or_false(start <= size)):
+        return call.symbols.bind(_clamped(call, start, size), None, call.origin)
     start = _wrapped(0 if start is None else start, size)
     if not guard_or_false(start >= 0):
         start = 0 if guard_or_false(start < 0) else torch.sym_max(start, 0)
@@ -80,7 +89,15 @@ def _step(step: Any) -> int:
 @rule("slice.Tensor", VIEW)
 def slice_(call: Call, x: Term, dim: int, start: Any, end: Any, step: Any) -> Term:
     axis = axis_of(dim, x.rank)
-    first = _start(call, call.fakes[2], call.fakes[0].shape[axis])
+    size, (start, end) = call.fakes[0].shape[axis], call.fakes[2:4]
+    first, length = _start(call, start, size), call.shape[axis]
+    is_new = isinstance(length, Size) and length.name and length not in call.symbols.bound
+    if is_new and call.symbols.is_from_data([start, end, size]):
+        span = _clamped(call, size if end is None else end, size) - _clamped(
+            call, 0 if start is None else start, size
+        )
+        count = apply("floordiv", apply("maximum", span, 0) + (_step(step) - 1), step)
+        call.symbols.bind(count, length, call.origin)
     return x.slice(axis, first, call.shape[axis], _step(step))
 
 
@@ -192,18 +209,18 @@ def _diagonal(call: Call, table: Term, length: Dim, offset: int, *dims: int) -> 
 
 
 @rule("diagonal", OpClass.OTHER)
-def diagonal(call: Call, x: Term, *where: int) -> Term:
-    return _diagonal(call, x, call.shape[-1], *where).gather(x)
+def diagonal(call: Call, x: Term, *options: int) -> Term:
+    return _diagonal(call, x, call.shape[-1], *options).gather(x)
 
 
 @rule("diagonal_scatter", OpClass.OTHER)
-def diagonal_scatter(call: Call, x: Term, src: Term, *where: int) -> Term:
-    return _diagonal(call, x, src.shape[-1], *where).scatter("last", x, src.to(x.dtype))
+def diagonal_scatter(call: Call, x: Term, src: Term, *options: int) -> Term:
+    return _diagonal(call, x, src.shape[-1], *options).scatter("last", x, src.to(x.dtype))
 
 
 @rule("diagonal_backward", OpClass.OTHER)
-def diagonal_backward(call: Call, grad: Term, _: Any, *where: int) -> Term:
-    return diagonal_scatter(call, call.full(0), grad, *where)
+def diagonal_backward(call: Call, grad: Term, _: Any, *options: int) -> Term:
+    return diagonal_scatter(call, call.full(0), grad, *options)
 
 
 @rule("alias_copy", OpClass.VIEW)

@@ -8,13 +8,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from idxc.autodiff.batch import Batcher
-from idxc.autodiff.functions import ancestors, body_of, extract, results_of
+from idxc.autodiff.functions import body_of, extract, needed_ops, results_of
 from idxc.autodiff.transpose import transpose
 from idxc.autodiff.zeros import with_strong_zeros
 from idxc.dialects.builder import Builder, build_function, returned
 from idxc.dialects.dtypes import I32
 from idxc.dialects.elementwise import ElementwiseOp
-from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import Size, product, total
 from idxc.dialects.types import SizeType, dtype_of, shape_of, tensor_type
 from idxc.dialects.typical import inherit_typical
@@ -78,8 +77,7 @@ def _middle(linear: Linear, colouring: Colouring) -> tuple[FuncOp, list[bool]]:
     jvp, seeds = linear.jvp, colouring.seeds
     weights = [_weight(Builder.before(returned(jvp)), term.path) for term in colouring.terms]
     results = [*(term.value for term in colouring.terms), *filter(None, weights)]
-    needed, _ = ancestors(results, seeds.__contains__)
-    ops = [op for op in body_of(jvp) if op in needed or isinstance(op, RequireOp)]
+    ops = needed_ops(jvp, results, seeds.__contains__, keeps_tests=True)
     made = extract(jvp.sym_name.data, [*jvp.args[:-1], *seeds], ops, results)
     return with_strong_zeros(made, len(seeds)), [weight is not None for weight in weights]
 

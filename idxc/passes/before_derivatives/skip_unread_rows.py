@@ -17,6 +17,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from idxc.autodiff.functions import ancestors
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder, erase_dead_ops, functions
+from idxc.dialects.data_sizes import stages_of
 from idxc.dialects.elementwise import CastOp, ElementwiseOp, StoredOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import CheckDivisorOp, CheckIndexOp, GatherOp, ScatterOp
@@ -87,7 +88,7 @@ class SkipUnreadRows(IdxPass):
     def run(self, module: ModuleOp, target: Target) -> None:
         for function in functions(module):
             block = function.body.block
-            roots = {op: rows for op in block.ops if (rows := _selected_by(op))}
+            roots = {op: rows for op in stages_of(block.ops)[-1] if (rows := _selected_by(op))}
             if roots and any(isinstance(op, BmmOp) for op in block.ops):
                 erase_dead_ops(block)
                 _Narrower(block, roots).run()

@@ -1,7 +1,7 @@
 """Turn everything but plans and GEMMs into kernels, with as little in memory between them as pays.
 
-What remains is `idx.fused`, `idx.bmm`, `idx.plan`, `idx.segment_ids`, and ops that cost no kernel:
-views, `idx.require`, `idx.size`, and `idx.concat` of pieces that are written in place.
+What remains is `idx.fused`, `idx.bmm`, `idx.plan`, `idx.segment_ids`, scans, sorts, and ops that
+cost no kernel: views, those on sizes, and `idx.concat` of pieces that are written in place.
 """
 
 from __future__ import annotations

@@ -15,10 +15,10 @@ from math import gcd
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from idxc.dialects.gemm import BmmOp
+from idxc.dialects.data_sizes import BindSizeOp
 from idxc.dialects.indexing import ScatterOp, SegmentReduceOp
 from idxc.dialects.kernels import is_static_width
-from idxc.dialects.scan import CumsumOp
+from idxc.dialects.launches import LAUNCHED
 from idxc.dialects.shapes import BroadcastOp, DenseReduceOp
 from idxc.dialects.sizes import Dim, product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
@@ -187,12 +187,15 @@ class _Steps:
     def __init__(self, machine: Architecture) -> None:
         self.machine, self.clock = machine, count()
         self.times: dict[Step, int] = {}  # in order
+        self.stage_start = 0  # no earlier kernel can be joined
         self.makers: dict[SSAValue, Step] = {}
         self.followers: dict[Step, list[Step]] = defaultdict(list)
         self.readers: dict[SSAValue, list[Cluster]] = defaultdict(list)
 
     def add(self, step: Step, inputs: Iterable[SSAValue], results: Iterable[SSAValue]) -> None:
         self.times.setdefault(step, next(self.clock))
+        if isinstance(step, BindSizeOp):
+            self.stage_start = self.times[step]
         for value in inputs:
             if (maker := self.makers.get(value, step)) is not step:
                 self.followers[maker].append(step)
@@ -220,7 +223,7 @@ class _Steps:
         latest_first = sorted(producers, key=self.times.__getitem__, reverse=True)
         for cluster in dict.fromkeys([*latest_first, *siblings]):
             admitted = cluster.admit(unit, holds_rows=self.machine.wave_width > 1)
-            if admitted is None:
+            if admitted is None or self.times[cluster] < self.stage_start:
                 continue
             others = [maker for maker in makers if maker is not cluster]
             is_early = any(self.times[maker] > self.times[cluster] for maker in others)
@@ -235,7 +238,7 @@ class _Steps:
         delayed: list[Step] = [cluster]
         if cluster.wanted:
             later = takewhile(lambda step: step is not cluster, reversed(self.times))
-            launches = (step for step in later if isinstance(step, Cluster | BmmOp | CumsumOp))
+            launches = (step for step in later if isinstance(step, Cluster | LAUNCHED))
             if not self.machine.pays_for_launches or any(islice(launches, MAX_DELAY, None)):
                 return False
             for step in delayed:

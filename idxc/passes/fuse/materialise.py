@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from idxc.autodiff.functions import ancestors
 from idxc.dialects.base import IdxOp
+from idxc.dialects.data_sizes import stages_of
 from idxc.dialects.elementwise import ConstantOp, ElementwiseOp, ExtentOp, IotaOp
 from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import (
@@ -187,7 +188,7 @@ def _explain_store(value: SSAValue, reason: str) -> None:
 
 def _spare_copies(block: Block, storage: Storage) -> None:
     """A piece of a concatenation that is stored anyway is stored there, for its other users too."""
-    placed = set[SSAValue]()
+    placed, last_stage = set[SSAValue](), set(stages_of(block.ops)[-1])
     for concat in (op for op in block.ops if isinstance(op, ConcatOp) and op in storage.kept):
         pieces = list(concat.pieces)
         for number, copy in enumerate(pieces):
@@ -195,7 +196,7 @@ def _spare_copies(block: Block, storage: Storage) -> None:
                 continue  # it was fused before
             [piece] = copy.owner.inputs
             is_gemm = isinstance(piece.owner, BmmOp) and piece.owner in storage.kept
-            is_made = is_gemm or piece in storage.roots
+            is_made = (is_gemm or piece in storage.roots) and piece.owner in last_stage
             if is_made and piece not in placed and _may_be_strided(piece, storage):
                 placed.add(piece)
                 pieces[number] = piece

@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from idxc.dialects.builder import functions
+from idxc.dialects.data_sizes import stages_of
 from idxc.dialects.kernels import FusedOp, GroupOp, YieldOp
 from idxc.dialects.rewiring import Rewiring
 from idxc.passes.base import IdxPass
@@ -25,7 +26,9 @@ class Group(IdxPass):
         for function in functions(module):
             block = function.body.block
             *ops, end = block.ops
-            steps = list(arrange(block, MAX_MEMBERS))
+            steps = []
+            for *stage, last in stages_of(block.ops):
+                steps += [*arrange(stage, last, MAX_MEMBERS), *[[last]] * (last is not end)]
             for op in ops:
                 op.detach()
             with Rewiring() as rewiring:

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from idxc.dialects.gemm import BmmOp
 from idxc.dialects.indexing import PlanOp, SegmentIdsOp
 from idxc.dialects.kernels import FusedOp, GroupOp, ReduceOp, inputs_of
-from idxc.dialects.scan import CumsumOp
+from idxc.dialects.launches import LAUNCHED, MADE_BY_RUNTIME
 from idxc.dialects.shapes import RequireOp
 from idxc.dialects.sizes import product
 from idxc.dialects.types import dtype_of, is_tensor, shape_of
@@ -25,13 +24,13 @@ from idxc.targets import UNSPLIT_ENTRIES
 GROWTH = 1.2
 SPARE_BYTES = 1 << 24
 
-_LAUNCHES = FusedOp | GroupOp | BmmOp | CumsumOp
 _RANKS: dict[type[Operation], int] = {RequireOp: 0, SegmentIdsOp: 2, PlanOp: 3}
 
 
-def along_critical_path(block: Block, most: int) -> Iterator[list[Operation]]:
+def along_critical_path(
+    ops: list[Operation], end: Operation, most: int
+) -> Iterator[list[Operation]]:
     """Each list is one op, or the kernels of one launch."""
-    *ops, end = block.ops
     graph = _Graph(ops)
     budget = GROWTH * _Memory(ops, end).peak(ops) + SPARE_BYTES
     memory = _Memory(ops, end)
@@ -49,7 +48,7 @@ class _Graph:
         self.waits = Counter[Operation]()
         for op in ops:
             for maker in {value.owner for value in inputs_of(op)}:
-                if isinstance(maker, Operation):
+                if isinstance(maker, Operation) and maker in self.places:
                     self.users[maker].append(op)
                     self.waits[op] += 1
         self.ready = {op for op in ops if not self.waits[op]}
@@ -63,7 +62,7 @@ class _Graph:
 
     def free_steps(self) -> list[list[Operation]]:
         """Tests of sizes come first. Plans wait for views, so that all of them are adjacent."""
-        ops = self.in_order(op for op in self.ready if not isinstance(op, _LAUNCHES))
+        ops = self.in_order(op for op in self.ready if not isinstance(op, LAUNCHED))
         first = min((_RANKS.get(type(op), 1) for op in ops), default=0)
         return [[op] for op in ops if _RANKS.get(type(op), 1) == first]
 
@@ -104,7 +103,7 @@ def _has_fix_up(op: Operation) -> bool:
 
 
 def _buffers_made(op: Operation) -> list[SSAValue]:
-    is_own = isinstance(op, _LAUNCHES | SegmentIdsOp) and not getattr(op, "into", ())
+    is_own = isinstance(op, LAUNCHED | MADE_BY_RUNTIME) and not getattr(op, "into", ())
     return [result for result in op.results if is_own and is_tensor(result)]
 
 

@@ -10,6 +10,7 @@ from xdsl.rewriter import InsertPoint
 
 from idxc.dialects.base import IdxOp
 from idxc.dialects.builder import Builder, erase_dead_ops
+from idxc.dialects.data_sizes import BindSizeOp
 from idxc.dialects.elementwise import ConstantOp
 from idxc.dialects.rewiring import Rewiring
 from idxc.dialects.shapes import RequireOp
@@ -85,13 +86,18 @@ class Sweep(Builder):
         return value
 
     def _erase_idle_requirements(self) -> None:
-        tested = set()
+        tested = set[Hashable]()
         for op in list(self.block.ops):
             if isinstance(op, RequireOp):
                 if op.margin in tested or is_never_negative(op.margin):
                     self.block.erase_op(op)
                 else:
                     tested.add(op.margin)
+            elif isinstance(op, BindSizeOp):
+                if (op.size, op.count) in tested:
+                    self.block.erase_op(op)
+                else:
+                    tested.add((op.size, op.count))
 
 
 def _identity(op: IdxOp) -> Hashable:

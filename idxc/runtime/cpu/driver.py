@@ -13,6 +13,7 @@ from torch import Tensor
 
 from idxc.errors import ArgumentError, IndexRangeError, failed_check
 from idxc.program.artifact import (
+    Argsort,
     Function,
     Kernel,
     Launch,
@@ -20,7 +21,7 @@ from idxc.program.artifact import (
     PlanRequest,
     Program,
 )
-from idxc.runtime.cpu import gemm, plans
+from idxc.runtime.cpu import gemm, plans, sort
 from idxc.runtime.cpu.details import expected_defines, layout_defines, optional_sorts
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
@@ -28,6 +29,7 @@ from idxc.runtime.driver import HostFunction, Launcher, Plan, Planner
 
 _BAD_INDEX, _OTHER_LAYOUT, _NO_MEMORY = 1, 2, 3
 _address = Tensor.data_ptr
+_ROUTINES: dict[type, Callable[[], object]] = {MakePlans: plans.library, Argsort: sort.routine}
 
 
 class CpuDriver:
@@ -41,7 +43,8 @@ class CpuDriver:
             for function in program.functions
             for step, defines in expected_defines(function, kernels)
         }
-        self._sorts = any(isinstance(step, MakePlans) for step in steps)
+        kinds = set(map(type, steps))
+        self._routines = [build for kind, build in _ROUTINES.items() if kind in kinds]
 
     def check_device(self, device: torch.device) -> None:
         if device.type != "cpu":
@@ -54,7 +57,7 @@ class CpuDriver:
         """The longest builds go first. Each kernel is built for the strides that it will meet."""
         products = dict.fromkeys(kernel.code for kernel in kernels if kernel.kind == "gemm")
         builds: list[Callable[[], object]] = [partial(load_library, code) for code in products]
-        builds += [plans.library] * self._sorts
+        builds += self._routines
         fused = {kernel.name: kernel for kernel in kernels if kernel.kind != "gemm"}
         variants = dict.fromkeys(
             (step.kernel, self._expected[id(step)])
@@ -80,6 +83,9 @@ class CpuDriver:
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
         return plans.segment_ids(offsets, count, origin)
+
+    def argsort(self, source: Tensor, kept: int, step: Argsort) -> Tensor:
+        return sort.argsort(source, kept, step.descending, step.unstable)
 
 
 def _load(kernel: Kernel, defines: Sequence[str] = ()) -> ctypes.CDLL:

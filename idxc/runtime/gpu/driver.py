@@ -12,6 +12,7 @@ from torch import Tensor
 
 from idxc.errors import IndexRangeError, ToolchainError
 from idxc.program.artifact import (
+    Argsort,
     Function,
     Kernel,
     Launch,
@@ -65,6 +66,13 @@ class GpuDriver(ABC):
 
     def segment_ids(self, offsets: Tensor, count: int, origin: str) -> Tensor:
         return expand_offsets([offsets], [count], [-1], [origin], self.slot_kernels)[0][0]
+
+    def argsort(self, source: Tensor, kept: int, step: Argsort) -> Tensor:
+        """By torch, and so by the vendor's own sort."""
+        if step.unstable:
+            return source.detach().topk(kept, largest=step.descending).indices.contiguous()
+        order = torch.argsort(source.detach(), stable=True, dim=-1, descending=step.descending)
+        return order[..., :kept].contiguous()
 
     def planner(self, requests: Sequence[PlanRequest]) -> Planner:
         return GpuPlanner(requests, self.slot_kernels)

@@ -1,6 +1,7 @@
 """A function's host steps as a tape, so that a call crosses from Python to C once.
 
-The tape calls back for a layout that it has not met, and for plans, offsets and reshapes.
+The tape calls back for a layout that it has not met, and for plans, offsets, sorts, reshapes and
+sizes from data.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from idxc.dialects.sizes import Dim, dense_strides, names_in, product
 from idxc.errors import ArgumentError, ArtifactError, IdxcError
 from idxc.program import artifact
 from idxc.program.artifact import Function, Kernel, PlanSlot, SizeSlot, TensorSlot, View
-from idxc.runtime.arguments import Signature
+from idxc.runtime.arguments import Signature, read_size
 from idxc.runtime.driver import Planner, Watch
 from idxc.runtime.events import event as profiled
 from idxc.runtime.gpu.devices import current_stream, is_capturing, require_reproducible
@@ -56,6 +57,8 @@ class _Driver(Protocol):
     def steps(self, kernel: Kernel) -> Steps: ...
 
     def planner(self, requests: Sequence[artifact.PlanRequest]) -> Planner: ...
+
+    def argsort(self, source: Tensor, kept: int, step: artifact.Argsort) -> Tensor: ...
 
 
 class HostProgram:
@@ -165,6 +168,7 @@ class _FunctionTape:
         self._slots = self.frame.first + OWN_SLOTS
         self._temporaries: dict[int, int] = {}  # the buffer in each slot that `scratch=` serves
         self._reshaped: list[TensorSlot] = []
+        self._stage_ends: list[int] = []  # the first launch after each size that is read
         self._returned = {_name_of(slot) for slot in self.function.results}
         self._bind_arguments()
         self._write_steps()
@@ -197,7 +201,8 @@ class _FunctionTape:
                     guess = Trace(registers).size(stride, names)
                     registers[names[str(artifact.stride_of(slot.buffer, axis))]] = int(guess)
         layouts: list[Layout] = []
-        for step in self.launches[first:]:
+        end = next((end for end in self._stage_ends if end >= first), None)
+        for step in self.launches[first:end]:
             with suppress(IdxcError):  # the step raises it in its turn
                 candidates, contest = step.candidates(registers)
                 layouts += candidates.values()
@@ -317,6 +322,10 @@ class _FunctionTape:
                 trace.write(Op.ADDRESS, buffer.register, buffer.slot)
             case artifact.Reshape():
                 self._write_reshape(step)
+            case artifact.Argsort():
+                self._write_argsort(step)
+            case artifact.BindSize():
+                self._write_bind_size(step)
             case artifact.MakePlans():
                 self._write_plans(step)
             case artifact.Launch():
@@ -335,6 +344,29 @@ class _FunctionTape:
             return tensor.data_ptr(), *tensor.stride()
 
         self._trace.call(reshape, numbers, [buffer.register, *strides.values()])
+
+    def _write_argsort(self, step: artifact.Argsort) -> None:
+        numbers = [*map(self._size, (step.kept, *step.tensor.shape))]
+        end, source = len(numbers), self._viewer(step.source, numbers)
+        buffer = self._add_buffer(step.tensor, self._new_slot(), is_dense=True)
+
+        def argsort(values: list[Any], *given: int) -> tuple[int]:
+            order = self.program.driver.argsort(source(values, given), given[0], step)
+            made = values[buffer.slot] = Signature.deliver(order, given[1:end], values[buffer.slot])
+            return (made.data_ptr(),)
+
+        self._trace.call(argsort, numbers, [buffer.register])
+
+    def _write_bind_size(self, step: artifact.BindSize) -> None:
+        numbers = [self._size(step.size) if step.is_known else -1]
+        count, register = self._viewer(step.count, numbers), self._trace.fresh().register
+        self.frame.names.setdefault(str(step.size), register)
+        self._stage_ends.append(len(self.launches))
+
+        def read(values: list[Any], *given: int) -> tuple[int]:
+            return (read_size(count(values, given), given[0], step.origin),)
+
+        self._trace.call(read, numbers, [register])
 
     def _write_expansions(self, batch: Sequence[Expansion]) -> None:
         n, origins = len(batch), [step.origin for step, _ in batch]

@@ -77,7 +77,7 @@ def test_small_sizes_give_the_models_answer_or_a_refusal(name):
             with pytest.raises(idxc.ArgumentError, match="the model was traced for"):
                 module(d, i)
         elif name == "extreme of a mask" and not i.any():
-            with pytest.raises(RuntimeError, match="selects no element"):
+            with pytest.raises(idxc.ArgumentError, match=r"!= 0, where N\d is from aten.index at"):
                 module(d, i)
         else:
             assert_close(module(d, i), model(d, i), equal_nan=True)
@@ -108,5 +108,5 @@ def test_a_squeezed_mask_of_one_row_is_refused():
     module = idxc.compile(idxc.import_fx(model, (d, torch.arange(4))))
     for i in (torch.arange(4), torch.zeros(4, dtype=torch.int64)):
         assert_close(module(d, i), model(d, i))
-    with pytest.raises(RuntimeError, match="selects only one element"):
+    with pytest.raises(idxc.ArgumentError, match=r"!= 1, where N\d is from aten.nonzero at"):
         module(d, torch.tensor([0, 0, 1, 0]))

@@ -82,7 +82,7 @@ def test_remarks_say_at_the_users_line_why_a_layer_moved_or_stayed():
 def test_a_masks_count_is_a_number_and_the_headline_has_torchs_share():
     def fn(x, i):
         kept = i[i < 10]
-        return x[kept].exp().sum(0), x.sort().values
+        return x[kept].exp().sum(0), x.cummax(0).values
 
     x, i = torch.ones(NODES, WIDTH), torch.arange(NODES).repeat(2)
     explanation = idxc.explain(fn, x, i, options={"rest": "eager"})
@@ -95,7 +95,7 @@ def test_a_masks_count_is_a_number_and_the_headline_has_torchs_share():
 
 
 def masked(x, i):
-    return x.sort().values[i][i > 3, i[:1] * 0]
+    return x.cummax(0).values[i][i > 3, i[:1] * 0]
 
 
 def test_an_op_left_in_the_graph_has_its_line_and_reason():
@@ -105,7 +105,7 @@ def test_an_op_left_in_the_graph_has_its_line_and_reason():
     )
     assert [op.op for op in explanation.left] == ["aten.index.Tensor"]
     assert re.search(r"left to torch: .* at test_explain.py:\d+: .*mask", str(explanation))
-    assert "the rest, run by eager torch: sort" in str(explanation)
+    assert "the rest, run by eager torch: cummax" in str(explanation)
 
 
 def test_an_op_left_at_a_graph_break_has_its_line_and_reason():

@@ -240,8 +240,8 @@ def test_several_results_their_values_and_a_gradient():
 
 
 def test_an_op_with_no_rule_is_named():
-    with pytest.raises(idxc.UnsupportedError, match=r"aten.sort at test_sparse_jacobian.py:\d+"):
-        idxc.jacobian(lambda x: x.sort().values * 2, point(), sparse=True)
+    with pytest.raises(idxc.UnsupportedError, match=r"aten.cummax at test_sparse_jacobian.py:\d+"):
+        idxc.jacobian(lambda x: x.cummax(0).values * 2, point(), sparse=True)
     with pytest.raises(RuntimeError, match="size of tensor"):
         idxc.jacobian(lambda x: x + x[:3], point(), sparse=True)
 

@@ -30,28 +30,25 @@ def test_a_branch_goes_as_in_the_example(name):
         run(-x)
 
 
-@pytest.mark.parametrize("spare", [0, 1])
-def test_a_count_from_data_follows_the_size_that_it_equals(spare):
-    def function(x, i, count):
-        return torch.zeros(count.sum().item() + spare).index_add(0, i, x[i])
+def test_a_loop_over_a_count_from_data_is_the_examples():
+    def function(x, count):
+        return sum(x**k for k in range(int(count)))
 
-    run = imported(function, torch.ones(5), torch.arange(3), torch.tensor([5 - spare]))
-    given = torch.randn(9), torch.tensor([8, 0, 8, 2])
-    torch.testing.assert_close(
-        run(*given, count := torch.tensor([9 - spare])), function(*given, count)
+    run = imported(function, torch.ones(5), torch.tensor(3))
+    assert run(torch.tensor([1.0, 2]), torch.tensor(3)).tolist() == [3, 7]
+    with pytest.raises(AssumptionError):
+        run(torch.ones(3), torch.tensor(2))
+
+
+def test_int_stays_pythons_where_a_module_uses_it_as_a_type(tmp_path, monkeypatch):
+    (tmp_path / "typed.py").write_text(
+        "import torch\ndef model(n):\n    return torch.ones(int(n)) * (type(len([])) is int)\n"
     )
+    monkeypatch.syspath_prepend(tmp_path)
+    run = imported(importlib.import_module("typed").model, torch.tensor(2))
+    assert run(torch.tensor(2)).tolist() == [1, 1]
     with pytest.raises(AssumptionError):
-        run(*given, torch.tensor([12]))
-
-
-def test_any_other_count_is_fixed():
-    def pooled(x, batch):
-        return torch.zeros(int(batch.max()) + 1).index_add(0, batch, x)
-
-    run = imported(pooled, torch.ones(5), torch.tensor([0, 0, 1, 1, 1]))
-    assert run(torch.ones(3), torch.tensor([0, 1, 1])).tolist() == [1, 2]
-    with pytest.raises(AssumptionError):
-        run(torch.ones(3), torch.tensor([0, 0, 0]))
+        run(torch.tensor(3))
 
 
 def test_recording_counts_as_compiling():

@@ -65,7 +65,7 @@ def test_a_size_that_depends_on_data_may_be_zero():
     for count in (0, 1, 4):
         assert torch.equal(compiled(x, torch.arange(5) < count), fn(x, torch.arange(5) < count))
     (trace,) = compiled.traces
-    assert len(trace.carved.regions) == len(trace.carved.left) == 1
+    assert len(trace.carved.regions) == 1
 
 
 def ops_of(fn, *args):

@@ -225,12 +225,12 @@ def test_written_buffers_are_further_results():
 
 
 def test_what_cannot_be_imported_is_named_with_its_line():
-    def sorts(x):
-        return x.sort().values
+    def peaks(x):
+        return x.cummax(0).values
 
-    line = sorts.__code__.co_firstlineno + 1
-    with pytest.raises(idxc.UnsupportedError, match=f"aten.sort at test_import_models.py:{line}"):
-        idxc.import_fx(sorts, (torch.zeros(3),))
+    line = peaks.__code__.co_firstlineno + 1
+    with pytest.raises(idxc.UnsupportedError, match=f"aten.cummax at test_import_models.py:{line}"):
+        idxc.import_fx(peaks, (torch.zeros(3),))
     with pytest.raises(idxc.UnsupportedError, match=r"eval\(\)"):
         idxc.import_fx(nn.Dropout(), (torch.zeros(3),))
 

@@ -286,6 +286,8 @@ def _masked_last(x, i):
             lambda x, i: F.cross_entropy(x[i < 3], i[i < 3]),
             marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="it compares the counts"),
         ),
+        lambda x, i: x[x > 0].cumsum(0).sum(),
+        lambda x, i: x[x > 0].flip(0)[0],
         _masked_update,
         _masked_last,
     ],
@@ -297,13 +299,7 @@ def test_a_mask_whose_count_does_not_show_in_the_result(fn):
 @pytest.mark.parametrize(
     "fn, complaint",
     [
-        (lambda x: x[x > 0], "boolean mask"),
-        (lambda x: x[x > 0].cumsum(0).sum(), "boolean mask"),
-        (lambda x: x[x > 0].flip(0).sum(), "boolean mask"),
-        (lambda x: x.gather(1, (x[x[:, 0] > 0] > 0).long()).sum(), "boolean mask"),
-        (lambda x: x[x > 0][0], "boolean mask"),
-        (lambda x: (x[x > 0] * x[x < 0]).sum(), "boolean mask"),
-        (lambda x: x.sort().values + 1, "aten.sort"),
+        (lambda x: x.cummax(0).values + 1, "aten.cummax"),
         (lambda x: torch.from_numpy(x.detach().numpy()), "numpy"),
         (lambda x: x.sum().backward(), "backward"),
         (lambda x: x @ x, "4"),
@@ -316,4 +312,4 @@ def test_an_error_says_what_and_where(fn, complaint):
 
 
 def test_an_unsupported_op_whose_result_is_unused_does_no_harm():
-    assert_same_as_eager(lambda x: (x.sort(), x + 1)[1], floats(3))
+    assert_same_as_eager(lambda x: (x.cummax(0), x + 1)[1], floats(3))

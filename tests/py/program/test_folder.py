@@ -174,6 +174,8 @@ def test_a_folder_of_each_format_still_runs(version, monkeypatch):
     found = loaded(x, src, dst, weight)
     if version >= 4:
         assert torch.equal(loaded.cumulated(x), x.cumsum(0))
+    if version >= 5:
+        assert torch.equal(loaded.smallest(weight, torch.tensor(3)), weight.sort().values[:3])
     wanted = torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, None])
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 

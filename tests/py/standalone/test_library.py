@@ -26,7 +26,7 @@ from idxc.dialects.types import SizeType, tensor_type
 GCN = str(EXAMPLES / "gcn.mlir")
 # Between them these have every kind of host step, and every way to launch.
 IN_CI = "add_width_1_f64 bag_mean weights_by_kind permuted_bmm views unequal_tables two_indices"
-IN_CI += " positions_and_checks"
+IN_CI += " positions_and_checks sorts masked_rows"
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +56,8 @@ def test_it_agrees_with_torch(case):
         def call(*arguments):
             pairs = zip(kinds, arguments, strict=False)
             sizes = {str(kind.dim): value for kind, value in pairs if isinstance(kind, SizeType)}
+            if case.name == "masked_rows":
+                sizes["K"] = int(arguments[1].sum())
             return library.call(name, *filter(torch.is_tensor, arguments), **sizes)
 
         return call
@@ -63,6 +65,19 @@ def test_it_agrees_with_torch(case):
     runner = Runner({"main": calling("main"), "main_vjp": calling("main_grad")}, (), 0)
     for grad in {False, case.grad}:
         check_runner(runner, case, grad, range(10**9))
+
+
+@pytest.mark.ci
+def test_a_result_whose_size_is_from_data_takes_the_room_that_it_is_given():
+    Path("m.mlir").write_text(str(idxc.import_fx(lambda x: x[x > 0].sort().values, torch.randn(9))))
+    library, x = build("m.mlir", "--native"), torch.tensor([3.0, -1, 2, 5])
+    assert library.call("main", x, N1=4)[0].tolist() == [2, 3, 5]
+    result, count = torch.zeros(3), torch.tensor(2)
+    with pytest.raises(idxc.ArgumentError, match="more room"):
+        library.raw("main", 4, x, result, count)
+    assert count == 3 and not result.any()
+    library.raw("main", 4, x, result, count)
+    assert result.tolist() == [2, 3, 5]
 
 
 def gcn_inputs(nodes=50, edges=400):

@@ -34,22 +34,32 @@ class Library:
             raise ERRORS[status](self["message"](self.handle).decode())
 
     def call(self, function, *tensors, **sizes):
-        """`sizes` are those that no input has."""
+        """`sizes` are those that no input has, or the room for those from data."""
         declared = self.header.partition(f" {self.name}_{function}(")[2].partition("\n\n")[0]
         arrays = re.findall(r"(const)? \w+ \*.*: (\w+)\[(.*)\]", declared)
         shapes = [[parse_size(d) for d in dims.split(", ") if d] for *_, dims in arrays]
         assert len(tensors) == sum(bool(is_input) for is_input, *_ in arrays)
         for shape, tensor in zip(shapes, tensors, strict=False):
             sizes = dict(zip(map(str, shape), tensor.shape, strict=True)) | sizes
-        results = [
-            torch.empty(
-                [substitute(d, sizes) for d in shape], dtype=getattr(torch, DTYPES[kind].torch_name)
+        found = {
+            name: torch.tensor(sizes[name]) for name in re.findall(r"(\w+): its room", declared)
+        }
+        outputs = [(a[1], shape) for a, shape in zip(arrays, shapes, strict=True) if not a[0]]
+
+        def shaped(shape):
+            return torch.Size(
+                substitute(d, sizes | {n: int(k) for n, k in found.items()}) for d in shape
             )
-            for (is_input, kind, _), shape in zip(arrays, shapes, strict=True)
-            if not is_input
+
+        results = [
+            torch.empty(shaped(shape), dtype=getattr(torch, DTYPES[kind].torch_name))
+            for kind, shape in outputs
         ]
+        tensors_out = [*results]
         given = [sizes[name] for name in re.findall(r" int64_t, +/\* (\w+)", declared)]
         for place in map(int, re.findall(r"out(\d+): the size", declared)):
             results.insert(place, torch.zeros(1, dtype=torch.int64).as_subclass(SizeResult))
-        self.raw(function, *given, *(t.contiguous() for t in tensors), *results)
+        self.raw(function, *given, *(t.contiguous() for t in tensors), *results, *found.values())
+        for result, (_, shape) in zip(tensors_out, outputs, strict=True):
+            result.resize_(shaped(shape))
         return [int(r) if isinstance(r, SizeResult) else r for r in results]

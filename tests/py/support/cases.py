@@ -495,6 +495,34 @@ def running_sums(b, x):
     return [b.apply("sin", b.cumsum(x, 1)), b.cumsum(x, 2, True)]
 
 
+@case(
+    "f32[B,E,D]",
+    lambda x: [
+        x.argsort(stable=True) + 1,
+        x.argsort(stable=True, descending=True)[..., : x.size(2) // 4],
+    ],
+    grad=False,
+    special=True,
+    sizes=({}, {"D": 0}, {"E": 1}, {"D": 230, "B": 3}),
+)
+def sorts(b, x):
+    length = shape_of(x)[-1]
+    return [b.apply("add", b.argsort(x, length), 1), b.argsort(x, length // 4, descending=True)]
+
+
+@case(
+    "f32[E,8] i1[E]",
+    lambda x, mask: [x[mask].sin().sum(0), torch.cat([x[mask], x]).cos()],
+    sizes=({}, {"E": 0}, {"E": 1}),
+)
+def masked_rows(b, x, mask):
+    count, chosen = Size.named("K"), b.cast(mask, I64)
+    offsets = b.cumsum(b.concat([b.constant(0, [1], I64), chosen], 0), 0)
+    b.bind_size(b.reshape(b.slice(offsets, 0, E, 1), []), count)
+    rows = b.gather(x, [b.segment_ids(offsets, count)], 0)
+    return [b.reduce("add", b.apply("sin", rows), [0]), b.apply("cos", b.concat([rows, x], 0))]
+
+
 @case("bf16[N,24] bf16[M,24] bf16[M]", lambda x, w, bias: [x @ w.t() + bias])
 def layer_with_bias_bf16(b, x, w, bias):
     return [b.bmm(x, w, "mk,nk->mn", bias=b.broadcast(bias, [N, M], [0]))]

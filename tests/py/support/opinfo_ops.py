@@ -35,7 +35,7 @@ DENSE = _names("""
     F.hardswish F.hardtanh F.huber_loss F.l1_loss F.layer_norm F.leaky_relu F.linear F.logsigmoid
     F.mish F.mse_loss F.nll_loss F.normalize F.prelu F.relu F.rms_norm
     F.scaled_dot_product_attention F.selu F.silu F.smooth_l1_loss F.softplus F.softshrink
-    F.threshold acosh asinh copysign erfc frac hypot signbit sinc
+    F.threshold acosh asinh copysign erfc frac hypot signbit sinc sort argsort masked_scatter
 """)
 
 

@@ -1,7 +1,8 @@
 """Triton and HIP folders of each format, as they were first written. Never compile them again.
 
 Each holds `gcn` of examples/gcn.mlir and a GEMM, with their gradients, under --no-atomics. From
-format 4 they also have `cumulated`, a bf16 layer with a bias and then a running sum.
+format 4 they also have `cumulated`, a bf16 layer with a bias and then a running sum, and from
+format 5 `smallest`, a sort whose length is from data.
 """
 
 import pytest
@@ -42,6 +43,8 @@ def test_a_folder_of_each_format_runs(target, version):
     if version >= 4:
         layer = [torch.randint(3, s, device=DEVICE).bfloat16() for s in ([5, 12], [3, 12], [3])]
         assert torch.equal(loaded.cumulated(*layer), torch.nn.functional.linear(*layer).cumsum(0))
+    if version >= 5:
+        assert_agrees(loaded.smallest, lambda w, k: w.sort().values[:k], weight, src.max())
     src[7] = 3
     with pytest.raises(idxc.IndexRangeError, match="index 3 is out of range for an axis of size 3"):
         loaded.gcn(x, src, dst, weight)

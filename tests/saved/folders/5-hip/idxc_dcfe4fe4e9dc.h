@@ -1,0 +1,211 @@
+// ---- What differs between AMD's compiler and NVIDIA's ----
+
+#if defined(__HIP__) && !defined(__HIPCC_RTC__)
+#include <hip/hip_runtime.h>
+#endif
+#ifdef __clang__
+#pragma clang fp contract(off)
+#endif
+
+// Macros, since the run-time compilers have no <stdint.h> but may define some of its names.
+#define int8_t signed char
+#define int16_t short
+#define int32_t int
+#define int64_t long long
+#define uint8_t unsigned char
+#define uint16_t unsigned short
+#define uint32_t unsigned
+#define uint64_t unsigned long long
+typedef int64_t i64;
+
+#define IDX_DEVICE static __device__ __forceinline__
+#define IDX_INLINE [[maybe_unused]] IDX_DEVICE
+#define IDX_UNROLL _Pragma("unroll")
+#define IDX_EACH(i, count) IDX_UNROLL for (int i = 0; i < (count); ++i)
+
+#ifndef IDX_WAVE
+#if defined(__GFX9__)
+#define IDX_WAVE 64
+#elif defined(__AMDGCN_WAVEFRONT_SIZE__)
+#define IDX_WAVE __AMDGCN_WAVEFRONT_SIZE__
+#else
+#define IDX_WAVE 32
+#endif
+#endif
+
+// A kernel has one argument: 64-bit words, which hold addresses and numbers.
+template <int COUNT> struct Words { i64 at[COUNT]; };
+
+#if defined(__CUDACC__)
+// Without the second bound, ptxas saves registers by waiting for each load before it issues the next.
+#define IDX_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define IDX_WORDS(count) const __grid_constant__ Words<count>
+#define IDX_SHUFFLE_XOR(team, value, distance) __shfl_xor_sync((uint32_t)(team), value, distance)
+#define IDX_STOPS_AT_ONCE 1
+#elif defined(__HIP__)
+#define IDX_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define IDX_WORDS(count) const Words<count>
+#define IDX_SHUFFLE_XOR(team, value, distance) ((void)(team), __shfl_xor(value, distance, IDX_WAVE))
+#define IDX_STOPS_AT_ONCE 0
+#define IDX_TRAP() __builtin_trap()
+#endif
+
+/* Scalar helpers for C and HIP. The target defines IDX_INLINE and the fixed-width integers before
+   this, and after it the f16 conversions and the maths functions, such as idx_exp_f32. */
+
+IDX_INLINE float idx_f32_from_bits(uint32_t bits) {
+    union { uint32_t bits; float value; } word = {bits};
+    return word.value;
+}
+
+IDX_INLINE uint32_t idx_f32_to_bits(float value) {
+    union { float value; uint32_t bits; } word = {value};
+    return word.bits;
+}
+
+IDX_INLINE float idx_bf16_to_f32(uint16_t bits) { return idx_f32_from_bits((uint32_t)bits << 16); }
+
+/* Rounds to nearest even. The carry would turn some NaNs into numbers, so they go apart. */
+IDX_INLINE uint16_t idx_f32_to_bf16(float value) {
+    uint32_t bits = idx_f32_to_bits(value);
+    uint32_t rounded = bits + 0x7fffu + ((bits >> 16) & 1u);
+    return (uint16_t)((value != value ? 0x7fc00000u : rounded) >> 16);
+}
+
+/* NaN propagates from either side. */
+IDX_INLINE float idx_maximum_f32(float a, float b) { return (a > b) | (a != a) ? a : b; }
+IDX_INLINE float idx_minimum_f32(float a, float b) { return (a < b) | (a != a) ? a : b; }
+IDX_INLINE double idx_maximum_f64(double a, double b) { return (a > b) | (a != a) ? a : b; }
+IDX_INLINE double idx_minimum_f64(double a, double b) { return (a < b) | (a != a) ? a : b; }
+
+/* Floored, and safe from the two divisions that trap: by 0, and of the lowest integer by -1. */
+IDX_INLINE int64_t idx_floordiv(int64_t a, int64_t b) {
+    if (b > 0) return a >= 0 ? (int64_t)((uint64_t)a / (uint64_t)b) : ~(~a / b);
+    if (b >= -1) return b == 0 ? 0 : (int64_t)(0 - (uint64_t)a);
+    return a / b - (a % b > 0);
+}
+
+IDX_INLINE int64_t idx_rem(int64_t a, int64_t b) {
+    return b == 0 ? 0 : (int64_t)((uint64_t)a - (uint64_t)idx_floordiv(a, b) * (uint64_t)b);
+}
+
+IDX_INLINE uint32_t idx_mix(uint32_t word) {
+    word = (word ^ word >> 16) * 0x7feb352du;
+    word = (word ^ word >> 15) * 0x846ca68bu;
+    return word ^ word >> 16;
+}
+
+/* As dialects/random_bits.py. It multiplies only 32 bits, so that a loop can vectorise. */
+IDX_INLINE int32_t idx_random(int64_t key, int64_t position) {
+    uint32_t low = (uint32_t)key, second = (uint32_t)((uint64_t)key >> 32) + low * 0x9e3779b1u;
+    uint32_t word = idx_mix((uint32_t)position + low);
+    return (int32_t)(idx_mix((word ^ (uint32_t)((uint64_t)position >> 32)) + second) >> 1);
+}
+
+// ---- Maths ----
+
+IDX_INLINE float idx_fma(float a, float b, float c) { return fmaf(a, b, c); }
+IDX_INLINE double idx_fma(double a, double b, double c) { return fma(a, b, c); }
+
+#ifdef __CUDACC__
+IDX_INLINE float idx_f16_to_f32(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+IDX_INLINE uint16_t idx_f32_to_f16(float value) {
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#else
+IDX_INLINE float idx_f16_to_f32(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+IDX_INLINE uint16_t idx_f32_to_f16(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
+#endif
+
+// ---- Memory ----
+
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+    T item[N];
+    __device__ __forceinline__ T& operator[](int i) { return item[i]; }
+    __device__ __forceinline__ const T& operator[](int i) const { return item[i]; }
+};
+
+// What one instruction moves.
+template <int BYTES> struct Access { typedef uint4 Type; };
+template <> struct Access<8> { typedef uint2 Type; };
+template <> struct Access<4> { typedef uint32_t Type; };
+template <> struct Access<2> { typedef uint16_t Type; };
+template <> struct Access<1> { typedef uint8_t Type; };
+
+// Addresses arrive as integers, so the compiler has to be told that they are in global memory.
+#if defined(__AMDGCN__)
+template <class T> struct Native { typedef T Type; };
+template <> struct Native<uint4> { typedef uint32_t Type __attribute__((ext_vector_type(4))); };
+template <> struct Native<uint2> { typedef uint32_t Type __attribute__((ext_vector_type(2))); };
+#define IDX_GLOBAL(T, at) ((__attribute__((address_space(1))) typename Native<T>::Type*)(i64)(at))
+template <class T> IDX_DEVICE T idx_read(const T* at) {
+    union Bits { typename Native<T>::Type native; T value; __device__ Bits() {} } bits;
+    bits.native = *IDX_GLOBAL(T, at);
+    return bits.value;
+}
+template <class T> IDX_DEVICE void idx_write(T* at, T value) {
+    *IDX_GLOBAL(T, at) = *(typename Native<T>::Type*)&value;
+}
+#elif defined(__CUDACC__)
+#ifdef IDX_IN_PLACE  // the read-only cache is only for what the kernel never writes
+template <class T> IDX_DEVICE T idx_read(const T* at) { return *at; }
+#else
+template <class T> IDX_DEVICE T idx_read(const T* at) { return __ldg(at); }
+#endif
+// In PTX, since assuming __isGlobal(at) makes NVRTC 13.0 fail on some stores of bytes.
+#define IDX_WRITE(T, instruction, ...) \
+    IDX_INLINE void idx_write(T* at, T x) { asm volatile("st.global" instruction :: "l"(at), __VA_ARGS__); }
+IDX_WRITE(int8_t, ".b8 [%0], %1;", "r"((int)x)) IDX_WRITE(uint8_t, ".b8 [%0], %1;", "r"((int)x))
+IDX_WRITE(int16_t, ".b16 [%0], %1;", "h"(x)) IDX_WRITE(uint16_t, ".b16 [%0], %1;", "h"(x))
+IDX_WRITE(int32_t, ".b32 [%0], %1;", "r"(x)) IDX_WRITE(uint32_t, ".b32 [%0], %1;", "r"(x))
+IDX_WRITE(float, ".f32 [%0], %1;", "f"(x)) IDX_WRITE(double, ".f64 [%0], %1;", "d"(x))
+IDX_WRITE(int64_t, ".b64 [%0], %1;", "l"(x))
+IDX_WRITE(uint2, ".v2.b32 [%0], {%1, %2};", "r"(x.x), "r"(x.y))
+IDX_WRITE(uint4, ".v4.b32 [%0], {%1, %2, %3, %4};", "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w))
+#else
+template <class T> IDX_DEVICE T idx_read(const T* at) { return *at; }
+template <class T> IDX_DEVICE void idx_write(T* at, T value) { *at = value; }
+#endif
+
+template <class T> IDX_DEVICE T idx_read_if(bool wanted, const T* at) {
+    return wanted ? idx_read(at) : (T)0;
+}
+
+template <class T, int N> union Moved {
+    typedef typename Access<N * sizeof(T)>::Type Unit;
+    enum { UNITS = N * sizeof(T) / sizeof(Unit) };
+    Unit units[UNITS];
+    Pack<T, N> pack;
+    __device__ __forceinline__ Moved() {}
+};
+
+template <int N, class T> IDX_DEVICE Pack<T, N> idx_read_pack(const T* at, bool wanted = true) {
+    typedef typename Moved<T, N>::Unit Unit;
+    Moved<T, N> moved;
+    IDX_EACH(i, moved.UNITS) moved.units[i] = wanted ? idx_read((const Unit*)at + i) : Unit{};
+    return moved.pack;
+}
+
+template <int N, class T> IDX_DEVICE void idx_write_pack(T* at, Pack<T, N> pack) {
+    Moved<T, N> moved;
+    moved.pack = pack;
+    IDX_EACH(i, moved.UNITS) idx_write((typename Moved<T, N>::Unit*)at + i, moved.units[i]);
+}
+
+// ---- Threads ----
+
+// A grid gets a second dimension, and with it some spare blocks, when one would be too long.
+IDX_INLINE i64 idx_block() { return (i64)blockIdx.y * gridDim.x + blockIdx.x; }
+
+// Swaps values within a team of adjacent lanes: a power of two, and never more than 32, so that
+// nothing depends on the wave's width. Other teams of the wave need not be here.
+template <class T> IDX_DEVICE T idx_shuffle_xor(T value, int distance, int lanes) {
+    const uint64_t team = ((1ull << lanes) - 1) << (threadIdx.x % IDX_WAVE & -lanes);
+    return (T)IDX_SHUFFLE_XOR(team, +value, distance);
+}

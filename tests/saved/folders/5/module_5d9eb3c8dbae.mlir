@@ -1,0 +1,20 @@
+builtin.module {
+  func.func @gcn(%x: tensor<?x64xf32, #idx.dims<"N">>, %src: tensor<?xi64, #idx.dims<"E">>, %dst: tensor<?xi64, #idx.dims<"E">>, %weight: tensor<?xf32, #idx.dims<"E">>) -> tensor<?x64xf32, #idx.dims<"N">> {
+    %neighbours = idx.gather %x[%src] axis 0 : tensor<?x64xf32, #idx.dims<"E">>
+    %weights = idx.broadcast %weight axes [1] : tensor<?x64xf32, #idx.dims<"E">>
+    %messages = idx.mul %neighbours, %weights : tensor<?x64xf32, #idx.dims<"E">>
+    %zeros = idx.constant 0.0 : tensor<?x64xf32, #idx.dims<"N">>
+    %out = idx.scatter_add %zeros[%dst], %messages axis 0 : tensor<?x64xf32, #idx.dims<"N">>
+    func.return %out : tensor<?x64xf32, #idx.dims<"N">>
+  }
+  func.func @cumulated(%x: tensor<?x64xf32, #idx.dims<"d0">>) -> tensor<?x64xf32, #idx.dims<"d0">> {
+    %sums = idx.cumsum %x axis 0 : tensor<?x64xf32, #idx.dims<"d0">>
+    func.return %sums : tensor<?x64xf32, #idx.dims<"d0">>
+  }
+  func.func @smallest(%x: tensor<?xf32, #idx.dims<"d0">>, %k: tensor<i64>) -> tensor<?xf32, #idx.dims<"K">> {
+    idx.bind_size %k as "K"
+    %order = idx.argsort %x : tensor<?xi64, #idx.dims<"K">>
+    %y = idx.gather %x[%order] axis 0 : tensor<?xf32, #idx.dims<"K">>
+    func.return %y : tensor<?xf32, #idx.dims<"K">>
+  }
+}
