@@ -13,7 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
@@ -29,6 +29,7 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
+    "OpOverloadPacket",
     "TorchDispatchMode",
     "tree_flatten",
     "tree_leaves",
@@ -163,6 +164,11 @@ def restoring_transforms() -> Iterator[None]:
             _forward_ad.exit_dual_level()
         if allowed_hooks:
             hooks._saved_tensors_hooks_enable()
+
+
+def has_sparse_backward(node: Any) -> bool:
+    """Of one of autograd's nodes, such as an embedding's."""
+    return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))
 
 
 def saved_by(node: Any) -> list[torch.Tensor]:

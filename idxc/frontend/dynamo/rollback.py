@@ -15,7 +15,7 @@ from idxc.frontend.record.small_writes import size_hint
 from idxc.frontend.split import nodes as dynamo
 from idxc.frontend.split.nodes import example_of, storages_of
 from idxc.frontend.split.stretches import Between, SplitGraph, Stretch, written_inputs
-from idxc.torch_private.dynamo import BreakAtMasks, WrongGuessError
+from idxc.torch_private.dynamo import FORMER_FLAG, BreakAtMasks, WrongGuessError
 
 MAX_COPIED = 1 << 16  # elements, on each call: enough for the statistics of batch norms
 
@@ -24,9 +24,10 @@ MAX_COPIED = 1 << 16  # elements, on each call: enough for the statistics of bat
 class Rollback:
     copied: list[int]  # the arguments that are written to
     devices: list[torch.device]  # whose generators are drawn from
+    flags: dict[int, bool]  # what `requires_grad` was, for the arguments on which it is set
 
     def __call__(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        if not (self.copied or self.devices):
+        if not (self.copied or self.devices or self.flags):
             return forward
 
         @wraps(forward)
@@ -36,6 +37,8 @@ class Rollback:
             try:
                 return forward(*arguments)
             except WrongGuessError:
+                for position, flag in self.flags.items():
+                    arguments[position].requires_grad_(flag)
                 for position, copy in zip(self.copied, copies, strict=True):
                     arguments[position].copy_(copy)
                 for device, state in zip(self.devices, states, strict=True):
@@ -68,7 +71,7 @@ def rollback_of(parts: SplitGraph, count: int) -> Rollback:
             written.update(*(body.written for body in part.bodies))
         elif part.reason == dynamo.SIZE_DEPENDS:
             written.update(storages_of(dynamo.written_by(part.node)))
-        elif not dynamo.is_switch(part.node):
+        elif not (dynamo.is_switch(part.node) or FORMER_FLAG in part.node.meta):
             raise BreakAtMasks
 
     for part in parts.parts[:count]:
@@ -80,4 +83,6 @@ def rollback_of(parts: SplitGraph, count: int) -> Rollback:
     is_known = all(device.type in ("cpu", "cuda") for device in devices)
     if not (is_small and is_known) or any(tensor.requires_grad for tensor in tensors):
         raise BreakAtMasks
-    return Rollback(copied, [*devices])
+    flagged, keys = dynamo.flagged_in(parts.module.graph), map(id, map(example_of, inputs))
+    flags = {k: flagged[key][1] for k, key in enumerate(keys) if key in flagged}
+    return Rollback(copied, [*devices], flags)

@@ -23,6 +23,7 @@ from idxc.frontend.split.nodes import (
     bound_by,
     changes_shape,
     example_of,
+    flagged_in,
     is_tensor_op,
     name_of,
     storages_of,
@@ -88,10 +89,13 @@ class Flow:
     """What each node needs, through its operands and through memory that is written to.
 
     Inputs that are apart now may share memory in a later call, unless they `are_apart`. The `known`
-    nodes need nothing, as the inputs do.
+    nodes need nothing, as the inputs do. If it `only_looks` at values, gradients do not matter.
     """
 
-    def __init__(self, graph: Graph, are_apart: bool, known: Collection[Node] = ()) -> None:
+    def __init__(
+        self, graph: Graph, are_apart: bool, known: Collection[Node] = (), only_looks: bool = False
+    ) -> None:
+        self.flagged, self.only_looks = flagged_in(graph), only_looks
         self.graph, self.written = graph, _written(graph.nodes)
         inputs = graph.find_nodes(op="placeholder")
         changed, alike = inputs_at_risk(graph)
@@ -129,11 +133,17 @@ class Flow:
         """Whether it could be computed first, and would then keep its value."""
         return node in self.levels and not storages_of([node]) & (self.written | self.unsteady)
 
+    def _is_tracked(self, tensor: Tensor) -> bool:
+        return not self.only_looks and (tensor.requires_grad or id(tensor) in self.flagged)
+
     def _is_pure(self, node: Node) -> bool:
         """Whether it gives the same wherever it stands, and touches no input that may change."""
         name, nodes = name_of(node).partition(".")[0], [node, *node.all_input_nodes]
         is_torchs = (
             node.op == "call_method" or getattr(node.target, "__module__", "") in _PURE_HOMES
+        )
+        is_torchs |= self.only_looks and isinstance(
+            node.target, private.OpOverload | private.OpOverloadPacket
         )
         is_op = is_tensor_op(node) or name.startswith("_assert_scalar")
         is_left = node.meta.get(LEFT, SIZE_DEPENDS) != SIZE_DEPENDS
@@ -141,7 +151,7 @@ class Flow:
             return False
         leaves = private.tree_leaves([example_of(n) for n in nodes])
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if any(not is_plain(tensor) or tensor.requires_grad for tensor in tensors):
+        if any(not is_plain(tensor) or self._is_tracked(tensor) for tensor in tensors):
             return False
         is_cast = self.has_autocast and any(
             tensor.is_floating_point() for tensor in plain_tensors(example_of(node))

@@ -15,9 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from idxc.frontend.record.effects import is_plain, parts_of, plain_tensors
 from idxc.frontend.rules.symbols import SYMBOLIC
 from idxc.torch_private import STATEFUL_MODULES, HigherOrderOperator, tree_leaves
+from idxc.torch_private.dynamo import FORMER_FLAG
 
 SIZE_DEPENDS = "the size of its result depends on data, as with a boolean mask"
-_AUTOGRAD_NAMES = {"_make_dual", "_unpack_dual", "requires_grad_", "detach_", "_set_data"}
+_AUTOGRAD_NAMES = {"_make_dual", "_unpack_dual", "requires_grad_", "detach_", "_set_data", "grad"}
 LEFT = "idxc_left"  # in the `meta` of a node that must run as it is written: the reason
 BINDINGS = "unbacked_bindings"  # there too: the sizes from data that the node is the first to know
 CHECKPOINT = "tag_activation_checkpoint"
@@ -119,6 +120,8 @@ def observed(nodes: list[Node]) -> set[int]:
 def written_by(node: Node) -> list[Node]:
     """What a node may write to, going by how torch names such ops."""
     name = name_of(node)
+    if FORMER_FLAG in node.meta:
+        return []
     is_operator = getattr(node.target, "__module__", "") == "_operator"
     is_in_place = _names_in_place(name) or (is_operator and name.startswith(("i", "set")))
     if is_in_place or "out" in node.kwargs:
@@ -141,10 +144,19 @@ def follow_callers_grad_mode(backward: GraphModule) -> None:
         backward.recompile()
 
 
+def flagged_in(graph: Graph) -> dict[int, tuple[Tensor, bool]]:
+    """By `id`, the fakes whose `requires_grad` the graph sets, each with what that first was."""
+    setters = graph.find_nodes(op="call_method", target="requires_grad_")
+    own = [(example_of(n.args[0]), n.meta[FORMER_FLAG]) for n in setters if FORMER_FLAG in n.meta]
+    return {id(fake): (fake, flag) for fake, flag in reversed(own)}
+
+
 def follow_state(node: Node, contexts: ExitStack) -> None:
     """Enters, for the stretches that follow, the modes that decide which ATen ops are run."""
     name = name_of(node)
-    if name == "_set_grad_enabled":
+    if FORMER_FLAG in node.meta:
+        example_of(node.all_input_nodes[0]).requires_grad_(node.args[1])
+    elif name == "_set_grad_enabled":
         contexts.enter_context(torch.set_grad_enabled(bool(node.args[0])))
     elif name == "_enter_autocast":
         kind = str(node.args[0])

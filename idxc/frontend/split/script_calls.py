@@ -12,6 +12,7 @@ from idxc import torch_private as private
 from idxc.frontend.record.scripts import can_run, run_graph
 
 Path = tuple[str, ...]
+_MAKERS = {"zeros", "ones", "empty", "full", "zeros_like", "ones_like", "empty_like", "clone"}
 _methods: dict[str, tuple[Any, Any, list[Path]]] = {}  # by their text, so equal layers share one
 
 
@@ -23,7 +24,12 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 
 def _writes(node: Any) -> bool:
-    return "Tensor(a!)" in node.schema()
+    """To a tensor that its caller could see: one that it has not made itself."""
+    if "Tensor(a!) self" not in node.schema():
+        return "Tensor(a!)" in node.schema()
+    while (node := node.inputsAt(0).node()).schema().endswith(("-> Tensor(a)", "-> Tensor(a!)")):
+        pass
+    return node.kind().removeprefix("aten::").removeprefix("new_") not in _MAKERS
 
 
 def spelling(module: Any) -> tuple[Any, str, list[Path]] | None:

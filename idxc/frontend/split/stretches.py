@@ -202,6 +202,8 @@ class _Splitter:
         self.span = range(edges[0], edges[-1] + 1) if edges and not is_transformed else range(0)
 
     def parts(self, contexts: ExitStack) -> Iterator[Stretch | Between]:
+        for fake, flag in dynamo.flagged_in(self.module.graph).values():
+            fake.requires_grad_(flag)  # Dynamo leaves it as it is at the end.
         start = 0
         while start < len(self.nodes):
             end = start

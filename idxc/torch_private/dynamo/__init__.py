@@ -1,6 +1,7 @@
 """What idxc changes in Dynamo. `table.py` lists every change, with its reason and its probe."""
 
 from idxc.torch_private.dynamo.any_size import CompileApart, is_trying_any_size
+from idxc.torch_private.dynamo.autograd_calls import FORMER_FLAG
 from idxc.torch_private.dynamo.backends import is_tracing_for_us
 from idxc.torch_private.dynamo.frames import is_fragment
 from idxc.torch_private.dynamo.guesses import assume, current_guessing, oracles
@@ -15,6 +16,7 @@ from idxc.torch_private.dynamo.variables import CHECKPOINT_ARGUMENTS
 
 __all__ = [
     "CHECKPOINT_ARGUMENTS",
+    "FORMER_FLAG",
     "BreakAtMasks",
     "CompileApart",
     "WrongGuessError",

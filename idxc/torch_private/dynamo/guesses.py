@@ -28,7 +28,7 @@ MAX_PEEKS = 64  # or a `while` on data could be unrolled for good
 
 
 class Oracle(Protocol):
-    """Knows the values that depend only on the traced call's inputs, and on no gradient."""
+    """Knows the values that the traced call's inputs give, and that will seldom be others."""
 
     def knows(self, graph: Graph, fake: torch.Tensor) -> bool: ...
 

@@ -34,6 +34,8 @@ PATHS = {
     "run_fake": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
     "step": "torch._dynamo.symbolic_convert:InstructionTranslatorBase.step",
     "note_sizes": "torch._dynamo.variables.builder:record_automatic_dynamic",
+    "set_flag": "torch._dynamo.variables:TensorVariable.method_requires_grad_",
+    "handlers": "torch._dynamo.variables:TorchInGraphFunctionVariable._get_handlers",
     # Settings
     "follows_sizes": "torch._dynamo:config.automatic_dynamic_shapes",
     "shape_config": "torch.fx.experimental:_config",
@@ -79,6 +81,7 @@ PATHS = {
     "SizeVariable": "torch._dynamo.variables.lists:SizeVariable",
     "TupleVariable": "torch._dynamo.variables.lists:TupleVariable",
     "VariableBuilder": "torch._dynamo.variables.builder:VariableBuilder",
+    "wrap_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
     "AttrSource": "torch._dynamo.source:AttrSource",
     "CallSource": "torch._dynamo.source:CallFunctionNoArgsSource",
     "ItemSource": "torch._dynamo.source:GetItemSource",

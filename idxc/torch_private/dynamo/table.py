@@ -14,6 +14,7 @@ from typing import Any
 
 from idxc.torch_private.dynamo import (
     any_size,
+    autograd_calls,
     calls,
     failures,
     guesses,
@@ -150,6 +151,17 @@ def patches(watch: calls.Decorator) -> dict[str, Patch]:
             lambda: _takes(names.apply_function, "tx args"),
             uses="install_guard GlobalStateSource guard_dual_level unimplemented",
             replaces={"apply_function": variables.keeping_custom_functions},
+        ),
+        "autograd": Patch(
+            "keep `requires_grad_()` and `autograd.grad` in one graph with a model",
+            "Dynamo breaks at them, or asks for a setting under which it breaks in most models.",
+            autograd_calls.probe,
+            uses="wrap_proxy",
+            replaces={
+                "set_flag": autograd_calls.setting_flags,
+                "step": autograd_calls.storing_flags,
+                "handlers": autograd_calls.tracing_gradients,
+            },
         ),
         "checkpoints": Patch(
             "tell a checkpoint's arguments from the other tensors that it reads",

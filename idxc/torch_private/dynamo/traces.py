@@ -85,7 +85,7 @@ def _try_in_turn(frame: Frame, backend: Callable[..., Any]) -> Any:
     if private.is_transformed() or not is_ours(backend):  # DDP would cut the graph into pieces.
         return frame.trace(compiler_fn=backend)
     if "rows" in in_force and rows.is_worth_trying(frame):
-        with suppress(Exception), rows.tracing_for_any_rows():
+        with suppress(Exception), rows.tracing_for_any_rows(frame):
             return _try_small_sizes(frame, backend)
         frame.history.has_fixed_rows = True
     return _try_small_sizes(frame, backend)
@@ -99,16 +99,18 @@ def _try_small_sizes(frame: Frame, backend: Callable[..., Any]) -> Any:
 
 
 def _try_masks(frame: Frame, backend: Callable[..., Any]) -> Any:
-    """With all sizes from data in the graph, then with only masks, and then breaking at those."""
+    """With all sizes from data in the graph, then with only masks, and then as Dynamo is set.
+
+    Its settings are no sign of what the user wants, since some libraries change them for everyone.
+    """
     if frame.given["one_graph"] or "masks" not in in_force:
         return frame.trace(compiler_fn=backend)
-    is_ours_to_try = not names.captures_masks  # or the user has asked for Dynamo's assertions
     tries_masks = True
     with (
-        _setting(_trying_masks, is_ours_to_try),
+        _setting(_trying_masks, True),
         private.dynamo_config.patch(capture_dynamic_output_shape_ops=True),
     ):
-        if is_ours_to_try and "guesses" in in_force and not restart.is_restarted(frame):
+        if "guesses" in in_force and not restart.is_restarted(frame):
             state = guesses.Guessing()
             with _attempt(frame, state), guesses.guessing(state):
                 outcome = frame.trace(compiler_fn=_unless_stuck(backend, state))

@@ -125,6 +125,19 @@ def test_keys_are_the_same_in_another_process():
     assert first == again
 
 
+def test_one_trace_serves_a_few_molecules_of_any_count():
+    def pooled(x, batch, charges):
+        return x.new_zeros(len(charges), 4).index_add(0, batch, x) * charges[:, None]
+
+    torch._dynamo.reset()
+    counter = torch._dynamo.utils.counters["stats"]
+    before, ours = counter["unique_graphs"], torch.compile(pooled, backend="idxc")
+    for atoms, count in ((40, 6), (51, 9)):
+        given = torch.randn(atoms, 4), torch.randint(count, (atoms,)), torch.arange(count)
+        torch.testing.assert_close(ours(*given), pooled(*given))
+    assert counter["unique_graphs"] - before == 1
+
+
 def test_one_trace_serves_every_count_of_rows():
     def traces(**settings):
         torch._dynamo.reset()

@@ -25,6 +25,13 @@ class InPlace(torch.nn.Module):
         return x.mul_(2)[index]
 
 
+class Filling(torch.nn.Module):
+    def forward(self, x, index):
+        result = x.new_zeros((index.size(0), 3))
+        result.narrow(1, 0, 2).add_(x[index].narrow(1, 1, 2)).mul_(2)
+        return result
+
+
 class Model(torch.nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -53,3 +60,8 @@ def test_a_module_is_compiled_and_its_attributes_are_followed():
 def test_one_that_writes_is_left_to_torch():
     model = Model(InPlace)
     check_orders(compiled(model, fullgraph=False, strict=False), model, floats((5, 3)))
+
+
+def test_one_that_writes_only_to_what_it_made_is_compiled():
+    model = Model(Filling)
+    check_orders(compiled(model), model, floats((5, 3)))
