@@ -14,8 +14,8 @@ def gemm_details(gemm: GemmOp) -> dict[str, Any]:
     return {"letters": letters, "pairing": gemm.pairing, "dtype": dtype, "rank": role_rank(gemm)}
 
 
-def gemm_title(gemm: GemmOp) -> str:
-    return f"Batched GEMM on {gemm.dtype}{' with a bias' * gemm.biased}, in any layout."
+def gemm_title(element: str, biased: bool) -> str:
+    return f"Batched GEMM on {element}{' with a bias' * biased}, in any layout."
 
 
 def role_rank(gemm: GemmOp) -> int:

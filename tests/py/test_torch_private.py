@@ -200,6 +200,7 @@ def test_what_only_a_gpu_can_call():
 
 def test_ops():
     assert isinstance(aten.add.Tensor, private.OpOverload)
+    assert isinstance(aten.add, private.OpOverloadPacket)
     assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
     assert private.schema_of(aten.add_.Tensor).is_mutable
     assert private.is_composite(aten.linear.default) and not private.is_composite(aten.mm.default)
@@ -323,6 +324,14 @@ def test_a_node_that_donates_nothing_can_be_retained_after_it_was_not():
     private.donate_nothing(result.grad_fn)
     result.sum().backward()
     fn(x).sum().backward(retain_graph=True)
+
+
+def test_a_node_says_whether_its_gradient_is_sparse():
+    table, index = torch.ones(2, 2, requires_grad=True), torch.tensor([[1]])
+    for sparse in (False, True):
+        rows = torch.nn.functional.embedding(index, table, sparse=sparse)
+        picked = table.gather(0, index, sparse_grad=sparse)
+        assert {private.has_sparse_backward(t.grad_fn) for t in (rows, picked)} == {sparse}
 
 
 def test_every_name_has_a_test():

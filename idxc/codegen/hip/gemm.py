@@ -12,7 +12,7 @@ from idxc.program.artifact import INCLUDE
 
 def print_gemm(gemm: GemmOp) -> Source:
     dtype, out = gemm.dtype, Writer()
-    out.line(f"// {gemm_title(gemm)}", "", INCLUDE, "")
+    out.line(f"// {gemm_title(gemm.element, gemm.biased)}", "", INCLUDE, "")
     out.line(f"typedef {C_TYPES[dtype]} Element;", f"typedef {C_TYPES[dtype.computed]} Real;")
     widened, narrowed = (
         (f"idx_{dtype}_to_f32(x)", f"idx_f32_to_{dtype}(x)") if dtype.is_half else ("x", "x")

@@ -220,4 +220,4 @@ def print_gemm(gemm: GemmOp) -> Source:
         before_dot=_WIDEN_FOR_INTERPRETER * is_bf16,
         rounded="to_bf16(sums)" if is_bf16 else f"sums.to({_TYPES[dtype]})",
     )
-    return with_helpers(gemm_title(gemm), kernels, gemm_details(gemm))
+    return with_helpers(gemm_title(gemm.element, gemm.biased), kernels, gemm_details(gemm))

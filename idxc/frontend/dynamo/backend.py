@@ -44,6 +44,7 @@ from idxc.frontend.split.nodes import (
     run_node,
 )
 from idxc.frontend.split.stretches import Between, SplitGraph, Stretch, split
+from idxc.jit.ahead import build_ahead
 from idxc.report.explanation import LeftOp
 from idxc.runtime import progress
 from idxc.targets import find_target
@@ -86,6 +87,7 @@ patches.sparse_spellings.update(sparse_products.SPELLINGS)
 patches.sparse_makers.update(sparse_products.MAKERS)
 patches.script_spellings.append(script_calls.spelling)
 patches.oracles.append(Peek())
+patches.index_watchers.append(lambda backend: build_ahead() if backend is compile_graph else None)
 installed = patches.install(watch_strictly)
 
 

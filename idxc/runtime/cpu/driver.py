@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from idxc.runtime.cpu import gemm, plans, sort
 from idxc.runtime.cpu.details import expected_defines, layout_defines, optional_sorts
 from idxc.runtime.cpu.threads import thread_count
 from idxc.runtime.cpu.toolchain import load_library
+from idxc.runtime.cpu.units import Variant, load_unit, units_of
 from idxc.runtime.driver import HostFunction, Launcher, Plan, Planner
 
 _BAD_INDEX, _OTHER_LAYOUT, _NO_MEMORY = 1, 2, 3
@@ -64,8 +66,8 @@ class CpuDriver:
             for step in self._launches
             if step.kernel in fused
         )
-        ordered = sorted(variants, key=lambda variant: -len(fused[variant[0]].source))
-        builds += [partial(_load, fused[name], defines) for name, defines in ordered]
+        units = units_of((Variant(fused[name], own) for name, own in variants), thread_count())
+        builds += [partial(load_unit, unit) for unit in units]
         with ThreadPoolExecutor(thread_count()) as pool:
             for build in [pool.submit(build) for build in builds]:
                 build.result()
@@ -88,20 +90,16 @@ class CpuDriver:
         return sort.argsort(source, kept, step.descending, step.unstable)
 
 
-def _load(kernel: Kernel, defines: Sequence[str] = ()) -> ctypes.CDLL:
-    return load_library(kernel.code, defines, kernel.details.get("has_chains", False))
-
-
 class _FusedLauncher:
     def __init__(self, kernel: Kernel, launch: Launch, expected: tuple[str, ...]) -> None:
         self.kernel, self.members, self.expected = kernel, launch.members, expected
         words = 1 + sum(len(member.views) + len(member.numbers) for member in self.members)
         self.pack = struct.Struct(f"{words}q").pack
         self.usual: Callable[[bytes], int] = self._first_call
-        self.variants: dict[tuple[str, ...], ctypes.CDLL] = {}
+        self.variants: dict[tuple[str, ...], tuple[Any, Any]] = {}
 
     def _first_call(self, arguments: bytes) -> int:
-        self.usual = self._variant(self.expected).idx_launch
+        self.usual = self._variant(self.expected)[0]
         return int(self.usual(arguments))
 
     def launch(
@@ -124,9 +122,9 @@ class _FusedLauncher:
                 used = [plan.widened() for plan in used]
             arguments = self.pack(thread_count(), *map(_address, tensors), *numbers)
             arguments += b"".join(plan.words for plan in used)
-            status = self._variant(tuple(defines)).idx_launch(arguments)
+            status = self._variant(tuple(defines))[0](arguments)
         if status == _BAD_INDEX:
-            last_error = self._variant(tuple(defines)).idx_last_error
+            last_error = self._variant(tuple(defines))[1]
             last_error.restype = ctypes.POINTER(ctypes.c_int64)
             member, origin, value, bound = last_error()[1:5]
             if origin < 0:  # the index of a plan that was left unsorted
@@ -137,7 +135,9 @@ class _FusedLauncher:
             raise MemoryError("idxc could not allocate room for partial sums")
         assert status == 0, f"a kernel built with {defines} refused its layout"
 
-    def _variant(self, defines: tuple[str, ...]) -> ctypes.CDLL:
+    def _variant(self, defines: tuple[str, ...]) -> tuple[Any, Any]:
+        """Its launch, and the function that gives its last error."""
         if defines not in self.variants:
-            self.variants[defines] = _load(self.kernel, defines)
+            library = (variant := Variant(self.kernel, defines)).load()
+            self.variants[defines] = library[variant.symbol], library.idx_last_error
         return self.variants[defines]

@@ -21,7 +21,7 @@ from functools import cache
 from pathlib import Path
 
 from idxc.errors import ToolchainError
-from idxc.runtime.cache import cached_file
+from idxc.runtime.cache import cached_file, found_file
 
 # These fix the meaning of the source: its bits must not depend on the compiler's whim.
 _EXACT = ("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing")
@@ -87,12 +87,37 @@ def load_library(
     source: str, defines: Sequence[str] = (), interleaves: bool = False
 ) -> ctypes.CDLL:
     """Build `source` with each "NAME=value" of `defines`, or find it built."""
-    flags = (*usual_flags(interleaves), *(f"-D{define}" for define in defines))
-    key = (find_toolchain().identity, *flags, source)
+    key = _key(source, flags := library_flags(defines, interleaves))
     with _locks.setdefault(key, threading.Lock()):
         if key not in _libraries:
             _libraries[key] = _open(built_file(source, flags, ".so"))
         return _libraries[key]
+
+
+def library_flags(defines: Sequence[str], interleaves: bool) -> tuple[str, ...]:
+    return *usual_flags(interleaves), *(f"-D{define}" for define in defines)
+
+
+def _key(source: str, flags: Sequence[str]) -> tuple[str, ...]:
+    return find_toolchain().identity, *flags, source
+
+
+def is_built(source: str, flags: Sequence[str]) -> bool:
+    return (key := _key(source, flags)) in _libraries or found_file(key, ".so") is not None
+
+
+def build_for_all(
+    source: str, flags: Sequence[str], parts: Sequence[tuple[str, Sequence[str]]]
+) -> None:
+    """Keeps one library as that of each part, which is a source and its flags."""
+    built: list[bytes] = []
+
+    def build(destination: Path) -> None:
+        built[:] = built or [compile_c(source, flags, destination.parent)]
+        destination.write_bytes(built[0])
+
+    for part in parts:
+        cached_file(_key(*part), ".so", build)
 
 
 def built_file(source: str, flags: Sequence[str], suffix: str) -> Path:
@@ -101,7 +126,7 @@ def built_file(source: str, flags: Sequence[str], suffix: str) -> Path:
     def build(destination: Path) -> None:
         destination.write_bytes(compile_c(source, flags, destination.parent))
 
-    return cached_file((find_toolchain().identity, *flags, source), suffix, build)
+    return cached_file(_key(source, flags), suffix, build)
 
 
 def compile_c(source: str, flags: Sequence[str], spare: Path) -> bytes:

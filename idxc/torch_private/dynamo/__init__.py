@@ -11,7 +11,7 @@ from idxc.torch_private.dynamo.rows import is_trying_any_rows
 from idxc.torch_private.dynamo.script_variables import script_spellings
 from idxc.torch_private.dynamo.sparse_variables import sparse_makers, sparse_spellings
 from idxc.torch_private.dynamo.table import install
-from idxc.torch_private.dynamo.traces import BreakAtMasks, is_trying_masks
+from idxc.torch_private.dynamo.traces import BreakAtMasks, index_watchers, is_trying_masks
 from idxc.torch_private.dynamo.variables import CHECKPOINT_ARGUMENTS
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "assume",
     "current_guessing",
     "forgetting",
+    "index_watchers",
     "install",
     "is_fragment",
     "is_tracing_for_us",

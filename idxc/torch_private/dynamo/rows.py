@@ -54,18 +54,18 @@ def _indices_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
         yield from _indices_in(part, depth + 1)
 
 
-def _indices_of(frame: Frame) -> Iterator[Tensor]:
+def indices_of(frame: Frame) -> Iterator[Tensor]:
     return (index for value in frame.given["locals"].values() for index in _indices_in(value))
 
 
 def is_worth_trying(frame: Frame) -> bool:
     is_allowed = names.follows_sizes and not frame.history.has_fixed_rows
-    return is_allowed and any(_row_axis(index) is not None for index in _indices_of(frame))
+    return is_allowed and any(_row_axis(index) is not None for index in indices_of(frame))
 
 
 @contextmanager
 def tracing_for_any_rows(frame: Frame) -> Iterator[None]:
-    lengths = (index.size(0) for index in _indices_of(frame) if index.dim() == 1)
+    lengths = (index.size(0) for index in indices_of(frame) if index.dim() == 1)
     counts = {length for length in lengths if length >= MIN_INTEGERS}
     with replacing("note_sizes", _freeing_rows(names.note_sizes, counts)):
         _traces.append(None)

@@ -24,7 +24,7 @@ from idxc.torch_private.dynamo import (
     restart,
     rows,
 )
-from idxc.torch_private.dynamo.backends import is_ours, is_strict
+from idxc.torch_private.dynamo.backends import function_of, is_ours, is_strict
 from idxc.torch_private.dynamo.frames import Frame
 from idxc.torch_private.dynamo.patch import in_force, patched
 
@@ -37,6 +37,8 @@ _log = logging.getLogger("idxc")
 _trying_masks = ContextVar("trying_masks", default=False)
 is_second_try = ContextVar("is_second_try", default=False)
 is_trying_masks = _trying_masks.get
+# Each is given the backend, before the trace of a call that has an index on the CPU.
+index_watchers: list[Callable[[Any], None]] = []
 
 
 def tracing(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,6 +60,8 @@ def tracing(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @collecting_rarely()
 def _trace(frame: Frame) -> Any:
+    for watcher in index_watchers if next(rows.indices_of(frame), None) is not None else ():
+        watcher(function_of(frame.backend))
     must_raise = is_strict(frame.backend) or frame.given["one_graph"]
     is_lenient = "failures" in in_force and not must_raise
     quiet = failures.without_tracebacks if is_lenient else nullcontext

@@ -21,6 +21,7 @@ from idxc.targets import GPUS
 @contextmanager
 def recording(launches=None):
     """Calls on CPU tensors launch nothing, and list the variants that a GPU would be given."""
+    from idxc.runtime.gpu import host_program
     from idxc.runtime.triton import interpreter
 
     variants = []
@@ -41,6 +42,8 @@ def recording(launches=None):
         patch.object(driver, "_build", record),
         patch.object(driver.TritonDriver, "check_device", lambda self, device: None),
         patch.object(geometry, "INTERPRETED_ELEMENTS", 0),
+        # No kernel has written the count.
+        patch.object(host_program, "read_size", lambda _, known, origin: 5 if known < 0 else known),
     ):
         yield variants
 

@@ -28,10 +28,11 @@ _PARTS = (
 
 
 @cache
-def _text(heading: str) -> str:
+def gemm_source(element: str, biased: bool) -> str:
+    heading = f"// {gemm_title(element, biased)}\n"
+    heading += f"#define ELEMENT_{element.upper()}\n#define HAS_BIAS {biased:d}\n"
     return "\n".join([heading, *(packaged_text(__name__, f"{part}.h") for part in _PARTS)])
 
 
 def print_gemm(gemm: GemmOp) -> Source:
-    defines = f"#define ELEMENT_{gemm.element.upper()}\n#define HAS_BIAS {gemm.biased:d}\n"
-    return Source(_text(f"// {gemm_title(gemm)}\n{defines}"), gemm_details(gemm))
+    return Source(gemm_source(gemm.element, gemm.biased), gemm_details(gemm))
