@@ -25,6 +25,7 @@ from idxc.frontend.options import Options
 from idxc.frontend.partition.carve import Carved, carve
 from idxc.frontend.partition.keys import draw_from_keys
 from idxc.frontend.partition.regions import Region
+from idxc.frontend.record.assumptions import Assumptions
 from idxc.frontend.record.effects import (
     MAX_INLINE_RUNS,
     binds_size,
@@ -34,7 +35,7 @@ from idxc.frontend.record.effects import (
     plain_tensors,
 )
 from idxc.frontend.record.failures import assumed_of_data
-from idxc.frontend.record.recorder import Recorder
+from idxc.frontend.record.recorder import OWN_BACKWARD, Recorder
 from idxc.frontend.record.standins import Policy, StandIn, StandIns, row_policy, static_policy
 from idxc.frontend.record.table_ops import StepRecorder
 from idxc.frontend.record.trace import modules_behind, record, with_static_fallback
@@ -100,6 +101,8 @@ class _Tracer:
         self.stand_ins, self.earlier = StandIns(policy, MAX_INLINE_RUNS, kind), earlier
         self.recorder: Recorder = self.stand_ins.recorder
         self.recorder.is_tracking = is_tracking
+        self.recorder.in_functions = None if is_transformed() or private.has_dual_level() else []
+        self.assumed = Assumptions(self.stand_ins, gives_numbers=False)
         self.code = Code()
         self.guards: list[str] = []  # lines, which return at once where a test fails
         self.sources: dict[int, list[str]] = {}  # the variables that hold each real tensor
@@ -181,7 +184,8 @@ class _Tracer:
                     self._locate(tensor, f"{hold(held)}[{hold(name)}]", f"{number}.{name}")
 
         def call() -> Any:
-            result, fake_of = fn(*args, **kwargs), self.stand_ins.fake_of
+            with self.assumed.answering():
+                result, fake_of = fn(*args, **kwargs), self.stand_ins.fake_of
             return private.tree_map_only(Tensor, fake_of, result, is_leaf=self._name_of)
 
         for stand_in in self.stand_ins.all:
@@ -241,9 +245,14 @@ class _Tracer:
         for leaf in tree_leaves(given_out):
             if not isinstance(leaf, (Tensor, *SYMBOLIC, *_CONSTANTS)):
                 raise UnsupportedError(f"it returns a {type(leaf).__name__}")
+        if places := self.recorder.in_functions:  # Nothing may be differentiated through those.
+            written = [value.fake for value in self.recorder.inputs.values() if value.is_written]
+            if any(tensor.requires_grad for tensor in (*plain_tensors(given_out), *written)):
+                raise UnsupportedError(f"{OWN_BACKWARD}, and a result needs it: {places[0]}")
+            self._test(f"not {hold(private.has_dual_level)}()")
         recording = finish(self.recorder, plain_tensors(given_out))
         draw_from_keys(recording.graph, options)
-        carved = carve(recording, options)
+        carved = carve(recording, options, shows_data=bool(self.assumed.facts))
         inputs = {stand_in.node: self._guard_tensor(stand_in) for stand_in in stand_ins.all}
 
         # Forward mode passes through `no_grad`, and `vmap` has its own rules for random numbers.
@@ -255,6 +264,7 @@ class _Tracer:
             code.lines.append(f"if {guard}: return {hold(UNFIT)}")
         code.lines += [f"{inputs[node]}.requires_grad_()" for node in self.recorder.new_leaves]
         code.assumed = assumed_of_data(carved.recording.graph, stand_ins.shape_env)
+        code.assumed += self.assumed.facts
         if code.assumed and carved.changed_by_steps:  # A call could not start again.
             raise UnsupportedError(f"it writes to an input, and holds only for {code.assumed[0]}")
         names = steps.write_draws(code, carved, inputs)
@@ -266,6 +276,10 @@ class _Tracer:
                 keeping_earlier_writes(code, carved.recording, names),
             ):
                 steps.write_eager_steps(code, carved, names, call_of=self._call_of)
+                if untested := self.assumed.facts.keys() & code.assumed:
+                    raise UnsupportedError(
+                        f"it branches on data{self.assumed.facts[untested.pop()]}"
+                    )
             retry = "raise" if carved.changed_by_steps else f"return {hold(UNFIT)}"
             # A region refuses sizes from data that eager would broadcast, and Dynamo's way tells.
             has_sizes = any(map(binds_size, carved.recording.graph.nodes))

@@ -166,6 +166,11 @@ def restoring_transforms() -> Iterator[None]:
             hooks._saved_tensors_hooks_enable()
 
 
+def has_dual_level() -> bool:
+    """Whether any tensor may have a tangent."""
+    return bool(_forward_ad._current_level >= 0)
+
+
 def has_sparse_backward(node: Any) -> bool:
     """Of one of autograd's nodes, such as an embedding's."""
     return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))

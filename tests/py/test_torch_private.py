@@ -334,6 +334,12 @@ def test_a_node_says_whether_its_gradient_is_sparse():
         assert {private.has_sparse_backward(t.grad_fn) for t in (rows, picked)} == {sparse}
 
 
+def test_a_dual_level_is_seen():
+    with torch.autograd.forward_ad.dual_level():
+        assert private.has_dual_level()
+    assert not private.has_dual_level()
+
+
 def test_every_name_has_a_test():
     names = {*private.PATHS, *private.__all__}
     own = (n for n, f in vars(private).items() if getattr(f, "__module__", "") == private.__name__)

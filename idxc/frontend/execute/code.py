@@ -50,7 +50,11 @@ class Code:
 
     def bind(self, value: Any, source: str, lines: list[str] | None = None) -> None:
         """Reads now whatever symbols are new in a value that has just been computed."""
-        for symbol, access in symbols_held(value).items():
+        held = symbols_held(value)
+        if isinstance(value, torch.SymBool):  # Torch reads a bool as a test of an integer.
+            expr = value.node.expr
+            held |= {s: "" for s in expr.free_symbols if expr == sympy.Eq(s, 1)}
+        for symbol, access in held.items():
             if symbol not in self.holders:
                 (lines or self.lines).append(f"{symbol} = {source}{access}")
                 self.holders[symbol] = str(symbol)

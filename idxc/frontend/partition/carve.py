@@ -80,7 +80,8 @@ def _lookups_in(tables: set[Node], nodes: list[Node]) -> set[Node]:
     }
 
 
-def carve(recording: Recording, options: Options) -> Carved:
+def carve(recording: Recording, options: Options, shows_data: bool = False) -> Carved:
+    """If it `shows_data`, each number that is read from a tensor is at hand between the steps."""
     nodes = list(recording.graph.nodes)
     # Eager's order of random ops is kept.
     random = filter(is_random, nodes)
@@ -92,8 +93,8 @@ def carve(recording: Recording, options: Options) -> Carved:
     observed = {node for node in used if value_of(node).requires_grad}
     if (changed := _changed_by_steps(recording)) and recording.is_tracked:
         observed |= _lookups_in(changed, nodes)
-    has_masks, exposure = any(map(binds_size, nodes)), Exposure(recording)
-    if has_masks and not observed and (region := _whole(recording, draws, options, exposure)):
+    may_bind, exposure = not shows_data and any(map(binds_size, nodes)), Exposure(recording)
+    if may_bind and not observed and (region := _whole(recording, draws, options, exposure)):
         return Carved(recording, draws, [region], {}, leaves_work=False)
     while True:
         ownership = choose_ownership(recording.graph, options)

@@ -28,10 +28,13 @@ from idxc.frontend.record.standins import StandIns
 from idxc.frontend.rules.symbols import SYMBOLIC, symbols_held
 
 MAX_QUESTIONS = 256  # or a `while` on data could be unrolled for good
+MAX_BRANCHES = 16  # where there is another way to run the function
 
 
 class Assumptions:
-    def __init__(self, stand_ins: StandIns) -> None:
+    def __init__(self, stand_ins: StandIns, gives_numbers: bool = True) -> None:
+        self.gives_numbers = gives_numbers  # and not only the truth of conditions
+        self.most = MAX_QUESTIONS if gives_numbers else MAX_BRANCHES
         self.stand_ins, self.env = stand_ins, stand_ins.shape_env
         self.recorder: Recorder = stand_ins.recorder
         self.facts: dict[sympy.Basic, str] = {}  # each with the line that asked
@@ -47,7 +50,8 @@ class Assumptions:
             try:
                 return original(expr, *args, **kwargs)
             except GuardOnDataDependentSymNode:
-                if len(self.facts) >= MAX_QUESTIONS:
+                is_refused = not (self.gives_numbers or expr.kind == sympy.true.kind)
+                if is_refused or len(self.facts) >= self.most:
                     raise
             answer = self._value(expr)
             is_truth = answer in (sympy.true, sympy.false)
@@ -87,7 +91,8 @@ class Assumptions:
             if isinstance(fake, Tensor):
                 shape: Any = fake.shape
                 axis = next(k for k, n in enumerate(shape) if symbol in symbols_held(n))
-                value = value.shape[axis]
+                with private.without_overrides():  # or the recording would take it for an input
+                    value = value.shape[axis]
             self._numbers[symbol] = sympy.sympify(value if type(value) is float else int(value))
         return expr.xreplace({**self.env.backed_var_to_val, **self._numbers})
 

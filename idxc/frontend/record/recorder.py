@@ -61,6 +61,9 @@ def new_leaf(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_()
 
 
+OWN_BACKWARD = "a torch.autograd.Function has a backward of its own"
+
+
 def own_backward(tensor: torch.Tensor) -> torch.Tensor:
     """A node's target: an operand in a custom function, whose backward the graph does not hold."""
     return tensor
@@ -147,6 +150,8 @@ class Recorder(TorchDispatchMode):
         self.is_in_batch_norm = self._is_in_checkpoint = self._is_paused = False
         # Whether torch can run no part of the graph, not even a custom function.
         self.stands_alone = False
+        # If a list, it gets the place of each op in a custom function, which is then no error.
+        self.in_functions: list[str] | None = None
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -365,7 +370,10 @@ class Recorder(TorchDispatchMode):
         if _is_in_custom_function():
             if self.stands_alone or self.called in (op, op.overloadpacket):
                 return True
-            raise UnsupportedError("a torch.autograd.Function has a backward of its own")
+            if self.in_functions is None:
+                raise UnsupportedError(OWN_BACKWARD)
+            self.in_functions.append(self.stack_trace)
+            return False
         self.grad_modes.add(is_on)
         return is_on or not self.is_tracking
 
