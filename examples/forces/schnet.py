@@ -47,7 +47,7 @@ class SchNet(nn.Module):
 
 
 class FromSchNetPack(nn.Module):
-    """The same, from a model of that package, whose own sum reads a size from data."""
+    """The same, from a model of that package."""
 
     def __init__(self, potential):
         super().__init__()

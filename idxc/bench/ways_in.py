@@ -57,11 +57,11 @@ def compare(name: str, seconds: float, is_full: bool) -> str:
         example = MODELS[name](is_full)
         model, args = example.model, example.inputs(0)
         exported = export(model, args)
-    except IdxcError as error:  # its library is missing, or it does not import
+        program = compile_module(parse_module(str(exported.module)), find_target(), grad=True)
+    except IdxcError as error:  # its library is missing, or it does not import with gradients
         return f"skipped: {str(error).splitlines()[0][:100]}"
     # `idxc compile --grad` differentiates by every float argument, buffers included.
     sources = [t.requires_grad_() for t in exported.arguments if t.is_floating_point()]
-    program = compile_module(parse_module(str(exported.module)), find_target(), grad=True)
     traced = idxc.compile(model, pure=True) if example.is_pure else model
     ours, theirs = traced_kernels(traced, args), imported_kernels(program)
     row = f"{ours.total():9}{theirs.total():9}{(ours & theirs).total():9}"

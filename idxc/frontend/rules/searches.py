@@ -1,10 +1,13 @@
-"""Binary searches with no branches: one gather for each bit of the position."""
+"""The bins of values. A binary search has no branches, but a gather for each bit of the place."""
 
 from __future__ import annotations
 
+import math
+
 import torch
 
-from idxc.dialects.dtypes import I64
+from idxc.dialects.dtypes import F64, I64
+from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.rules.selection import Selection
@@ -56,3 +59,18 @@ def searchsorted(
 @rule("bucketize.Tensor", OpClass.OTHER)
 def bucketize(call: Call, values: Term, edges: Term, _: bool, right: bool) -> Term:
     return _search(call, edges, values, right)
+
+
+@rule("histc", OpClass.OTHER)
+def histc(call: Call, x: Term, bins: int, least: float, most: float) -> Term:
+    """Eager's arithmetic decides the bin of a value on an edge."""
+    is_fixed = all(type(number) in (int, float) for number in (bins, least, most))
+    if not (is_fixed and bins > 0 and -math.inf < least < most < math.inf) or x.dtype.is_half:
+        raise UnsupportedError("its bins are not fixed, or its type is a half one")
+    x = x.detached().reshape([product(x.shape)])
+    x = x if x.dtype.is_float else x.to(F64)
+    is_counted = (x >= least) & (x <= most)
+    width = x.filled(most) - x.filled(least)
+    place = where(is_counted, (x - least) * bins / width, 0).to(I64)
+    rows = Selection.along(call.shape, 0, apply("minimum", place, bins - 1), call.origin)
+    return rows.scatter("add", call.full(0, call.shape, I64), is_counted.to(I64)).to(call.dtype)

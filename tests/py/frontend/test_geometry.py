@@ -130,3 +130,17 @@ def test_sampling_has_second_derivatives_and_reads_nothing_outside():
     sample = compiled(partial(F.grid_sample, align_corners=False), strict=True)
     assert torch.autograd.gradgradcheck(sample, (image, grid), fast_mode=True)
     assert not sample(image * torch.nan, grid.abs() + 2).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("bins", "least", "most"), [(8, 0, 7), (60, 0, 59), (10, -0.3, 1.7)])
+def test_a_histogram_has_eagers_counts_also_on_its_edges(bins, least, most, dtype):
+    edges = torch.linspace(least, most, bins + 1, dtype=dtype)
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30], dtype=dtype)
+    near = [edges.nextafter(end) for end in odd[1:3]]
+    x = torch.cat([edges, *near, odd, torch.arange(-2, 70), torch.randn(99, dtype=dtype)])
+
+    def counts(x):
+        return torch.histc(torch.stack([x, x]), bins, least, most)
+
+    assert torch.equal(idxc.compile(export(counts, x).module)(x), counts(x))
