@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from contextlib import suppress
 from functools import cache
@@ -21,4 +22,6 @@ def _build() -> None:
 
 @cache
 def build_ahead() -> None:
-    threading.Thread(target=_build, name="idxc-build").start()
+    (thread := threading.Thread(target=_build, name="idxc-build")).start()
+    # A data loader's worker could inherit the compiler's pipe, and the build would never end.
+    os.register_at_fork(before=thread.join)

@@ -469,6 +469,7 @@ MOVERS = Group(
         ),
         "lift_fresh": lambda x: aten.lift_fresh(x.detach()),
         "bucketize": lambda k, x: torch.bucketize(k, x.new_tensor([-3, 0, 0.5, 4])),
+        "histc": lambda k, x: torch.histc(k.double(), 5, -3, 4),
         "searchsorted": lambda k: torch.searchsorted(torch.arange(-5, 6), k),
         "sort": lambda x: x.sort(stable=True),
         "nonzero": lambda m: m.nonzero(),
