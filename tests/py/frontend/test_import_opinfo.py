@@ -25,15 +25,15 @@ def has_mask(args):
     return any(torch.is_tensor(a) and a.dtype == torch.bool for a in tree_leaves(args[1:]))
 
 
-# Samples that a module cannot hold, as a size in them depends on data. They must be refused.
-DATA_DEPENDENT = {
+# Samples in which a size depends on data. Under the backend torch reads it.
+LEFT_TO_TORCH = {
     "__getitem__": lambda args, kwargs: has_mask(args),
     "repeat_interleave": lambda args, kwargs: (
         torch.is_tensor(kwargs["repeats"]) and "output_size" not in kwargs
     ),
     "narrow": lambda args, kwargs: torch.is_tensor(args[2]),
+    "index_put": lambda args, kwargs: has_mask(args),
 }
-LEFT_TO_TORCH = {**DATA_DEPENDENT, "index_put": DATA_DEPENDENT["__getitem__"]}
 # Samples for which torch's backward uses an op that has no rule: unique and cumprod.
 NO_ATEN_BACKWARD = {
     "index_fill": lambda args, kwargs: torch.is_tensor(args[3]),
@@ -82,10 +82,6 @@ def check(way, info, dtype, count=None):
     if count is not None and count < len(chosen):
         chosen = random.Random(info.full_name + way.__name__).sample(chosen, count)
     for sample in chosen:
-        if way not in (by_backend, by_compile) and holds(DATA_DEPENDENT, info, sample):
-            with pytest.raises(idxc.UnsupportedError):
-                way(info.op, *copy_inputs(sample))
-            continue
         torch.manual_seed(0)
         expected = step(info.op, *copy_inputs(sample, F64))
         torch.manual_seed(0)

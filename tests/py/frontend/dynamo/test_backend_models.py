@@ -73,9 +73,7 @@ def check_three_sizes(example, **options):
 )
 @pytest.mark.ci
 def test_model(name):
-    has_topk = name in (*FAMILIES["experts"], "mixture_of_experts")
-    left = ["aten::scatter_"] if has_topk else []  # its gradient, which stays with torch too
-    assert indexing_ops(check_three_sizes(MODELS[name](False))) == left
+    assert indexing_ops(check_three_sizes(MODELS[name](False))) == []
 
 
 @pytest.mark.long
