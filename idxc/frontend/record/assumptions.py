@@ -56,9 +56,10 @@ class Assumptions:
             answer = self._value(expr)
             is_truth = answer in (sympy.true, sympy.false)
             self._note((expr if answer else ~expr) if is_truth else sympy.Eq(expr, answer))
-            stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-            callers = (f for f in stack if not is_framework_file(f.f_code.co_filename))
-            self.counting += [] if is_truth else [frame.f_globals for frame in islice(callers, 1)]
+            if not is_truth:
+                stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+                callers = (f for f in stack if not is_framework_file(f.f_code.co_filename))
+                self.counting += [frame.f_globals for frame in islice(callers, 1)]
             return answer
 
         with private.evaluating_with(self.env, evaluate):

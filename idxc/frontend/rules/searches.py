@@ -7,7 +7,6 @@ import math
 import torch
 
 from idxc.dialects.dtypes import F64, I64
-from idxc.dialects.sizes import product
 from idxc.errors import UnsupportedError
 from idxc.frontend.rules.registry import Call, OpClass, rule
 from idxc.frontend.rules.selection import Selection
@@ -67,7 +66,7 @@ def histc(call: Call, x: Term, bins: int, least: float, most: float) -> Term:
     is_fixed = all(type(number) in (int, float) for number in (bins, least, most))
     if not (is_fixed and bins > 0 and -math.inf < least < most < math.inf) or x.dtype.is_half:
         raise UnsupportedError("its bins are not fixed, or its type is a half one")
-    x = x.detached().reshape([product(x.shape)])
+    x = x.detached().flatten()
     x = x if x.dtype.is_float else x.to(F64)
     is_counted = (x >= least) & (x <= most)
     width = x.filled(most) - x.filled(least)

@@ -93,9 +93,8 @@ def slice_(call: Call, x: Term, dim: int, start: Any, end: Any, step: Any) -> Te
     first, length = _start(call, start, size), call.shape[axis]
     is_new = isinstance(length, Size) and length.name and length not in call.symbols.bound
     if is_new and call.symbols.is_from_data([start, end, size]):
-        span = _clamped(call, size if end is None else end, size) - _clamped(
-            call, 0 if start is None else start, size
-        )
+        stop = _clamped(call, size if end is None else end, size)
+        span = stop - _clamped(call, 0 if start is None else start, size)
         count = apply("floordiv", apply("maximum", span, 0) + (_step(step) - 1), step)
         call.symbols.bind(count, length, call.origin)
     return x.slice(axis, first, call.shape[axis], _step(step))

@@ -90,7 +90,7 @@ def _row_mask(mask: SSAValue) -> SSAValue:
 
 
 def _masked_again(b: Sweep, op: ElementwiseOp) -> SSAValue | None:
-    """An import masks each op's rows. The copies would hide that their users share one value."""
+    """Masking rows twice changes nothing, and would hide that their users share one value."""
     if op.function != "select" or (fill := constant_value(op.inputs[2])) is None:
         return None
     mask, value, _ = op.inputs
